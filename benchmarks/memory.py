@@ -120,7 +120,7 @@ async def measure(checked: Checked, folder: RunFolder) -> None:
 
 
 def main(model: str) -> None:
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**17)  # or glibc keeps what was freed, which hides later peaks
+    os.environ["GLIBC_TUNABLES"] = "glibc.malloc.mmap_threshold=131072"  # memory that is kept would hide later peaks
     job = load_job(shipped_folder("examples") / "short-answers/job.toml", [f"model.name={model}", *KEYS])
     checked = checked_job(job, Policy())
     with tempfile.TemporaryDirectory() as scratch, private_cluster(3, 0):

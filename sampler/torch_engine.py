@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from sampler import cpu_attention
 from sampler.decoders import decoder_for
+from sampler.drawing import draw_tokens
 from sampler.engine import Engine, EngineConfig
 from sampler.kv_cache import SPARE_COLUMNS, SPARE_ROWS
 from sampler.rollout import Rollout
@@ -23,6 +25,7 @@ class TorchEngine(Engine):
         self._device = torch.device(config.device)
         model: Any = AutoModelForCausalLM.from_pretrained(config.model, dtype=config.dtype, use_safetensors=True)
         self._model = model.to(self._device).eval().requires_grad_(False)
+        cpu_attention.use_where_faster(self._model)
         self._shapes = {name: weight.shape for name, weight in self._model.named_parameters()}
         self._decoder = decoder_for(self._model)
         self._rows: list[Rollout] = []
@@ -46,17 +49,10 @@ class TorchEngine(Engine):
             logits.append(first_logits)
             self._rows += joining
         if logits:
-            for rollout, token, logprob in zip(self._rows, *self._sample(torch.cat(logits)), strict=True):
+            drawn = draw_tokens(torch.cat(logits), self.config.temperature, self._generator)
+            for rollout, token, logprob in zip(self._rows, *drawn, strict=True):
                 rollout.append(token, logprob, version)
         return self._rows, prefill_tokens
-
-    def _sample(self, logits: Tensor) -> tuple[list[int], list[float]]:
-        """Draw from the whole distribution: top-p or top-k would leave importance weights without a denominator."""
-        logprobs = torch.log_softmax(logits.float() / self.config.temperature, dim=-1)
-        cumulative = logprobs.exp().cumsum(dim=-1)  # many times faster on CPU than torch.multinomial
-        draws = torch.rand(len(logits), 1, generator=self._generator, device=self._device) * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, draws, right=True).clamp(max=logits.shape[-1] - 1)
-        return tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist()
 
     def _fits(self, rows: int, longest: int) -> bool:
         """Every row takes as much of the cache as the longest. One row always runs, or nothing would finish."""

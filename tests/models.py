@@ -1,9 +1,25 @@
 """Small real models, and the plainest way to get their log-probabilities."""
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 VOCABULARY = 67  # divides by neither 2 nor 3, so shards are uneven
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
+ATTENTION = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8}
+FAMILIES = {
+    "gpt2": {"num_attention_heads": 4},  # learned positions
+    "qwen3": ATTENTION,
+    "qwen3_moe": ATTENTION | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": ATTENTION | {"sliding_window": 6},
+    "gemma2": ATTENTION | {"sliding_window": 6, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
+    "bloom": {"num_attention_heads": 4},  # ALiBi
+    "mamba": {},  # recurrent
+}
+
+
+def random_model(family):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **FAMILIES[family])).eval()
 
 
 def random_llama(seed):

@@ -1,53 +1,95 @@
 """Log-probabilities of chosen tokens, with logits only where the loss needs them."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-CHUNK_LOGITS = 2**22
+from trainer.prefix_tree import Indices, prefix_tree
+from trainer.tree_attention import TreeAttention, takes_trees
+
+CHUNK_LOGITS = {"cpu": 2**17, "cuda": 2**24}
+"""A CPU's chunk stays in its cache, and a GPU's is worth a kernel launch."""
+
+Tokens = NDArray[np.integer]
 
 
-def token_logprobs(model: Any, tokens: Tensor, scored: Tensor, temperature: float) -> Tensor:
-    """`log p(token | those before it)` wherever `scored` is true, in row order.
+def token_logprobs(
+    model: Any, sequences: Sequence[Tokens], scored: Sequence[NDArray[np.bool_]], temperature: float
+) -> Tensor:
+    """`log p(token | those before it)` for the scored tokens, in order. Each mask covers its sequence's end."""
+    device = model.device
+    inputs, paths = (_as_tree if takes_trees(model) else _as_rows)([tokens[:-1] for tokens in sequences], device)
+    pairs = [
+        (path[len(path) - len(mask) :][mask], tokens[len(tokens) - len(mask) :][mask])
+        for path, tokens, mask in zip(paths, sequences, scored, strict=True)
+    ]
+    # In a tree, several sequences may choose at one place, and may choose the same.
+    (places, chosen), choice_of_token = np.unique(np.concatenate(pairs, axis=1), axis=1, return_inverse=True)
+    places, place_of_choice = np.unique(places, return_inverse=True)
+    logits = _logits_at(model, inputs, _tensor(places, device))
+    logprobs = _ChosenLogprobs.apply(logits, _tensor(place_of_choice, device), _tensor(chosen, device), temperature)
+    return logprobs[_tensor(choice_of_token.reshape(-1), device)]
 
-    Rows are padded on the right, where a causal model needs no mask.
-    """
-    predicts = scored[:, 1:]
-    # Selecting at the head's input keeps whatever the model does to its logits afterwards, such as soft-capping.
-    hook = model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (inputs[0][predicts][None],))
+
+def _as_tree(sequences: list[Tokens], device: torch.device) -> tuple[dict[str, Any], list[Indices]]:
+    tree = prefix_tree(sequences)
+    tokens, positions = _tensor(tree.tokens[None], device), _tensor(tree.positions[None], device)
+    return {"input_ids": tokens, "position_ids": positions, "tree_attention": TreeAttention(tree, device)}, tree.paths
+
+
+def _as_rows(sequences: list[Tokens], device: torch.device) -> tuple[dict[str, Any], list[Indices]]:
+    """Padded on the right, where a causal model needs no mask."""
+    tokens = np.zeros((len(sequences), width := max(map(len, sequences))), dtype=np.int64)
+    for row, sequence in zip(tokens, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    paths = [row * width + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
+    return {"input_ids": _tensor(tokens, device)}, paths
+
+
+def _logits_at(model: Any, inputs: dict[str, Any], places: Tensor) -> Tensor:
+    """Selecting at the head's input keeps whatever the model does to its logits afterwards, such as soft-capping."""
+    head = model.get_output_embeddings()
+    hook = head.register_forward_pre_hook(lambda _, states: (states[0].flatten(0, 1).index_select(0, places)[None],))
     try:
-        logits = model(input_ids=tokens[:, :-1], use_cache=False).logits[0]
+        logits: Tensor = model(**inputs, use_cache=False).logits.squeeze(0)
     finally:
         hook.remove()
-    logprobs: Tensor = _ChosenLogprobs.apply(logits, tokens[:, 1:][predicts], temperature)
-    return logprobs
+    return logits
+
+
+def _tensor(indices: Tokens, device: torch.device) -> Tensor:
+    return torch.from_numpy(indices).to(device, torch.int64)
 
 
 def _chunks(logits: Tensor) -> list[slice]:
-    rows = max(1, CHUNK_LOGITS // logits.shape[1])
+    rows = max(1, CHUNK_LOGITS[logits.device.type] // logits.shape[1])
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]
 
 
 class _ChosenLogprobs(torch.autograd.Function):
-    """Log-softmax and gather in float32, without ever holding a float32 copy of all the logits."""
+    """Log-softmax at distinct (row, token) pairs, in float32, without ever holding a float32 copy of all the logits."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, chosen: Tensor, temperature: float) -> Tensor:
-        ctx.save_for_backward(logits, chosen)
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, chosen: Tensor, temperature: float) -> Tensor:
+        normalisers = logits.new_empty(len(logits), dtype=torch.float32)
+        for chunk in _chunks(logits):
+            normalisers[chunk] = torch.logsumexp(logits[chunk].float() / temperature, dim=-1)
+        logprobs = logits[rows, chosen].float() / temperature - normalisers[rows]
+        ctx.save_for_backward(logits, rows, chosen, logprobs)
         ctx.temperature = temperature
-        result = logits.new_empty(len(logits), dtype=torch.float32)
-        for rows in _chunks(logits):
-            logprobs = torch.log_softmax(logits[rows].float() / temperature, dim=-1)
-            result[rows] = logprobs.gather(-1, chosen[rows, None])[:, 0]
-        return result
+        return logprobs
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        logits, chosen = ctx.saved_tensors
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        logits, rows, chosen, logprobs = ctx.saved_tensors
+        scales = upstream / ctx.temperature
+        totals = scales.new_zeros(len(logits)).index_add_(0, rows, scales)
         gradient = torch.empty_like(logits)
-        for rows in _chunks(logits):
-            scale = upstream[rows, None] / ctx.temperature
-            part = torch.softmax(logits[rows].float() / ctx.temperature, dim=-1).mul_(-scale)
-            gradient[rows] = part.scatter_add_(-1, chosen[rows, None], scale)
-        return gradient, None, None
+        for chunk in _chunks(logits):
+            gradient[chunk] = torch.softmax(logits[chunk].float() / ctx.temperature, dim=-1).mul_(-totals[chunk, None])
+        gradient[rows, chosen] = (scales - logprobs.exp() * totals[rows]).to(gradient.dtype)
+        return gradient, None, None, None

@@ -1,43 +1,77 @@
 """Shares sequences out among ranks, and cuts each share into micro-batches under a token budget."""
 
-import heapq
+import math
+from itertools import accumulate, pairwise
 
 MAX_PADDING_SHARE = 0.2
 MIN_SPLIT_TOKENS = 256
-"""Less padding than this is cheaper than one more pass over the weights."""
+"""Less padding than this is cheaper than one more pass."""
 
 
-def plan_micro_batches(lengths: list[int], ranks: int, budget_tokens: int) -> list[list[list[int]]]:
-    """For each rank, its micro-batches, as indices into `lengths`.
+def plan_micro_batches(groups: list[list[int]], ranks: int, budget_tokens: int, padded: bool) -> list[list[list[int]]]:
+    """For each rank, its micro-batches. `groups` holds lengths, and the result counts sequences through all groups.
 
     Every rank gets the same number, since FSDP hangs if one rank makes fewer passes; some may be empty.
     A sequence longer than the budget goes alone.
     """
-    plans = [_cut(share, lengths, budget_tokens) for share in _share_out(lengths, ranks)]
+    lengths = [length for group in groups for length in group]
+    members = [range(*ends) for ends in pairwise(accumulate(map(len, groups), initial=0))]
+    plans = []
+    for share in _share_out(members, lengths, ranks):
+        cut = (padded_blocks if padded else _packed)([lengths[index] for index in share], budget_tokens)
+        plans.append([[share[index] for index in batch] for batch in cut])
     passes = max(map(len, plans))
     return [plan + [[]] * (passes - len(plan)) for plan in plans]
 
 
-def _share_out(lengths: list[int], ranks: int) -> list[list[int]]:
-    """Longest first, each to the rank with the fewest tokens so far."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        load, rank = loads[0]
-        shares[rank].append(index)
-        heapq.heapreplace(loads, (load + lengths[index], rank))
-    return shares
-
-
-def _cut(longest_first: list[int], lengths: list[int], budget_tokens: int) -> list[list[int]]:
-    batches: list[list[int]] = []
+def padded_blocks(lengths: list[int], budget_tokens: float = math.inf) -> list[list[int]]:
+    """Indices of sequences that are alike in length. The first of each block is its longest."""
+    blocks: list[list[int]] = []
     width = tokens = 0
-    for index in longest_first:
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         tokens += lengths[index]
-        padded = (len(batches[-1]) + 1) * width if batches else 0
+        padded = (len(blocks[-1]) + 1) * width if blocks else 0
         wasteful = padded - tokens > max(MIN_SPLIT_TOKENS, MAX_PADDING_SHARE * padded)
-        if not batches or padded > budget_tokens or wasteful:
-            batches.append([])
+        if not blocks or padded > budget_tokens or wasteful:
+            blocks.append([])
             width = tokens = lengths[index]
-        batches[-1].append(index)
+        blocks[-1].append(index)
+    return blocks
+
+
+def _share_out(groups: list[range], lengths: list[int], ranks: int) -> list[list[int]]:
+    """Whole groups while they fit in an even share, as each rank that has part of one computes its prompt.
+    The rest go one sequence at a time. Both go longest first, to the rank with the fewest tokens."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads, even, rest = [0] * ranks, sum(lengths) / ranks, []
+
+    def give(indices: range) -> None:
+        rank = loads.index(min(loads))
+        shares[rank] += indices
+        loads[rank] += size(indices)
+
+    def size(indices: range) -> int:
+        return sum(lengths[indices.start : indices.stop])
+
+    for group in sorted(groups, key=size, reverse=True):
+        if min(loads) + size(group) <= even:
+            give(group)
+        else:
+            rest += [range(index, index + 1) for index in group]
+    for single in sorted(rest, key=size, reverse=True):
+        give(single)
+    return [sorted(share) for share in shares]
+
+
+def _packed(lengths: list[int], budget_tokens: int) -> list[list[int]]:
+    """Each into the first batch with room. Taken in order, a group's sequences mostly stay together."""
+    batches: list[list[int]] = []
+    rooms: list[int] = []
+    for index, length in enumerate(lengths):
+        first = next((number for number, room in enumerate(rooms) if room >= length), len(rooms))
+        if first == len(rooms):
+            batches.append([])
+            rooms.append(budget_tokens)
+        batches[first].append(index)
+        rooms[first] -= length
     return batches

@@ -24,6 +24,7 @@ from trainer.noise import NoiseEstimate
 from trainer.pretrained import pretrained
 from trainer.shards import ShardSource, local, shard, skeleton_of
 from trainer.step import Drift, GradientPass
+from trainer.tree_attention import use_trees_if_possible
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 ROLL_CALL_INTERVAL_S = 0.005
@@ -37,6 +38,7 @@ class TrainerRank:
         self._device = torch.device(config.device)
         self.dtype: torch.dtype = getattr(torch, config.dtype)
         self.skeleton = skeleton_of(pretrained(config))
+        use_trees_if_possible(self.skeleton)
         self.layouts = layouts_of(item for item in self.skeleton.named_parameters() if item[1].requires_grad)
         """Of the weights that are trained, which alone are ever sent or saved."""
         self._model: Any = None

@@ -16,6 +16,9 @@ from trainer.loss import summed_loss
 from trainer.noise import NoiseEstimate, estimate_noise, random_halves
 from trainer.packing import plan_micro_batches
 from trainer.shards import local
+from trainer.tree_attention import takes_trees
+
+SUMMED_AT_ONCE = 2**22
 
 
 @dataclass
@@ -41,25 +44,23 @@ class GradientPass:
         count = len(self._batch.groups)
         if not self._batch.measure_noise or count < 2:
             self._accumulate(list(range(count)))
-            (total,) = self._summed_over_ranks([self._dot(self._gradients(), self._gradients())])
+            (total,) = self._summed_over_ranks([self._squared_norm()])
             return total**0.5, None
         halves = random_halves(count, seed=self._config.seed * 1_000_003 + self._batch.version)
         self._accumulate(halves[0])
-        early = {name: gradient.clone() for name, gradient in self._gradients().items()}
+        first, early = self._squared_norm(), self._take_gradients()
         self._accumulate(halves[1])
-        both = self._gradients()
-        first, cross, total = self._summed_over_ranks(
-            [self._dot(early, early), self._dot(early, both), self._dot(both, both)]
-        )
-        second = total - 2 * cross + first
-        return total**0.5, estimate_noise([len(half) for half in halves], [first, second], total)
+        second = self._squared_norm()
+        self._add_back(early)
+        *parts, total = self._summed_over_ranks([first, second, self._squared_norm()])
+        return total**0.5, estimate_noise([len(half) for half in halves], parts, total)
 
     def _accumulate(self, group_indices: list[int]) -> None:
         groups = [group for index in group_indices if teaches(group := self._batch.groups[index])]
         rows = [row for group in groups for row in zip(group, advantages(group), strict=True)]
-        lengths = [len(sample.tokens) for sample, _ in rows]
+        lengths = [[len(sample.tokens) for sample in group] for group in groups]
         budget = self._batch.micro_batch_tokens or self._config.micro_batch_tokens
-        plans = plan_micro_batches(lengths, dist.get_world_size(), budget)
+        plans = plan_micro_batches(lengths, dist.get_world_size(), budget, padded=not takes_trees(self._model))
         for indices in plans[dist.get_rank()]:
             if indices:
                 self._backward([rows[index] for index in indices])
@@ -68,17 +69,12 @@ class GradientPass:
 
     def _backward(self, rows: list[tuple[Sample, float]]) -> None:
         samples = [sample for sample, _ in rows]
-        tokens = np.zeros((len(samples), max(len(sample.tokens) for sample in samples)), dtype=np.int64)
-        scored = np.zeros(tokens.shape, dtype=np.bool_)
-        for row, sample in enumerate(samples):
-            end = len(sample.tokens)
-            tokens[row, :end] = sample.tokens
-            scored[row, end - len(sample.loss_mask) : end] = sample.loss_mask
-        counts = scored.sum(axis=1)
+        masks = [sample.loss_mask for sample in samples]
+        counts = np.array([mask.sum() for mask in masks])
         sampled = np.concatenate([sample.logprobs[sample.loss_mask] for sample in samples])
         token_advantages = np.repeat(np.array([advantage for _, advantage in rows], dtype=np.float32), counts)
 
-        logprobs = token_logprobs(self._model, self._tensor(tokens), self._tensor(scored), self._config.temperature)
+        logprobs = token_logprobs(self._model, [sample.tokens for sample in samples], masks, self._config.temperature)
         loss = summed_loss(logprobs, self._tensor(sampled), self._tensor(token_advantages), self._config.loss)
         (loss * self._scale).backward()
 
@@ -90,18 +86,28 @@ class GradientPass:
 
     def _backward_nothing(self) -> None:
         """Take part in the other ranks' collectives, adding zero."""
-        tokens = torch.zeros(1, 2, dtype=torch.int64, device=self._device)
-        (token_logprobs(self._model, tokens, tokens == 0, 1.0).sum() * 0).backward()
+        (token_logprobs(self._model, [np.zeros(2, np.int32)], [np.ones(1, np.bool_)], 1.0).sum() * 0).backward()
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
-    def _gradients(self) -> dict[str, Tensor]:
-        return {name: local(weight.grad) for name, weight in self._model.named_parameters() if weight.grad is not None}
+    def _take_gradients(self) -> list[tuple[Tensor, Tensor]]:
+        taken = [(weight, weight.grad) for weight in self._model.parameters() if weight.grad is not None]
+        self._model.zero_grad()
+        return taken
 
-    def _dot(self, some: dict[str, Tensor], others: dict[str, Tensor]) -> Tensor:
-        zero = torch.zeros((), dtype=torch.float64, device=self._device)
-        return sum(((tensor * others[name]).sum().double() for name, tensor in some.items()), zero)
+    def _add_back(self, taken: list[tuple[Tensor, Tensor]]) -> None:
+        for weight, gradient in taken:
+            if weight.grad is None:
+                weight.grad = gradient
+            else:
+                local(weight.grad).add_(local(gradient))
+
+    def _squared_norm(self) -> Tensor:
+        """Of this rank's rows. Noise is a small difference of these, so float32 sums only a piece at a time."""
+        gradients = (local(weight.grad) for weight in self._model.parameters() if weight.grad is not None)
+        squares = [piece @ piece for gradient in gradients for piece in gradient.reshape(-1).split(SUMMED_AT_ONCE)]
+        return torch.stack([*squares, torch.zeros((), device=self._device)]).double().sum()
 
     def _summed_over_ranks(self, values: list[Tensor]) -> list[float]:
         stacked = torch.stack(values)

@@ -115,11 +115,14 @@ def comparison(result: dict[str, Any]) -> str:
     return "\n".join([heading, *lines, f"\n  The controller made {result['role_moves']} role moves."])
 
 
+def latency_formula(decode: dict[str, float]) -> str:
+    formula = "{base_ms:.4g} + {per_sequence_ms:.4g} n + {per_kv_token_ms:.4g} kv_tokens"
+    hinge = " + {past_knee_ms:.4g} max(0, n - {knee_sequences:g})" if decode["past_knee_ms"] else ""
+    return (formula + hinge).format_map(decode)
+
+
 def calibration(result: dict[str, Any]) -> str:
-    curve = "{base_ms:.4g} + {per_sequence_ms:.4g} n + {per_kv_token_ms:.4g} kv_tokens".format_map(result["decode"])
-    if result["decode"]["past_knee_ms"]:
-        curve += " + {past_knee_ms:.4g} max(0, n - {knee_sequences:g})".format_map(result["decode"])
-    lines = [f"Decode latency in ms, for n running sequences: {curve}"]
+    lines = [f"Decode latency in ms, for n running sequences: {latency_formula(result['decode'])}"]
     if "median_error" in result:
         lines.append(
             f"Its median error on the table's {len(result['fitted_ms'])} rows is {result['median_error']:.1%}."

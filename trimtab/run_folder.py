@@ -16,6 +16,7 @@ from typing import Any, TextIO
 from pydantic import BaseModel
 
 from trimtab.errors import InputError, RunError
+from trimtab.files import write_whole
 from trimtab.inputs.settings import as_toml
 from trimtab.inputs.tables import read_rows
 
@@ -92,7 +93,7 @@ class RunFolder:
             with contextlib.suppress(OSError):  # the write that failed has been reported
                 file.close()
         try:
-            _replace(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+            write_whole(self.path / "summary.json", f"{json.dumps(summary, indent=2)}\n".encode())
         except OSError as error:
             summary = {"error": f"can't write summary.json in {self.path}: {error.strerror}", **summary}
             summary["status"] = "failed"
@@ -105,7 +106,7 @@ class RunFolder:
         if path.exists() and path.read_bytes() != text.encode():
             kept = (path.with_suffix(f".{number}.toml") for number in count(1))
             shutil.copy(path, next(each for each in kept if not each.exists()))
-        _replace(path, text)
+        write_whole(path, text.encode())
 
 
 def lock(path: Path) -> TextIO:
@@ -140,9 +141,3 @@ def read_records(path: Path) -> list[dict[str, Any]]:
             return [json.loads(line) for line in file if line.endswith(b"\n") and line.strip()]
     except (OSError, ValueError) as error:
         raise InputError(f"can't read {path}: {error}") from error
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f"{path.name}.part")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)

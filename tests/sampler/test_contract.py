@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from transformers import DynamicCache
@@ -66,9 +67,8 @@ def test_at_lag_0_the_trainer_agrees_despite_temperature_and_the_models_own_top_
     rollouts = submit(engine, 16, max_tokens=90)
     drain(engine)
     for rollout in rollouts:
-        tokens = torch.tensor([rollout.context])
-        scored = torch.arange(tokens.shape[1])[None] >= len(rollout.prompt)
-        assert rollout.logprobs == pytest.approx(token_logprobs(OLD, tokens, scored, TEMPERATURE).tolist(), abs=2e-3)
+        ours = token_logprobs(OLD, [np.array(rollout.context)], [np.array(rollout.loss_mask)], TEMPERATURE)
+        assert rollout.logprobs == pytest.approx(ours.tolist(), abs=2e-3)
         assert_sampled_from(OLD, rollout)
 
 

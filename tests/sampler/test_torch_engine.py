@@ -1,27 +1,18 @@
+import math
+from collections import Counter
+
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
+from sampler.drawing import draw_tokens
 from sampler.engine import EngineConfig
 from sampler.rollout import Rollout
 from sampler.torch_engine import TorchEngine
-from tests.models import plain_logprobs, random_llama
-from trainer.logprobs import token_logprobs
-
-SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
-ATTENTION = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8}
-FAMILIES = {
-    "gpt2": {"num_attention_heads": 4},  # learned positions
-    "qwen3": ATTENTION,
-    "mistral": ATTENTION | {"sliding_window": 6},
-    "gemma2": ATTENTION | {"sliding_window": 6, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
-    "bloom": {"num_attention_heads": 4},  # ALiBi
-    "mamba": {},  # recurrent
-}
+from tests.models import FAMILIES, plain_logprobs, random_llama, random_model
 
 
-def engine_for(folder, **settings):
-    return TorchEngine(EngineConfig(str(folder), "cpu", "float32", 1.0, frozenset(), 128, 3, **settings))
+def engine_for(folder, dtype="float32", **settings):
+    return TorchEngine(EngineConfig(str(folder), "cpu", dtype, 1.0, frozenset(), 128, 3, **settings))
 
 
 def generate(engine, count):
@@ -35,18 +26,21 @@ def generate(engine, count):
     return rollouts, steps
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.15)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_other_model_families_agree_with_a_plain_pass_and_with_the_trainer(family, tmp_path):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **FAMILIES[family])).eval()
-    model.save_pretrained(tmp_path)
-    for rollout in generate(engine_for(tmp_path), 6)[0]:
+def test_other_model_families_agree_with_a_plain_pass(family, dtype, tolerance, tmp_path):
+    (model := random_model(family)).save_pretrained(tmp_path)
+    for rollout in generate(engine_for(tmp_path, dtype), 6)[0]:
         expected = plain_logprobs(model, rollout.prompt, rollout.tokens, 1.0).tolist()
-        scored = torch.arange(rollout.context_tokens)[None] >= len(rollout.prompt)
-        assert rollout.logprobs == pytest.approx(expected, abs=1e-3)
-        assert token_logprobs(model, torch.tensor([rollout.context]), scored, 1.0).tolist() == pytest.approx(
-            expected, abs=1e-4
-        )
+        assert rollout.logprobs == pytest.approx(expected, abs=tolerance)
+
+
+def test_tokens_are_drawn_in_proportion_across_the_blocks_of_a_vocabulary():
+    logits, chances = torch.full((600,), -torch.inf), {0: 0.1, 255: 0.2, 256: 0.3, 599: 0.4}
+    logits[list(chances)] = torch.tensor(list(chances.values())).log() * 0.5
+    tokens, logprobs = draw_tokens(logits.expand(20_000, -1), 0.5, torch.Generator().manual_seed(0))
+    assert {token: count / 20_000 for token, count in Counter(tokens).items()} == pytest.approx(chances, abs=0.01)
+    assert logprobs == pytest.approx([math.log(chances[token]) for token in tokens], abs=1e-5)
 
 
 def test_a_full_cache_preempts_rollouts_and_loses_nothing(tiny_model):

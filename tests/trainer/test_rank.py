@@ -199,7 +199,12 @@ def test_a_rank_that_runs_out_of_memory_frees_its_peer_and_a_smaller_budget_give
     first, groups = make_groups(0, 3), make_groups(1, 4)
     ranks.start(config, 2)
     ranks.step(Batch(first, 0, RATE))
-    too_much = Batch(groups * 2000, 1, RATE, micro_batch_tokens=10**6)
+    rng = np.random.default_rng(0)
+    unalike = [
+        [replace(sample, tokens=rng.integers(VOCABULARY, size=len(sample.tokens))) for sample in group]
+        for group in groups * 2000
+    ]
+    too_much = Batch(unalike, 1, RATE, micro_batch_tokens=10**6)
     failures, shards = zip(*ranks.all(step_with_little_memory, too_much, 100 * 2**20), strict=True)
     assert failures[0] == "OutOfMemory"
     ranks.join(2, shards)

@@ -4,6 +4,7 @@ import textwrap
 from typing import Any
 
 from trimtab.advise.diagnosis import NAMES
+from trimtab.results import latency_formula
 
 WIDTH = 110
 
@@ -40,12 +41,9 @@ def _timings(result: dict[str, Any]) -> list[str]:
 def _curve(model: dict[str, Any]) -> list[str]:
     if not (curve := model["curve"]):
         return []
-    terms = "{base_ms:.4g} + {per_sequence_ms:.4g} n + {per_kv_token_ms:.4g} kv_tokens"
-    if curve["decode"]["past_knee_ms"]:
-        terms += " + {past_knee_ms:.4g} max(0, n - {knee_sequences:g})"
     return [
         f"Decode latency of {model['model']!r} in ms, for n running sequences:",
-        f"  {terms.format_map(curve['decode'])}",
+        f"  {latency_formula(curve['decode'])}",
         "  from {points} windows at n = {sequences[0]:g} to {sequences[1]:g}; ".format_map(curve)
         + f"median error {curve['median_error']:.1%}",
     ]

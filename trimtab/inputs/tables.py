@@ -6,13 +6,11 @@ from itertools import islice
 from pathlib import Path
 
 from trimtab.errors import InputError
-from trimtab.inputs.columns import Row, find_column, require_column
+from trimtab.inputs.columns import Row
 from trimtab.inputs.csv_rows import csv_rows
 from trimtab.inputs.json_rows import json_rows
 from trimtab.inputs.limits import WHOLE_TABLE, TableLimit
 from trimtab.inputs.parquet_rows import parquet_rows
-
-__all__ = ["SUFFIXES", "Row", "find_column", "read_rows", "require_column", "stream_rows"]
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import psutil
@@ -76,9 +77,11 @@ def slots_in_cluster(on_cuda: bool, width: int) -> int:
     """Whether or not they are free. A slot's devices are all on one node."""
     import ray
 
-    kinds = ("CPU", "GPU") if on_cuda else ("CPU",)
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return sum(int(min(node.get(kind, 0) for kind in kinds)) // width for node in nodes)
+    return sum(slots_in(node["Resources"], on_cuda, width) for node in ray.nodes() if node["Alive"])
+
+
+def slots_in(resources: Mapping[str, float], on_cuda: bool, width: int) -> int:
+    return int(min(resources.get(kind, 0) for kind in (("CPU", "GPU") if on_cuda else ("CPU",)))) // width
 
 
 def _why_not_vllm(on_cuda: bool) -> str | None:

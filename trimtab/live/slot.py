@@ -8,6 +8,7 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from trimtab.live.allocator import keeping_environment
 from trimtab.live.messages import Hello, Setup
 from trimtab.live.preflight import Checked
 from trimtab.live.worker import Worker
@@ -74,6 +75,7 @@ class Slot:
             num_cpus=0.25,  # below one, Ray also makes the worker single-threaded
             num_gpus=gpus,
             max_concurrency=CONCURRENT_CALLS,
+            runtime_env={} if self._checked.machine.on_cuda else {"env_vars": keeping_environment()},
             enable_task_events=False,  # Ray would keep a record of every poll
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._reservation, 0),
         )

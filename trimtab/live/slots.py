@@ -9,7 +9,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from trimtab.errors import InputError, RunError
 from trimtab.live.faults import Faults, cause_of
-from trimtab.live.machines import slots_in_cluster
+from trimtab.live.machines import slots_in, slots_in_cluster
 from trimtab.live.messages import Setup
 from trimtab.live.preflight import Checked
 from trimtab.live.slot import Slot
@@ -24,13 +24,8 @@ class Slots:
         self.leg = 0
         self.serial = serial
         """How many slots the run has started, over all its resumes."""
-        self._checked, self._cluster, self._setup, self._faults, self._say = (
-            checked,
-            checked.job.cluster,
-            setup,
-            faults,
-            say,
-        )
+        self._checked, self._cluster = checked, checked.job.cluster
+        self._setup, self._faults, self._say = setup, faults, say
         self._starting: set[Slot] = set()
         self._cant_start: str | None = None
 
@@ -69,9 +64,8 @@ class Slots:
         return started
 
     def room_to_grow(self) -> int:
-        free, width = ray.available_resources(), self._cluster.gpus_per_slot
-        kinds = ("CPU", "GPU") if self._checked.machine.on_cuda else ("CPU",)
-        return min(self._missing(), int(min(free.get(kind, 0) for kind in kinds)) // width)
+        free = slots_in(ray.available_resources(), self._checked.machine.on_cuda, self._cluster.gpus_per_slot)
+        return min(self._missing(), free)
 
     def _missing(self) -> int:
         if self._cant_start:

@@ -13,6 +13,7 @@ from trainer.config import TrainerConfig
 from trainer.rank import TrainerRank
 from trainer.saving import save_adapter, save_model
 from trainer.shards import ShardSource
+from trimtab.live.allocator import give_back_memory
 from trimtab.live.broadcast import Channel, Seat
 from trimtab.live.pacing import Pacer
 from trimtab.live.weights import Manifest, StoredShard, put_part
@@ -47,6 +48,7 @@ class TrainerHost:
         self.rank.leave()
         stored = StoredShard(shard)
         torch.cuda.empty_cache()
+        give_back_memory()
         return stored
 
     def reset(self) -> None:

@@ -1,13 +1,12 @@
 """`trimtab report`, from the run folders to the file."""
 
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from trimtab.errors import InputError
+from trimtab.files import write_whole
 from trimtab.report.comparison import races_of
 from trimtab.report.effects import Effect
 from trimtab.report.findings import recent_bottleneck
@@ -22,7 +21,11 @@ def report(folders: Sequence[Path], out: Path) -> dict[str, Any]:
     runs = load_runs(folders)
     panels, races = [panel_of(run, Budget.among(len(runs))) for run in runs], races_of(runs)
     page = render(panels, races).encode(errors="replace")  # a model can emit half of a surrogate pair
-    _write(out, page)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(out, page)  # a browser may be reloading a live run's page
+    except OSError as error:
+        raise InputError(f"can't write {out}: {error.strerror}") from error
     return {
         "out": str(out.resolve()),
         "bytes": len(page),
@@ -38,19 +41,6 @@ def describe(result: dict[str, Any]) -> str:
     lines += [*(each["finding"] for each in result["comparisons"]), f"Wrote {result['out']}"]
     # A run's error could hold a terminal's escape codes.
     return "\n".join("".join(each if each.isprintable() else " " for each in line) for line in lines)
-
-
-def _write(out: Path, page: bytes) -> None:
-    """All at once, so that a browser that reloads a live run's page never gets half of it."""
-    draft = out.with_name(f".trimtab-report-{os.getpid()}.part")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(page)
-        draft.replace(out)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise InputError(f"can't write {out}: {error.strerror}") from error
 
 
 def _run_result(panel: Panel) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.monitoring.bottleneck import bottleneck
+from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
 from trimtab.report.effects import Effect
 from trimtab.report.records import Setting, Step
 from trimtab.report.run import Run
@@ -15,7 +15,6 @@ from trimtab.report.series import ends, smoothed_reward, window_groups
 from trimtab.report.words import counted, figure, listed, percent, shortened, steps_of
 from trimtab.results import duration
 
-RECENT_STEPS = 20
 LOW_ESS = 0.5
 NOTABLE_DRIFT = 1.25
 ENDINGS = {

@@ -106,7 +106,7 @@ class Summary(BaseModel):
 Kind = TypeVar("Kind", bound=Record)
 
 
-def read_records(path: Path, kind: type[Kind]) -> tuple[list[Kind], list[str]]:
+def salvage_records(path: Path, kind: type[Kind]) -> tuple[list[Kind], list[str]]:
     """The records, and what is wrong with each other line. A crash is when a report is needed most, so it reads on."""
     records, damage = [], []
     try:

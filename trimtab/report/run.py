@@ -21,7 +21,7 @@ from trimtab.report.records import (
     Summary,
     parse,
     problem,
-    read_records,
+    salvage_records,
 )
 from trimtab.run_folder import FORMAT_VERSION
 
@@ -112,7 +112,7 @@ def load_run(path: Path, name: str) -> Run:
     notes: list[str] = []
 
     def read(file: str, kind: type[Kind]) -> list[Kind]:
-        records, damage = read_records(path / file, kind)
+        records, damage = salvage_records(path / file, kind)
         if damage and not records and kind is Step:
             raise InputError(f"{path / file} holds no step that Trimtab wrote: {damage[0]}")
         if damage:

@@ -10,7 +10,8 @@ import numpy as np
 from controller.model.fitting import Array
 from controller.model.latency import fit_latency
 from trimtab.errors import InputError
-from trimtab.inputs.tables import Row, find_column, read_rows, require_column
+from trimtab.inputs.columns import Row, find_column, require_column
+from trimtab.inputs.tables import read_rows
 from trimtab.simulation.profile import CurveFile, Decode
 
 

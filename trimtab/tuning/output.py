@@ -1,12 +1,13 @@
 """The tuned policy's file."""
 
 import json
-import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from controller.policy import Policy
 from trimtab.errors import InputError
+from trimtab.files import write_whole
 from trimtab.inputs.settings import as_toml
 
 HEADING = "# Written by `trimtab tune`."
@@ -17,8 +18,7 @@ def check_writable(out: Path) -> None:
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         existing = out.read_bytes() if out.exists() else b""
-        _draft(out).touch()
-        _draft(out).unlink()
+        tempfile.TemporaryFile(dir=out.parent).close()
     except OSError as error:
         raise InputError(f"can't write {out}: {error.strerror}") from error
     if existing and not existing.startswith(HEADING.encode()):
@@ -29,9 +29,4 @@ def write_policy(out: Path, policy: Policy, study: str, trials: int, sources: Se
     notes = [f"Study: {study}; {trials} trials.", *(f"Source: {source}" for source in sources), finding]
     # A line break in a file's name would otherwise end the comment.
     comments = "".join(f"# {note if note.isprintable() else json.dumps(note)}\n" for note in notes)
-    _draft(out).write_text(f"{HEADING}\n{comments}{as_toml(policy, commented=True)}", encoding="utf-8")
-    _draft(out).replace(out)
-
-
-def _draft(out: Path) -> Path:
-    return out.with_name(f".{out.name}.{os.getpid()}.part")
+    write_whole(out, f"{HEADING}\n{comments}{as_toml(policy, commented=True)}".encode())

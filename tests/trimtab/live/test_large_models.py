@@ -1,13 +1,15 @@
 """LoRA, broadcasts, tensor parallelism and `bench` in whole runs; and memory budgets."""
 
 import json
+import re
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from controller.policy import Policy
-from tests.trimtab.commands import ROOT, records, settings, trimtab
+from tests.trimtab.commands import ROOT, Command, records, settings, trimtab, wait_for_steps
 from trimtab.errors import InputError
 from trimtab.job import load_job
 from trimtab.live.machines import named_machine
@@ -37,6 +39,24 @@ def test_bench_takes_a_lora_job_through_every_path_and_its_adapter_loads(job, tm
     assert not torch.allclose(adapted, untrained, atol=1e-2)
     saved = sum(file.stat().st_size for file in run.glob("checkpoints/*/*.distcp"))
     assert saved < (job.parent / "model/model.safetensors").stat().st_size
+
+
+def test_a_trainer_that_runs_out_of_memory_takes_the_same_step_in_smaller_passes(job, tmp_path):
+    script = "script = [{step = 20, batch_groups = 300}]\n"
+    (tmp_path / "policy.toml").write_text(script + (ROOT / "policies/static.toml").read_text())
+    keys = settings(cluster__slots=2, train__steps=21, train__max_groups=10**6, train__micro_batch_tokens=2**17)
+    out, keys = tmp_path / "out", keys + settings(start__concurrency=512, train__noise_every_steps=100)
+    command = Command("run", job, f"--policy={tmp_path}/policy.toml", f"--out={out}", "--json", *keys)
+    wait_for_steps(command, out, 2)
+    pid = int(re.search(r"process (\d+)", (out / "logs/slot-0.log").read_text())[1])
+    (trainer,) = (process for process in command.processes() if process.pid == pid)
+    trainer.rlimit(psutil.RLIMIT_DATA, (trainer.memory_info().data + 200 * 2**20, psutil.RLIM_INFINITY))
+
+    assert command.wait().status == 0, command.stderr
+    assert "the trainer ran out of memory" in command.stderr
+    assert (command.json["faults"], command.json["micro_batch_tokens"] < 2**17) == (0, True)
+    last = records(out / "steps.jsonl")[-1]
+    assert (last["step"], last["groups"], last["updated"]) == (21, 300, True)
 
 
 @pytest.mark.slow

@@ -1,0 +1,129 @@
+"""Trimtab beside TRL's `GRPOTrainer`: `python -m benchmarks.against_trl PART FOLDER GSM8K_TRAIN_JSONL`.
+
+PART is `settings`, which finds TRL's best, `throughput` or `learning`. Contenders take turns on the same cores, so run
+nothing else meanwhile. It needs the `benchmark` extra, and takes vLLM from the environment of `make test-vllm`.
+"""
+
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any, NamedTuple
+
+import psutil
+
+from benchmarks.tables import print_table
+from benchmarks.trl_run import SETTINGS
+from trimtab.live.allocator import keeping_environment
+from trimtab.run_folder import read_records
+
+ROOT = Path(__file__).parent.parent
+GSM8K, SHORT_ANSWERS = ROOT / "benchmarks/jobs/gsm8k.toml", ROOT / "examples/short-answers/job.toml"
+VLLM_PYTHON = ROOT / ".venv-vllm/bin/python"
+SEEDS = range(3)
+BEST_SETTING = "bfloat16-eager"
+TARGET_REWARD, WINDOW_GROUPS = 0.4, 32
+
+Contender = Callable[[Path, Path, list[str]], list[Any]]
+"""Gives the command for a job, a run folder and overrides."""
+
+
+class Result(NamedTuple):
+    steps: list[dict[str, Any]]
+    wall_s: float
+    """Of the whole command: start-up, training and saving the model."""
+    peak_gb: float
+
+    @property
+    def tokens_per_s(self) -> float:
+        """Of responses, from the first prompt to the last step, so filling a pipeline counts against it."""
+        return sum(map(response_tokens, self.steps)) / self.steps[-1]["time_s"]
+
+    @property
+    def warm_tokens_per_s(self) -> float:
+        return sum(map(response_tokens, self.steps[1:])) / (self.steps[-1]["time_s"] - self.steps[0]["time_s"])
+
+
+def response_tokens(step: dict[str, Any]) -> int:
+    return sum(map(sum, step["response_tokens"]))
+
+
+def trl(setting: str, job: Path, out: Path, keys: list[str]) -> list[Any]:
+    """It gets the allocator's settings that our workers give themselves."""
+    environment = [f"{name}={value}" for name, value in keeping_environment().items()]
+    return ["env", *environment, sys.executable, "-m", "benchmarks.trl_run", job, out, setting, *keys]
+
+
+def trimtab(engine: str, job: Path, out: Path, keys: list[str]) -> list[Any]:
+    python, policy = VLLM_PYTHON if engine == "vllm" else sys.executable, ROOT / "benchmarks/jobs/same-batch.toml"
+    options = [f"--set={key}" for key in (*keys, f"rollout.engine={engine}")]
+    return [python, "-m", "trimtab", "run", job, f"--out={out}", f"--policy={policy}", *options]
+
+
+def measure(contender: Contender, job: Path, out: Path, keys: list[str]) -> Result:
+    """Memory is how much less the machine has available, which counts what processes share only once."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    started, lowest = time.monotonic(), (before := psutil.virtual_memory().available)
+    with out.with_suffix(".log").open("w") as log:
+        process = subprocess.Popen(contender(job, out, keys), cwd=ROOT, stdout=log, stderr=log)
+        while process.poll() is None:
+            lowest = min(lowest, psutil.virtual_memory().available)
+            time.sleep(0.1)
+    if process.returncode:
+        raise SystemExit(f"a run failed; see {log.name}")
+    result = Result(read_records(out / "steps.jsonl"), time.monotonic() - started, (before - lowest) / 1e9)
+    shutil.rmtree(out / "model")
+    print(f"{out.name}: {result.tokens_per_s:.0f} tokens/s, {len(result.steps)} steps, {result.wall_s:.0f} s", flush=True)
+    return result
+
+
+def take_turns(contenders: Mapping[str, Contender], job: Path, folder: Path, keys: list[str]) -> dict[str, list[Result]]:
+    results: dict[str, list[Result]] = {name: [] for name in contenders}
+    for seed in SEEDS:
+        for name, contender in contenders.items():
+            results[name].append(measure(contender, job, folder / f"{name}-{seed}", [*keys, f"train.seed={seed}"]))
+    return results
+
+
+def spread(values: list[float], digits: int = 0) -> str:
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def settings(folder: Path, data: Path) -> None:
+    keys, rows = [f"data.path={data}", "train.max_groups=8"], []
+    for name in SETTINGS:
+        result = measure(partial(trl, name), GSM8K, folder / name, keys)
+        rows.append([name, round(result.warm_tokens_per_s), f"{result.peak_gb:.1f}"])
+    print_table(["TRL's setting", "trained tokens/s after the first step", "peak GB"], rows)
+
+
+def throughput(folder: Path, data: Path) -> None:
+    contenders = {"trl": partial(trl, BEST_SETTING), "torch": partial(trimtab, "torch"), "vllm": partial(trimtab, "vllm")}
+    results, rows = take_turns(contenders, GSM8K, folder, [f"data.path={data}"]), []
+    for name, runs in results.items():
+        assert not any(step.get("skipped_groups") for run in runs for step in run.steps)
+        speeds, base = [run.tokens_per_s for run in runs], median(run.tokens_per_s for run in results["trl"])
+        rows.append([name, spread(speeds), f"{median(speeds) / base:.2f}", f"{median(r.peak_gb for r in runs):.1f}"])
+    print_table(["", "trained tokens/s", "times TRL", "peak GB"], rows)
+
+
+def learning(folder: Path, _: Path) -> None:
+    keys = [f"train.target_reward={TARGET_REWARD}", f"train.target_window_groups={WINDOW_GROUPS}"]
+    keys += ["train.max_groups=800", "train.keep_checkpoints=0"]
+    contenders = {"trl": partial(trl, BEST_SETTING), "torch": partial(trimtab, "torch")}
+    results, rows = take_turns(contenders, SHORT_ANSWERS, folder, keys), []
+    for name, runs in results.items():
+        seconds, base = [run.wall_s for run in runs], median(run.wall_s for run in results["trl"])
+        reward = median(fmean(step["reward_mean"] for step in run.steps[-WINDOW_GROUPS // 8 :]) for run in runs)
+        steps, peak_gb = spread([len(run.steps) for run in runs]), median(run.peak_gb for run in runs)
+        rows.append([name, spread(seconds), f"{base / median(seconds):.2f}", steps, reward, f"{peak_gb:.1f}"])
+    print_table(["", "seconds", "times sooner", "steps", "last reward", "peak GB"], rows)
+
+
+if __name__ == "__main__":
+    part = {part.__name__: part for part in (settings, throughput, learning)}[sys.argv[1]]
+    part(Path(sys.argv[2]).resolve() / sys.argv[1], Path(sys.argv[3]).resolve())

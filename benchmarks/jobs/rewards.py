@@ -1,0 +1,6 @@
+import zlib
+
+
+def varied(response: str, answer: str) -> float:
+    """Differs inside every group, so that no group is skipped."""
+    return zlib.crc32(response.encode()) / 2**32

@@ -1,0 +1,82 @@
+"""Whether one driver keeps up with 512 slots: `python -m benchmarks.scale`.
+
+The driver, its scheduler and controller, Ray's calls, the tokenizer and the reward processes are real. The slots are
+stand-ins that finish rollouts at the pace of the `h100-qwen3-8b` profile.
+"""
+
+import asyncio
+import json
+import subprocess
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.tables import print_table
+from trimtab.job import load_job
+from trimtab.live.cluster import private_cluster
+from trimtab.live.launch import checked_job
+from trimtab.live.preflight import Checked
+from trimtab.policies import load_policy
+from trimtab.run_folder import RunFolder
+from trimtab.simulation.profile import load_profile
+
+SLOTS, TRAINERS, SEATS = 512, 300, 128
+"""The split at which the profile's roles are in balance, for prompts of 300 tokens and responses of 600."""
+STEPS, WARM_UP_STEPS, STEP_S = 12, 4, 4.0
+KEYS = (f"cluster.slots={SLOTS}", f"start.trainers={TRAINERS}", f"start.concurrency={SEATS}", "rollout.engine=torch")
+KEYS += ("start.batch_groups=2048", "start.max_staleness=8", "rollout.max_tokens=4096", "train.max_groups=10000000")
+
+
+class Clocks:
+    """A listener that notes, at each step, the driver's CPU time and the rollouts that it has taken in."""
+
+    def __init__(self) -> None:
+        self.marks: list[tuple[float, float, int]] = []
+        self.lags: list[float] = []
+
+    def step(self, record: dict[str, Any]) -> None:
+        self.marks.append((record["time_s"], time.process_time(), sum(map(len, record["response_tokens"]))))
+        self.lags.append(record["staleness_mean"])
+
+    def decision(self, record: dict[str, Any]) -> None: ...
+
+
+def drive(checked: Checked, folder: RunFolder) -> None:
+    import ray
+
+    from benchmarks import stand_ins
+    from trimtab.live.driver import Driver
+
+    ray.cloudpickle.register_pickle_by_value(stand_ins)
+    tokens, clocks = stand_ins.RESPONSE_TOKENS, Clocks()
+    token_s = load_profile("h100-qwen3-8b").costs().latency(SEATS, SEATS * (300 + tokens / 2))
+    actor = ray.remote(stand_ins.StandIns).options(max_concurrency=10**4, enable_task_events=False)
+    with mock.patch("trimtab.live.slots.Slot", partial(stand_ins.StandInSlot, actor.remote(token_s, STEP_S))):
+        asyncio.run(Driver(checked, "", folder, [folder, clocks], print, time.monotonic, subprocess.DEVNULL).run())
+
+    times_s, cpu_s, rollouts = np.array(clocks.marks[WARM_UP_STEPS:]).T
+    offered, wall_s = (SLOTS - TRAINERS) * SEATS / (token_s * tokens), times_s[-1] - times_s[0]
+    taken, busy = rollouts[1:].sum() / wall_s, (cpu_s[-1] - cpu_s[0]) / wall_s
+    row = [round(offered), round(taken), f"{taken / offered:.0%}", f"{busy:.2f}", fmean(clocks.lags[WARM_UP_STEPS:])]
+    print_table(["rollouts/s with full seats", "trained", "share", "the driver's cores", "mean lag"], [row])
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        data, words = Path(scratch) / "train.jsonl", np.array("a tin of red hens had six eggs and sold two".split())
+        prompts = (" ".join(np.random.default_rng(row).choice(words, 270)) for row in range(2000))
+        data.write_text("".join(json.dumps({"question": prompt, "answer": "1"}) + "\n" for prompt in prompts))
+        job = load_job(Path(__file__).parent / "jobs/gsm8k.toml", [f"data.path={data}", f"train.steps={STEPS}", *KEYS])
+        checked = checked_job(job, load_policy("static"))
+        with private_cluster(SLOTS, 0):
+            drive(checked, RunFolder(Path(scratch) / "run", checked.job, checked.policy))
+
+
+if __name__ == "__main__":
+    main()

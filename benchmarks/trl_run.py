@@ -1,0 +1,97 @@
+"""A job file on TRL's `GRPOTrainer`: `python -m benchmarks.trl_run JOB OUT SETTING [KEY=VALUE]...`.
+
+It takes the job's model, prompts, reward, group size, batch, token limit, learning rate and end, and writes the same
+fields to `OUT/steps.jsonl` as a run of ours.
+"""
+
+import json
+import os
+import runpy
+import sys
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from trimtab.job import Job, load_job
+
+
+def _tuned(dtype: str, attention: str, **more: Any) -> dict[str, Any]:
+    """float32 weights are computed with in bfloat16, as ours are."""
+    model = {"dtype": dtype, "attn_implementation": attention}
+    return {"model_init_kwargs": model, "bf16": dtype == "float32", "activation_checkpointing": False, **more}
+
+
+SETTINGS = {
+    "bfloat16-sdpa": _tuned("bfloat16", "sdpa"),
+    "bfloat16-eager": _tuned("bfloat16", "eager"),
+    "bfloat16-eager-static": _tuned("bfloat16", "eager", cache_implementation="static"),
+    "bfloat16-sdpa-by-2": _tuned("bfloat16", "sdpa", per_device_train_batch_size=2),
+    "float32-sdpa": _tuned("float32", "sdpa"),
+}
+
+
+def prompts_of(job: Job) -> list[dict[str, Any]]:
+    system = [{"role": "system", "content": job.data.system_prompt}] if job.data.system_prompt else []
+    rows = map(json.loads, Path(job.data.path).read_text().splitlines())
+    return [{"prompt": [*system, {"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows]
+
+
+def arguments_of(job: Job, out: Path, setting: str) -> dict[str, Any]:
+    chosen = {"per_device_train_batch_size": job.rollout.group_size} | SETTINGS[setting]
+    rollouts = job.start.batch_groups * job.rollout.group_size
+    return chosen | {
+        "output_dir": str(out),
+        "use_cpu": True,
+        "num_generations": job.rollout.group_size,
+        "max_completion_length": job.rollout.max_tokens,
+        "gradient_accumulation_steps": rollouts // chosen["per_device_train_batch_size"],
+        "max_steps": job.train.max_groups // job.start.batch_groups,
+        "learning_rate": job.train.learning_rate,
+        "lr_scheduler_type": "constant",
+        "shuffle_dataset": job.data.shuffle,
+        "seed": job.train.seed,
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def train(job: Job, out: Path, setting: str) -> None:
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    file, _, name = job.reward.function.rpartition(":")
+    score, rewards, lengths = runpy.run_path(file)[name], [], []
+    rollouts = job.start.batch_groups * job.rollout.group_size
+    window = job.train.target_window_groups * job.rollout.group_size
+
+    def reward(completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[float]:
+        lengths.extend(map(len, completion_ids))
+        rewards.extend(score(each[0]["content"], right) for each, right in zip(completions, answer, strict=True))
+        return rewards[-len(completions) :]
+
+    class Recorder(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            self.started = time.monotonic()
+
+        def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
+            record = {"step": state.global_step, "time_s": time.monotonic() - self.started}
+            record |= {"reward_mean": fmean(rewards[-rollouts:]), "response_tokens": [lengths[-rollouts:]]}
+            with (out / "steps.jsonl").open("a") as steps:
+                print(json.dumps(record), file=steps)
+            if job.train.target_reward is not None and len(rewards) >= window:
+                control.should_training_stop |= fmean(rewards[-window:]) >= job.train.target_reward
+
+    config, data = GRPOConfig(**arguments_of(job, out, setting)), Dataset.from_list(prompts_of(job))
+    trainer = GRPOTrainer(job.model.name, reward, args=config, train_dataset=data, callbacks=[Recorder()])
+    trainer.train()
+    trainer.save_model(str(out / "model"))
+
+
+if __name__ == "__main__":
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    Path(sys.argv[2]).mkdir(parents=True)
+    train(load_job(Path(sys.argv[1]), sys.argv[4:]), Path(sys.argv[2]), sys.argv[3])

@@ -1,0 +1,43 @@
+"""Sequences as a tree of their prefixes, so that what they have in common is computed once.
+
+A causal model's state at a token depends only on the tokens up to it. So a group's prompt, a system prompt, or the
+opening words of two responses need one pass however many sequences begin with them, and the gradient is the same.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+class PrefixTree(NamedTuple):
+    tokens: Indices
+    """One for each node."""
+    positions: Indices
+    paths: list[Indices]
+    """For each sequence, the node of each of its tokens."""
+    shared: list[int]
+    """How many of those it takes from another sequence. The rest are its own."""
+
+
+def prefix_tree(sequences: Sequence[NDArray[np.integer]]) -> PrefixTree:
+    count, before, path = len(sequences), sequences[0][:0], np.zeros(0, np.int64)
+    tokens, positions, paths, shared, nodes = [], [], [path] * count, [0] * count, 0
+    # In sorted order, no earlier sequence shares more with this one than its neighbour does.
+    for index in sorted(range(count), key=lambda index: sequences[index].tobytes()):
+        sequence = sequences[index]
+        shared[index] = start = _shared_length(before, sequence)
+        paths[index] = path = np.concatenate([path[:start], nodes + np.arange(len(sequence) - start)])
+        tokens.append(sequence[start:])
+        positions.append(np.arange(start, len(sequence)))
+        before, nodes = sequence, nodes + len(sequence) - start
+    return PrefixTree(np.concatenate(tokens, dtype=np.int64), np.concatenate(positions), paths, shared)
+
+
+def _shared_length(one: NDArray[np.integer], other: NDArray[np.integer]) -> int:
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one[:length] != other[:length])
+    return int(differences[0]) if len(differences) else length

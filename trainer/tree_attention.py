@@ -1,0 +1,106 @@
+"""Lets a `transformers` model take a prefix tree as one flat row, with no padding.
+
+Only attention needs to know whose token is whose. It lays the tree's paths out as rows again, where a path's own
+tokens attend to all of it. That is ordinary causal attention, aligned at the last token.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from trainer.attention import attend
+from trainer.packing import padded_blocks
+from trainer.prefix_tree import Indices, PrefixTree
+
+NAME = "prefix_tree"
+ALIKE_TOKENS = 16
+"""Paths whose own tokens start about this close together may share a block."""
+PADDING = -1
+
+
+def use_trees_if_possible(model: Any) -> None:
+    """Sliding windows, recurrent layers and attention that is more than a softmax keep to padded rows."""
+    full_attention = all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
+    replaceable = model.is_backend_compatible() and model.config._attn_implementation == "sdpa"
+    if full_attention and replaceable and model.config.get_text_config() is model.config:
+        model.set_attn_implementation(NAME)
+
+
+def takes_trees(model: Any) -> bool:
+    return bool(model.config._attn_implementation == NAME)
+
+
+class TreeAttention:
+    """For one tree, in every layer."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        keys, queries = [], []
+        for block in _blocks(tree):
+            keys.append(rows := np.full((len(block), len(tree.paths[block[0]])), PADDING))
+            for row, index in zip(rows, block, strict=True):
+                row[: len(tree.paths[index])] = tree.paths[index]
+            queries.append(rows[:, min(tree.shared[index] for index in block) :])
+        self._keys, self._queries = _Cells(keys, device), _Cells(queries, device)
+        nodes, first_cells = np.unique(np.concatenate(queries, axis=None), return_index=True)
+        self._cell_of_node = torch.from_numpy(first_cells[nodes != PADDING]).to(device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """From [1, heads, nodes, dim] each, to [1, nodes, heads, dim]."""
+        blocks = zip(self._queries.of(query), self._keys.of(key), self._keys.of(value), strict=True)
+        cells = [attend(*block, scale).transpose(1, 2).flatten(0, 1) for block in blocks]
+        return torch.cat(cells).index_select(0, self._cell_of_node)[None]
+
+
+def _blocks(tree: PrefixTree) -> list[list[int]]:
+    """Of paths that are alike in what they share and in length, the longest first. A repeat needs no row."""
+    alike = defaultdict(list)
+    for index, (path, shared) in enumerate(zip(tree.paths, tree.shared, strict=True)):
+        if shared < len(path):
+            alike[shared // ALIKE_TOKENS].append(index)
+    return [
+        [indices[place] for place in block]
+        for indices in alike.values()
+        for block in padded_blocks([len(tree.paths[index]) for index in indices])
+    ]
+
+
+class _Cells:
+    def __init__(self, blocks: list[Indices], device: torch.device) -> None:
+        """Padding comes after a row's tokens, where none of them looks, so it may hold any node."""
+        self._shapes, self._sizes = [block.shape for block in blocks], [block.size for block in blocks]
+        self._nodes = torch.from_numpy(np.concatenate(blocks, axis=None).clip(min=0)).to(device)
+
+    def of(self, states: Tensor) -> list[Tensor]:
+        """From [1, heads, nodes, dim] to a [rows, heads, width, dim] for each block."""
+        blocks = _Spread.apply(states.squeeze(0).transpose(0, 1), self._nodes).split(self._sizes)
+        return [block.unflatten(0, shape).transpose(1, 2) for block, shape in zip(blocks, self._shapes, strict=True)]
+
+
+class _Spread(torch.autograd.Function):
+    """`index_select`, but a shared node's gradient is summed in float32: bfloat16 would lose its later terms."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, indices: Tensor) -> Tensor:
+        ctx.save_for_backward(indices)
+        ctx.shape = states.shape
+        return states.contiguous().index_select(0, indices)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        (indices,) = ctx.saved_tensors
+        total = upstream.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, indices, upstream.float()).to(upstream.dtype), None
+
+
+def _attend(
+    _module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, tree_attention: TreeAttention, **options: Any
+) -> tuple[Tensor, None]:
+    return tree_attention(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5), None
+
+
+AttentionInterface.register(NAME, _attend)

@@ -1,0 +1,23 @@
+"""How a CPU slot's processes get their memory.
+
+glibc hands each large tensor back to the kernel as it is freed, and the next one is faulted in a page at a time. That
+can be a third of a training step. These settings make it keep what it has, as torch's own allocator does on a GPU.
+"""
+
+import contextlib
+import ctypes
+import os
+
+KEEP_MEMORY = {"arena_max": 1, "mmap_max": 0, "trim_threshold": 2**40, "hugetlb": 1}
+"""Only the first arena can hold a large tensor without a mapping of its own."""
+
+
+def keeping_environment() -> dict[str, str]:
+    """For a process that is yet to start. The user's own setting wins."""
+    ours = ":".join(f"glibc.malloc.{name}={value}" for name, value in KEEP_MEMORY.items())
+    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ours)}
+
+
+def give_back_memory() -> None:
+    with contextlib.suppress(AttributeError):  # another C library, which kept nothing
+        ctypes.CDLL(None).malloc_trim(0)
