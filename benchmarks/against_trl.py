@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
@@ -77,11 +78,15 @@ def measure(contender: Contender, job: Path, out: Path, keys: list[str]) -> Resu
         raise SystemExit(f"a run failed; see {log.name}")
     result = Result(read_records(out / "steps.jsonl"), time.monotonic() - started, (before - lowest) / 1e9)
     shutil.rmtree(out / "model")
-    print(f"{out.name}: {result.tokens_per_s:.0f} tokens/s, {len(result.steps)} steps, {result.wall_s:.0f} s", flush=True)
+    print(
+        f"{out.name}: {result.tokens_per_s:.0f} tokens/s, {len(result.steps)} steps, {result.wall_s:.0f} s", flush=True
+    )
     return result
 
 
-def take_turns(contenders: Mapping[str, Contender], job: Path, folder: Path, keys: list[str]) -> dict[str, list[Result]]:
+def take_turns(
+    contenders: Mapping[str, Contender], job: Path, folder: Path, keys: list[str]
+) -> dict[str, list[Result]]:
     results: dict[str, list[Result]] = {name: [] for name in contenders}
     for seed in SEEDS:
         for name, contender in contenders.items():
@@ -102,13 +107,20 @@ def settings(folder: Path, data: Path) -> None:
 
 
 def throughput(folder: Path, data: Path) -> None:
-    contenders = {"trl": partial(trl, BEST_SETTING), "torch": partial(trimtab, "torch"), "vllm": partial(trimtab, "vllm")}
+    contenders = {
+        "trl": partial(trl, BEST_SETTING),
+        "torch": partial(trimtab, "torch"),
+        "vllm": partial(trimtab, "vllm"),
+    }
     results, rows = take_turns(contenders, GSM8K, folder, [f"data.path={data}"]), []
     for name, runs in results.items():
         assert not any(step.get("skipped_groups") for run in runs for step in run.steps)
-        speeds, base = [run.tokens_per_s for run in runs], median(run.tokens_per_s for run in results["trl"])
-        rows.append([name, spread(speeds), f"{median(speeds) / base:.2f}", f"{median(r.peak_gb for r in runs):.1f}"])
-    print_table(["", "trained tokens/s", "times TRL", "peak GB"], rows)
+        row = [name]
+        for speed_of in (attrgetter("tokens_per_s"), attrgetter("warm_tokens_per_s")):
+            speeds = list(map(speed_of, runs))
+            row += [spread(speeds), f"{median(speeds) / median(map(speed_of, results['trl'])):.2f}"]
+        rows.append([*row, f"{median(run.peak_gb for run in runs):.1f}"])
+    print_table(["", "trained tokens/s", "times TRL", "after the first step", "times TRL", "peak GB"], rows)
 
 
 def learning(folder: Path, _: Path) -> None:

@@ -25,6 +25,7 @@ from trimtab.inputs.settings import as_toml
 from trimtab.job import load_job
 from trimtab.live.groups import Groups
 from trimtab.live.launch import checked_job
+from trimtab.live.messages import Finished
 from trimtab.live.model_files import local_weights
 from trimtab.live.preflight import Checked
 from trimtab.live.prompt_order import Position, PromptOrder
@@ -46,7 +47,7 @@ def bare_engine(checked: Checked, weights: str) -> tuple[float, list[Group]]:
     made, tokens, started = [], 0, time.perf_counter()
     while len(made) < count:
         tokens += (step := engine.step()).running
-        for group in filter(None, map(groups.finish, step.finished)):
+        for group in filter(None, (groups.finish(Finished.of(each, "")) for each in step.finished)):
             group.score(list(range(job.rollout.group_size)), 0.0)
             made.append(group.samples)
     return tokens / (time.perf_counter() - started), made
@@ -76,7 +77,9 @@ def whole_run(folder: Path, overrides: dict[str, Any]) -> list[dict[str, Any]]:
     script = [{"step": STEPS + 1, "trainers": 2}, {"step": STEPS + 2, "trainers": 1}]
     folder.mkdir(parents=True)
     (folder / "policy.toml").write_text(as_toml(Policy(**load_policy("static").model_dump() | {"script": script})))
-    trimtab.run(JOB, policy=folder / "policy.toml", out=folder / "run", overrides=overrides | {"train.steps": STEPS + 3})
+    trimtab.run(
+        JOB, policy=folder / "policy.toml", out=folder / "run", overrides=overrides | {"train.steps": STEPS + 3}
+    )
     return read_run(folder / "run")[1]
 
 

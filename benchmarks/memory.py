@@ -75,7 +75,6 @@ def batch(ranks: int) -> Batch:
 
 async def measure(checked: Checked, folder: RunFolder) -> None:
     from trimtab.live.faults import Faults
-    from trimtab.live.link import Link
     from trimtab.live.rendezvous import Rendezvous
     from trimtab.live.slots import Slots
     from trimtab.live.trainer_group import TrainerGroup
@@ -90,11 +89,8 @@ async def measure(checked: Checked, folder: RunFolder) -> None:
     await slots.muster()
     watch = Watch([int((logs / f"{slot.name}.log").read_text().split()[3]) for slot in slots.active])
     trainers = TrainerGroup(slots, job, rendezvous, job.train.micro_batch_tokens, print)
-    sync, link, loads = (
-        WeightSync(trainers, job.cluster, rendezvous, print),
-        Link(slots.active[2], slots.leg, 300),
-        asyncio.Queue(),
-    )
+    sync, link = WeightSync(trainers, job.cluster, rendezvous, print), slots.link_to(slots.active[2])
+    loads: asyncio.Queue[Any] = asyncio.Queue()
     serving = asyncio.create_task(link.serve(lambda report: report.load_s and loads.put_nowait(report)))
 
     async def load(version: int, broadcast: bool) -> None:

@@ -28,9 +28,10 @@ from trimtab.simulation.profile import load_profile
 
 SLOTS, TRAINERS, SEATS = 512, 300, 128
 """The split at which the profile's roles are in balance, for prompts of 300 tokens and responses of 600."""
-STEPS, WARM_UP_STEPS, STEP_S = 12, 4, 4.0
+STEPS, WARM_UP_STEPS, STEP_S = 12, 4, 2.0
 KEYS = (f"cluster.slots={SLOTS}", f"start.trainers={TRAINERS}", f"start.concurrency={SEATS}", "rollout.engine=torch")
 KEYS += ("start.batch_groups=2048", "start.max_staleness=8", "rollout.max_tokens=4096", "train.max_groups=10000000")
+KEYS += ("reward.workers=16",)
 
 
 class Clocks:
@@ -69,8 +70,8 @@ def drive(checked: Checked, folder: RunFolder) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        data, words = Path(scratch) / "train.jsonl", np.array("a tin of red hens had six eggs and sold two".split())
-        prompts = (" ".join(np.random.default_rng(row).choice(words, 270)) for row in range(2000))
+        data, words = Path(scratch) / "train.jsonl", ["a", "tin", "of", "red", "hens", "had", "six", "eggs", "and"]
+        prompts = (" ".join(np.random.default_rng(row).choice(words, 270)) for row in range(40_000))
         data.write_text("".join(json.dumps({"question": prompt, "answer": "1"}) + "\n" for prompt in prompts))
         job = load_job(Path(__file__).parent / "jobs/gsm8k.toml", [f"data.path={data}", f"train.steps={STEPS}", *KEYS])
         checked = checked_job(job, load_policy("static"))

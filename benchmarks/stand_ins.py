@@ -2,9 +2,10 @@
 
 import asyncio
 import heapq
-import itertools
+import random
 import time
-from collections import deque
+from array import array
+from collections import defaultdict, deque
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -18,11 +19,12 @@ from sampler.rollout import Rollout
 from trainer.batch import StepResult
 from trainer.ess import WeightSums
 from trainer.noise import NoiseEstimate
-from trimtab.live.messages import Report
+from trimtab.live.messages import Finished, Report
 from trimtab.live.trainer_host import Stepped
 from trimtab.live.weights import Manifest
 
 RESPONSE_TOKENS, LENGTH_SIGMA = 600, 0.5
+LOOK_EVERY_S = 0.2
 WEIGHTS = {f"model.layers.{index // 11}.weight_{index % 11}": torch.Size([4096, 4096]) for index in range(399)}
 """As many as Qwen3-8B has."""
 
@@ -30,11 +32,10 @@ WEIGHTS = {f"model.layers.{index // 11}.weight_{index % 11}": torch.Size([4096, 
 class Engine:
     """A rollout takes `token_s` a token, from the moment that it has a seat."""
 
-    def __init__(self, token_s: float, responses: list[Rollout]) -> None:
+    def __init__(self, token_s: float, responses: list[Finished]) -> None:
         self.report, self._token_s, self._responses = Report(), token_s, responses
-        self._rng, self._order = np.random.default_rng(), itertools.count()
         self._waiting: deque[Rollout] = deque()
-        self._ending: list[tuple[float, int, Rollout]] = []
+        self._ending: list[tuple[float, Finished]] = []
         self._seats = self._version = 0
 
     def generate(self, rollouts: list[Rollout]) -> None:
@@ -48,18 +49,29 @@ class Engine:
     def load_weights(self, manifest: Any, version: int, seat: None) -> None:
         self._version, self.report.load_s = version, 0.0
 
-    def catch_up(self) -> None:
+    def catch_up(self) -> bool:
+        """Returns whether there is news."""
         while self._ending and self._ending[0][0] <= time.monotonic():
-            ended, _, rollout = heapq.heappop(self._ending)
+            ended, rollout = heapq.heappop(self._ending)
             self.report.finished.append(rollout)
             self._seat(ended)
+        return bool(self.report.finished) or self.report.load_s is not None
 
     def _seat(self, now: float) -> None:
         while self._waiting and len(self._ending) < self._seats:
-            rollout, canned = self._waiting.popleft(), self._responses[self._rng.integers(len(self._responses))]
-            rollout.tokens, rollout.logprobs, rollout.loss_mask = canned.tokens, canned.logprobs, canned.loss_mask
-            rollout.versions = [self._version] * len(canned.tokens)
-            heapq.heappush(self._ending, (now + self._token_s * len(canned.tokens), next(self._order), rollout))
+            rollout, canned = self._waiting.popleft(), random.choice(self._responses)
+            versions = array("i", [self._version]) * len(canned.tokens)
+            finished = canned._replace(group_id=rollout.group_id, number=rollout.index, versions=versions)
+            heapq.heappush(self._ending, (now + self._token_s * len(canned.tokens), finished))
+
+
+def canned_responses(count: int) -> list[Finished]:
+    lengths = np.random.default_rng(0).lognormal(0, LENGTH_SIGMA, count)
+    responses = []
+    for length in np.rint(RESPONSE_TOKENS * lengths / lengths.mean()).astype(int).tolist():
+        rollout = Rollout(0, 0, [], length, [1000] * length, [-1.0] * length, [0] * length, [True] * length)
+        responses.append(Finished.of(rollout, " hen" * length))
+    return responses
 
 
 class StandIns:
@@ -67,34 +79,23 @@ class StandIns:
 
     def __init__(self, token_s: float, step_s: float) -> None:
         self._token_s, self._step_s = token_s, step_s
-        self._engines: dict[int, Engine] = {}
-        self._orders: dict[int, asyncio.Event] = {}
-        rng = np.random.default_rng(0)
-        lengths = rng.lognormal(0, LENGTH_SIGMA, 1000)
-        self._responses = [Rollout(0, 0, [], 0) for _ in lengths]
-        for response, length in zip(self._responses, RESPONSE_TOKENS * lengths / lengths.mean(), strict=True):
-            for token in rng.integers(100, 20_000, round(length)).tolist():
-                response.append(token, -1.0, 0)
+        self._engines: dict[int, Engine] = defaultdict(partial(Engine, token_s, canned_responses(1000)))
 
     async def order(self, slot: int, leg: int, orders: list[Any]) -> None:
-        if slot not in self._engines:
-            self._engines[slot] = Engine(self._token_s, self._responses)
         for method, arguments in orders:
             getattr(self._engines[slot], method)(*arguments)
 
-    async def poll(self, slot: int, leg: int, wait_s: float = 0.5) -> Report:
-        deadline = time.monotonic() + wait_s
-        while time.monotonic() < deadline:
-            if engine := self._engines.get(slot):
-                engine.catch_up()
-                if engine.report.finished or engine.report.load_s is not None:
-                    report, engine.report = engine.report, Report()
-                    report.decode[8] = DecodeReading(10, 1280, 768_000, 300, 10 * self._token_s)
-                    return report
-            await asyncio.sleep(0.1 if engine and engine._ending else 0.5)
-        return Report()
+    async def poll(self, slot: int, leg: int, wait_s: float) -> Report:
+        engine, deadline = self._engines[slot], time.monotonic() + wait_s
+        while not engine.catch_up():
+            if time.monotonic() > deadline:
+                return Report()
+            await asyncio.sleep(LOOK_EVERY_S)
+        report, engine.report = engine.report, Report()
+        report.decode[8] = DecodeReading(10, 1280, 768_000, 300, 10 * self._token_s)
+        return report
 
-    async def trainer(self, slot: int, leg: int, method: str, *arguments: Any) -> Any:
+    async def trainer(self, slot: int, leg: int, method: str, arguments: tuple[Any, ...]) -> Any:
         if method == "save":
             arguments[0].mkdir(exist_ok=True)
         if method not in ("publish", "step"):
@@ -114,8 +115,14 @@ class StandInSlot:
         def remote(method: str) -> SimpleNamespace:
             return SimpleNamespace(remote=partial(getattr(actor, method).remote, serial))
 
+        def train(leg: int, method: str, *arguments: Any) -> Any:
+            """Nested, a stored batch stays in the store: one process can't read it for hundreds of ranks."""
+            return actor.trainer.remote(serial, leg, method, arguments)
+
         self.name, self.retired = f"slot-{serial}", False
-        self.sampler = SimpleNamespace(order=remote("order"), poll=remote("poll"), trainer=remote("trainer"))
+        self.sampler = SimpleNamespace(
+            order=remote("order"), poll=remote("poll"), trainer=SimpleNamespace(remote=train)
+        )
         self.ranks = self.workers = [self.sampler]
 
     async def reserve(self, timeout_s: float) -> bool:

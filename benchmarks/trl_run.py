@@ -34,7 +34,9 @@ SETTINGS = {
 def prompts_of(job: Job) -> list[dict[str, Any]]:
     system = [{"role": "system", "content": job.data.system_prompt}] if job.data.system_prompt else []
     rows = map(json.loads, Path(job.data.path).read_text().splitlines())
-    return [{"prompt": [*system, {"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows]
+    return [
+        {"prompt": [*system, {"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows
+    ]
 
 
 def arguments_of(job: Job, out: Path, setting: str) -> dict[str, Any]:

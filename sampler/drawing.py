@@ -10,8 +10,7 @@ BLOCK_TOKENS = 256
 def draw_tokens(logits: Tensor, temperature: float, generator: torch.Generator) -> tuple[list[int], list[float]]:
     """A token for each row, and its log-probability.
 
-    It draws a block of the vocabulary and then a token in it, since `torch.multinomial` over all of it would take longer
-    on CPU than a small model's forward pass.
+    It draws a block of the vocabulary and then a token in it, since `torch.multinomial` over all of it is slow on CPU.
     """
     chances = torch.softmax(logits if temperature == 1 else logits.float() / temperature, -1, dtype=torch.float32)
     if spare := -chances.shape[1] % BLOCK_TOKENS:

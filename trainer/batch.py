@@ -1,6 +1,8 @@
 """What a training step takes and gives. No torch here, so the driver can use it."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +11,7 @@ from trainer.ess import WeightSums
 from trainer.noise import NoiseEstimate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sample:
     """A scored rollout. `tokens` is the prompt and then the response; the other arrays cover the response."""
 
@@ -21,6 +23,7 @@ class Sample:
 
 
 Group = list[Sample]
+ARRAYS = ("tokens", "logprobs", "versions", "loss_mask")
 
 
 def teaches(group: Group) -> bool:
@@ -43,6 +46,21 @@ class Batch:
     measure_noise: bool = True
     micro_batch_tokens: int | None = None
     """In place of the configured budget."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels as a few long arrays. Four for each rollout would take longer to pickle than to copy."""
+        samples = [sample for group in self.groups for sample in group]
+        columns = [[getattr(sample, name) for sample in samples] for name in ARRAYS]
+        joined = [(np.concatenate(column or [[]]), list(map(len, column))) for column in columns]
+        rewards = [[sample.reward for sample in group] for group in self.groups]
+        return _unpacked, (joined, rewards, {key: value for key, value in vars(self).items() if key != "groups"})
+
+
+def _unpacked(joined: list[tuple[NDArray[Any], list[int]]], rewards: list[list[float]], rest: dict[str, Any]) -> Batch:
+    columns = [[whole[start:end] for start, end in pairwise(accumulate(sizes, initial=0))] for whole, sizes in joined]
+    arrays = (dict(zip(ARRAYS, row, strict=True)) for row in zip(*columns, strict=True))
+    groups = [[Sample(**next(arrays), reward=reward) for reward in group] for group in rewards]
+    return Batch(groups, **rest)
 
 
 class OutOfMemory(Exception):

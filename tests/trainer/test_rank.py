@@ -202,7 +202,7 @@ def test_a_rank_that_runs_out_of_memory_frees_its_peer_and_a_smaller_budget_give
     rng = np.random.default_rng(0)
     unalike = [
         [replace(sample, tokens=rng.integers(VOCABULARY, size=len(sample.tokens))) for sample in group]
-        for group in groups * 2000
+        for group in groups * 700
     ]
     too_much = Batch(unalike, 1, RATE, micro_batch_tokens=10**6)
     failures, shards = zip(*ranks.all(step_with_little_memory, too_much, 100 * 2**20), strict=True)

@@ -38,6 +38,8 @@ def main() -> None:
     prefer_own_packages()
     take_password_off_command_line()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may hold what the terminal can't show
     app(prog_name="trimtab")

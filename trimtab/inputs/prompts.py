@@ -1,5 +1,6 @@
 """A dataset's prompts as tokens. One that is too long is left out and counted, never cut."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -20,6 +21,8 @@ class Prompts:
         """The rows that `fitting` has turned down."""
         self._dataset, self._tokenizer, self._system = dataset, tokenizer, system_prompt
         self._limit, self._sizes = max_prompt_tokens, np.asarray(dataset.prompt_bytes)
+        self._prepared: tuple[dict[int, list[int]], ...] = ({},)
+        """From the last two calls of `prepare`."""
 
     def check(self) -> None:
         """Fail now if no prompt would ever fit, or if the template refuses some kind of conversation."""
@@ -45,30 +48,43 @@ class Prompts:
                 return round(found * len(rows) / seen), False
         return found, True
 
+    def prepare(self, rows: list[int]) -> None:
+        """Tokenizes rows that will soon be asked for. It is for another thread, as the tokenizer frees the GIL."""
+        with contextlib.suppress(InputError):  # it is raised again when its row is asked for
+            rows = [row for row in rows if not self._is_huge(row)]
+            prepared = dict(zip(rows, self._encode([self._text(row) for row in rows]), strict=True)) if rows else {}
+            self._prepared = self._prepared[-1], prepared
+
     def tokenize(self, row: int) -> list[int]:
-        prompt, system = self._dataset.prompt(row), self._system
-        if self._tokenizer.chat_template:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            if system and messages[0]["role"] != "system":
-                messages = [{"role": "system", "content": system}, *messages]
-            try:
-                text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-            except Exception as error:  # a template is a program, and raises what it likes
-                raise InputError(f"the model's chat template refuses row {row}: {error}") from error
-            tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        elif isinstance(prompt, str):
-            tokens = self._tokenizer.encode(f"{system}\n\n{prompt}" if system else prompt, verbose=False)
-        else:
-            raise InputError(f"row {row} holds chat messages, but the model has no chat template")
-        if not tokens:
+        prepared = (rows[row] for rows in self._prepared if row in rows)
+        if not (tokens := next(prepared, None) or self._encode([self._text(row)])[0]):
             raise InputError(f"the model's tokenizer makes no tokens of row {row}")
         return list(tokens)
 
+    def _text(self, row: int) -> str:
+        prompt, system = self._dataset.prompt(row), self._system
+        if not self._tokenizer.chat_template:
+            if not isinstance(prompt, str):
+                raise InputError(f"row {row} holds chat messages, but the model has no chat template")
+            return f"{system}\n\n{prompt}" if system else prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise InputError(f"the model's chat template refuses row {row}: {error}") from error
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        bare = not self._tokenizer.chat_template
+        return self._tokenizer(texts, add_special_tokens=bare, return_attention_mask=False, verbose=False)["input_ids"]
+
+    def _is_huge(self, row: int) -> bool:
+        """Tokenizing megabytes would stall the run for seconds, only to turn them down."""
+        return int(self._sizes[row]) > max(ALWAYS_TOKENIZED_BYTES, MAX_TOKEN_BYTES * self._limit)
+
     def _if_fits(self, row: int) -> list[int] | None:
-        # Tokenizing megabytes would stall the run for seconds, only to turn them down.
-        if int(self._sizes[row]) > max(ALWAYS_TOKENIZED_BYTES, MAX_TOKEN_BYTES * self._limit):
-            return None
-        return tokens if len(tokens := self.tokenize(row)) <= self._limit else None
+        return None if self._is_huge(row) or len(tokens := self.tokenize(row)) > self._limit else tokens
 
     def _doubtful(self) -> Any:
         """The rows that may be too long. A token takes at least a byte, so the rest needn't be tokenized."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 from collections.abc import Callable
 from dataclasses import asdict
@@ -25,6 +26,9 @@ from trimtab.pilot import Listener
 from trimtab.policies import PolicyFile
 from trimtab.rewards.pool import RewardPool
 from trimtab.run_folder import RunFolder, read_records
+
+OBJECTS_BETWEEN_COLLECTIONS = 500_000
+"""At Python's 700, walking the rollouts in flight takes a quarter of a large run's driver."""
 
 
 class Driver:
@@ -66,6 +70,7 @@ class Driver:
     async def run(self) -> str:
         """Returns the run's status."""
         run, self._main = self._run, asyncio.current_task()
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
         try:

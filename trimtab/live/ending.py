@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ray.exceptions import RayTaskError
 
@@ -15,7 +16,6 @@ from trimtab.live.messages import Report
 from trimtab.live.run import Run
 from trimtab.live.tasks import Tasks
 from trimtab.live.trainer_group import TrainerGroup
-from trimtab.live.weights import Manifest
 
 
 async def save_model(run: Run, trainers: TrainerGroup) -> None:
@@ -35,7 +35,7 @@ async def save_model(run: Run, trainers: TrainerGroup) -> None:
         _swap_in(draft, folder)
 
 
-async def evaluate_last(run: Run, manifest: Manifest, step: int, time_s: float, seats: int) -> None:
+async def evaluate_last(run: Run, manifest: Any, step: int, time_s: float, seats: int) -> None:
     """With every slot sampling. The model is safe by now, so a fault here only costs this score."""
     assert run.checked.held_out
     job, tasks = run.checked.job, Tasks()
@@ -45,7 +45,7 @@ async def evaluate_last(run: Run, manifest: Manifest, step: int, time_s: float, 
     async def serve(number: int, link: Link) -> None:
         def take(report: Report) -> None:
             for rollout in report.finished:
-                evaluation.unseat(rollout)
+                evaluation.unseat(rollout.number)
                 tasks.spawn("scoring the held-out set", evaluation.score(rollout))
             if rollouts := evaluation.take(number, seats):
                 link.order("generate", rollouts)
@@ -58,7 +58,7 @@ async def evaluate_last(run: Run, manifest: Manifest, step: int, time_s: float, 
     await run.slots.reset()
     try:
         for number, slot in enumerate(run.slots.active):
-            tasks.spawn("evaluating", serve(number, Link(slot, run.slots.leg, job.cluster.hang_timeout_s)))
+            tasks.spawn("evaluating", serve(number, run.slots.link_to(slot)))
         if not await tasks.wait(asyncio.create_task(evaluation.idle.wait()), job.cluster.timeout_s):
             raise TrainerLost("it took longer than cluster.timeout_s")
     except TrainerLost as error:

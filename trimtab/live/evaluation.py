@@ -12,6 +12,7 @@ import numpy as np
 
 from sampler.rollout import Rollout
 from trimtab.job import Job
+from trimtab.live.messages import Finished
 from trimtab.live.preflight import PromptSet
 from trimtab.live.scoring import Scoring
 from trimtab.rewards.pool import RewardError
@@ -50,19 +51,19 @@ class Evaluation:
 
     def hand_back(self, rollouts: list[Rollout]) -> None:
         for rollout in rollouts:
-            self.unseat(rollout)
+            self.unseat(rollout.index)
             self._waiting.appendleft(rollout)
 
     def lost_with(self, slot: int) -> None:
         self.hand_back([rollout for there, rollout in self._running.values() if there == slot])
 
-    def unseat(self, rollout: Rollout) -> None:
-        self._seated[self._running.pop(rollout.index)[0]] -= 1
+    def unseat(self, index: int) -> None:
+        self._seated[self._running.pop(index)[0]] -= 1
 
-    async def score(self, rollout: Rollout) -> None:
+    async def score(self, rollout: Finished) -> None:
         reward = None
         with contextlib.suppress(RewardError):  # counted below, and never a score of 0
-            (reward,) = await self._scoring.rewards(self._source, self._prompts[rollout.index][0], [rollout])
+            (reward,) = await self._scoring.rewards(self._source, self._prompts[rollout.number][0], [rollout])
         self._rewards.append(reward)
         self._newest_version = max(self._newest_version, rollout.versions[-1])
         if len(self._rewards) == len(self._prompts):

@@ -114,6 +114,5 @@ class Fleet:
         ranked = sorted(zip(group.samples, group.finished, strict=True), key=lambda pair: pair[0].reward)
         prompt = self._run.checked.train.dataset.prompt(group.row)
         for sample, rollout in (ranked[-1], ranked[0]):
-            (response,) = self._run.scoring.texts([rollout])
-            record = {"step": step, "row": group.row, "prompt": prompt, "response": response, "reward": sample.reward}
-            self._run.folder.append("samples", record)
+            record = {"step": step, "row": group.row, "prompt": prompt, "response": rollout.text}
+            self._run.folder.append("samples", record | {"reward": sample.reward})

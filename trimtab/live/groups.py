@@ -4,9 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sampler.rollout import Rollout
 from trainer.batch import Group, Sample, teaches
+from trimtab.live.messages import Finished
 from trimtab.live.prompt_order import Position, PromptOrder
 from trimtab.scheduling.ledger import Outcome
 
@@ -19,13 +21,14 @@ class LiveGroup:
     unfinished: dict[int, Rollout]
     """By index, as they were last sent out. If their sampler dies, they go on from there."""
     slot: int | None = None
-    finished: list[Rollout] = field(default_factory=list)
+    finished: list[Finished] = field(default_factory=list)
     samples: Group = field(default_factory=list)
 
     def score(self, rewards: list[float], reward_s: float) -> Outcome:
-        self.samples = [_sample(rollout, reward) for rollout, reward in zip(self.finished, rewards, strict=True)]
+        prompt = np.array(self.prompt, dtype=np.int32)
+        self.samples = [_sample(prompt, *scored) for scored in zip(self.finished, rewards, strict=True)]
         return Outcome(
-            oldest_version=min(min(rollout.versions) for rollout in self.finished),
+            oldest_version=min(rollout.versions[0] for rollout in self.finished),
             prompt_tokens=len(self.prompt),
             response_tokens=[len(rollout.tokens) for rollout in self.finished],
             skipped=not teaches(self.samples),
@@ -50,11 +53,11 @@ class Groups:
         self._groups[group_id].slot = slot
         return list(self._groups[group_id].unfinished.values())
 
-    def finish(self, rollout: Rollout) -> LiveGroup | None:
+    def finish(self, rollout: Finished) -> LiveGroup | None:
         """Returns the rollout's group if this completes it."""
         if (group := self._groups.get(rollout.group_id)) is None:  # it was restarted
             return None
-        del group.unfinished[rollout.index]
+        del group.unfinished[rollout.number]
         group.finished.append(rollout)
         return None if group.unfinished else group
 
@@ -77,11 +80,11 @@ class Groups:
         return self.order.position(group.row for group in self._groups.values())
 
 
-def _sample(rollout: Rollout, reward: float) -> Sample:
+def _sample(prompt: NDArray[np.int32], rollout: Finished, reward: float) -> Sample:
     return Sample(
-        tokens=np.array(rollout.context, dtype=np.int32),
-        logprobs=np.array(rollout.logprobs, dtype=np.float32),
-        versions=np.array(rollout.versions, dtype=np.int32),
-        loss_mask=np.array(rollout.loss_mask, dtype=np.bool_),
+        tokens=np.concatenate([prompt, np.frombuffer(rollout.tokens, np.int32)]),
+        logprobs=np.frombuffer(rollout.logprobs, np.float32),
+        versions=np.frombuffer(rollout.versions, np.int32),
+        loss_mask=np.frombuffer(rollout.loss_mask, np.bool_),
         reward=reward,
     )

@@ -9,14 +9,18 @@ from ray.exceptions import RayError
 from trimtab.live.messages import Order, Report
 from trimtab.live.slot import Slot
 
-POLL_INTERVAL_S = 0.01
+SHORTEST_PAUSE_S, SHORTEST_WAIT_S = 0.01, 0.5
+POLLS_PER_S = 500
+"""At most, over all slots. Each costs the driver far more than the rollouts that it brings."""
 MAKE_ROOM: Order = ("make_room", ())
 """An order for the slot's trainer ranks, which has to be carried out in turn with its engine's."""
 
 
 class Link:
-    def __init__(self, slot: Slot, leg: int, hang_timeout_s: float) -> None:
+    def __init__(self, slot: Slot, leg: int, hang_timeout_s: float, slots: int) -> None:
         self.slot = slot
+        self._pause_s = max(SHORTEST_PAUSE_S, slots / POLLS_PER_S)
+        self._wait_s = min(max(SHORTEST_WAIT_S, 10 * self._pause_s), hang_timeout_s / 2)
         self._leg, self._hang_timeout_s = leg, hang_timeout_s
         self._orders: asyncio.Queue[Order] = asyncio.Queue()  # admission bounds it
 
@@ -52,7 +56,7 @@ class Link:
         """Wakes when the worker has news, or has had none for a moment. The pause lets a fast engine's news gather."""
         while True:
             async with asyncio.timeout(self._hang_timeout_s):
-                report = await worker.poll.remote(self._leg)
+                report = await worker.poll.remote(self._leg, self._wait_s)
             if worker is self.slot.sampler:
                 take(report)
-            await asyncio.sleep(POLL_INTERVAL_S)
+            await asyncio.sleep(self._pause_s)

@@ -1,5 +1,6 @@
 """What the driver and a slot's workers say to each other."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,9 +32,27 @@ class Hello(NamedTuple):
     """As Ray set `CUDA_VISIBLE_DEVICES`."""
 
 
+class Finished(NamedTuple):
+    """A finished rollout, in the form that costs the driver least: one process takes in those of every sampler."""
+
+    group_id: int
+    number: int
+    """Its index in the group."""
+    text: str
+    tokens: "array[int]"
+    logprobs: "array[float]"
+    versions: "array[int]"
+    loss_mask: bytes
+
+    @classmethod
+    def of(cls, rollout: Rollout, text: str) -> "Finished":
+        numbers = array("i", rollout.tokens), array("f", rollout.logprobs), array("i", rollout.versions)
+        return cls(rollout.group_id, rollout.index, text, *numbers, bytes(rollout.loss_mask))
+
+
 @dataclass
 class Report:
-    finished: list[Rollout] = field(default_factory=list)
+    finished: list[Finished] = field(default_factory=list)
     decode: dict[int, DecodeReading] = field(default_factory=dict)
     """Summed by the power of two of the batch size."""
     discarded: int = 0
@@ -42,6 +61,6 @@ class Report:
     handed_over: list[Rollout] | None = None
 
 
-def is_held_out(rollout: Rollout) -> bool:
+def is_held_out(rollout: Rollout | Finished) -> bool:
     """An evaluation's rollouts belong to no group of the ledger."""
     return rollout.group_id < 0

@@ -1,6 +1,7 @@
 """The model's tokenizer and settings, which need no weights; and the weights' download."""
 
 import contextlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,11 @@ def check_model_folder(name: str) -> None:
 
 def read_model_info(name: str) -> ModelInfo:
     with heavy_imports():
-        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
 
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = load_tokenizer(name)
     except Exception as error:  # the hub's client and transformers raise many kinds
         raise InputError(f"model.name: can't load {name!r} as a folder or a hub name: {_first_line(error)}") from error
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -57,12 +58,19 @@ def read_model_info(name: str) -> ModelInfo:
     )
 
 
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or its threads would take the slots' cores
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
 def local_weights(name: str, revision: str | None = None) -> str:
-    """A folder with the weights. A node that doesn't share the driver's cache downloads the same revision."""
+    """A folder with the weights and the tokenizer. A node with a cache of its own is given the driver's revision."""
     from huggingface_hub import snapshot_download
 
     try:
-        files = ["*.json", "*.safetensors"]
+        files = ["*.json", "*.safetensors", "*.model", "*.tiktoken", "*.txt"]
         folder = name if Path(name).is_absolute() else snapshot_download(name, revision=revision, allow_patterns=files)
     except Exception as error:
         raise InputError(f"model.name: can't download {name!r}: {_first_line(error)}") from error

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,8 @@ from trimtab.live.preflight import PromptSet
 
 TRIES = 3
 """A prompt whose reward fails this often in a row is left out until the next epoch."""
+ROWS_AHEAD = 256
+"""So many are tokenized at a time, before their turn. In turn, it would be a third of a large run's driver."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class PromptOrder:
         self._taken, self._again = position.taken, deque(position.owed)
         self._failures: Counter[int] = Counter()
         self._epoch, self._order = -1, np.zeros(0, dtype=np.int64)
+        self._tokenizing = ThreadPoolExecutor(1, "tokenizing")
 
     @property
     def epochs(self) -> float:
@@ -61,6 +65,10 @@ class PromptOrder:
     def _draw(self) -> int:
         epoch, index = divmod(self._taken, self._rows)
         self._taken += 1
-        if self._shuffle and epoch != self._epoch:
-            self._epoch, self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(self._rows)
-        return int(self._order[index]) if self._shuffle else index
+        if epoch != self._epoch:
+            rng, rows = np.random.default_rng([self._seed, epoch]), self._rows
+            self._epoch, self._order = epoch, rng.permutation(rows) if self._shuffle else np.arange(rows)
+        if index % ROWS_AHEAD == 0:
+            coming = self._order[index + ROWS_AHEAD : index + 2 * ROWS_AHEAD].tolist()
+            self._tokenizing.submit(self._prompts.prepare, coming)
+        return int(self._order[index])

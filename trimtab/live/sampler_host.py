@@ -1,7 +1,9 @@
 """The sampling half of a slot's worker: an engine, and the report of what it has done."""
 
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import ray
 
 from controller.observation import DecodeReading
 from sampler.engine import Engine, EngineConfig
@@ -9,7 +11,8 @@ from sampler.rollout import Rollout
 from trainer.buckets import fingerprint
 from trainer.config import Lora
 from trimtab.live.broadcast import Channel, Seat
-from trimtab.live.messages import Report, is_held_out
+from trimtab.live.messages import Finished, Report, is_held_out
+from trimtab.live.model_files import load_tokenizer
 from trimtab.live.pacing import Pacer
 from trimtab.live.weights import Manifest, Weights, confirm
 
@@ -20,11 +23,12 @@ if TYPE_CHECKING:
 def make_host(kind: str, config: EngineConfig, lora: Lora | None, pacer: Pacer) -> "SamplerHost":
     engine = _make_engine(kind, config)
     engine.sleep()
+    tokenizer = load_tokenizer(config.model)
     if lora is None:
-        return SamplerHost(engine, None, pacer)
+        return SamplerHost(engine, tokenizer, None, pacer)
     from trimtab.live.adapter import BaseWeights
 
-    return SamplerHost(engine, BaseWeights(config.model, lora, config.device), pacer)
+    return SamplerHost(engine, tokenizer, BaseWeights(config.model, lora, config.device), pacer)
 
 
 def _make_engine(kind: str, config: EngineConfig) -> Engine:
@@ -40,12 +44,13 @@ def _make_engine(kind: str, config: EngineConfig) -> Engine:
 class SamplerHost:
     """Only `collect` may be called from another thread than the worker's compute thread."""
 
-    def __init__(self, engine: Engine, base: "BaseWeights | None", pacer: Pacer) -> None:
+    def __init__(self, engine: Engine, tokenizer: Any, base: "BaseWeights | None", pacer: Pacer) -> None:
         """With `base`, what arrives is a LoRA adapter."""
-        self.engine = engine
+        self.engine, self._tokenizer = engine, tokenizer
         self._base, self._pacer, self._channel = base, pacer, Channel(engine.config.device)
         self._fingerprints: dict[str, int] = {}
         self._report = Report()
+        self._finished: list[Rollout] = []
         self._lock = threading.Lock()
         self._news = threading.Event()
 
@@ -56,8 +61,8 @@ class SamplerHost:
     def set_concurrency(self, rollouts: int) -> None:
         self.engine.concurrency = rollouts
 
-    def load_weights(self, manifest: Manifest, version: int, seat: Seat | None) -> None:
-        _, seconds = self._pacer.timed(lambda: self._load(manifest, version, seat))
+    def load_weights(self, stored_manifest: Any, version: int, seat: Seat | None) -> None:
+        _, seconds = self._pacer.timed(lambda: self._load(ray.get(stored_manifest), version, seat))
         with self._lock:
             self._report.load_s = seconds
             self._report.broadcast_failed = seat is not None and not self._channel.working
@@ -69,7 +74,7 @@ class SamplerHost:
         self._channel.close()
         if not self.engine.asleep:
             self.engine.sleep()
-        return SamplerHost(self.engine, self._base, self._pacer)
+        return SamplerHost(self.engine, self._tokenizer, self._base, self._pacer)
 
     def release(self) -> None:
         unfinished = self.engine.hand_over()
@@ -92,15 +97,18 @@ class SamplerHost:
             earlier = self._report.decode.get(bucket := step.running.bit_length())
             self._report.decode[bucket] = earlier.plus(reading) if earlier else reading
             if step.finished:
-                self._report.finished += step.finished
+                self._finished += step.finished
                 self._news.set()
 
     def collect(self, timeout_s: float) -> Report:
         """Waits for news, or for the time-out."""
         self._news.wait(timeout_s)
         with self._lock:
-            report, self._report = self._report, Report()
+            report, finished, self._report, self._finished = self._report, self._finished, Report(), []
             self._news.clear()
+        for rollout in finished:
+            text = self._tokenizer.decode(rollout.tokens, skip_special_tokens=True)
+            report.finished.append(Finished.of(rollout, text))
         return report
 
     def _load(self, manifest: Manifest, version: int, seat: Seat | None) -> None:

@@ -51,7 +51,7 @@ class Sampling:
             self._tasks.spawn("looking for new nodes", self._grow())
 
     def _connect(self, number: int, slot: Slot) -> None:
-        self.links[number] = Link(slot, self._run.slots.leg, self._run.checked.job.cluster.hang_timeout_s)
+        self.links[number] = self._run.slots.link_to(slot)
         self._tasks.spawn(f"sampling on {slot.name}", self._serve(number))
 
     async def _serve(self, number: int) -> None:
@@ -118,7 +118,7 @@ class Sampling:
             return 0
         self._evaluation.hand_back(list(filter(is_held_out, report.handed_over or ())))
         for rollout in (finished := list(filter(is_held_out, report.finished))):
-            self._evaluation.unseat(rollout)
+            self._evaluation.unseat(rollout.number)
             self._tasks.spawn("scoring the held-out set", self._evaluation.score(rollout))
         return len(finished)
 

@@ -4,9 +4,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from sampler.rollout import Rollout
 from trimtab.errors import RunError
 from trimtab.live.groups import Groups, LiveGroup
+from trimtab.live.messages import Finished
 from trimtab.live.preflight import Checked, PromptSet
 from trimtab.rewards.pool import RewardError, RewardPool
 from trimtab.scheduling.ledger import Outcome
@@ -24,13 +24,9 @@ class Scoring:
         self._uniform: deque[float | None] = deque(maxlen=WINDOW_GROUPS)
         self._warned_of_uniform = False
 
-    def texts(self, rollouts: list[Rollout]) -> list[str]:
-        tokens = [rollout.tokens for rollout in rollouts]
-        texts: list[str] = self._checked.model.tokenizer.batch_decode(tokens, skip_special_tokens=True)
-        return texts
-
-    async def rewards(self, source: PromptSet, row: int, rollouts: list[Rollout]) -> list[float]:
-        return await self.pool.score(source.dataset, row, self.texts(rollouts), [each.tokens for each in rollouts])
+    async def rewards(self, source: PromptSet, row: int, rollouts: list[Finished]) -> list[float]:
+        texts, tokens = [each.text for each in rollouts], [each.tokens for each in rollouts]
+        return await self.pool.score(source.dataset, row, texts, tokens)
 
     async def score(self, group: LiveGroup, groups: Groups) -> Outcome | None:
         """None if it failed."""

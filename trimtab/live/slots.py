@@ -9,6 +9,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from trimtab.errors import InputError, RunError
 from trimtab.live.faults import Faults, cause_of
+from trimtab.live.link import Link
 from trimtab.live.machines import slots_in, slots_in_cluster
 from trimtab.live.messages import Setup
 from trimtab.live.preflight import Checked
@@ -62,6 +63,10 @@ class Slots:
         started = [slot for slot in await asyncio.gather(*(self._launch() for _ in range(count))) if slot]
         self._starting -= set(started)  # only now, so that `reset` finds them all if the leg ends first
         return started
+
+    def link_to(self, slot: Slot) -> Link:
+        """For this leg."""
+        return Link(slot, self.leg, self._cluster.hang_timeout_s, len(self.active))
 
     def room_to_grow(self) -> int:
         free = slots_in(ray.available_resources(), self._checked.machine.on_cuda, self._cluster.gpus_per_slot)

@@ -21,8 +21,8 @@ from trimtab.live.weights import Manifest
 
 
 class TrainerGroup:
-    manifest: Manifest
-    """The newest weights."""
+    manifest: Any
+    """A reference to that of the newest weights: stored once, since every sampler is sent it."""
 
     def __init__(
         self, slots: Slots, job: Job, rendezvous: Rendezvous, micro_batch_tokens: int, say: Callable[[str], None]
@@ -44,7 +44,7 @@ class TrainerGroup:
         await asyncio.gather(*joins)
 
     async def publish(self) -> None:
-        self.manifest = Manifest.joined(await self.all("publish"))
+        self.manifest = ray.put(Manifest.joined(await self.all("publish")))
         self.holds = self._size
 
     async def step(self, batch: Batch) -> tuple[StepResult, TrainerReading]:
@@ -54,7 +54,7 @@ class TrainerGroup:
                 break
         result, publish_s = stepped[0].result, max(each.publish_s for each in stepped)
         if result.updated:
-            self.manifest = Manifest.joined([each.manifest for each in stepped])
+            self.manifest = ray.put(Manifest.joined([each.manifest for each in stepped]))
         weights = result.token_weights
         return result, TrainerReading(
             train_s=time.monotonic() - started - publish_s,

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from trimtab.live.sampler_host import SamplerHost
     from trimtab.live.trainer_host import TrainerHost
 
-POLL_TIMEOUT_S = 0.5
-
 
 class Worker:
     """All computing happens on one thread, so one role computes at a time and orders fall between engine steps.
@@ -93,12 +91,12 @@ class Worker:
         for method, arguments in orders:
             self._mailbox.put(partial(self._obey, leg, method, arguments))
 
-    def poll(self, leg: int) -> Report:
+    def poll(self, leg: int, wait_s: float) -> Report:
         """Also the heartbeat. A trainer's work may take long, so only the engine's is timed here."""
         if self._sampler is None or leg != self._leg:
-            time.sleep(POLL_TIMEOUT_S)
+            time.sleep(wait_s)
             return Report()
-        report, since = self._sampler.collect(POLL_TIMEOUT_S), self._sampling_since
+        report, since = self._sampler.collect(wait_s), self._sampling_since
         if since is not None and time.monotonic() - since > self._hang_timeout_s:
             self._failure = TimeoutError(f"its engine has been stuck for {self._hang_timeout_s:g} s")
         if self._failure:

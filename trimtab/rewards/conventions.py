@@ -25,6 +25,7 @@ class Request:
     row: Row
     responses: list[str]
     response_ids: list[list[int]]
+    """Empty unless a reward takes them."""
     progress: dict[str, Any]
 
 
@@ -103,7 +104,8 @@ class Reward:
         """What it takes, with the expected answer always as "answer"."""
         answers = ("answer",) if self.convention is TRL else ("answer", "ground_truth", "ground_truths")
         names = self._names if self.convention is TRL else [n for n in self.convention.names if n in self._names]
-        return ["answer" if name in answers else name for name in names]
+        unnamed = ["completion_ids"] if self.convention is TRL and self._takes_all else []
+        return ["answer" if name in answers else name for name in (*names, *unnamed)]
 
     def calls(self, request: Request) -> list[Arguments]:
         """Each is a copy, so that a reward which changes its arguments doesn't change the next response's."""

@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import IO, Any, TypeVar
 
 from trimtab.inputs.dataset import Dataset
@@ -15,6 +15,7 @@ START_TIMEOUT_S = 300.0
 STOP_TIMEOUT_S = 5.0
 
 Result = TypeVar("Result")
+Tokens = Sequence[Sequence[int]]
 
 
 class RewardError(Exception):
@@ -94,7 +95,7 @@ class RewardPool:
         self._workers = [RewardWorker(function, log) for _ in range(workers)]
         self._idle: asyncio.Queue[RewardWorker] = asyncio.Queue()
         self._busy: set[asyncio.Task[Any]] = set()
-        self._timeout_s, self._stopped = timeout_s, False
+        self._timeout_s, self._stopped, self._takes_ids = timeout_s, False, False
         self.set_progress(step=0, max_steps=1, epoch=0.0)
 
     def set_progress(self, step: int, max_steps: int | None, epoch: float) -> None:
@@ -105,12 +106,13 @@ class RewardPool:
         """Returns the names of the arguments that the reward takes, with "answer" among them if it needs answers."""
         starts = [self._tracked(worker.start()) for worker in self._workers]
         arguments = await asyncio.gather(*starts)
+        self._takes_ids = "completion_ids" in arguments[0]
         for worker in self._workers:
             self._idle.put_nowait(worker)
         return arguments[0]
 
     async def score(
-        self, dataset: Dataset, row: int, responses: list[str], response_ids: list[list[int]] | None = None
+        self, dataset: Dataset, row: int, responses: list[str], response_ids: Tokens | None = None
     ) -> list[float]:
         """Without `response_ids`, as in the trial before any tokenizer is loaded, each byte stands for a token."""
         worker = await self._idle.get()
@@ -130,17 +132,18 @@ class RewardPool:
         await asyncio.gather(*(worker.stop() for worker in self._workers))
 
     async def _score_on(
-        self, worker: RewardWorker, dataset: Dataset, row: int, responses: list[str], ids: list[list[int]] | None
+        self, worker: RewardWorker, dataset: Dataset, row: int, responses: list[str], ids: Tokens | None
     ) -> list[float]:
         if self._stopped:
             raise RewardError("the pool has stopped")
+        ids = [text.encode(errors="replace") for text in responses] if ids is None else ids
         request = {
             "source": dataset.source,
             "prompt": dataset.prompt(row),
             "answer": dataset.answer(row),
             "row": dataset.row(row),
             "responses": responses,
-            "response_ids": [list(text.encode(errors="replace")) for text in responses] if ids is None else ids,
+            "response_ids": list(map(list, ids)) if self._takes_ids else [],
             "progress": self._progress,
         }
         return await worker.score(f"{json.dumps(request, default=str)}\n".encode(), self._timeout_s)

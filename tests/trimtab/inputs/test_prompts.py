@@ -36,6 +36,16 @@ def test_the_count_is_that_of_tokenizing_every_prompt(tokenizer, template, syste
     assert prompts.count_too_long(budget_s=600) == (expected, True)
 
 
+def test_rows_that_were_tokenized_ahead_give_the_same_tokens_and_the_same_errors(tokenizer):
+    texts = ["12", "345", "1" * 10**6, "6789", [{"role": "user", "content": "1"}]]
+    ahead, in_turn = prompts_of(texts, tokenizer, limit=3), prompts_of(texts, tokenizer, limit=3)
+    for rows in ([0, 2], [3, 1], [4], []):
+        ahead.prepare(rows)
+        assert list(map(ahead.fitting, range(4))) == list(map(in_turn.fitting, range(4)))
+    with pytest.raises(InputError, match="row 4 holds chat messages"):
+        ahead.fitting(4)
+
+
 def test_only_prompts_that_may_be_too_long_take_time_and_then_the_count_is_an_estimate(tokenizer):
     assert prompts_of(["1"] * 10_000, tokenizer, limit=10).count_too_long(budget_s=0) == (0, True)
     assert prompts_of(["1", "1" * 20] * 5000, tokenizer, limit=10).count_too_long(budget_s=0) == (5000, False)

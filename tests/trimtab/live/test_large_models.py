@@ -45,8 +45,12 @@ def test_a_trainer_that_runs_out_of_memory_takes_the_same_step_in_smaller_passes
     script = "script = [{step = 20, batch_groups = 300}]\n"
     (tmp_path / "policy.toml").write_text(script + (ROOT / "policies/static.toml").read_text())
     keys = settings(cluster__slots=2, train__steps=21, train__max_groups=10**6, train__micro_batch_tokens=2**17)
-    out, keys = tmp_path / "out", keys + settings(start__concurrency=512, train__noise_every_steps=100)
-    command = Command("run", job, f"--policy={tmp_path}/policy.toml", f"--out={out}", "--json", *keys)
+    out, keys = (
+        tmp_path / "out",
+        keys + settings(start__concurrency=512, train__noise_every_steps=100, cluster__timeout_s=120),
+    )
+    freeing = {"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=131072"}  # a heap that is kept would stay at the limit
+    command = Command("run", job, f"--policy={tmp_path}/policy.toml", f"--out={out}", "--json", *keys, env=freeing)
     wait_for_steps(command, out, 2)
     pid = int(re.search(r"process (\d+)", (out / "logs/slot-0.log").read_text())[1])
     (trainer,) = (process for process in command.processes() if process.pid == pid)

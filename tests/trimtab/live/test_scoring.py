@@ -6,6 +6,7 @@ from controller.policy import Policy
 from trimtab.job import load_job
 from trimtab.live.groups import Groups
 from trimtab.live.launch import checked_job
+from trimtab.live.messages import Finished
 from trimtab.live.prompt_order import Position, PromptOrder
 from trimtab.live.scoring import Scoring
 from trimtab.rewards.pool import RewardPool
@@ -22,9 +23,8 @@ def test_it_warns_once_when_nearly_every_group_has_equal_rewards(job, reward, wa
         await scoring.pool.start()
         for number in range(60):
             for rollout in groups.place(number, slot=0):
-                for _ in range(1 + rollout.index):
-                    rollout.append(5, -1.0, 0)
-                group = groups.finish(rollout)
+                rollout.append(5, -1.0, 0)
+                group = groups.finish(Finished.of(rollout, "5" * rollout.index))
             await scoring.score(group, groups)
         await scoring.pool.stop()
 

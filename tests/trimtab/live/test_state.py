@@ -32,7 +32,8 @@ def test_a_state_from_another_release_opens():
 
 @given(st.lists(st.sampled_from(["take", "take", "train", "fail", "resume"]), max_size=200), st.booleans())
 def test_every_prompt_that_fits_is_trained_or_given_up_once_an_epoch(events, shuffle):
-    source = SimpleNamespace(dataset=range(7), prompts=SimpleNamespace(fitting=lambda row: None if row == 3 else [row]))
+    prompts = SimpleNamespace(fitting=lambda row: None if row == 3 else [row], prepare=len)
+    source = SimpleNamespace(dataset=range(7), prompts=prompts)
     order, outstanding, ended = PromptOrder(source, 0, shuffle, Position()), [], Counter()
     for event in events:
         if event == "take":
