@@ -158,7 +158,7 @@ class LearningRate(Section):
 class ScriptedMove(Section):
     """Sets knobs after a step, whatever their modes and the guards. The job's limits still hold."""
 
-    step: int = Field(ge=1, description="The move is made after this step")
+    step: int = Field(ge=1, description="In a scripted move: it is made after this step")
     trainers: int | None = Field(None, ge=1)
     batch_groups: int | None = Field(None, ge=1)
     max_staleness: int | None = Field(None, ge=0)

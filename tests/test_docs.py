@@ -7,12 +7,13 @@ from typing import get_args
 import pytest
 from pydantic import BaseModel
 
+from controller.policy import Policy
 from trimtab.job import Job
 from trimtab.simulation.profile import Profile
 from trimtab.simulation.scenario import Scenario
 
 ROOT = Path(__file__).parent.parent
-SCHEMAS = {"job": Job, "scenario": Scenario, "profile": Profile}
+SCHEMAS = {"job": Job, "policy": Policy, "scenario": Scenario, "profile": Profile}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
