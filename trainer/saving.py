@@ -13,7 +13,6 @@ from trainer.config import Lora
 from trainer.pretrained import adapter_config
 
 FILE_BYTES = 2 * 2**30
-METADATA = {"format": "pt"}
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -40,7 +39,7 @@ def save_adapter(lora: Lora, base: str, weights: Weights, folder: Path) -> None:
     config.base_model_name_or_path, config.inference_mode = base, True
     config.target_modules = sorted({name.split(".")[-3] for name in tensors})
     config.save_pretrained(folder)
-    save_file(tensors, folder / "adapter_model.safetensors", METADATA)
+    _save(tensors, folder / "adapter_model.safetensors")
 
 
 def _write_files(weights: Weights, folder: Path) -> tuple[dict[str, str], int]:
@@ -50,12 +49,20 @@ def _write_files(weights: Weights, folder: Path) -> tuple[dict[str, str], int]:
     number, size, total = 1, 0, 0
     for name, weight in weights:
         if held and size + weight.nbytes > FILE_BYTES:
-            save_file(held, folder / _file_name(number), METADATA)
+            _save(held, folder / _file_name(number))
             held, number, size = {}, number + 1, 0
         held[name], file_of[name] = weight.to("cpu", copy=True).contiguous(), _file_name(number)
         size, total = size + weight.nbytes, total + weight.nbytes
-    save_file(held, folder / _file_name(number), METADATA)
+    _save(held, folder / _file_name(number))
     return file_of, total
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    """safetensors leaves a file to its owner alone, and a model is often served by another user."""
+    path.touch()
+    usual = path.stat().st_mode
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(usual)
 
 
 def _file_name(number: int) -> str:

@@ -160,6 +160,7 @@ def test_mixed_precision_keeps_updates_too_small_for_bfloat16_and_saves_them(ran
     groups = make_groups(0, 4)
     assert ranks.step(Batch(groups, 0, 1e-6)).grad_norm == pytest.approx(plain_training([groups])[1][0], rel=0.1)
     ranks.save(tmp_path)
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
     saved = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert saved.lm_head.weight is saved.model.embed_tokens.weight
     for before, after in zip(random_llama(0).parameters(), saved.parameters(), strict=True):
