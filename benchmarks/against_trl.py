@@ -1,7 +1,8 @@
-"""Trimtab beside TRL's `GRPOTrainer`: `python -m benchmarks.against_trl PART FOLDER GSM8K_TRAIN_JSONL`.
+"""Trimtab beside TRL's `GRPOTrainer`: `python -m benchmarks.against_trl PART FOLDER GSM8K_TRAIN_JSONL SETTING...`.
 
-PART is `settings`, which finds TRL's best, `throughput` or `learning`. Contenders take turns on the same cores, so run
-nothing else meanwhile. It needs the `benchmark` extra, and takes vLLM from the environment of `make test-vllm`.
+PART is `settings`, which times each SETTING of `trl_run.py`, or else `throughput` or `learning`, which take the best.
+Contenders take turns on the same cores, so run nothing else meanwhile. It needs the `benchmark` extra, and takes vLLM
+from the environment of `make test-vllm`.
 """
 
 import shutil
@@ -18,7 +19,6 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.tables import print_table
-from benchmarks.trl_run import SETTINGS
 from trimtab.live.allocator import keeping_environment
 from trimtab.run_folder import read_records
 
@@ -26,7 +26,6 @@ ROOT = Path(__file__).parent.parent
 GSM8K, SHORT_ANSWERS = ROOT / "benchmarks/jobs/gsm8k.toml", ROOT / "examples/short-answers/job.toml"
 VLLM_PYTHON = ROOT / ".venv-vllm/bin/python"
 SEEDS = range(3)
-BEST_SETTING = "bfloat16-eager"
 TARGET_REWARD, WINDOW_GROUPS = 0.4, 32
 
 Contender = Callable[[Path, Path, list[str]], list[Any]]
@@ -98,17 +97,17 @@ def spread(values: list[float], digits: int = 0) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def settings(folder: Path, data: Path) -> None:
+def settings(folder: Path, data: Path, *names: str) -> None:
     keys, rows = [f"data.path={data}", "train.max_groups=8"], []
-    for name in SETTINGS:
+    for name in names:
         result = measure(partial(trl, name), GSM8K, folder / name, keys)
         rows.append([name, round(result.warm_tokens_per_s), f"{result.peak_gb:.1f}"])
     print_table(["TRL's setting", "trained tokens/s after the first step", "peak GB"], rows)
 
 
-def throughput(folder: Path, data: Path) -> None:
+def throughput(folder: Path, data: Path, best: str) -> None:
     contenders = {
-        "trl": partial(trl, BEST_SETTING),
+        "trl": partial(trl, best),
         "torch": partial(trimtab, "torch"),
         "vllm": partial(trimtab, "vllm"),
     }
@@ -123,10 +122,10 @@ def throughput(folder: Path, data: Path) -> None:
     print_table(["", "trained tokens/s", "times TRL", "after the first step", "times TRL", "peak GB"], rows)
 
 
-def learning(folder: Path, _: Path) -> None:
+def learning(folder: Path, _: Path, best: str) -> None:
     keys = [f"train.target_reward={TARGET_REWARD}", f"train.target_window_groups={WINDOW_GROUPS}"]
     keys += ["train.max_groups=800", "train.keep_checkpoints=0"]
-    contenders = {"trl": partial(trl, BEST_SETTING), "torch": partial(trimtab, "torch")}
+    contenders = {"trl": partial(trl, best), "torch": partial(trimtab, "torch")}
     results, rows = take_turns(contenders, SHORT_ANSWERS, folder, keys), []
     for name, runs in results.items():
         seconds, base = [run.wall_s for run in runs], median(run.wall_s for run in results["trl"])
@@ -138,4 +137,4 @@ def learning(folder: Path, _: Path) -> None:
 
 if __name__ == "__main__":
     part = {part.__name__: part for part in (settings, throughput, learning)}[sys.argv[1]]
-    part(Path(sys.argv[2]).resolve() / sys.argv[1], Path(sys.argv[3]).resolve())
+    part(Path(sys.argv[2]).resolve() / sys.argv[1], Path(sys.argv[3]).resolve(), *sys.argv[4:])

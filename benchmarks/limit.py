@@ -1,14 +1,20 @@
 """A whole run against what its parts allow: `python -m benchmarks.limit FOLDER GSM8K_TRAIN_JSONL`.
 
 The bare engine and the bare trainer are each timed alone, on one core. With one slot for each, a run can be no faster
-than the slower of the two. Run nothing else on the machine meanwhile.
+than the slower of the two. Cores slow each other down too, so the trainer is also timed beside an engine that it has
+nothing to do with. Run nothing else on the machine meanwhile.
 """
 
+import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice, product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,6 +22,7 @@ from typing import Any
 import torch
 
 import trimtab
+from benchmarks.against_trl import response_tokens
 from benchmarks.tables import print_table
 from controller.policy import Policy
 from sampler.torch_engine import TorchEngine
@@ -23,6 +30,7 @@ from trainer.batch import Batch, Group
 from trainer.rank import TrainerRank
 from trimtab.inputs.settings import as_toml
 from trimtab.job import load_job
+from trimtab.live.allocator import keeping_environment
 from trimtab.live.groups import Groups
 from trimtab.live.launch import checked_job
 from trimtab.live.messages import Finished
@@ -34,76 +42,89 @@ from trimtab.policies import load_policy
 from trimtab.run_folder import read_run
 
 JOB = Path(__file__).parent / "jobs/gsm8k.toml"
-STEPS = 5
+STEPS, BARE_STEPS = 5, 3
 
 
-def bare_engine(checked: Checked, weights: str) -> tuple[float, list[Group]]:
-    """Its response tokens a second while its seats are full, and the groups that it made."""
+def endless_groups(checked: Checked, weights: str) -> Iterator[tuple[Group, int]]:
+    """From a bare engine whose seats are always full, each with the tokens made so far."""
     job, engine = checked.job, TorchEngine(engine_config(checked, weights, 0))
-    engine.concurrency, count = job.start.concurrency, STEPS * job.start.batch_groups
+    engine.concurrency, tokens = job.start.concurrency, 0
     groups = Groups(PromptOrder(checked.train, 0, False, Position()), job.rollout.group_size, job.rollout.max_tokens)
-    for rollout in (rollout for group in range(2 * count) for rollout in groups.place(group, 0)):
+    for rollout in (rollout for group in range(1000) for rollout in groups.place(group, 0)):
         engine.submit(rollout)
-    made, tokens, started = [], 0, time.perf_counter()
-    while len(made) < count:
+    while True:
         tokens += (step := engine.step()).running
         for group in filter(None, (groups.finish(Finished.of(each, "")) for each in step.finished)):
             group.score(list(range(job.rollout.group_size)), 0.0)
-            made.append(group.samples)
-    return tokens / (time.perf_counter() - started), made
+            yield group.samples, tokens
 
 
-def bare_trainer(checked: Checked, weights: str, groups: list[Group]) -> tuple[float, float]:
-    """Its response tokens a second with no noise measurement, and the share of a step that one adds."""
-    rank, size = TrainerRank(trainer_config(checked.job, weights)), checked.job.start.batch_groups
+def sample_for_ever(keys: list[str], weights: str, started: Any) -> None:
+    torch.set_num_threads(1)
+    for _ in endless_groups(checked_job(load_job(JOB, keys), Policy()), weights):
+        started.set()
 
-    def step_s(batch: Batch) -> float:
-        started = time.perf_counter()
-        rank.step(batch)
-        return time.perf_counter() - started
 
+def bare_parts(keys: list[str]) -> tuple[float, dict[str, list[float]], int]:
+    """The engine's tokens a second; the trainer's times for the same steps, by condition; and their tokens."""
+    checked = checked_job(load_job(JOB, keys), Policy())
+    weights, size = local_weights(checked.job.model.name), checked.job.start.batch_groups
+    context = multiprocessing.get_context("spawn")
+    neighbour = context.Process(target=sample_for_ever, args=(keys, weights, sampling := context.Event()), daemon=True)
+    started = time.perf_counter()
+    groups, made = zip(*islice(endless_groups(checked, weights), BARE_STEPS * size), strict=True)
+    engine_tokens_per_s = made[-1] / (time.perf_counter() - started)
+    batches = [Batch(list(groups[start : start + size]), 0, 1e-6, False) for start in range(0, len(groups), size)]
+
+    rank, seconds = TrainerRank(trainer_config(checked.job, weights)), defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
+        neighbour.start()
         rank.join(f"{scratch}/rendezvous", 0, 1)
-        first, *batches = (Batch(groups[start : start + size], 0, 1e-6) for start in range(0, len(groups), size))
-        step_s(first)
-        pairs = [(step_s(replace(batch, measure_noise=False)), step_s(batch)) for batch in batches]
+        rank.step(replace(batches[0], measure_noise=True))
+        sampling.wait()
+        for batch, condition in product(batches, ("alone", "measuring noise", "beside an engine")):
+            os.kill(neighbour.pid, signal.SIGCONT if condition == "beside an engine" else signal.SIGSTOP)
+            started = time.perf_counter()
+            rank.step(replace(batch, measure_noise=condition == "measuring noise"))
+            seconds[condition].append(time.perf_counter() - started)
         rank.leave()
-    tokens = sum(len(sample.logprobs) for group in groups[size:] for sample in group)
-    return tokens / sum(plain for plain, _ in pairs), median(1 - plain / measuring for plain, measuring in pairs)
+    neighbour.kill()
+    return engine_tokens_per_s, seconds, sum(len(sample.logprobs) for group in groups for sample in group)
 
 
 def whole_run(folder: Path, overrides: dict[str, Any]) -> list[dict[str, Any]]:
-    """One trainer and one sampler; at the end, a role move each way."""
-    script = [{"step": STEPS + 1, "trainers": 2}, {"step": STEPS + 2, "trainers": 1}]
+    """One trainer and one sampler; at the end, a role move."""
+    script = [{"step": STEPS + 1, "trainers": 2, "batch_groups": 1}]
     folder.mkdir(parents=True)
-    (folder / "policy.toml").write_text(as_toml(Policy(**load_policy("static").model_dump() | {"script": script})))
-    trimtab.run(
-        JOB, policy=folder / "policy.toml", out=folder / "run", overrides=overrides | {"train.steps": STEPS + 3}
+    (policy := folder / "policy.toml").write_text(
+        as_toml(Policy(**load_policy("static").model_dump() | {"script": script}))
     )
+    trimtab.run(JOB, policy=policy, out=folder / "run", overrides=overrides | {"train.steps": STEPS + 3})
     return read_run(folder / "run")[1]
 
 
 def main(folder: Path, data: Path) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     keys = {"data.path": str(data), "rollout.engine": "torch", "cluster.slots": 2, "train.max_groups": 1000}
-    checked = checked_job(load_job(JOB, [f"{key}={value}" for key, value in keys.items()]), Policy())
     steps = whole_run(folder, keys)
     steady = steps[1 : STEPS + 1]
-    whole = sum(sum(map(sum, step["response_tokens"])) for step in steady) / sum(step["interval_s"] for step in steady)
-    engine, groups = bare_engine(checked, weights := local_weights(checked.job.model.name))
-    trainer, noise_share = bare_trainer(checked, weights, groups)
+    whole = sum(map(response_tokens, steady)) / sum(step["interval_s"] for step in steady)
+    engine, seconds, tokens = bare_parts([f"{key}={value}" for key, value in keys.items()])
+    alone, measuring, beside = (tokens / sum(each) for each in seconds.values())
     rows = [
-        ["The bare engine, tokens/s", round(engine)],
-        ["The bare trainer, tokens/s", round(trainer)],
-        ["The whole run, tokens/s", f"{whole:.0f}, or {whole / min(engine, trainer):.0%} of the slower"],
-        ["Measuring noise, of a step that does", f"{noise_share:.1%}"],
+        ["The whole run, tokens/s", round(whole)],
+        ["The bare engine alone, tokens/s", round(engine)],
+        ["The bare trainer alone", f"{alone:.0f}; the run makes {whole / min(engine, alone):.0%} of the slower"],
+        ["The bare trainer beside a bare engine", f"{beside:.0f}; the run makes {whole / beside:.0%} of that"],
+        ["Measuring noise, of a step that does", f"{1 - measuring / alone:.1%}"],
         ["A weight update, for the trainer", f"{median(step['publish_s'] for step in steady):.2f} s"],
         ["A weight update, for a sampler", f"{median(step['load_s'] for step in steady if step['load_s']):.2f} s"],
-        ["A role move, each way", ", ".join(f"{step['move_s']:.2f} s" for step in steps if step["move_s"])],
+        ["A role move", ", ".join(f"{step['move_s']:.1f} s" for step in steps if step["move_s"])],
     ]
     print_table(["what", "figure"], rows)
 
 
 if __name__ == "__main__":
+    if "GLIBC_TUNABLES" not in os.environ:  # the bare parts get the allocator's settings that a worker has
+        os.execve(sys.executable, sys.orig_argv, os.environ | keeping_environment() | {"GLOO_SOCKET_IFNAME": "lo"})
     main(Path(sys.argv[1]), Path(sys.argv[2]).resolve())

@@ -16,18 +16,21 @@ from typing import Any
 from trimtab.job import Job, load_job
 
 
-def _tuned(dtype: str, attention: str, **more: Any) -> dict[str, Any]:
-    """float32 weights are computed with in bfloat16, as ours are."""
-    model = {"dtype": dtype, "attn_implementation": attention}
-    return {"model_init_kwargs": model, "bf16": dtype == "float32", "activation_checkpointing": False, **more}
+def _tuned(precision: str, attention: str, **more: Any) -> dict[str, Any]:
+    """`mixed` keeps float32 weights and computes in bfloat16, as we do on a CPU that has it."""
+    model = {"dtype": "bfloat16" if precision == "bfloat16" else "float32", "attn_implementation": attention}
+    return {"model_init_kwargs": model, "bf16": precision == "mixed", "activation_checkpointing": False, **more}
 
 
 SETTINGS = {
-    "bfloat16-sdpa": _tuned("bfloat16", "sdpa"),
-    "bfloat16-eager": _tuned("bfloat16", "eager"),
-    "bfloat16-eager-static": _tuned("bfloat16", "eager", cache_implementation="static"),
-    "bfloat16-sdpa-by-2": _tuned("bfloat16", "sdpa", per_device_train_batch_size=2),
-    "float32-sdpa": _tuned("float32", "sdpa"),
+    name: setting
+    for precision in ("float32", "mixed", "bfloat16")
+    for name, setting in {
+        f"{precision}-sdpa": _tuned(precision, "sdpa"),
+        f"{precision}-eager": _tuned(precision, "eager"),
+        f"{precision}-eager-static": _tuned(precision, "eager", cache_implementation="static"),
+        f"{precision}-sdpa-by-2": _tuned(precision, "sdpa", per_device_train_batch_size=2),
+    }.items()
 }
 
 
