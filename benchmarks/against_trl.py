@@ -101,8 +101,8 @@ def settings(folder: Path, data: Path, *names: str) -> None:
     keys, rows = [f"data.path={data}", "train.max_groups=8"], []
     for name in names:
         result = measure(partial(trl, name), GSM8K, folder / name, keys)
-        rows.append([name, round(result.warm_tokens_per_s), f"{result.peak_gb:.1f}"])
-    print_table(["TRL's setting", "trained tokens/s after the first step", "peak GB"], rows)
+        rows.append([name, round(result.tokens_per_s), round(result.warm_tokens_per_s), f"{result.peak_gb:.1f}"])
+    print_table(["TRL's setting", "trained tokens/s", "after the first step", "peak GB"], rows)
 
 
 def throughput(folder: Path, data: Path, best: str) -> None:

@@ -30,6 +30,7 @@ SETTINGS = {
         f"{precision}-eager": _tuned(precision, "eager"),
         f"{precision}-eager-static": _tuned(precision, "eager", cache_implementation="static"),
         f"{precision}-sdpa-by-2": _tuned(precision, "sdpa", per_device_train_batch_size=2),
+        f"{precision}-sdpa-by-32": _tuned(precision, "sdpa", per_device_train_batch_size=32),
     }.items()
 }
 
