@@ -89,6 +89,7 @@ def bare_parts(keys: list[str]) -> tuple[float, dict[str, list[float]], int]:
             seconds[condition].append(time.perf_counter() - started)
         rank.leave()
     neighbour.kill()
+    neighbour.join()
     return engine_tokens_per_s, seconds, sum(len(sample.logprobs) for group in groups for sample in group)
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import psutil
 
 from benchmarks.tables import print_table
 from trimtab.job import load_job
@@ -35,14 +36,17 @@ KEYS += ("reward.workers=16",)
 
 
 class Clocks:
-    """A listener that notes, at each step, the driver's CPU time and the rollouts that it has taken in."""
+    """A listener that notes, at each step, the rollouts taken in, and the driver's CPU time and the machine's."""
 
     def __init__(self) -> None:
-        self.marks: list[tuple[float, float, int]] = []
+        self.marks: list[tuple[float, int, float, float]] = []
         self.lags: list[float] = []
 
     def step(self, record: dict[str, Any]) -> None:
-        self.marks.append((record["time_s"], time.process_time(), sum(map(len, record["response_tokens"]))))
+        rollouts, machine = sum(map(len, record["response_tokens"])), psutil.cpu_times()
+        self.marks.append(
+            (record["time_s"], rollouts, time.process_time(), machine.user + machine.nice + machine.system)
+        )
         self.lags.append(record["staleness_mean"])
 
     def decision(self, record: dict[str, Any]) -> None: ...
@@ -61,11 +65,11 @@ def drive(checked: Checked, folder: RunFolder) -> None:
     with mock.patch("trimtab.live.slots.Slot", partial(stand_ins.StandInSlot, actor.remote(token_s, STEP_S))):
         asyncio.run(Driver(checked, "", folder, [folder, clocks], print, time.monotonic, subprocess.DEVNULL).run())
 
-    times_s, cpu_s, rollouts = np.array(clocks.marks[WARM_UP_STEPS:]).T
+    times_s, rollouts, *cpus_s = np.array(clocks.marks[WARM_UP_STEPS:]).T
     offered, wall_s = (SLOTS - TRAINERS) * SEATS / (token_s * tokens), times_s[-1] - times_s[0]
-    taken, busy = rollouts[1:].sum() / wall_s, (cpu_s[-1] - cpu_s[0]) / wall_s
-    row = [round(offered), round(taken), f"{taken / offered:.0%}", f"{busy:.2f}", fmean(clocks.lags[WARM_UP_STEPS:])]
-    print_table(["rollouts/s with full seats", "trained", "share", "the driver's cores", "mean lag"], [row])
+    taken, cores = rollouts[1:].sum() / wall_s, (f"{(each[-1] - each[0]) / wall_s:.2f}" for each in cpus_s)
+    row = [round(offered), round(taken), f"{taken / offered:.0%}", *cores, fmean(clocks.lags[WARM_UP_STEPS:])]
+    print_table(["rollouts/s with full seats", "trained", "share", "driver's cores", "all cores", "mean lag"], [row])
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from trimtab.live.faults import TrainerLost
 from trimtab.live.fleet import Fleet
 from trimtab.live.goal import LiveGoal
 from trimtab.live.groups import Groups
+from trimtab.live.link import refill_s
 from trimtab.live.progress import Progress, at_the_start
 from trimtab.live.prompt_order import PromptOrder
 from trimtab.live.run import Run
@@ -51,7 +52,7 @@ class Leg:
         held_out = run.checked.held_out
         self._evaluation = Evaluation(held_out, job, run.scoring, self._evaluated) if held_out else None
         self.fleet = Fleet(run, self.tasks, self.groups, self.goal, self._evaluation, self._between_steps)
-        self.coordinator = Coordinator(scheduler, limits, self.fleet, self.pilot)
+        self.coordinator = Coordinator(scheduler, limits, self.fleet, self.pilot, refill_s(len(slots)))
         self.coordinator.roles.moves = start.role_moves
         self._saved_step, self._saved_at = start.step, time.monotonic()
         self._running = False

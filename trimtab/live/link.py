@@ -16,10 +16,20 @@ MAKE_ROOM: Order = ("make_room", ())
 """An order for the slot's trainer ranks, which has to be carried out in turn with its engine's."""
 
 
+def pause_s(slots: int) -> float:
+    """Between two polls of one slot."""
+    return max(SHORTEST_PAUSE_S, slots / POLLS_PER_S)
+
+
+def refill_s(slots: int) -> float:
+    """How much later a large cluster refills a seat: by one pause, and as long again when the driver is busy."""
+    return 2 * (pause_s(slots) - SHORTEST_PAUSE_S)
+
+
 class Link:
     def __init__(self, slot: Slot, leg: int, hang_timeout_s: float, slots: int) -> None:
         self.slot = slot
-        self._pause_s = max(SHORTEST_PAUSE_S, slots / POLLS_PER_S)
+        self._pause_s = pause_s(slots)
         self._wait_s = min(max(SHORTEST_WAIT_S, 10 * self._pause_s), hang_timeout_s / 2)
         self._leg, self._hang_timeout_s = leg, hang_timeout_s
         self._orders: asyncio.Queue[Order] = asyncio.Queue()  # admission bounds it

@@ -31,12 +31,16 @@ class Steering(Protocol):
 
 
 class Coordinator:
-    def __init__(self, scheduler: Scheduler, limits: Limits, workers: Workers, steering: Steering) -> None:
+    def __init__(
+        self, scheduler: Scheduler, limits: Limits, workers: Workers, steering: Steering, refill_s: float = 0.0
+    ) -> None:
+        """`refill_s` passes between the end of a rollout and the arrival of one that is sent in its place."""
         self.scheduler = scheduler
         self.limits = limits
         self.roles = Roles(limits.slots, scheduler.knobs.trainers)
         self._workers = workers
         self._steering = steering
+        self._refill_s = refill_s
         self._clock = SlotClock()
         self._samplers = Samplers(self.roles, scheduler, workers, self._clock)
         self._meter = Meter(0.0)
@@ -132,6 +136,7 @@ class Coordinator:
             self._clock.rebook(slot, "syncing", reading.publish_s, now)
         self._held = hold
         self._trainers_enter("training" if hold else "starved", now)
+        self._queue_for_refills(now)
         seen = self._observe(reading, now)
         # A colocated trainer can take batches no faster than it can also sample them.
         self.scheduler.finish_step(seen.interval_s if self.roles.colocated else reading.train_s + reading.publish_s)
@@ -158,6 +163,11 @@ class Coordinator:
         if self.scheduler.training:
             return "the trainer to finish its step"
         return self._samplers.waiting_for() or "rewards"
+
+    def _queue_for_refills(self, now: float) -> None:
+        """As many rollouts as a sampler finishes during one, so that its seats don't stand empty meanwhile."""
+        if self._refill_s and (sampler_s := len(self.scheduler.samplers) * (now - self._meter.started_s)):
+            self.scheduler.queue_ahead(round(self._refill_s * self._meter.finished_rollouts / sampler_s))
 
     def _apply(self, knobs: Knobs, now: float) -> None:
         knobs = self.limits.made_workable(knobs)

@@ -35,7 +35,8 @@ class Scheduler:
         self._max_groups = max_groups
         self._window = Window()
         self._pool = Pool()
-        self._hungry: set[int] = set()  # samplers with a free seat
+        self._queued = 0
+        self._hungry: set[int] = set()  # samplers with a free seat, or room in their queue
         self._handed_back: deque[Ticket] = deque()
         self._ready: list[tuple[int, int, Ticket]] = []  # a heap, by deadline and then by age
         self._unready: Counter[int] = Counter()  # groups by deadline
@@ -44,7 +45,12 @@ class Scheduler:
         raised, self.knobs = knobs.max_staleness > self.knobs.max_staleness, knobs
         if raised:
             self._extend_deadlines()
-        self._hungry = {slot for slot, seats in self.samplers.items() if seats.rollouts < knobs.concurrency}
+        self._find_hungry()
+
+    def queue_ahead(self, rollouts: int) -> None:
+        """Give each sampler this many beyond its seats, and at most as many again as it has seats."""
+        self._queued = rollouts
+        self._find_hungry()
 
     def add_sampler(self, slot: int, version: int) -> None:
         self.samplers[slot] = Seats(version)
@@ -65,7 +71,7 @@ class Scheduler:
         if not count or (seats := self.samplers.get(slot)) is None:
             return False
         seats.rollouts -= count
-        if seats.rollouts < self.knobs.concurrency:
+        if seats.rollouts < self._full:
             self._hungry.add(slot)
         return not seats.rollouts
 
@@ -89,7 +95,7 @@ class Scheduler:
                 ticket, room = self._admit(seats.version, now), room - 1
             routed.append((slot, ticket))
             seats.rollouts += ticket.unfinished
-            if seats.rollouts < self.knobs.concurrency:
+            if seats.rollouts < self._full:
                 heapq.heappush(emptiest, (seats.rollouts, slot))
             else:
                 self._hungry.remove(slot)
@@ -159,6 +165,13 @@ class Scheduler:
     @property
     def _limit(self) -> int:
         return 0 if self.batching.restarts else self.knobs.max_staleness
+
+    @property
+    def _full(self) -> int:
+        return self.knobs.concurrency + min(self._queued, self.knobs.concurrency)
+
+    def _find_hungry(self) -> None:
+        self._hungry = {slot for slot, seats in self.samplers.items() if seats.rollouts < self._full}
 
     def _admit(self, version: int, now: float) -> Ticket:
         ticket = self.ledger.issue(now, version, version + self._limit, self._group_size)

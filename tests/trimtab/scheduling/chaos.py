@@ -21,7 +21,7 @@ class Chaos:
         self.policy = self.random_policy()
         self.limits = Limits(slots, 1, 4, 12, group_size, 100)
         self.scheduler = Scheduler(self.random_knobs(), group_size, max_groups)
-        self.coordinator = Coordinator(self.scheduler, self.limits, self, self)
+        self.coordinator = Coordinator(self.scheduler, self.limits, self, self, refill_s=rng.choice([0, 20]))
         self.orders = {slot: deque() for slot in range(slots)}
         self.running = {slot: [] for slot in range(slots)}  # a group id for each rollout
         self.weights = {}  # awake engines only

@@ -4,7 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from controller.knobs import Knobs
+from controller.observation import TrainerReading
+from controller.policy import Policy
 from tests.trimtab.scheduling.chaos import Chaos
+from trimtab.scheduling.coordinator import Coordinator
+from trimtab.scheduling.ledger import Outcome
 
 
 @settings(max_examples=800)
@@ -19,3 +24,25 @@ def test_the_laws_hold_under_any_order_of_completions_knob_changes_lending_pools
     assert (counts["trained"], counts["outstanding"]) == (80, 0)
     assert chaos.fates == dict.fromkeys(range(counts["issued"]), 1)
     assert chaos.slot_s == pytest.approx(sum(max(0, chaos.ended_s - joined_s) for joined_s in chaos.joined_s))
+
+
+@pytest.mark.parametrize(("refill_s", "held"), [(0, 8), (2, 8 + 4), (60, 8 + 8)])
+def test_a_sampler_gets_a_queue_of_what_it_finishes_during_a_refill(refill_s, held):
+    class Steady(Chaos):
+        def random_knobs(self):
+            return Knobs(trainers=1, batch_groups=8, max_staleness=4, concurrency=8)
+
+        def random_policy(self):
+            return Policy()
+
+    workers = Steady(random.Random(0), slots=2, group_size=1, max_groups=80)
+    scheduler = workers.scheduler
+    coordinator = Coordinator(scheduler, workers.limits, workers, workers, refill_s)
+    coordinator.start()
+    coordinator.loaded(1, 0.0, now=0.0)
+    coordinator.sampled(1, 8, now=3.0)
+    for group in range(8):
+        scheduler.scored(group, Outcome(0, 5, [1], False), now=3.0)
+    scheduler.take_batch()
+    coordinator.stepped(TrainerReading(1.0, 0.0, 1), now=4.0)
+    assert scheduler.samplers[1].rollouts == held
