@@ -136,8 +136,8 @@ class Coordinator:
             self._clock.rebook(slot, "syncing", reading.publish_s, now)
         self._held = hold
         self._trainers_enter("training" if hold else "starved", now)
-        self._queue_for_refills(now)
         seen = self._observe(reading, now)
+        self._queue_for_refills(seen)
         # A colocated trainer can take batches no faster than it can also sample them.
         self.scheduler.finish_step(seen.interval_s if self.roles.colocated else reading.train_s + reading.publish_s)
         knobs = self._steering.after_step(seen)
@@ -164,10 +164,10 @@ class Coordinator:
             return "the trainer to finish its step"
         return self._samplers.waiting_for() or "rewards"
 
-    def _queue_for_refills(self, now: float) -> None:
+    def _queue_for_refills(self, seen: Observation) -> None:
         """As many rollouts as a sampler finishes during one, so that its seats don't stand empty meanwhile."""
-        if self._refill_s and (sampler_s := len(self.scheduler.samplers) * (now - self._meter.started_s)):
-            self.scheduler.queue_ahead(round(self._refill_s * self._meter.finished_rollouts / sampler_s))
+        if self._refill_s and (sampler_s := len(self.scheduler.samplers) * seen.interval_s):
+            self.scheduler.queue_ahead(round(self._refill_s * seen.samplers.finished_rollouts / sampler_s))
 
     def _apply(self, knobs: Knobs, now: float) -> None:
         knobs = self.limits.made_workable(knobs)
