@@ -45,18 +45,19 @@ JOB = Path(__file__).parent / "jobs/gsm8k.toml"
 STEPS, BARE_STEPS = 5, 3
 
 
-def endless_groups(checked: Checked, weights: str) -> Iterator[tuple[Group, int]]:
-    """From a bare engine whose seats are always full, each with the tokens made so far."""
+def endless_groups(checked: Checked, weights: str) -> Iterator[tuple[Group, float]]:
+    """From a bare engine whose seats are always full, each with its tokens a second so far."""
     job, engine = checked.job, TorchEngine(engine_config(checked, weights, 0))
     engine.concurrency, tokens = job.start.concurrency, 0
     groups = Groups(PromptOrder(checked.train, 0, False, Position()), job.rollout.group_size, job.rollout.max_tokens)
     for rollout in (rollout for group in range(1000) for rollout in groups.place(group, 0)):
         engine.submit(rollout)
+    started = time.perf_counter()
     while True:
         tokens += (step := engine.step()).running
         for group in filter(None, (groups.finish(Finished.of(each, "")) for each in step.finished)):
             group.score(list(range(job.rollout.group_size)), 0.0)
-            yield group.samples, tokens
+            yield group.samples, tokens / (time.perf_counter() - started)
 
 
 def sample_for_ever(keys: list[str], weights: str, started: Any) -> None:
@@ -71,9 +72,7 @@ def bare_parts(keys: list[str]) -> tuple[float, dict[str, list[float]], int]:
     weights, size = local_weights(checked.job.model.name), checked.job.start.batch_groups
     context = multiprocessing.get_context("spawn")
     neighbour = context.Process(target=sample_for_ever, args=(keys, weights, sampling := context.Event()), daemon=True)
-    started = time.perf_counter()
-    groups, made = zip(*islice(endless_groups(checked, weights), BARE_STEPS * size), strict=True)
-    engine_tokens_per_s = made[-1] / (time.perf_counter() - started)
+    groups, engine_speeds = zip(*islice(endless_groups(checked, weights), BARE_STEPS * size), strict=True)
     batches = [Batch(list(groups[start : start + size]), 0, 1e-6, False) for start in range(0, len(groups), size)]
 
     rank, seconds = TrainerRank(trainer_config(checked.job, weights)), defaultdict(list)
@@ -90,7 +89,7 @@ def bare_parts(keys: list[str]) -> tuple[float, dict[str, list[float]], int]:
         rank.leave()
     neighbour.kill()
     neighbour.join()
-    return engine_tokens_per_s, seconds, sum(len(sample.logprobs) for group in groups for sample in group)
+    return engine_speeds[-1], seconds, sum(len(sample.logprobs) for group in groups for sample in group)
 
 
 def whole_run(folder: Path, overrides: dict[str, Any]) -> list[dict[str, Any]]:
@@ -105,6 +104,7 @@ def whole_run(folder: Path, overrides: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def main(folder: Path, data: Path) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     keys = {"data.path": str(data), "rollout.engine": "torch", "cluster.slots": 2, "train.max_groups": 1000}
     steps = whole_run(folder, keys)
@@ -127,5 +127,5 @@ def main(folder: Path, data: Path) -> None:
 
 if __name__ == "__main__":
     if "GLIBC_TUNABLES" not in os.environ:  # the bare parts get the allocator's settings that a worker has
-        os.execve(sys.executable, sys.orig_argv, os.environ | keeping_environment() | {"GLOO_SOCKET_IFNAME": "lo"})
+        os.execve(sys.executable, sys.orig_argv, os.environ | keeping_environment())
     main(Path(sys.argv[1]), Path(sys.argv[2]).resolve())
