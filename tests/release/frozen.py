@@ -1,0 +1,150 @@
+"""A copy of what release 0f06efd stored, and the commands that the tests and the pins both run on it."""
+
+import json
+import shutil
+import signal
+import time
+import tomllib
+from contextlib import suppress
+from http.client import HTTPException
+from pathlib import Path
+
+import tomlkit
+
+import trimtab
+from tests.release import surface
+from tests.trimtab.commands import Command, free_port, records, settings, wait_for_steps
+
+FROZEN = Path(__file__).with_name("0f06efd")
+ROWS = 36
+RESUMED_LEARNING_RATE = 1e-5
+"""So low that the weights stay close to the ones that a resume loaded."""
+
+COMMANDS = {
+    "init": "init new-job",
+    "run --dry-run": "run every-key/job.toml --dry-run",
+    "plan": "plan scenario.toml",
+    "plan RUN": "plan full-run",
+    "calibrate RUN": "calibrate full-run --out=fitted-scenario.toml",
+    "calibrate CSV": "calibrate latency.csv --out=fitted-curve.toml",
+    "simulate": "simulate every-key/scenario.toml --policy=every-key/policy.toml --out=every-key-run",
+    "compare": "compare scenario.toml --set=target_progress=1 --set=max_tokens=512",
+    "tune": "tune scenario.toml --policy=base-policy.toml --out=tuned.toml --trials=1 --seeds=1 --jobs=1",
+    "report": "report full-run lora-run simulated-run --out=report.html",
+    "advise LOG": "advise other-frameworks/verl.log --trainers=4 --samplers=4",
+    "advise METRICS": "advise other-frameworks/vllm.prom",
+}
+"""The ones whose `--json` keys are pinned."""
+
+
+def pinned(name):
+    return json.loads((FROZEN / "pins" / f"{name}.json").read_text())
+
+
+def toml(path):
+    return tomllib.loads(path.read_text())
+
+
+def values(settings, prefix=""):
+    """A settings file's values by their full keys, such as `phase.0.at`."""
+    if isinstance(settings, dict | list):
+        items = settings.items() if isinstance(settings, dict) else enumerate(settings)
+        return {name: value for key, item in items for name, value in values(item, f"{prefix}{key}.").items()}
+    return {prefix.removesuffix("."): settings}
+
+
+def lost(stored, loaded, but=()):
+    """The stored values that `loaded` lacks or has changed, leaving out the keys in `but`."""
+    now = values(loaded)
+    return {key: value for key, value in values(stored).items() if key not in but and now.get(key) != value}
+
+
+def record_keys(run):
+    """The keys in each JSON file of a run folder."""
+    keys = {file.name: surface.key_paths(records(file)) for file in run.glob("*.jsonl")}
+    return keys | {"summary.json": surface.key_paths(json.loads((run / "summary.json").read_text()))}
+
+
+class Copy:
+    def __init__(self, parent):
+        self.path = shutil.copytree(FROZEN, parent / "release")
+        self._options = {"cwd": self.path, "env": {"XDG_CACHE_HOME": str(parent / "cache")}}
+        self._answers = {}
+
+    def start(self, *arguments):
+        return Command(*arguments, "--json", **self._options)
+
+    def answer(self, line):
+        """The `--json` output of a command line that must succeed. Each is run once."""
+        if line not in self._answers:
+            command = self.start(*line.split()).wait()
+            assert command.status == 0, command.stderr
+            self._answers[line] = command.json
+        return self._answers[line]
+
+    def interrupted_simulation(self):
+        """The command, and the metrics that it served after 40 steps."""
+        port, out = free_port(), self.path / "interrupted-run"
+        endless = settings(target_progress=1000)
+        command = self.start("simulate", "scenario.toml", f"--out={out}", f"--port={port}", "--speed=500", *endless)
+        try:
+            wait_for_steps(command, out, 40)
+            series = surface.scrape(port)
+        finally:
+            command.process.send_signal(signal.SIGINT)
+            command.wait()
+        return command, series
+
+    def resume_full_run(self):
+        """By the command, and on one trainer rank where the checkpoint has two. Returns the summary and the metrics."""
+        port = free_port()
+        changes = {"cluster.profile": self.path / "profile.toml", "cluster.min_trainers": 1, "monitor.port": port}
+        overrides = self._prepare_resume("full-run") | changes
+        command = self.start("run", "full-run/job.toml", "--resume", *settings(**overrides))
+        series = set()
+        try:
+            while command.process.poll() is None:
+                with suppress(OSError, HTTPException):  # the port opens after the start, and closes before the end
+                    series |= surface.scrape(port)
+                time.sleep(0.1)
+        finally:
+            command.wait()
+        assert command.status == 0, command.stderr
+        return command.json, series
+
+    def resume_lora_run(self):
+        """By the Python API. Returns the summary."""
+        run = self.path / "lora-run"
+        return trimtab.run(run / "job.toml", out=run, overrides=self._prepare_resume("lora-run"), resume=True)
+
+    def _prepare_resume(self, name):
+        """Returns the overrides that point the run's own job at this copy, and end it with a whole epoch.
+
+        The policy gains a scripted move after the first new step, since a decision to hold records no `inputs`. It
+        also gains a bound on the batch, so that the run takes over ten more steps and records new samples.
+        """
+        run = self.path / name
+        steps = records(run / "steps.jsonl")
+        policy = tomlkit.parse((run / "policy.toml").read_text())
+        policy["script"] = tomlkit.array(f"[{{ step = {len(steps) + 1}, concurrency = 7 }}]")
+        policy["batch_groups"]["max"] = batch = steps[-1]["batch_groups"]
+        (run / "policy.toml").write_text(tomlkit.dumps(policy))
+        groups = steps[-1]["ledger"]["issued"] + 11 * batch
+        return {
+            "model.name": self.path / "model",
+            "data.path": self.path / "train.jsonl",
+            "eval.path": self.path / "held-out.jsonl",
+            "reward.function": f"{self.path}/rewards.py:score",
+            "eval.every_steps": 2,
+            "cluster.slots": 2,
+            "start.trainers": 1,
+            "train.steps": 1000,
+            "train.max_groups": (groups // ROWS + 1) * ROWS,
+            "train.learning_rate": RESUMED_LEARNING_RATE,
+        }
+
+    def failed_run(self):
+        """The frozen job under the tuned policy, with a reward that passes the check at the start and then raises."""
+        (self.path / "broken.py").write_text("def score(response, answer):\n    return 1 / (response == answer)\n")
+        overrides = settings(reward__function="broken.py:score", cluster__slots=2)
+        return self.start("run", "job.toml", "--policy=tuned.toml", "--out=failed-run", *overrides).wait()

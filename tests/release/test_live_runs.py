@@ -1,0 +1,132 @@
+"""The live runs of release 0f06efd resume, and a live run keeps its JSON keys, metrics and exit statuses."""
+
+import json
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from safetensors.numpy import load_file
+
+from tests.release import surface
+from tests.release.frozen import FROZEN, RESUMED_LEARNING_RATE, ROWS, lost, pinned, record_keys, toml
+from tests.trimtab.commands import records
+
+WEIGHTS = {"full-run": "model.safetensors", "lora-run": "adapter_model.safetensors"}
+
+
+@pytest.fixture(scope="module")
+def full_run(copy):
+    return copy.resume_full_run()
+
+
+@pytest.fixture(scope="module")
+def failed_run(copy):
+    return copy.failed_run()
+
+
+@pytest.fixture(scope="module", params=WEIGHTS)
+def run(request, copy):
+    """`old` is the frozen folder, `new` is its resumed copy, and `step` is the step of the frozen checkpoint."""
+    name = request.param
+    summary = request.getfixturevalue("full_run")[0] if name == "full-run" else copy.resume_lora_run()
+    stored = json.loads((FROZEN / name / "summary.json").read_text())
+    return SimpleNamespace(
+        old=FROZEN / name,
+        new=copy.path / name,
+        stored=stored,
+        step=stored["steps"],
+        summary=summary,
+        steps=records(copy.path / name / "steps.jsonl"),
+    )
+
+
+def test_a_run_goes_on_from_its_stored_step_and_keeps_its_records(run):
+    assert (run.summary["status"], run.summary["steps"] > run.step) == ("finished", True)
+    assert [step["step"] for step in run.steps] == list(range(1, run.summary["steps"] + 1))
+    for name in ("steps", "decisions", "samples", "evals"):
+        assert (run.new / f"{name}.jsonl").read_bytes().startswith((run.old / f"{name}.jsonl").read_bytes())
+    assert [*run.new.glob("checkpoints/*damaged*"), *run.new.glob("logs/undone-*")] == []
+
+
+def test_the_clocks_and_totals_carry_on(run):
+    assert run.steps[run.step]["time_s"] > run.steps[run.step - 1]["time_s"]
+    assert run.summary["wall_s"] > run.steps[-1]["time_s"]
+    assert run.summary["role_moves"] >= run.stored["role_moves"]
+    for key in ("reward_first", "eval_reward_first"):
+        assert run.summary[key] == pytest.approx(run.stored[key])
+
+
+def test_the_ledger_balances_and_each_prompt_is_trained_once_an_epoch(run):
+    budget, groups = toml(run.new / "job.toml")["train"]["max_groups"], run.summary["groups"]
+    assert (groups["trained"], groups["failed"], groups["outstanding"]) == (budget, 0, 0)
+    assert groups["issued"] == groups["trained"] + groups["dropped"]
+    trained = Counter(row for step in run.steps for row in step["prompt_ids"])
+    assert trained == dict.fromkeys(range(ROWS), budget // ROWS)
+
+
+def test_training_goes_on_from_the_stored_weights(run):
+    old, new = (load_file(folder / "model" / WEIGHTS[folder.name]) for folder in (run.old, run.new))
+    assert new.keys() == old.keys()
+    moved = max(abs(new[name] - old[name]).max() for name in old)
+    assert 0 < moved < 20 * RESUMED_LEARNING_RATE * (run.summary["steps"] - run.step)
+    assert moved < toml(run.old / "job.toml")["train"]["learning_rate"], "less than one of the stored run's steps"
+
+
+def test_the_controller_carries_on_from_its_stored_signals(run):
+    before = next(each for each in reversed(records(run.old / "decisions.jsonl")) if each["inputs"])
+    after = next(each for each in records(run.new / "decisions.jsonl") if each["step"] == run.step + 1)
+    counts = {name: signal["samples"] for name, signal in before["inputs"].items() if "samples" in signal}
+    assert counts["response_tokens"] > 10
+    for name, count in counts.items():
+        assert after["inputs"][name]["samples"] >= count, name
+    assert after["inputs"]["response_tokens"]["samples"] > counts["response_tokens"]
+    assert run.steps[run.step]["predicted_goodput"] > 0, "a new controller has no fitted costs after one step"
+
+
+def test_the_knobs_carry_on_from_their_stored_values(run):
+    (checkpoint,) = run.old.glob("checkpoints/*/run.json")
+    stored, first = json.loads(checkpoint.read_text())["progress"], run.steps[run.step]
+    assert all(first[knob] == stored["knobs"][knob] for knob in ("batch_groups", "max_staleness", "concurrency"))
+    assert first["learning_rate"] == pytest.approx(RESUMED_LEARNING_RATE * stored["controller"]["learning_rate_scale"])
+
+
+def test_the_job_and_the_policy_keep_their_stored_values(run):
+    paths = ["model.name", "data.path", "eval.path", "reward.function", "cluster.profile"]
+    changed = ["eval.every_steps", "cluster.slots", "cluster.min_trainers", "start.trainers", "train.steps"]
+    but = [*paths, *changed, "train.learning_rate"]
+    assert lost(toml(run.old / "job.toml"), toml(run.new / "job.toml"), but) == {}
+    assert lost(toml(run.old / "policy.toml"), toml(run.new / "policy.toml")) == {}
+    assert (run.new / "job.1.toml").read_bytes() == (run.old / "job.toml").read_bytes()
+
+
+def test_a_report_reads_a_folder_with_the_records_of_two_releases(copy, run):
+    (shown,) = copy.answer(f"report {run.new.name} --out={run.new.name}.html")["runs"]
+    assert (shown["status"], shown["steps"]) == ("finished", run.summary["steps"])
+
+
+def test_the_summary_keeps_its_keys(run):
+    assert set(pinned("outputs")["run"]) - surface.key_paths(run.summary) == set()
+    assert set(pinned("records")["live"]["summary.json"]) - record_keys(run.new)["summary.json"] == set()
+
+
+@pytest.mark.parametrize("file", [name for name in pinned("records")["live"] if name.endswith(".jsonl")])
+def test_the_new_records_keep_their_keys(run, file):
+    added = records(run.new / file)[len(records(run.old / file)) :]
+    assert set(pinned("records")["live"][file]) - surface.key_paths(added) == set()
+
+
+def test_a_live_run_serves_every_metric_with_its_type_and_labels(full_run):
+    _, series = full_run
+    assert set(pinned("metrics")["live"]) - series == set()
+
+
+def test_a_run_that_fails_exits_with_1_and_keeps_the_keys_of_its_json(failed_run):
+    assert (failed_run.status, failed_run.json["status"]) == (1, "failed")
+    assert set(pinned("outputs")["run that fails"]) - surface.key_paths(failed_run.json) == set()
+
+
+def test_a_new_run_starts_with_the_values_of_the_stored_job_and_the_tuned_policy(copy, failed_run):
+    run = copy.path / failed_run.json["run_folder"]
+    but = ["model.name", "data.path", "eval.path", "reward.function", "cluster.slots"]
+    assert lost(toml(FROZEN / "job.toml"), toml(run / "job.toml"), but) == {}
+    assert lost(toml(FROZEN / "tuned.toml"), toml(run / "policy.toml")) == {}
