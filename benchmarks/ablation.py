@@ -10,9 +10,9 @@ from benchmarks.baselines import scenario_files
 from benchmarks.tables import print_table
 from controller.knobs import KNOBS
 from controller.policy import Policy
-from trimtab.pilot import Records
 from trimtab.simulation.scenario import load_scenario
 from trimtab.simulation.simulate import simulate
+from trimtab.steering.control_loop import Records
 
 
 def row_for(path: Path) -> list[Any]:

@@ -28,18 +28,18 @@ from controller.policy import Policy
 from sampler.torch_engine import TorchEngine
 from trainer.batch import Batch, Group
 from trainer.rank import TrainerRank
+from trimtab.inputs.model_files import local_weights
+from trimtab.inputs.prompt_order import Position, PromptOrder
 from trimtab.inputs.settings import as_toml
 from trimtab.job import load_job
-from trimtab.live.allocator import keeping_environment
-from trimtab.live.groups import Groups
+from trimtab.live.group_store import Groups
 from trimtab.live.launch import checked_job
-from trimtab.live.messages import Finished
-from trimtab.live.model_files import local_weights
-from trimtab.live.preflight import Checked
-from trimtab.live.prompt_order import Position, PromptOrder
-from trimtab.live.worker_configs import engine_config, trainer_config
-from trimtab.policies import load_policy
+from trimtab.preflight.checks import Checked
+from trimtab.preflight.worker_configs import engine_config, trainer_config
 from trimtab.run_folder import read_run
+from trimtab.steering.policy_file import load_policy
+from trimtab.worker.cpu_slots import keeping_environment
+from trimtab.worker.messages import Finished
 
 JOB = Path(__file__).parent / "jobs/gsm8k.toml"
 STEPS, BARE_STEPS = 5, 3

@@ -21,15 +21,15 @@ from benchmarks.tables import print_table
 from controller.policy import Policy
 from trainer.batch import Batch, Sample
 from trimtab import __version__
+from trimtab.cluster.ray_cluster import private_cluster
+from trimtab.inputs.model_files import local_weights
 from trimtab.job import load_job
-from trimtab.live.budget import Budget
-from trimtab.live.cluster import private_cluster
 from trimtab.live.launch import checked_job
-from trimtab.live.messages import Setup
-from trimtab.live.model_files import local_weights
-from trimtab.live.preflight import Checked
+from trimtab.preflight.checks import Checked
+from trimtab.preflight.memory_budget import Budget
 from trimtab.run_folder import RunFolder
 from trimtab.shipped import shipped_folder
+from trimtab.worker.messages import Setup
 
 SEQUENCE_TOKENS = 256
 KEYS = ("cluster.slots=3", "cluster.cpu_share=1.0", "rollout.engine=torch", "rollout.max_tokens=224")
@@ -74,11 +74,11 @@ def batch(ranks: int) -> Batch:
 
 
 async def measure(checked: Checked, folder: RunFolder) -> None:
-    from trimtab.live.faults import Faults
-    from trimtab.live.rendezvous import Rendezvous
-    from trimtab.live.slots import Slots
-    from trimtab.live.trainer_group import TrainerGroup
-    from trimtab.live.weight_sync import WeightSync
+    from trimtab.cluster.faults import Faults
+    from trimtab.cluster.rendezvous import Rendezvous
+    from trimtab.cluster.slot_pool import Slots
+    from trimtab.cluster.trainer_client import TrainerGroup
+    from trimtab.cluster.weight_sync import WeightSync
 
     job, rendezvous, logs = checked.job, Rendezvous(folder.path), folder.path / "logs"
     logs.mkdir()

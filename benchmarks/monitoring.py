@@ -25,11 +25,11 @@ import psutil
 import trimtab
 from benchmarks.tables import print_table
 from trimtab.inputs.tables import read_rows
+from trimtab.job import Monitor
 from trimtab.monitoring.monitors import Monitors
-from trimtab.monitoring.settings import Monitor
-from trimtab.pilot import Listener
+from trimtab.monitoring.terminal import Terminal
 from trimtab.shipped import shipped_folder
-from trimtab.terminal import Terminal
+from trimtab.steering.control_loop import Listener
 
 PLAY_S = 20.5
 """Just past a multiple of the 5 s between scrapes and between writes, so that no step goes unpaid for."""

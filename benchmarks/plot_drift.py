@@ -6,9 +6,9 @@ from pathlib import Path
 from matplotlib import pyplot
 
 from controller.policy import Policy
-from trimtab.pilot import Records
 from trimtab.simulation.scenario import load_scenario
 from trimtab.simulation.simulate import simulate
+from trimtab.steering.control_loop import Records
 
 PANELS = {
     "response tokens": ["response_tokens_mean"],

@@ -16,13 +16,13 @@ from benchmarks.steady_state import POOL_MODES, colocated_policy
 from benchmarks.tables import print_table
 from controller.policy import Policy
 from trimtab.inputs.settings import as_toml
-from trimtab.pilot import Records
-from trimtab.policies import load_policy
 from trimtab.run_folder import read_run
 from trimtab.shipped import shipped_folder
 from trimtab.simulation.calibrate_run import scenario_of_run
 from trimtab.simulation.outlook import stretches_of
 from trimtab.simulation.simulate import simulate
+from trimtab.steering.control_loop import Records
+from trimtab.steering.policy_file import load_policy
 
 SEEDS = range(5)
 TASK = {

@@ -19,13 +19,13 @@ import numpy as np
 import psutil
 
 from benchmarks.tables import print_table
+from trimtab.cluster.ray_cluster import private_cluster
 from trimtab.job import load_job
-from trimtab.live.cluster import private_cluster
 from trimtab.live.launch import checked_job
-from trimtab.live.preflight import Checked
-from trimtab.policies import load_policy
+from trimtab.preflight.checks import Checked
+from trimtab.profile import load_profile
 from trimtab.run_folder import RunFolder
-from trimtab.simulation.profile import load_profile
+from trimtab.steering.policy_file import load_policy
 
 SLOTS, TRAINERS, SEATS = 512, 300, 128
 """The split at which the profile's roles are in balance, for prompts of 300 tokens and responses of 600."""
@@ -62,7 +62,7 @@ def drive(checked: Checked, folder: RunFolder) -> None:
     tokens, clocks = stand_ins.RESPONSE_TOKENS, Clocks()
     token_s = load_profile("h100-qwen3-8b").costs().latency(SEATS, SEATS * (300 + tokens / 2))
     actor = ray.remote(stand_ins.StandIns).options(max_concurrency=10**4, enable_task_events=False)
-    with mock.patch("trimtab.live.slots.Slot", partial(stand_ins.StandInSlot, actor.remote(token_s, STEP_S))):
+    with mock.patch("trimtab.cluster.slot_pool.Slot", partial(stand_ins.StandInSlot, actor.remote(token_s, STEP_S))):
         asyncio.run(Driver(checked, "", folder, [folder, clocks], print, time.monotonic, subprocess.DEVNULL).run())
 
     times_s, rollouts, *cpus_s = np.array(clocks.marks[WARM_UP_STEPS:]).T

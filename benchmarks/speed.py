@@ -7,7 +7,7 @@ import time
 from statistics import median
 from typing import Any
 
-import trimtab.pilot
+import trimtab.steering.control_loop
 from benchmarks.tables import print_table
 from controller.control import decide
 from controller.policy import Policy
@@ -48,7 +48,7 @@ def decisions_ms() -> list[float]:
         taken.append(1e3 * (time.perf_counter() - started))
         return turn
 
-    trimtab.pilot.decide = timed
+    trimtab.steering.control_loop.decide = timed
     simulate(load_scenario(SCENARIOS / "growing-512.toml", ["gpus=1024", "target_progress=60"]), Policy(), 0)
     return taken
 

@@ -19,9 +19,9 @@ from sampler.rollout import Rollout
 from trainer.batch import StepResult
 from trainer.ess import WeightSums
 from trainer.noise import NoiseEstimate
-from trimtab.live.messages import Finished, Report
-from trimtab.live.trainer_host import Stepped
-from trimtab.live.weights import Manifest
+from trimtab.weights.object_store import Manifest
+from trimtab.worker.messages import Finished, Report
+from trimtab.worker.trainer_host import Stepped
 
 RESPONSE_TOKENS, LENGTH_SIGMA = 600, 0.5
 LOOK_EVERY_S = 0.2

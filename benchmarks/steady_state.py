@@ -12,12 +12,12 @@ from controller.model.pipeline import predict
 from controller.model.search import settings_of
 from controller.observation import Observation
 from controller.policy import Policy
-from trimtab.policies import load_policy
 from trimtab.simulation.baselines import Fixed
 from trimtab.simulation.outlook import layouts, stretches_of
 from trimtab.simulation.plan import best_fixed
 from trimtab.simulation.scenario import Scenario, scenario_from
 from trimtab.simulation.simulate import simulate
+from trimtab.steering.policy_file import load_policy
 
 POOL_MODES: list[tuple[str, int, dict[str, Any]]] = [
     ("plain", 0, {}),

@@ -7,10 +7,10 @@ from statistics import geometric_mean
 
 from benchmarks.tables import print_table
 from controller.policy import Policy
-from trimtab.policies import load_policy
 from trimtab.shipped import shipped_folder
 from trimtab.simulation.scenario import load_scenario
 from trimtab.simulation.simulate import simulate
+from trimtab.steering.policy_file import load_policy
 from trimtab.tuning.tune import Options, tune
 
 SCENARIOS = shipped_folder("examples") / "scenarios"

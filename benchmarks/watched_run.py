@@ -12,9 +12,9 @@ import psutil
 from controller.policy import Policy
 from trimtab import api
 from trimtab.inputs.settings import as_toml
-from trimtab.policies import load_policy
 from trimtab.run_folder import read_records
 from trimtab.shipped import write_example
+from trimtab.steering.policy_file import load_policy
 
 REWARD = """
 import os

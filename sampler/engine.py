@@ -6,7 +6,6 @@ rollout. Between two steps it is paused, so weights change at an exact token and
 
 from __future__ import annotations
 
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -43,7 +42,6 @@ class EngineStep:
     running: int
     kv_tokens: int
     prefill_tokens: int
-    latency_s: float
 
 
 class Engine(ABC):
@@ -75,11 +73,10 @@ class Engine(ABC):
     def step(self) -> EngineStep:
         if self.version is None:
             raise RuntimeError("the engine has no weights: wake it and load some first")
-        started = time.perf_counter()
         running, prefill_tokens = self._advance(self.version)
         count, kv_tokens = len(running), sum(rollout.context_tokens for rollout in running)
         finished = self._retire()
-        return EngineStep(finished, count, kv_tokens, prefill_tokens, time.perf_counter() - started)
+        return EngineStep(finished, count, kv_tokens, prefill_tokens)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Replace every weight. Running rollouts keep their KV cache; new ones never use an older prefix."""
@@ -111,7 +108,7 @@ class Engine(ABC):
         return len(tokens) >= rollout.max_tokens or (bool(tokens) and tokens[-1] in self.config.stop_tokens)
 
     @abstractmethod
-    def held_weights(self) -> Iterator[tuple[str, Tensor]]:
+    def read_back_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The weights that the engine computes with, as far as it keeps them in the form they were sent in."""
 
     @abstractmethod

@@ -32,7 +32,7 @@ class TorchEngine(Engine):
         self._generator = torch.Generator(self._device).manual_seed(config.seed)
         self.kv_capacity_tokens = self._kv_budget_bytes() // self._kv_bytes_per_token()
 
-    def held_weights(self) -> Iterator[tuple[str, Tensor]]:
+    def read_back_weights(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._model.named_parameters()
 
     def _running(self) -> list[Rollout]:

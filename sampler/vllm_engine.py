@@ -37,7 +37,7 @@ class VllmEngine(Engine):
         cache = self._llm.vllm_config.cache_config
         self.kv_capacity_tokens = cache.num_gpu_blocks * cache.block_size
 
-    def held_weights(self) -> Iterator[tuple[str, Tensor]]:
+    def read_back_weights(self) -> Iterator[tuple[str, Tensor]]:
         held = vllm_workers.whole_weights if self.config.devices == 1 else vllm_workers.replicated_weights
         return chain.from_iterable(self._llm.apply_model(held))
 

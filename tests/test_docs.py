@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from controller.policy import Policy
 from trimtab.job import Job
-from trimtab.simulation.profile import Profile
+from trimtab.profile import Profile
 from trimtab.simulation.scenario import Scenario
 
 ROOT = Path(__file__).parent.parent

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trimtab.errors import InputError, RunError
-from trimtab.tuning.address import STUDY_VARIABLE
+from trimtab.study_address import STUDY_VARIABLE
 
 Where = str | os.PathLike[str]
 

@@ -12,7 +12,7 @@ with own_packages_first():
     from controller.observation import BatchReading, DecodeReading, Observation, SamplerReading, TrainerReading
     from controller.policy import Policy
     from controller.state import State, initial_state
-    from trimtab.policies import load_policy
+    from trimtab.steering.policy_file import load_policy
 
 __all__ = [
     "BatchReading",

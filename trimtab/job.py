@@ -12,11 +12,12 @@ from trimtab.errors import InputError
 from trimtab.gpus import GpuName
 from trimtab.inputs.dataset import resolve_source
 from trimtab.inputs.settings import read_settings, validated
-from trimtab.monitoring.settings import Monitor
 
 DEFAULT_STEPS = 100
 DEFAULT_MAX_STALENESS = 4
 DEFAULT_CONCURRENCY = 32
+LOOPBACK = "127.0.0.1"
+NOT_IN_WANDB_PROJECTS = "/\\#?%:"
 
 
 class Model(Section):
@@ -152,6 +153,26 @@ class Cluster(Section):
     timeout_s: float = Field(3600.0, gt=0, description="The longest that start-up, a step or a checkpoint may take")
     hang_timeout_s: float = Field(300.0, gt=0, description="A worker that is silent for this long is replaced")
     max_recoveries: int = Field(5, ge=0, description="The run fails after more faults than this with no new step")
+
+
+class Monitor(Section):
+    port: int | None = Field(None, ge=1, le=65535, description="Serve `/metrics` on this port")
+    host: str = Field(LOOPBACK, min_length=1, description="The address to serve on; `0.0.0.0` is every interface")
+    tensorboard: bool = Field(False, description="Log the steps to `tensorboard/` in the run folder")
+    wandb: str | None = Field(
+        None, min_length=1, max_length=128, description="Log the steps to the Weights & Biases project of this name"
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.port is None and self.host != LOOPBACK:
+            raise ValueError(f"host is {self.host!r}, but nothing is served without a port; set one")
+        if set(self.wandb or "") & set(NOT_IN_WANDB_PROJECTS):
+            raise ValueError(
+                f"wandb is {self.wandb!r}, but a project's name can't hold any of {NOT_IN_WANDB_PROJECTS} "
+                "(give the team in WANDB_ENTITY)"
+            )
+        return self
 
 
 class Job(Section):

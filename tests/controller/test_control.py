@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-import trimtab.pilot
+import trimtab.steering.control_loop
 from controller.model.latency import LatencyCurve
 from controller.observation import DecodeReading, SamplerReading
 from tests.scenarios import PINNED, Run, scenario, static
 from tests.trimtab.commands import ROOT
-from trimtab.policies import load_policy
+from trimtab.profile import Decode
 from trimtab.simulation.baselines import Clairvoyant, Lean
-from trimtab.simulation.profile import Decode
 from trimtab.simulation.scenario import load_scenario
+from trimtab.steering.policy_file import load_policy
 
 NAN = float("nan")
 
@@ -22,8 +22,10 @@ NAN = float("nan")
 @pytest.fixture
 def tamper(monkeypatch):
     """Passes each observation through a function on its way to the real controller."""
-    decide = trimtab.pilot.decide
-    return lambda change: monkeypatch.setattr(trimtab.pilot, "decide", lambda p, seen, s: decide(p, change(seen), s))
+    decide = trimtab.steering.control_loop.decide
+    return lambda change: monkeypatch.setattr(
+        trimtab.steering.control_loop, "decide", lambda p, seen, s: decide(p, change(seen), s)
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,11 @@ import pytest
 
 from controller.policy import Policy
 from trimtab.job import load_job
-from trimtab.policies import load_policy
+from trimtab.profile import load_profile
 from trimtab.shipped import shipped_folder
 from trimtab.simulation.plan import plan
-from trimtab.simulation.profile import load_profile
 from trimtab.simulation.scenario import load_scenario
+from trimtab.steering.policy_file import load_policy
 
 
 @pytest.mark.parametrize("path", sorted(shipped_folder("examples").glob("*/job.toml")), ids=lambda p: p.parent.name)

@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 from trimtab.advise.diagnosis import NAMES
-from trimtab.results import latency_formula
+from trimtab.formatting import latency_formula
 
 WIDTH = 110
 

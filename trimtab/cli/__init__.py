@@ -14,7 +14,7 @@ from trimtab.cli.reporting import report
 from trimtab.cli.training import bench, init, run
 from trimtab.cli.tuning import tune
 from trimtab.own_packages import prefer_own_packages
-from trimtab.tuning.address import take_password_off_command_line
+from trimtab.study_address import take_password_off_command_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (init, run, bench, plan, calibrate, simulate, compare, tune, report, advise):

@@ -14,7 +14,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Predict the best fixed settings, the bottleneck, and the gain over synchronous RL."""
-    from trimtab import results
+    from trimtab.cli import results
     from trimtab.simulation import commands
 
     answer(lambda: commands.plan(source, overrides or []), results.plan, as_json)
@@ -29,7 +29,7 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Fit a scenario from a run, or a latency curve from a table."""
-    from trimtab import results
+    from trimtab.cli import results
     from trimtab.simulation import commands
 
     answer(
@@ -52,7 +52,7 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Simulate one run, and write its run folder."""
-    from trimtab import results
+    from trimtab.cli import results
     from trimtab.simulation import commands
 
     answer(
@@ -70,7 +70,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Simulate a policy against every baseline."""
-    from trimtab import results
+    from trimtab.cli import results
     from trimtab.simulation import commands
 
     answer(lambda: commands.compare(scenario, overrides or [], policy, seed), results.comparison, as_json)

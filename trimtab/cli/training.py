@@ -42,7 +42,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Train a model, while the controller tunes the run."""
-    from trimtab import results
+    from trimtab.cli import results
     from trimtab.live import launch
 
     def train() -> Result:
@@ -69,7 +69,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Check every GPU path on a short run of a job, and write a profile for `plan`."""
-    from trimtab import results
-    from trimtab.live import bench as benching
+    from trimtab import bench as benching
+    from trimtab.cli import results
 
     answer(lambda: benching.bench(job, overrides or [], out, run_folder), results.bench, as_json)

@@ -11,21 +11,21 @@ from statistics import fmean
 from typing import IO, Any
 
 from trimtab import __version__
+from trimtab.checkpoints.store import Checkpoints, Damaged
+from trimtab.cluster.faults import Faults, TrainerLost
+from trimtab.cluster.rendezvous import Rendezvous
+from trimtab.cluster.slot_pool import Slots
 from trimtab.errors import RunError
-from trimtab.live.checkpoints import Checkpoints, Damaged
-from trimtab.live.ending import evaluate_last, save_model
-from trimtab.live.faults import Faults, TrainerLost
-from trimtab.live.leg import Leg
-from trimtab.live.messages import Setup
-from trimtab.live.preflight import Checked
-from trimtab.live.rendezvous import Rendezvous
+from trimtab.live.attempt import Leg
+from trimtab.live.final_model import evaluate_last, save_model
 from trimtab.live.run import Run
 from trimtab.live.scoring import Scoring
-from trimtab.live.slots import Slots
-from trimtab.pilot import Listener
-from trimtab.policies import PolicyFile
+from trimtab.preflight.checks import Checked
 from trimtab.rewards.pool import RewardPool
 from trimtab.run_folder import RunFolder, read_records
+from trimtab.steering.control_loop import Listener
+from trimtab.steering.policy_file import PolicyFile
+from trimtab.worker.messages import Setup
 
 OBJECTS_BETWEEN_COLLECTIONS = 500_000
 """At Python's 700, walking the rollouts in flight takes a quarter of a large run's driver."""

@@ -12,10 +12,10 @@ import numpy as np
 
 from sampler.rollout import Rollout
 from trimtab.job import Job
-from trimtab.live.messages import Finished
-from trimtab.live.preflight import PromptSet
 from trimtab.live.scoring import Scoring
+from trimtab.preflight.checks import PromptSet
 from trimtab.rewards.pool import RewardError
+from trimtab.worker.messages import Finished
 
 
 class Evaluation:

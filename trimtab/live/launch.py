@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from controller.policy import Policy
+from trimtab.checkpoints.progress import Progress
+from trimtab.checkpoints.resume import changes_since, folder_to_resume
+from trimtab.checkpoints.store import Checkpoints
+from trimtab.cluster.ray_cluster import joined_cluster, private_cluster
 from trimtab.errors import InputError, RunError
+from trimtab.inputs.model_files import local_weights
 from trimtab.job import Cluster, Job, load_job
-from trimtab.live.checkpoints import Checkpoints
-from trimtab.live.cluster import joined_cluster, private_cluster
-from trimtab.live.machines import Machine, joined_machines, named_machine, this_machine
-from trimtab.live.model_files import local_weights
-from trimtab.live.preflight import Checked, preflight
-from trimtab.live.progress import Progress
-from trimtab.live.resuming import changes_since, folder_to_resume
 from trimtab.monitoring.monitors import Monitors
-from trimtab.pilot import Listener
-from trimtab.policies import load_policy
+from trimtab.monitoring.terminal import Terminal
+from trimtab.preflight.checks import Checked, preflight
+from trimtab.preflight.machines import Machine, joined_machines, named_machine, this_machine
 from trimtab.run_folder import RunFolder, choose_folder
 from trimtab.scheduling.ledger import Ledger
-from trimtab.terminal import Terminal
+from trimtab.steering.control_loop import Listener
+from trimtab.steering.policy_file import load_policy
 
 Summary = dict[str, Any]
 

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from controller.policy import Policy
-from trimtab.live.checkpoints import Checkpoints
-from trimtab.live.faults import Faults
-from trimtab.live.preflight import Checked
-from trimtab.live.rendezvous import Rendezvous
+from trimtab.checkpoints.store import Checkpoints
+from trimtab.cluster.faults import Faults
+from trimtab.cluster.rendezvous import Rendezvous
+from trimtab.cluster.slot_pool import Slots
 from trimtab.live.scoring import Scoring
-from trimtab.live.slots import Slots
-from trimtab.pilot import Listener
-from trimtab.policies import PolicyFile
+from trimtab.preflight.checks import Checked
 from trimtab.run_folder import RunFolder
+from trimtab.steering.control_loop import Listener
+from trimtab.steering.policy_file import PolicyFile
 
 
 @dataclass

@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 from ray.exceptions import RayTaskError
 
+from trimtab.cluster.faults import TrainerLost, cause_of
+from trimtab.cluster.sampler_client import Link
+from trimtab.cluster.slot import Slot
+from trimtab.cluster.trainer_client import TrainerGroup
+from trimtab.cluster.weight_sync import WeightSync
 from trimtab.live.evaluation import Evaluation
-from trimtab.live.faults import TrainerLost, cause_of
-from trimtab.live.groups import Groups, LiveGroup
-from trimtab.live.link import Link
-from trimtab.live.messages import Report, is_held_out
+from trimtab.live.group_store import Groups, LiveGroup
 from trimtab.live.run import Run
-from trimtab.live.slot import Slot
 from trimtab.live.tasks import Tasks
-from trimtab.live.trainer_group import TrainerGroup
-from trimtab.live.weight_sync import WeightSync
 from trimtab.scheduling.coordinator import Coordinator
+from trimtab.worker.messages import Report, is_held_out
 
 EVALUATION_SEAT_SHARE = 0.25
 GROWTH_INTERVAL_S = 3.0

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable
 
 from trimtab.errors import RunError
-from trimtab.live.groups import Groups, LiveGroup
-from trimtab.live.messages import Finished
-from trimtab.live.preflight import Checked, PromptSet
+from trimtab.live.group_store import Groups, LiveGroup
+from trimtab.preflight.checks import Checked, PromptSet
 from trimtab.rewards.pool import RewardError, RewardPool
 from trimtab.scheduling.ledger import Outcome
+from trimtab.worker.messages import Finished
 
 WINDOW_GROUPS = 100
 UNIFORM_SHARE = 0.95

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from trimtab.live.faults import TrainerLost, cause_of
+from trimtab.cluster.faults import TrainerLost, cause_of
 
 
 class Tasks:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trimtab.errors import InputError
+from trimtab.job import Monitor
 from trimtab.monitoring.isolation import Background, Fuse, Sink
-from trimtab.monitoring.settings import Monitor
 
 if TYPE_CHECKING:
     from trimtab.monitoring.server import MetricsServer

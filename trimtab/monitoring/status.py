@@ -8,9 +8,9 @@ from typing import Any
 
 from rich.text import Text
 
+from trimtab.formatting import duration
 from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
 from trimtab.monitoring.readings import changed_knobs
-from trimtab.results import duration
 
 Record = dict[str, Any]
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from controller.model.fitting import Array
+from trimtab.formatting import duration
 from trimtab.report.findings import Finding
 from trimtab.report.run import Run
 from trimtab.report.series import ends, smoothed_reward, window_groups
 from trimtab.report.words import figure, listed
-from trimtab.results import duration
 
 RUNS_NAMED = 6
 

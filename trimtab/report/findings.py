@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trimtab.formatting import duration
 from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
 from trimtab.report.effects import Effect
 from trimtab.report.records import Setting, Step
 from trimtab.report.run import Run
 from trimtab.report.series import ends, smoothed_reward, window_groups
 from trimtab.report.words import counted, figure, listed, percent, shortened, steps_of
-from trimtab.results import duration
 
 LOW_ESS = 0.5
 NOTABLE_DRIFT = 1.25

@@ -10,11 +10,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from trimtab import __version__
+from trimtab.formatting import duration
 from trimtab.report import words
 from trimtab.report.comparison import Race
 from trimtab.report.overlay_charts import colours_of, overlay_sections
 from trimtab.report.panel import Budget, Panel
-from trimtab.results import duration
 
 
 def render(panels: Sequence[Panel], races: Sequence[Race]) -> str:

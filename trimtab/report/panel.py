@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trimtab.formatting import duration
 from trimtab.report.curve_charts import lag_charts, latency_chart
 from trimtab.report.effects import Effect, effects_of
 from trimtab.report.figures import Chart
@@ -18,7 +19,6 @@ from trimtab.report.run import Run
 from trimtab.report.series import Bins, ends, smoothed_reward, window_groups
 from trimtab.report.time_charts import TimeCharts
 from trimtab.report.words import figure
-from trimtab.results import duration
 
 
 class Budget(NamedTuple):

@@ -11,9 +11,9 @@ from controller.model.latency import LatencyCurve
 from controller.observation import DecodeReading
 from controller.signals.costs import DECODE_SHARES, TRAIN_SHARES
 from trimtab.errors import InputError
+from trimtab.profile import Decode, Profile
 from trimtab.run_folder import read_run
 from trimtab.simulation.calibrate_phases import Step, fit_phases
-from trimtab.simulation.profile import Decode, Profile
 from trimtab.simulation.scenario import Scenario, scenario_from
 
 FEWEST_STEPS = 4

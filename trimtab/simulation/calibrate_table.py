@@ -12,7 +12,7 @@ from controller.model.latency import fit_latency
 from trimtab.errors import InputError
 from trimtab.inputs.columns import Row, find_column, require_column
 from trimtab.inputs.tables import read_rows
-from trimtab.simulation.profile import CurveFile, Decode
+from trimtab.profile import CurveFile, Decode
 
 
 def curve_of_table(path: Path, batch: str, latency: str, kv: str | None) -> tuple[CurveFile, dict[str, Any]]:

@@ -9,10 +9,10 @@ from typing import Any
 
 from trimtab.errors import InputError
 from trimtab.inputs.settings import as_toml, validated, with_overrides
+from trimtab.job import LOOPBACK, Monitor
 from trimtab.monitoring.monitors import Monitors
 from trimtab.monitoring.playback import Playback
-from trimtab.monitoring.settings import LOOPBACK, Monitor
-from trimtab.policies import check_policy, load_policy
+from trimtab.monitoring.terminal import Terminal
 from trimtab.run_folder import RunFolder, choose_folder
 from trimtab.scheduling.ledger import Ledger
 from trimtab.simulation import compare as comparing
@@ -21,7 +21,7 @@ from trimtab.simulation import simulate as simulating
 from trimtab.simulation.calibrate_run import scenario_of_run
 from trimtab.simulation.calibrate_table import curve_of_table
 from trimtab.simulation.scenario import Scenario, load_scenario, scenario_from
-from trimtab.terminal import Terminal
+from trimtab.steering.policy_file import check_policy, load_policy
 
 SPEED_WHEN_SERVING = 60.0
 """At full speed a simulation would be over before its first scrape."""

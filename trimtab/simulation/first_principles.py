@@ -16,7 +16,7 @@ from controller.policy import Section
 from trimtab.errors import InputError
 from trimtab.gpus import GPUS, GpuName
 from trimtab.inputs.text import read_text
-from trimtab.simulation.profile import Decode, Memory, Profile
+from trimtab.profile import Decode, Memory, Profile
 
 WEIGHT_READ_EFFICIENCY = 0.63
 KV_READ_EFFICIENCY = 0.9

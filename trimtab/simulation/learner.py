@@ -19,7 +19,7 @@ ESS_READING_NOISE = 0.3
 
 
 class Learner:
-    """It is also the run's goal."""
+    """It is also the run's stop rule."""
 
     def __init__(self, scenario: Scenario, seed: int) -> None:
         self.reached = False

@@ -14,8 +14,8 @@ from controller.policy import Section
 from trimtab.errors import InputError
 from trimtab.inputs.settings import read_settings, validated
 from trimtab.job import Start
+from trimtab.profile import Profile, load_profile, profile_from
 from trimtab.simulation.first_principles import ModelOnGpu, derive_profile
-from trimtab.simulation.profile import Profile, load_profile, profile_from
 
 
 class Phase(Section):

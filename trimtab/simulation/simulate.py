@@ -7,14 +7,14 @@ from typing import Any
 from controller.policy import Policy
 from controller.state import initial_state
 from trimtab.errors import RunError
-from trimtab.pilot import Listener, Pilot
-from trimtab.policies import check_policy
 from trimtab.scheduling.coordinator import Coordinator, Steering
 from trimtab.scheduling.scheduler import Scheduler
 from trimtab.simulation.cluster import SimulatedCluster
 from trimtab.simulation.events import Events
 from trimtab.simulation.learner import Learner
 from trimtab.simulation.scenario import Scenario
+from trimtab.steering.control_loop import ControlLoop, Listener
+from trimtab.steering.policy_file import check_policy
 
 NOMINAL_LEARNING_RATE = 1e-6
 """Only its scale matters to the simulator."""
@@ -27,9 +27,9 @@ def simulate(scenario: Scenario, policy: Policy, seed: int, listeners: Sequence[
     start = policy.enforced(scenario.starting_knobs(), limits)
     profile = scenario.profile.costs() if scenario.controller_has_profile else None
     state = initial_state(policy, scenario.start.batch_groups, start, profile)
-    pilot = Pilot(policy, state, NOMINAL_LEARNING_RATE, learner, listeners)
-    summary = run_events(scenario, seed, learner, Scheduler(start, scenario.group_size), pilot)
-    return summary | {"bubble_ratio": pilot.bubble_ratio, "seed": seed}
+    control = ControlLoop(policy, state, NOMINAL_LEARNING_RATE, learner, listeners)
+    summary = run_events(scenario, seed, learner, Scheduler(start, scenario.group_size), control)
+    return summary | {"bubble_ratio": control.bubble_ratio, "seed": seed}
 
 
 def run_events(

@@ -19,7 +19,7 @@ class Pool(Protocol):
 @contextlib.contextmanager
 def open_pool(jobs: int, address: str | None) -> Iterator[Pool]:
     if address:
-        from trimtab.live.cluster import joined_cluster
+        from trimtab.cluster.ray_cluster import joined_cluster
 
         with joined_cluster(address):
             yield _RayPool()

@@ -11,7 +11,7 @@ import optuna
 
 from controller.policy import Policy
 from trimtab.errors import InputError
-from trimtab.tuning.address import StudyAddress
+from trimtab.study_address import StudyAddress
 from trimtab.tuning.estimator import speed_over_default
 from trimtab.tuning.space import Values
 from trimtab.tuning.study import Study

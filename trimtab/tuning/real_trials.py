@@ -16,8 +16,7 @@ from controller.policy import Policy
 from trimtab import api
 from trimtab.errors import InputError, RunError
 from trimtab.inputs.settings import as_toml
-from trimtab.job import Eval, Job
-from trimtab.monitoring.settings import Monitor
+from trimtab.job import Eval, Job, Monitor
 from trimtab.run_folder import read_records
 from trimtab.simulation.calibrate_phases import Step, noise_groups
 from trimtab.tuning.estimator import goodput, progress

@@ -8,10 +8,10 @@ import numpy as np
 
 from controller.policy import Policy
 from trimtab.errors import InputError
-from trimtab.policies import check_policy
-from trimtab.simulation.profile import Decode
+from trimtab.profile import Decode
 from trimtab.simulation.scenario import Scenario
 from trimtab.simulation.simulate import simulate
+from trimtab.steering.policy_file import check_policy
 from trimtab.tuning.pools import Pool
 
 PERTURBATION = 0.15

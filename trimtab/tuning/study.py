@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 from controller.policy import Policy
 from trimtab.errors import InputError, RunError
 from trimtab.inputs.settings import validated
-from trimtab.tuning.address import StudyAddress
+from trimtab.study_address import StudyAddress
 from trimtab.tuning.space import Space
 
 FORMAT_VERSION = 1

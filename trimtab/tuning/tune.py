@@ -14,10 +14,10 @@ from controller.policy import Policy
 from trimtab.errors import RunError
 from trimtab.inputs.settings import read_settings
 from trimtab.job import load_job
-from trimtab.live.preflight import check_inputs
-from trimtab.policies import load_policy
+from trimtab.preflight.checks import check_inputs
 from trimtab.simulation.scenario import load_scenario
-from trimtab.tuning.address import StudyAddress
+from trimtab.steering.policy_file import load_policy
+from trimtab.study_address import StudyAddress
 from trimtab.tuning.estimator import workload_of
 from trimtab.tuning.judge import Judge, Verdict
 from trimtab.tuning.output import check_writable, write_policy

@@ -2,7 +2,7 @@ import torch
 
 from tests.models import random_llama
 from trainer.config import Lora
-from trimtab.live.adapter import BaseWeights
+from trimtab.weights.lora_merge import BaseWeights
 
 
 def test_an_adapter_too_small_for_bfloat16_still_reaches_the_sampler_on_average(tmp_path):

@@ -4,8 +4,8 @@ import pytest
 
 from benchmarks.faults import Fault, survive
 from controller.policy import Policy
+from trimtab.cluster.faults import Faults
 from trimtab.errors import RunError
-from trimtab.live.faults import Faults
 from trimtab.run_folder import RunFolder, read_records
 
 

@@ -12,9 +12,9 @@ from controller.policy import Policy
 from tests.trimtab.commands import ROOT, Command, records, settings, trimtab, wait_for_steps
 from trimtab.errors import InputError
 from trimtab.job import load_job
-from trimtab.live.machines import named_machine
-from trimtab.live.preflight import preflight
-from trimtab.simulation.profile import load_profile
+from trimtab.preflight.checks import preflight
+from trimtab.preflight.machines import named_machine
+from trimtab.profile import load_profile
 
 LORA = settings(
     model__lora_rank=8, model__merge_lora="true", train__learning_rate=1e-3, cluster__weight_sync="broadcast"

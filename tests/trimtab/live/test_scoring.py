@@ -3,13 +3,13 @@ import asyncio
 import pytest
 
 from controller.policy import Policy
+from trimtab.inputs.prompt_order import Position, PromptOrder
 from trimtab.job import load_job
-from trimtab.live.groups import Groups
+from trimtab.live.group_store import Groups
 from trimtab.live.launch import checked_job
-from trimtab.live.messages import Finished
-from trimtab.live.prompt_order import Position, PromptOrder
 from trimtab.live.scoring import Scoring
 from trimtab.rewards.pool import RewardPool
+from trimtab.worker.messages import Finished
 
 
 @pytest.mark.parametrize(("reward", "warnings"), [("0.0", 1), ("len(response)", 0)])

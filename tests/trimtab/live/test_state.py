@@ -7,21 +7,21 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-import trimtab.pilot
+import trimtab.steering.control_loop
 from controller.state import State
 from tests.scenarios import Run, scenario
-from trimtab.live.plain import from_plain, to_plain
-from trimtab.live.prompt_order import Position, PromptOrder
+from trimtab.checkpoints.encoding import from_plain, to_plain
+from trimtab.inputs.prompt_order import Position, PromptOrder
 
 
 def test_a_controller_that_is_stored_after_every_step_decides_the_same(monkeypatch):
     workload = scenario(start={"trainers": 14}, target_progress=25, controller_has_profile=True)
-    plain, decide = Run(workload), trimtab.pilot.decide
+    plain, decide = Run(workload), trimtab.steering.control_loop.decide
 
     def through_json(policy, seen, state):
         return decide(policy, seen, from_plain(State, json.loads(json.dumps(to_plain(state)))))
 
-    monkeypatch.setattr(trimtab.pilot, "decide", through_json)
+    monkeypatch.setattr(trimtab.steering.control_loop, "decide", through_json)
     assert Run(workload).decisions == plain.decisions
     assert plain.moves
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.buckets import fingerprint, layouts_of, pack, part_sizes, pieces, unpack
-from trimtab.live.broadcast import Channel, Seat
-from trimtab.live.weights import confirm
+from trimtab.weights.broadcast import Channel, Seat
+from trimtab.weights.object_store import confirm
 
 
 @pytest.mark.parametrize("shape", [(7,), (64, 64)])

@@ -1,4 +1,4 @@
-"""Reads metrics as Prometheus would, and feeds listeners as the pilot does."""
+"""Reads metrics as Prometheus would, and feeds listeners as the control loop does."""
 
 import shutil
 from itertools import zip_longest

@@ -11,10 +11,10 @@ from tests.trimtab.commands import free_port
 from tests.trimtab.monitoring.scraping import replay, scrape
 from trimtab.errors import InputError
 from trimtab.inputs.settings import validated
+from trimtab.job import Monitor
 from trimtab.monitoring.isolation import Background, Fuse
 from trimtab.monitoring.monitors import Monitors
-from trimtab.monitoring.settings import Monitor
-from trimtab.pilot import Records
+from trimtab.steering.control_loop import Records
 
 
 def test_metrics_are_served_on_loopback_only_and_the_port_is_freed(simulated, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from tests.trimtab.monitoring.scraping import replay
 from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
 from trimtab.monitoring.status import Status
-from trimtab.terminal import Terminal
+from trimtab.monitoring.terminal import Terminal
 
 
 def shown(status, width=200, **options):
@@ -69,7 +69,7 @@ def test_output_that_is_no_terminal_gets_plain_lines_and_text_stays_text(simulat
 
 ON_A_TERMINAL = """
 import sys
-from trimtab.terminal import Terminal
+from trimtab.monitoring.terminal import Terminal
 with Terminal() as terminal:
     for step in range(1, 301):
         terminal.step({"step": step, "time_s": step / 2, "trainers": 1, "samplers": 3, "share": step / 600})
@@ -130,7 +130,7 @@ def test_a_closed_pipe_does_not_end_the_run():
 
 NOISY = """
 import logging, pathlib, warnings
-from trimtab.terminal import Terminal
+from trimtab.monitoring.terminal import Terminal
 
 def library(name):
     logger = logging.getLogger(name)

@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from tests.trimtab.monitoring.scraping import replay
+from trimtab.job import Monitor
 from trimtab.monitoring.monitors import Monitors
-from trimtab.monitoring.settings import Monitor
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 
 from tests.trimtab.commands import records, trimtab
 from trimtab.errors import InputError
+from trimtab.profile import load_profile
 from trimtab.simulation import commands
-from trimtab.simulation.profile import load_profile
 from trimtab.simulation.scenario import load_scenario
 
 SCENARIO = """

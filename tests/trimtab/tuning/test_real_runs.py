@@ -7,7 +7,7 @@ from optuna.trial import TrialState
 from controller.policy import Policy
 from tests.trimtab.commands import settings, trimtab
 from trimtab.job import load_job
-from trimtab.policies import load_policy
+from trimtab.steering.policy_file import load_policy
 from trimtab.tuning import production
 from trimtab.tuning.estimator import goodput
 from trimtab.tuning.real_trials import RealRuns

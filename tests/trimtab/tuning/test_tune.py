@@ -6,7 +6,7 @@ import pytest
 from controller.policy import Policy
 from tests.trimtab.commands import Command, free_port, trimtab
 from tests.trimtab.tuning.conftest import PASSWORD
-from trimtab.policies import load_policy
+from trimtab.steering.policy_file import load_policy
 
 POOR = "guards.min_gain = 50.0\nguards.min_move_gain = 50.0\n"
 

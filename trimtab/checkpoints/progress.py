@@ -1,0 +1,66 @@
+"""All of a run's state that isn't in the trainer. A leg starts from it, and a checkpoint stores it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from controller.knobs import Knobs, Limits
+from controller.state import State, initial_state
+from trimtab.errors import InputError
+from trimtab.inputs.prompt_order import Position
+from trimtab.live.stop_rule import Rewards
+from trimtab.preflight.checks import Checked
+from trimtab.preflight.worker_configs import lora_of
+
+
+@dataclass(frozen=True)
+class Progress:
+    identity: dict[str, Any]
+    """What a resumed job must have in common with the one that began the run."""
+    knobs: Knobs
+    slots: int
+    controller: State
+    step: int = 0
+    time_s: float = 0.0
+    wall_s: float = 0.0
+    role_moves: int = 0
+    closed: dict[str, int] = field(default_factory=dict)
+    """The ledger."""
+    position: Position = field(default_factory=Position)
+    rewards: Rewards = field(default_factory=Rewards)
+    seat_s: tuple[float, float] = (0.0, 0.0)
+    """Of all engine seats, and of those that were taken."""
+    slots_started: int = 0
+    """With the job's seed, the step and the position, this is all the random state that there is."""
+    evaluating: bool = True
+    """Whether a score of the held-out set is owed."""
+    records: dict[str, int] = field(default_factory=dict)
+    """The sizes of the run folder's record files."""
+
+    def knobs_for(self, limits: Limits) -> Knobs:
+        """On another number of slots the split keeps its proportion, until the controller has a better one."""
+        trainers = round(self.knobs.trainers * limits.slots / self.slots)
+        return limits.made_workable(self.knobs._replace(trainers=trainers))
+
+    def check_continues(self, checked: Checked) -> None:
+        for what, now in identity_of(checked).items():
+            if (before := self.identity.get(what, now)) != now:
+                raise InputError(f"this job can't resume that run: {what} was {before}, and is now {now}")
+
+
+def at_the_start(checked: Checked) -> Progress:
+    job, limits = checked.job, checked.limits
+    knobs = checked.policy.enforced(job.start.knobs(limits), limits)
+    state = initial_state(checked.policy, job.start.batch_groups, knobs, checked.profile)
+    return Progress(identity_of(checked), knobs, limits.slots, state)
+
+
+def identity_of(checked: Checked) -> dict[str, Any]:
+    job, dataset, lora = checked.job, checked.train.dataset, lora_of(checked.job)
+    return {
+        "the model": checked.model.fingerprint,
+        "model.lora_rank": lora and lora.rank,
+        "model.lora_alpha": lora and lora.alpha,
+        "the data": f"{len(dataset)} prompts with fingerprint {dataset.fingerprint()}",
+        "data.shuffle": job.data.shuffle,
+        "train.seed": job.train.seed,
+    }

@@ -1,0 +1,107 @@
+"""The run's `checkpoints/`. One is written under another name and renamed, so it is either whole or absent."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Awaitable, Callable
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from trimtab.checkpoints.encoding import from_plain, to_plain
+from trimtab.checkpoints.progress import Progress
+from trimtab.errors import InputError, RunError
+
+FORMAT_VERSION = 1
+STATE_FILE = "run.json"
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    progress: Progress
+    checksum: int
+    """Of the trainer's tensors."""
+
+
+class Damaged(Exception):
+    """A checkpoint's tensors can't be read, or aren't what was written."""
+
+
+class Checkpoints:
+    def __init__(self, run_folder: Path, keep: int, say: Callable[[str], None]) -> None:
+        self._folder, self._keep, self._say = run_folder / "checkpoints", keep, say
+
+    def paths(self) -> list[Path]:
+        """Oldest first."""
+        found = [path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+
+    def latest(self) -> Checkpoint | None:
+        """The newest that looks whole. Its tensors are checked as they load."""
+        for path in reversed(self.paths()):
+            try:
+                return _read(path)
+            except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+                self.set_aside(path, str(error))
+            except OSError as error:
+                raise InputError(f"can't read the checkpoint {path}: {error.strerror}") from error
+        if len(list(self._folder.glob("*.damaged-*"))) > 1:  # more likely the storage's fault than theirs
+            raise InputError(f"every checkpoint in {self._folder} is damaged; to start the run again, remove them")
+        return None
+
+    def set_aside(self, path: Path, cause: str) -> None:
+        names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
+        path.rename(aside := next(name for name in names if not name.exists()))
+        before = self.paths()[-1].name if self.paths() else "the start of the run"
+        self._say(f"warning: checkpoint {path.name} is damaged ({cause}). It is kept as {aside.name}; using {before}.")
+
+    async def write(self, progress: Callable[[], Progress], save_tensors: Callable[[Path], Awaitable[int]]) -> None:
+        """`save_tensors` returns their checksum, or raises OSError."""
+        draft = self._folder / f"{secrets.token_hex(4)}.part"
+        try:
+            self._folder.mkdir(exist_ok=True)
+            for leftover in self._folder.glob("*.part"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            state = progress()
+            draft.mkdir()
+            _commit(draft, state, await save_tensors(draft))
+        except OSError as error:
+            free_gb = shutil.disk_usage(self._folder.parent).free / 1e9
+            shutil.rmtree(draft, ignore_errors=True)
+            last = f"{self.paths()[-1].name} is whole" if self.paths() else "There is no earlier one"
+            raise RunError(
+                f"can't write a checkpoint in {self._folder}, where {free_gb:.3f} GB were left: "
+                f"{error.strerror or error}. {last}; make room, and carry on with --resume"
+            ) from error
+        for old in self.paths()[: -self._keep]:
+            shutil.rmtree(old.rename(old.with_suffix(".part")), ignore_errors=True)
+
+
+def _commit(draft: Path, progress: Progress, checksum: int) -> None:
+    files = {file.name: file.stat().st_size for file in draft.iterdir()}
+    state = {"format_version": FORMAT_VERSION, "files": files, "checksum": checksum, "progress": to_plain(progress)}
+    (draft / STATE_FILE).write_text(json.dumps(state))
+    for path in (draft / STATE_FILE, draft):
+        _sync(path)
+    draft.rename(draft.with_name(f"step-{progress.step:06}"))
+    _sync(draft.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _read(path: Path) -> Checkpoint:
+    state = json.loads((path / STATE_FILE).read_text())
+    if state["format_version"] != FORMAT_VERSION:
+        raise InputError(f"{path} has format_version {state['format_version']!r}; upgrade Trimtab to resume from it")
+    for name, size in state["files"].items():
+        if (found := (path / name).stat().st_size) != size:
+            raise ValueError(f"{name} has {found} bytes of {size}")
+    return Checkpoint(path, from_plain(Progress, state["progress"]), state["checksum"])

@@ -1,0 +1,143 @@
+"""Each command's result, in words."""
+
+from typing import Any
+
+from trimtab.formatting import duration, latency_formula
+
+
+def dry_run(result: dict[str, Any]) -> str:
+    lines = [
+        "The job, its data and its reward are in order.",
+        "  data     {rows} rows; prompts in {prompt_column!r}, answers in {answer_column!r}".format_map(result),
+        f"  prompt   {result['first_prompt']!r:.200}",
+        f"  answer   {result['first_answer']!r:.200}",
+    ]
+    if count := result["prompts_too_long"]:
+        about = "" if result["prompts_too_long_exact"] else "about "
+        lines.append(f"  left out {about}{count} prompts longer than data.max_prompt_tokens")
+    return "\n".join([*lines, f"  layout   {result['layout']}", *_memory(result["memory"])])
+
+
+def _memory(memory: dict[str, Any] | None) -> list[str]:
+    if memory is None:
+        return []
+    each = f"each GPU's {memory['device_bytes'] / 1e9:.0f} GB" if memory["device_bytes"] else "host memory"
+    fewest = f"{memory['trainers']} training; the fewest that fit is {memory['min_trainers']}"
+    lines = [f"\nPredicted use of {each}, in GB ({fewest}):"]
+    for role in ("trainer", "sampler"):
+        parts = ", ".join(f"{name} {size / 1e9:.3g}" for name, size in memory[role].items())
+        lines.append(f"  {role}  {sum(memory[role].values()) / 1e9:6.3g}: {parts}")
+    return lines
+
+
+def summary(result: dict[str, Any]) -> str:
+    groups = ", ".join(f"{count} {fate}" for fate, count in result["groups"].items() if count)
+    lines = [
+        f"{result['status'].capitalize()} after {result['steps']} steps and {duration(result['wall_s'])}"
+        + (" (simulated)." if result["simulated"] else "."),
+        f"  groups       {groups or 'none'}",
+        f"  role moves   {result['role_moves']}",
+    ]
+    if result.get("bubble_ratio") is not None:
+        lines.append(f"  idle seats   {result['bubble_ratio']:.0%} (the bubble ratio)")
+    if result.get("reward_first") is not None:
+        lines.append(f"  reward       {result['reward_first']:.3f} -> {result['reward_last']:.3f}")
+    if result.get("eval_reward_last") is not None:
+        first = "" if result["eval_reward_first"] is None else f"{result['eval_reward_first']:.3f} -> "
+        lines.append(f"  held out     {first}{result['eval_reward_last']:.3f}")
+    if result.get("faults"):
+        lines.append(f"  faults       {result['faults']}; see faults.jsonl")
+    if result.get("prompts_failed"):
+        lines.append(f"  given up     {result['prompts_failed']} prompts on which the reward kept failing")
+    if (study := result.get("study")) and study["score"] is not None:
+        lines.append(f"  study        trial {study['trial']}: {study['score']:.2f} times the default policy, simulated")
+    if result.get("checkpoint") and result["status"] != "finished":
+        lines.append(f"  checkpoint   {result['checkpoint']}; carry on with --resume")
+    if result.get("prompts_too_long"):
+        lines.append(f"  left out     {result['prompts_too_long']} prompts longer than data.max_prompt_tokens")
+    if result.get("model"):
+        lines.append(f"  model        {result['model']}")
+    return "\n".join([*lines, f"  run folder   {result['run_folder']}"])
+
+
+BOTTLENECKS = {
+    "balanced": "none; sampling and training are in balance",
+    "sampling": "sampling; the trainers wait for rollouts",
+    "training": "training; the samplers have time to spare",
+    "weight_sync": "weight sync, which takes over a third of a step",
+    "stragglers": "stragglers; the trainers wait for long responses that have reached the staleness limit",
+}
+BASELINES = {
+    "controller": "this policy",
+    "clairvoyant": "knows the workload, and moves for free",
+    "best_static": "the best fixed settings, in hindsight",
+    "launch_plan": "the best fixed settings for the first phase",
+    "even_split": "half the slots each, and the starting knobs",
+    "sync": "all slots alternate",
+    "colocated": "all slots alternate, with partial rollouts",
+    "lending": "the best fixed split, with lending",
+}
+
+
+def plan(result: dict[str, Any]) -> str:
+    best, per_slot = result["best"], result["gpus_per_slot"]
+    named = [("best", best), *(("", option) for option in result["runners_up"])]
+    named += [(name, result[name]) for name in ("lending", "colocated", "sync") if result[name]]
+    rows: list[tuple[str, ...]] = [
+        ("", "trainers", "samplers", "batch", "limit", "concurrency", "lag", "time", "GPU-hours")
+    ]
+    for name, each in named:
+        knobs = (each[key] for key in ("trainers", "samplers", "batch_groups", "max_staleness", "concurrency"))
+        figures = (f"{each['staleness_mean']:.1f}", duration(3600 * each["hours"]), f"{each['gpu_hours']:.4g}")
+        rows.append((name, *map(str, knobs), *figures))
+    return "\n".join(
+        [
+            f"Predicted for {result['gpus']} GPUs{f', in slots of {per_slot}' if per_slot > 1 else ''}:\n",
+            *_table(rows),
+            f"\n  bottleneck   {BOTTLENECKS[best['bottleneck']]}",
+            f"  steps        {best['steps']}, of {best['step_s']:.3g} s each",
+            "  staleness    {staleness_mean:.1f} on average; a response may span {worst_lag:.1f} steps".format_map(
+                best
+            ),
+            f"  gain         {result['gain_over_sync']:.2f} times the speed of synchronous RL at its own best batch",
+            *_memory(result["memory"]),
+        ]
+    )
+
+
+def comparison(result: dict[str, Any]) -> str:
+    hours = result["hours"]
+    rows: list[tuple[str, ...]] = [("", "time", "speed", "split", "batch", "limit", "concurrency")]
+    for name, own in hours.items():
+        knobs = list(result["settings"].get(name, {}).values())[:4] or [""] * 4
+        rows.append((name, duration(3600 * own), f"{hours['clairvoyant'] / own:.3f}", *map(str, knobs)))
+    notes = ["", *(BASELINES[name] for name in hours)]
+    lines = [f"{line}   {note}".rstrip() for line, note in zip(_table(rows), notes, strict=True)]
+    heading = f"Simulated, on seed {result['seed']}. Speed is relative to clairvoyant, and split counts the trainers.\n"
+    return "\n".join([heading, *lines, f"\n  The controller made {result['role_moves']} role moves."])
+
+
+def calibration(result: dict[str, Any]) -> str:
+    lines = [f"Decode latency in ms, for n running sequences: {latency_formula(result['decode'])}"]
+    if "median_error" in result:
+        lines.append(
+            f"Its median error on the table's {len(result['fitted_ms'])} rows is {result['median_error']:.1%}."
+        )
+    return "\n".join([*lines, *(f"Note: {note}." for note in result["notes"]), f"Wrote {result['out']}"])
+
+
+def bench(result: dict[str, Any]) -> str:
+    lines = [f"Measured on {result['device'].upper()}:"]
+    for check in result["checks"]:
+        lines.append(f"  {'ok    ' if check['passed'] else 'FAILED'}  {check['what']:42}{check['detail']}".rstrip())
+    costs = "A slot trains {train_tokens_per_s:.0f} tokens/s. A load takes {load_s:.2g} s, and a move {move_s:.2g} s."
+    fitted = calibration({"decode": result["profile"]["decode"], "notes": result["notes"], "out": result["out"]})
+    return "\n".join([*lines, costs.format_map(result["profile"]), fitted])
+
+
+def _table(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  " + "  ".join([name.ljust(widths[0]), *(cell.rjust(w) for cell, w in zip(cells, widths[1:], strict=True))])
+        for name, *cells in rows
+    ]

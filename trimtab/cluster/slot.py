@@ -1,0 +1,83 @@
+"""One slot: its reservation in Ray, and its workers. Both roles stay warm, and the slot lives or dies as a whole."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from trimtab.preflight.checks import Checked
+from trimtab.preflight.worker_configs import engine_config, lora_of, trainer_config
+from trimtab.worker.actor import Worker
+from trimtab.worker.cpu_slots import keeping_environment
+from trimtab.worker.messages import Hello, Setup
+
+WORKER = ray.remote(Worker)
+CONCURRENT_CALLS = 8
+"""An order, a poll, a trainer call and an abort; and as many again, left over from an abandoned leg."""
+RESERVATION_POLL_S = 0.05
+
+
+class Slot:
+    sampler: Any
+    kv_capacity_tokens: int
+
+    def __init__(self, checked: Checked, serial: int) -> None:
+        self.name = f"slot-{serial}"
+        self.ranks: list[Any] = []
+        self.workers: list[Any] = []
+        self.retired = False
+        self._checked, self._serial, self._width = checked, serial, checked.job.cluster.gpus_per_slot
+        self._gpus = self._width if checked.machine.on_cuda else 0
+        self._reservation = placement_group([{"CPU": self._width, "GPU": self._gpus}])
+
+    async def reserve(self, timeout_s: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while placement_group_table(self._reservation)["state"] != "CREATED":
+                    await asyncio.sleep(RESERVATION_POLL_S)
+                return True
+        return False
+
+    async def start(self, setup: Setup, leg: int) -> None:
+        """The sampler's process holds the slot's GPUs, and the ranks are told which they are."""
+        job, self.sampler = self._checked.job, self._new_worker(self._gpus)
+        hello: Hello = await self.sampler.prepare.remote(setup, self.name, None, leg)
+        engine = engine_config(self._checked, hello.weights, self._serial)
+        started = self.sampler.start_engine.remote(job.rollout.engine, engine, lora_of(job))
+        if job.rollout.engine == "torch":
+            self.ranks = [self.sampler]
+        else:  # vLLM claims its process's default torch.distributed group, so a trainer rank can't share that process
+            self.ranks = [self._new_worker(0) for _ in range(self._width)]
+            names = [f"{self.name}-trainer-{device}" for device in range(self._width)]
+            pairs = zip(self.ranks, names, strict=True)
+            await asyncio.gather(*(rank.prepare.remote(setup, name, hello.gpus, leg) for rank, name in pairs))
+        if self._gpus:  # vLLM measures free memory as it starts, and a rank's new context would upset that
+            await started
+        config = trainer_config(job, hello.weights)
+        ranks = [rank.start_trainer.remote(config, device) for device, rank in enumerate(self.ranks)]
+        self.kv_capacity_tokens, *_ = await asyncio.gather(started, *ranks)
+
+    async def reset(self, leg: int) -> None:
+        await asyncio.gather(*(worker.reset.remote(leg) for worker in self.workers))
+
+    def retire(self) -> None:
+        if not self.retired:
+            self.retired = True
+            for worker in self.workers:
+                ray.kill(worker)
+            remove_placement_group(self._reservation)
+
+    def _new_worker(self, gpus: int) -> Any:
+        options = WORKER.options(
+            num_cpus=0.25,  # below one, Ray also makes the worker single-threaded
+            num_gpus=gpus,
+            max_concurrency=CONCURRENT_CALLS,
+            runtime_env={} if self._checked.machine.on_cuda else {"env_vars": keeping_environment()},
+            enable_task_events=False,  # Ray would keep a record of every poll
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._reservation, 0),
+        )
+        self.workers.append(options.remote())
+        return self.workers[-1]

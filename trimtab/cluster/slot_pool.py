@@ -1,0 +1,119 @@
+"""The run's slots. They outlast a leg: only those that failed are started again."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from trimtab.cluster.faults import Faults, cause_of
+from trimtab.cluster.sampler_client import Link
+from trimtab.cluster.slot import Slot
+from trimtab.errors import InputError, RunError
+from trimtab.preflight.checks import Checked
+from trimtab.preflight.machines import slots_in, slots_in_cluster
+from trimtab.worker.messages import Setup
+
+RESERVE_S = 15.0
+"""A slot that the cluster can't supply in this time is done without."""
+
+
+class Slots:
+    def __init__(self, checked: Checked, setup: Setup, faults: Faults, serial: int, say: Callable[[str], None]) -> None:
+        self.active: list[Slot] = []
+        self.leg = 0
+        self.serial = serial
+        """How many slots the run has started, over all its resumes."""
+        self._checked, self._cluster = checked, checked.job.cluster
+        self._setup, self._faults, self._say = setup, faults, say
+        self._starting: set[Slot] = set()
+        self._cant_start: str | None = None
+
+    async def reset(self) -> None:
+        """Abandons whatever the slots were doing, and drops those that don't answer."""
+        self.leg += 1
+        for slot in self._starting:
+            slot.retire()
+        self._starting.clear()
+        await asyncio.gather(*map(self._reset, self.active))
+        self.active = [slot for slot in self.active if not slot.retired]
+
+    async def muster(self) -> None:
+        """For a new leg: the slots that are still well, and as many more as the cluster has room for."""
+        await self.reset()
+        needed = self._cluster.min_trainers if self._cluster.address else self._checked.limits.slots
+        deadline, told = time.monotonic() + self._cluster.timeout_s, False
+        while True:
+            self.active += await self.launch(max(self._missing(), needed - len(self.active)))
+            if len(self.active) >= needed:
+                return
+            if self._cant_start:
+                raise RunError(f"{self._cant_start}; see logs/ in the run folder")
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"the run needs {needed} slots, and has had only {len(self.active)} for cluster.timeout_s"
+                )
+            if not told and self._cluster.address:
+                self._say(f"Waiting for the cluster: the trainer needs {needed} slots, and has {len(self.active)}.")
+            told = True
+
+    async def launch(self, count: int) -> list[Slot]:
+        """As many of `count` new slots as can be had."""
+        started = [slot for slot in await asyncio.gather(*(self._launch() for _ in range(count))) if slot]
+        self._starting -= set(started)  # only now, so that `reset` finds them all if the leg ends first
+        return started
+
+    def link_to(self, slot: Slot) -> Link:
+        """For this leg."""
+        return Link(slot, self.leg, self._cluster.hang_timeout_s, len(self.active))
+
+    def room_to_grow(self) -> int:
+        free = slots_in(ray.available_resources(), self._checked.machine.on_cuda, self._cluster.gpus_per_slot)
+        return min(self._missing(), free)
+
+    def _missing(self) -> int:
+        if self._cant_start:
+            return 0
+        present = slots_in_cluster(self._checked.machine.on_cuda, self._cluster.gpus_per_slot)
+        return max(0, min(present, self._cluster.slots or present) - len(self.active))
+
+    async def _reset(self, slot: Slot) -> None:
+        try:
+            async with asyncio.timeout(self._cluster.hang_timeout_s):
+                if not slot.retired:
+                    await slot.reset(self.leg)
+        except (RayError, TimeoutError):
+            slot.retire()
+
+    async def _launch(self) -> Slot | None:
+        """A worker that dies as it starts is tried again, a few times."""
+        for tries_left in reversed(range(self._cluster.max_recoveries + 1)):
+            self._starting.add(slot := Slot(self._checked, self.serial))
+            self.serial += 1
+            try:
+                if await slot.reserve(RESERVE_S):
+                    await asyncio.wait_for(slot.start(self._setup, self.leg), self._cluster.timeout_s)
+                    return slot
+                trying_again = False
+            except (RayError, TimeoutError) as error:
+                trying_again = self._may_try_again(slot, error, tries_left)
+            slot.retire()
+            self._starting.discard(slot)
+            if not trying_again:
+                break
+        return None
+
+    def _may_try_again(self, slot: Slot, error: Exception, tries_left: int) -> bool:
+        cause, first = error.cause if isinstance(error, RayTaskError) else None, self.leg == 1 and not self.active
+        what = str(cause) if isinstance(cause, InputError) else f"{slot.name} failed to start: {cause_of(error)}"
+        if first and isinstance(cause, InputError):
+            raise InputError(what) from None
+        if first and cause:  # nothing has worked yet, so it would only happen again
+            raise RunError(f"{what}; see logs/ in the run folder") from error
+        if tries_left and not isinstance(cause, InputError):
+            self._faults.settle(self._faults.found(what, charged=False), recovered=False)
+            return True
+        self._say(f"warning: the run looks for no more slots: {what}")
+        self._cant_start = what
+        return False

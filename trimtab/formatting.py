@@ -1,0 +1,13 @@
+"""Formats the figures that several commands show."""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 600:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.2f} h"
+
+
+def latency_formula(decode: dict[str, float]) -> str:
+    formula = "{base_ms:.4g} + {per_sequence_ms:.4g} n + {per_kv_token_ms:.4g} kv_tokens"
+    hinge = " + {past_knee_ms:.4g} max(0, n - {knee_sequences:g})" if decode["past_knee_ms"] else ""
+    return (formula + hinge).format_map(decode)

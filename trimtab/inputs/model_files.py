@@ -1,0 +1,83 @@
+"""The model's tokenizer and settings, which need no weights; and the weights' download."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from controller.model.memory import ModelShape, shape_of
+from trimtab.errors import InputError
+from trimtab.heavy_imports import heavy_imports
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    tokenizer: Any
+    stop_tokens: frozenset[int]
+    max_positions: int | None
+    shape: ModelShape | None
+    """None for a model that isn't Llama-like, whose memory can't be predicted."""
+    fingerprint: str
+    """Of its architecture. It stays the same when the model's folder is moved."""
+
+
+def check_model_folder(name: str) -> None:
+    if Path(name).is_absolute() and not (Path(name) / "config.json").is_file():
+        raise InputError(f"model.name: {name} is not a folder with a config.json in it")
+
+
+def read_model_info(name: str) -> ModelInfo:
+    with heavy_imports():
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
+
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = load_tokenizer(name)
+    except Exception as error:  # the hub's client and transformers raise many kinds
+        raise InputError(f"model.name: can't load {name!r} as a folder or a hub name: {_first_line(error)}") from error
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"model.name: {name!r} is a {config.model_type} model, not a causal language model")
+    text_config = config.get_text_config(decoder=True)
+    stops = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None)]
+    with contextlib.suppress(OSError):
+        stops.append(GenerationConfig.from_pretrained(name).eos_token_id)
+    stop_tokens = {
+        token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])
+    }
+    shape = None
+    with contextlib.suppress(KeyError, TypeError):
+        shape = shape_of(config.to_dict())
+    sizes = (getattr(text_config, key, "?") for key in ("num_hidden_layers", "hidden_size", "vocab_size"))
+    return ModelInfo(
+        tokenizer,
+        frozenset(stop_tokens),
+        getattr(text_config, "max_position_embeddings", None),
+        shape,
+        "{}, {} layers of {}, {} tokens".format(config.model_type, *sizes),
+    )
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or its threads would take the slots' cores
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def local_weights(name: str, revision: str | None = None) -> str:
+    """A folder with the weights and the tokenizer. A node with a cache of its own is given the driver's revision."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        files = ["*.json", "*.safetensors", "*.model", "*.tiktoken", "*.txt"]
+        folder = name if Path(name).is_absolute() else snapshot_download(name, revision=revision, allow_patterns=files)
+    except Exception as error:
+        raise InputError(f"model.name: can't download {name!r}: {_first_line(error)}") from error
+    if not any(Path(folder).glob("*.safetensors")):
+        raise InputError(f"model.name: {name!r} has no weights in safetensors format, the only one that Trimtab loads")
+    return folder
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

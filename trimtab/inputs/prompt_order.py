@@ -1,0 +1,74 @@
+"""Which prompt comes next, epoch after epoch. Every prompt that is taken is trained once, or given up by name."""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from trimtab.preflight.checks import PromptSet
+
+TRIES = 3
+"""A prompt whose reward fails this often in a row is left out until the next epoch."""
+ROWS_AHEAD = 256
+"""So many are tokenized at a time, before their turn. In turn, it would be a third of a large run's driver."""
+
+
+@dataclass(frozen=True)
+class Position:
+    taken: int = 0
+    """Rows drawn from the epochs' orders so far."""
+    owed: tuple[int, ...] = ()
+    """Of those, the ones that are neither trained nor given up."""
+    given_up: int = 0
+
+
+class PromptOrder:
+    def __init__(self, source: PromptSet, seed: int, shuffle: bool, position: Position) -> None:
+        self.given_up = position.given_up
+        self._prompts, self._rows, self._seed, self._shuffle = source.prompts, len(source.dataset), seed, shuffle
+        self._taken, self._again = position.taken, deque(position.owed)
+        self._failures: Counter[int] = Counter()
+        self._epoch, self._order = -1, np.zeros(0, dtype=np.int64)
+        self._tokenizing = ThreadPoolExecutor(1, "tokenizing")
+
+    @property
+    def epochs(self) -> float:
+        return self._taken / self._rows
+
+    def take(self) -> tuple[int, list[int]]:
+        """The next row that fits, and its tokens."""
+        while (tokens := self._prompts.fitting(row := self._again.popleft() if self._again else self._draw())) is None:
+            pass
+        return row, tokens
+
+    def again(self, row: int) -> None:
+        self._again.append(row)
+
+    def scored(self, row: int) -> None:
+        self._failures.pop(row, None)
+
+    def failed(self, row: int) -> int:
+        """Returns how often in a row it has."""
+        self._failures[row] = tries = self._failures[row] + 1
+        if tries < TRIES:
+            self.again(row)
+        else:
+            del self._failures[row]
+            self.given_up += 1
+        return tries
+
+    def position(self, outstanding: Iterable[int]) -> Position:
+        return Position(self._taken, (*outstanding, *self._again), self.given_up)
+
+    def _draw(self) -> int:
+        epoch, index = divmod(self._taken, self._rows)
+        self._taken += 1
+        if epoch != self._epoch:
+            rng, rows = np.random.default_rng([self._seed, epoch]), self._rows
+            self._epoch, self._order = epoch, rng.permutation(rows) if self._shuffle else np.arange(rows)
+        if index % ROWS_AHEAD == 0:
+            coming = self._order[index + ROWS_AHEAD : index + 2 * ROWS_AHEAD].tolist()
+            self._tokenizing.submit(self._prompts.prepare, coming)
+        return int(self._order[index])

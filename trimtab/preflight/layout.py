@@ -1,0 +1,54 @@
+"""Fills in what a job leaves to the machine, and refuses a layout that can't work."""
+
+import os
+
+from trimtab.errors import InputError
+from trimtab.job import Job
+from trimtab.preflight.machines import Machine
+
+
+def count_slots(job: Job, machine: Machine) -> int:
+    """On a cluster that may still grow, the most that the run could have."""
+    cluster = job.cluster
+    present = machine.devices // cluster.gpus_per_slot
+    if cluster.address:
+        return cluster.slots or present
+    if not machine.on_cuda:
+        return cluster.slots or max(min(max(present, 2), 4), (job.start.trainers or 0) + 1)
+    if not 0 < (slots := cluster.slots or present) <= present:
+        wanted = max(slots, 1) * cluster.gpus_per_slot
+        raise InputError(f"the job needs {wanted} GPUs (cluster.slots), but this machine has {machine.devices}")
+    return slots
+
+
+def fit_to_machine(job: Job, machine: Machine, slots: int) -> Job:
+    """The job with no `auto` left. The slots of a joined cluster stay open, as it may grow."""
+    cluster, recompute, on_cuda = job.cluster, job.train.activation_checkpointing, machine.on_cuda
+    if on_cuda and cluster.cpu_share is not None:
+        raise InputError('cluster.cpu_share is for CPU slots; remove it, or set cluster.device = "cpu"')
+    threads = slots * cluster.gpus_per_slot
+    shared_cores = not on_cuda and not cluster.address and threads > machine.devices
+    native = "bfloat16" if machine.has_bfloat16 else "float32"
+    sync = "broadcast" if on_cuda else "object_store"
+    return job.updated(
+        model={"dtype": native if job.model.dtype == "auto" else job.model.dtype},
+        reward={"workers": job.reward.workers or min(max(len(os.sched_getaffinity(0)) // 4, 1), 16)},
+        rollout={"engine": _engine(job, machine)},
+        train={"activation_checkpointing": on_cuda if recompute is None else recompute},
+        cluster={
+            "device": "cuda" if on_cuda else "cpu",
+            "slots": cluster.slots if cluster.address else slots,
+            "cpu_share": cluster.cpu_share or (0.8 * machine.devices / threads if shared_cores else None),
+            "weight_sync": sync if cluster.weight_sync == "auto" else cluster.weight_sync,
+        },
+    )
+
+
+def _engine(job: Job, machine: Machine) -> str:
+    asked, width = job.rollout.engine, job.cluster.gpus_per_slot
+    problem = 'rollout.engine is "torch"' if asked == "torch" else machine.why_not_vllm
+    if problem and width > 1:
+        raise InputError(f"cluster.gpus_per_slot is {width}, which only vLLM can use, but {problem}")
+    if problem and asked == "vllm":
+        raise InputError(f'rollout.engine is "vllm", but {problem}')
+    return "torch" if problem else "vllm"

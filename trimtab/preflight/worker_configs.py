@@ -1,0 +1,45 @@
+"""A job, in the terms of an engine and of a trainer rank."""
+
+from sampler.engine import EngineConfig
+from trainer.config import Lora, LossConfig, StepConfig, TrainerConfig
+from trimtab.job import Job
+from trimtab.preflight.checks import Checked
+
+
+def engine_config(checked: Checked, weights: str, serial: int) -> EngineConfig:
+    """Every engine that a run ever starts has a serial number of its own, so none repeats another's random draws."""
+    job = checked.job
+    return EngineConfig(
+        model=weights,
+        device=job.cluster.device,
+        dtype=job.model.dtype,
+        temperature=job.rollout.temperature,
+        stop_tokens=checked.model.stop_tokens,
+        max_context_tokens=job.data.max_prompt_tokens + job.rollout.max_tokens,
+        max_concurrency=job.rollout.max_concurrency,
+        seed=(job.train.seed * 10_007 + serial) % 2**31,
+        gpu_memory_share=job.rollout.gpu_memory_share,
+        cpu_kv_cache_gb=job.rollout.cpu_kv_cache_gb,
+        devices=job.cluster.gpus_per_slot,
+    )
+
+
+def trainer_config(job: Job, weights: str) -> TrainerConfig:
+    train = job.train
+    loss = LossConfig(train.max_importance_weight, train.trust_region)
+    return TrainerConfig(
+        model=weights,
+        device=job.cluster.device,
+        dtype=job.model.dtype,
+        step=StepConfig(job.rollout.temperature, train.micro_batch_tokens, loss, train.seed),
+        max_grad_norm=train.max_grad_norm,
+        weight_decay=train.weight_decay,
+        timeout_s=job.cluster.timeout_s,
+        activation_checkpointing=bool(train.activation_checkpointing),
+        lora=lora_of(job),
+    )
+
+
+def lora_of(job: Job) -> Lora | None:
+    rank = job.model.lora_rank
+    return Lora(rank, job.model.lora_alpha or 2 * rank) if rank else None

@@ -1,0 +1,1 @@
+"""Connects the controller to a run, live or simulated."""

@@ -1,0 +1,146 @@
+"""What happens after each step, live or simulated: record it, check for the end, and ask the controller."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from controller.control import decide
+from controller.decision import Decision
+from controller.knobs import Knobs
+from controller.observation import Observation
+from controller.policy import Policy
+from controller.state import State
+from trimtab.steering.forecast import Forecast
+
+
+class Goal(Protocol):
+    reached: bool
+    share: float | None
+    """How much of the run is done, if that can be known."""
+
+    def account(self, seen: Observation) -> dict[str, Any]:
+        """Count a step. Returns the fields that this kind of run adds to the step's record."""
+
+
+class Listener(Protocol):
+    def step(self, record: dict[str, Any]) -> None: ...
+
+    def decision(self, record: dict[str, Any]) -> None: ...
+
+
+class Records:
+    """A listener that keeps everything in memory."""
+
+    def __init__(self) -> None:
+        self.steps: list[dict[str, Any]] = []
+        self.decisions: list[dict[str, Any]] = []
+
+    def step(self, record: dict[str, Any]) -> None:
+        self.steps.append(record)
+
+    def decision(self, record: dict[str, Any]) -> None:
+        self.decisions.append(record)
+
+
+class ControlLoop:
+    def __init__(
+        self,
+        policy: Policy,
+        state: State,
+        learning_rate: float,
+        goal: Goal,
+        listeners: Sequence[Listener],
+        revise: Callable[[Policy], Policy] = lambda policy: policy,
+    ) -> None:
+        """`revise` gives the policy for the next decision, which lets a user steer a live run."""
+        self.policy = policy
+        self.state = state
+        self._learning_rate = learning_rate
+        self._goal = goal
+        self._listeners = listeners
+        self._revise = revise
+        self.seat_s = self.taken_seat_s = 0.0
+        self.decided: Knobs | None = None
+        """The last decision, whether or not the run went on to apply it."""
+        self._forecast = Forecast()
+
+    @property
+    def learning_rate_scale(self) -> float:
+        return self.state.learning_rate_scale
+
+    @property
+    def min_lend_groups(self) -> float:
+        return self.state.min_lend_groups
+
+    @property
+    def bubble_ratio(self) -> float | None:
+        """Idle engine seats x time over seats x time, while the engines were up (SortedRL)."""
+        return max(0.0, 1 - self.taken_seat_s / self.seat_s) if self.seat_s else None
+
+    def after_step(self, seen: Observation) -> Knobs | None:
+        learning_rate = self._learning_rate * self.learning_rate_scale
+        extra = self._goal.account(seen)
+        self.seat_s += seen.knobs.concurrency * (seen.slot_s["generating"] + seen.slot_s["blocked"])
+        self.taken_seat_s += sum(each.sequences / each.steps * each.seconds for each in seen.samplers.decode)
+        if share := self._goal.share:
+            seen = replace(seen, remaining_s=max(0.0, seen.time_s * (1 - share) / share))
+        self.policy = self._revise(self.policy)
+        decision, self.state = decide(self.policy, seen, self.state)
+        self.decided = decision.after
+        if self._listeners:
+            self._tell(self._step_record(seen, learning_rate) | extra, _decision_record(decision))
+        return None if self._goal.reached else decision.after
+
+    def _tell(self, step: dict[str, Any], decision: dict[str, Any]) -> None:
+        for listener in self._listeners:
+            listener.step(step)
+            if not self._goal.reached:
+                listener.decision(decision)
+
+    def _step_record(self, seen: Observation, learning_rate: float) -> dict[str, Any]:
+        batch, trainer = seen.batch, seen.trainer
+        lengths = batch.response_tokens
+        return {
+            "step": seen.step,
+            "time_s": seen.time_s,
+            "interval_s": seen.interval_s,
+            "share": self._goal.share,
+            "remaining_s": seen.remaining_s,
+            **seen.knobs._asdict(),
+            "trainers": seen.trainer_ranks,
+            "samplers": seen.limits.slots - seen.trainer_ranks,
+            "wanted_trainers": seen.knobs.trainers,
+            "learning_rate": learning_rate,
+            "groups": batch.groups,
+            "skipped_groups": batch.skipped_groups,
+            "prompt_tokens_mean": batch.prompt_tokens_mean,
+            "response_tokens_mean": sum(map(sum, lengths)) / sum(map(len, lengths)),
+            "response_tokens": batch.response_tokens,
+            "staleness_mean": batch.staleness_mean,
+            "staleness_max": batch.staleness_max,
+            "staleness_counts": batch.staleness_counts,
+            "deadline_wait_s": seen.deadline_wait_s,
+            "ess": trainer.ess,
+            "sequence_ess": trainer.sequence_ess,
+            "ess_by_lag": trainer.ess_by_lag,
+            "noise_scale_groups": self.state.signals.learning.measured_noise_groups(seen.knobs.batch_groups),
+            "noise_signal": trainer.noise_signal,
+            "noise_variance": trainer.noise_variance,
+            "computed_tokens": trainer.computed_tokens,
+            "train_s": trainer.train_s,
+            "publish_s": trainer.publish_s,
+            "load_s": seen.samplers.load_s,
+            "reward_s": batch.reward_s,
+            "lent": seen.lent,
+            "moved": seen.moved,
+            "move_s": seen.move_s,
+            "slot_s": seen.slot_s,
+            "decode": [reading._asdict() for reading in seen.samplers.decode],
+            "kv_capacity_tokens": seen.limits.kv_capacity_tokens,
+            **self._forecast.record(self.policy, seen, self.state),
+            **seen.tally,
+        }
+
+
+def _decision_record(decision: Decision) -> dict[str, Any]:
+    return vars(decision) | {"before": decision.before._asdict(), "after": decision.after._asdict()}

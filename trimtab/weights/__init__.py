@@ -1,0 +1,1 @@
+"""Moves new weights from the trainer to the samplers."""

@@ -1,0 +1,51 @@
+"""Holds a CPU slot to its share of a core.
+
+Without the cap the OS hands an idle slot's time to a busy one, which a GPU can't do, and the split stops mattering.
+"""
+
+import contextlib
+import ctypes
+import os
+import resource
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+MAX_ARREARS_S = 0.05
+KEEP_MEMORY = {"arena_max": 1, "mmap_max": 0, "trim_threshold": 2**40, "hugetlb": 1}
+"""Only the first arena can hold a large tensor without a mapping of its own."""
+MEMORY_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+
+
+class Pacer:
+    def __init__(self, cpu_share: float | None) -> None:
+        self._share = cpu_share
+        self._behind_s = 0.0
+        """Time lost to oversleeping, or to waiting for a core while other slots had them. Later pauses make it up."""
+
+    def timed(self, work: Callable[[], T]) -> tuple[T, float]:
+        """Do the work, and pause until it has taken `cpu time / share`. Returns its result and the time taken."""
+        started, cpu_started = time.perf_counter(), time.thread_time()
+        result = work()
+        if self._share:
+            due = started + (time.thread_time() - cpu_started) / self._share - self._behind_s
+            time.sleep(max(0.0, due - time.perf_counter()))
+            self._behind_s = min(time.perf_counter() - due, MAX_ARREARS_S)
+        return result, time.perf_counter() - started
+
+
+def keeping_environment() -> dict[str, str]:
+    """For a process that is yet to start. The user's own setting wins.
+
+    Under a `ulimit` on memory nothing is kept: a heap that had once reached the limit would leave Python no room.
+    """
+    limited = any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in MEMORY_LIMITS)
+    ours = ":".join(f"glibc.malloc.{name}={value}" for name, value in KEEP_MEMORY.items())
+    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "" if limited else ours)}
+
+
+def give_back_memory() -> None:
+    with contextlib.suppress(AttributeError):  # another C library, which kept nothing
+        ctypes.CDLL(None).malloc_trim(0)
