@@ -32,31 +32,33 @@ from trimtab.inputs.model_files import local_weights
 from trimtab.inputs.prompt_order import Position, PromptOrder
 from trimtab.inputs.settings import as_toml
 from trimtab.job import load_job
-from trimtab.live.group_store import Groups
+from trimtab.live.group_store import GroupStore
 from trimtab.live.launch import checked_job
-from trimtab.preflight.checks import Checked
+from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.worker_configs import engine_config, trainer_config
 from trimtab.run_folder import read_run
 from trimtab.steering.policy_file import load_policy
 from trimtab.worker.cpu_slots import keeping_environment
-from trimtab.worker.messages import Finished
 
 JOB = Path(__file__).parent / "jobs/gsm8k.toml"
 STEPS, BARE_STEPS = 5, 3
 
 
-def endless_groups(checked: Checked, weights: str) -> Iterator[tuple[Group, float]]:
+def endless_groups(checked: CheckedJob, weights: str) -> Iterator[tuple[Group, float]]:
     """From a bare engine whose seats are always full, each with its tokens a second so far."""
     job, engine = checked.job, TorchEngine(engine_config(checked, weights, 0))
     engine.concurrency, tokens = job.start.concurrency, 0
-    groups = Groups(PromptOrder(checked.train, 0, False, Position()), job.rollout.group_size, job.rollout.max_tokens)
-    for rollout in (rollout for group in range(1000) for rollout in groups.place(group, 0)):
-        engine.submit(rollout)
+    prompts = PromptOrder(checked.train, 0, False, Position())
+    groups = GroupStore(job.rollout.group_size, job.rollout.max_tokens)
+    for group_id in range(1000):
+        groups.add(group_id, *prompts.take())
+        for rollout in groups.place(group_id, 0):
+            engine.submit(rollout)
     started = time.perf_counter()
     while True:
         tokens += (step := engine.step()).running
-        for group in filter(None, (groups.finish(Finished.of(each, "")) for each in step.finished)):
-            group.score(list(range(job.rollout.group_size)), 0.0)
+        for group in groups.finish(step.finished):
+            group.set_rewards(range(job.rollout.group_size))
             yield group.samples, tokens / (time.perf_counter() - started)
 
 

@@ -25,8 +25,8 @@ from trimtab.cluster.ray_cluster import private_cluster
 from trimtab.inputs.model_files import local_weights
 from trimtab.job import load_job
 from trimtab.live.launch import checked_job
-from trimtab.preflight.checks import Checked
-from trimtab.preflight.memory_budget import Budget
+from trimtab.preflight.checks import CheckedJob
+from trimtab.preflight.memory_budget import MemoryBudget
 from trimtab.run_folder import RunFolder
 from trimtab.shipped import shipped_folder
 from trimtab.worker.messages import Setup
@@ -44,7 +44,7 @@ class Watch:
         threading.Thread(target=self._sample, daemon=True).start()
 
     async def during(self, name: str, work: Awaitable[Any]) -> np.ndarray:
-        """Returns each process's peak. The table gets how far that is above what it held before and after."""
+        """Returns each process's peak. The table gets how far that is above its use before and after."""
         before = self._peak = self._now()
         started = time.monotonic()
         await work
@@ -73,43 +73,42 @@ def batch(ranks: int) -> Batch:
     return Batch([[sample(reward) for reward in (0, 1) * ranks] for _ in range(2)], 0, 1e-6)
 
 
-async def measure(checked: Checked, folder: RunFolder) -> None:
+async def measure(checked: CheckedJob, folder: RunFolder) -> None:
     from trimtab.cluster.faults import Faults
     from trimtab.cluster.rendezvous import Rendezvous
-    from trimtab.cluster.slot_pool import Slots
-    from trimtab.cluster.trainer_client import TrainerGroup
+    from trimtab.cluster.slot_pool import SlotPool
+    from trimtab.cluster.trainer_client import TrainerClient
     from trimtab.cluster.weight_sync import WeightSync
 
     job, rendezvous, logs = checked.job, Rendezvous(folder.path), folder.path / "logs"
     logs.mkdir()
     token, weights = Path(rendezvous.next_file("shared")), local_weights(job.model.name)
-    slots = Slots(
+    slots = SlotPool(
         checked, Setup(__version__, logs, token, job.model.name, weights, None, 300), Faults(folder, 0, print), 0, print
     )
-    await slots.muster()
+    await slots.fill()
     watch = Watch([int((logs / f"{slot.name}.log").read_text().split()[3]) for slot in slots.active])
-    trainers = TrainerGroup(slots, job, rendezvous, job.train.micro_batch_tokens, print)
-    sync, link = WeightSync(trainers, job.cluster, rendezvous, print), slots.link_to(slots.active[2])
+    trainers = TrainerClient(slots, job, rendezvous, print)
+    sync, sampler = WeightSync(trainers, job.cluster, rendezvous, print), slots.client(2)
     loads: asyncio.Queue[Any] = asyncio.Queue()
-    serving = asyncio.create_task(link.serve(lambda report: report.load_s and loads.put_nowait(report)))
+    serving = asyncio.create_task(sampler.serve(lambda report: report.load_s and loads.put_nowait(report)))
 
     async def load(version: int, broadcast: bool) -> None:
         await trainers.publish()
-        sync.begin()
-        sync.load(link, version, waking=not broadcast)
+        sync.update([sampler], version) if broadcast else sync.load(sampler, version)
         await sync.send()
         await loads.get()
 
     assert checked.model.shape
-    budget, predictions = Budget(job, checked.model.shape, checked.machine), []
-    await watch.during("load, on 2 ranks", trainers.form(2))
+    budget, predictions = MemoryBudget(job, checked.model.shape, checked.machine), []
+    await watch.during("load, on 2 ranks", trainers.start(2, None))
     for ranks in (2, 1):
         peak = await watch.during(f"a step on {ranks}", trainers.step(batch(ranks)))
         predicted, measured = sum(budget.describe(ranks)["trainer"].values()) / 1e6, (peak - watch.idle)[0]
         predictions.append([ranks, round(predicted), round(measured), f"{predicted / measured - 1:+.0%}"])
         await watch.during(f"sync from {ranks}, object store", load(ranks, broadcast=False))
         await watch.during(f"sync from {ranks}, broadcast", load(ranks, broadcast=True))
-        await watch.during(f"resize {ranks} to {3 - ranks}", trainers.form(3 - ranks))
+        await watch.during(f"resize {ranks} to {3 - ranks}", trainers.resize(3 - ranks))
     serving.cancel()
     print_table(["MB above what it holds anyway", "seconds", "rank 0", "rank 1", "sampler"], watch.rows)
     print_table(["ranks", "predicted MB", "measured MB", "error"], predictions)

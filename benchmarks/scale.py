@@ -22,7 +22,7 @@ from benchmarks.tables import print_table
 from trimtab.cluster.ray_cluster import private_cluster
 from trimtab.job import load_job
 from trimtab.live.launch import checked_job
-from trimtab.preflight.checks import Checked
+from trimtab.preflight.checks import CheckedJob
 from trimtab.profile import load_profile
 from trimtab.run_folder import RunFolder
 from trimtab.steering.policy_file import load_policy
@@ -52,7 +52,7 @@ class Clocks:
     def decision(self, record: dict[str, Any]) -> None: ...
 
 
-def drive(checked: Checked, folder: RunFolder) -> None:
+def drive(checked: CheckedJob, folder: RunFolder) -> None:
     import ray
 
     from benchmarks import stand_ins

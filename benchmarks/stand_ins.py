@@ -20,8 +20,8 @@ from trainer.batch import StepResult
 from trainer.ess import WeightSums
 from trainer.noise import NoiseEstimate
 from trimtab.weights.object_store import Manifest
-from trimtab.worker.messages import Finished, Report
-from trimtab.worker.trainer_host import Stepped
+from trimtab.worker.messages import Call, Report
+from trimtab.worker.trainer_host import Stepped, TrainerHost
 
 RESPONSE_TOKENS, LENGTH_SIGMA = 600, 0.5
 LOOK_EVERY_S = 0.2
@@ -32,10 +32,10 @@ WEIGHTS = {f"model.layers.{index // 11}.weight_{index % 11}": torch.Size([4096, 
 class Engine:
     """A rollout takes `token_s` a token, from the moment that it has a seat."""
 
-    def __init__(self, token_s: float, responses: list[Finished]) -> None:
+    def __init__(self, token_s: float, responses: list[Rollout]) -> None:
         self.report, self._token_s, self._responses = Report(), token_s, responses
         self._waiting: deque[Rollout] = deque()
-        self._ending: list[tuple[float, Finished]] = []
+        self._ending: list[tuple[float, int, int, Rollout]] = []
         self._seats = self._version = 0
 
     def generate(self, rollouts: list[Rollout]) -> None:
@@ -46,13 +46,13 @@ class Engine:
     def set_concurrency(self, rollouts: int) -> None:
         self._seats = rollouts
 
-    def load_weights(self, manifest: Any, version: int, seat: None) -> None:
+    def load_weights(self, manifest: Any, version: int, transport: Any) -> None:
         self._version, self.report.load_s = version, 0.0
 
     def catch_up(self) -> bool:
         """Returns whether there is news."""
         while self._ending and self._ending[0][0] <= time.monotonic():
-            ended, rollout = heapq.heappop(self._ending)
+            ended, *_, rollout = heapq.heappop(self._ending)
             self.report.finished.append(rollout)
             self._seat(ended)
         return bool(self.report.finished) or self.report.load_s is not None
@@ -61,16 +61,19 @@ class Engine:
         while self._waiting and len(self._ending) < self._seats:
             rollout, canned = self._waiting.popleft(), random.choice(self._responses)
             versions = array("i", [self._version]) * len(canned.tokens)
-            finished = canned._replace(group_id=rollout.group_id, number=rollout.index, versions=versions)
-            heapq.heappush(self._ending, (now + self._token_s * len(canned.tokens), finished))
+            response = canned.tokens, canned.logprobs, versions, canned.loss_mask, canned.text
+            finished = Rollout(rollout.group_id, rollout.index, rollout.prompt, rollout.max_tokens, *response)
+            ends_at = now + self._token_s * len(canned.tokens)
+            heapq.heappush(self._ending, (ends_at, rollout.group_id, rollout.index, finished))
 
 
-def canned_responses(count: int) -> list[Finished]:
+def canned_responses(count: int) -> list[Rollout]:
     lengths = np.random.default_rng(0).lognormal(0, LENGTH_SIGMA, count)
     responses = []
     for length in np.rint(RESPONSE_TOKENS * lengths / lengths.mean()).astype(int).tolist():
-        rollout = Rollout(0, 0, [], length, [1000] * length, [-1.0] * length, [0] * length, [True] * length)
-        responses.append(Finished.of(rollout, " hen" * length))
+        responses.append(rollout := Rollout(0, 0, [], length, text=" hen" * length))
+        for _ in range(length):
+            rollout.append(1000, -1.0, 0)
     return responses
 
 
@@ -81,11 +84,11 @@ class StandIns:
         self._token_s, self._step_s = token_s, step_s
         self._engines: dict[int, Engine] = defaultdict(partial(Engine, token_s, canned_responses(1000)))
 
-    async def order(self, slot: int, leg: int, orders: list[Any]) -> None:
+    async def order_sampler(self, slot: int, attempt: int, orders: list[Call]) -> None:
         for method, arguments in orders:
-            getattr(self._engines[slot], method)(*arguments)
+            getattr(self._engines[slot], method.__name__)(*arguments)
 
-    async def poll(self, slot: int, leg: int, wait_s: float) -> Report:
+    async def poll(self, slot: int, attempt: int, wait_s: float) -> Report:
         engine, deadline = self._engines[slot], time.monotonic() + wait_s
         while not engine.catch_up():
             if time.monotonic() > deadline:
@@ -95,13 +98,13 @@ class StandIns:
         report.decode[8] = DecodeReading(10, 1280, 768_000, 300, 10 * self._token_s)
         return report
 
-    async def trainer(self, slot: int, leg: int, method: str, arguments: tuple[Any, ...]) -> Any:
-        if method == "save":
-            arguments[0].mkdir(exist_ok=True)
-        if method not in ("publish", "step"):
+    async def call_trainer(self, slot: int, attempt: int, call: Call) -> Any:
+        if call.method is TrainerHost.save_model:
+            call.arguments[0].mkdir(exist_ok=True)
+        if call.method not in (TrainerHost.publish, TrainerHost.step):
             return None
         manifest = Manifest([list(WEIGHTS.items())], torch.bfloat16, [ray.put([])], dict.fromkeys(WEIGHTS, 2**60))
-        if method == "publish":
+        if call.method is TrainerHost.publish:
             return manifest
         await asyncio.sleep(self._step_s)
         result = StepResult(True, 1.0, 10**7, {1: WeightSums(9, 9.0, 9.1)}, 0.9, 0.01, NoiseEstimate(1.0, 2000.0))
@@ -115,14 +118,8 @@ class StandInSlot:
         def remote(method: str) -> SimpleNamespace:
             return SimpleNamespace(remote=partial(getattr(actor, method).remote, serial))
 
-        def train(leg: int, method: str, *arguments: Any) -> Any:
-            """Nested, a stored batch stays in the store: one process can't read it for hundreds of ranks."""
-            return actor.trainer.remote(serial, leg, method, arguments)
-
         self.name, self.retired = f"slot-{serial}", False
-        self.sampler = SimpleNamespace(
-            order=remote("order"), poll=remote("poll"), trainer=SimpleNamespace(remote=train)
-        )
+        self.sampler = SimpleNamespace(**{name: remote(name) for name in ("order_sampler", "poll", "call_trainer")})
         self.ranks = self.workers = [self.sampler]
 
     async def reserve(self, timeout_s: float) -> bool:

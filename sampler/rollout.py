@@ -1,29 +1,35 @@
 """One response to one prompt, finished or not."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
 class Rollout:
-    """Holds all that another engine needs to carry on, so handing it over loses nothing but the KV cache.
+    """A rollout has all that another engine needs to continue it, so handing it over loses only the KV cache.
 
-    The last four lists have one entry for each response token.
+    The arrays have one entry for each response token. They are not lists because arrays unpickle in one copy, and a
+    single driver process receives the rollouts of every sampler.
     """
 
     group_id: int
     index: int
-    prompt: list[int]
+    """The rollout's position in its group."""
+    prompt: Sequence[int]
     max_tokens: int
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    """Under the distribution that the token was drawn from, so after temperature."""
-    versions: list[int] = field(default_factory=list)
-    loss_mask: list[bool] = field(default_factory=list)
-    """False for a token that the model didn't choose, such as tool output."""
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+    """Each is taken from the distribution that the token was drawn from, which is after temperature."""
+    versions: "array[int]" = field(default_factory=lambda: array("i"))
+    loss_mask: bytearray = field(default_factory=bytearray)
+    """0 marks a token that the model didn't choose, such as tool output."""
+    text: str = ""
+    """The decoded response. Engines know only tokens, so the caller fills this in once the rollout has finished."""
 
     @property
     def context(self) -> list[int]:
-        return self.prompt + self.tokens
+        return [*self.prompt, *self.tokens]
 
     @property
     def context_tokens(self) -> int:

@@ -1,6 +1,6 @@
-"""What runs inside vLLM's workers, and how weights reach those that are processes of their own.
+"""The code that runs inside vLLM's workers, and the way that weights reach its tensor-parallel worker processes.
 
-This module is sent to them by value, as a user's own `sampler.py` may hide it there. So it imports nothing of ours.
+This module is pickled by value, as a user's own `sampler.py` may hide it there. It must import nothing of ours.
 """
 
 import tempfile
@@ -15,11 +15,9 @@ import torch
 import torch.multiprocessing  # makes a tensor travel as a handle to its memory
 from torch import Tensor
 
-Weights = Iterable[tuple[str, Tensor]]
 
-
-def load_across_processes(llm: Any, weights: Weights, workers: int) -> None:
-    """One weight at a time, through shared memory or CUDA IPC; each worker keeps its own slice."""
+def load_across_processes(llm: Any, weights: Iterable[tuple[str, Tensor]], workers: int) -> None:
+    """Send one weight at a time, through shared memory or CUDA IPC. Each worker keeps its own slice."""
     with ExitStack() as stack:
         address = f"{stack.enter_context(tempfile.TemporaryDirectory())}/weights"
         listener = stack.enter_context(Listener(address, "AF_UNIX", backlog=workers))
@@ -44,8 +42,8 @@ def load_across_processes(llm: Any, weights: Weights, workers: int) -> None:
 
 
 def repack_head(model: Any) -> None:
-    """The CPU backend multiplies by a packed copy of the output head. A reload leaves that copy as it was when the
-    head is tied to the embedding, and the engine would go on sampling through the old head."""
+    """Rebuild the packed copy of the output head that the CPU backend multiplies by. A reload leaves that copy stale
+    when the head is tied to the embedding, and the engine would go on sampling through the old head."""
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     for layer in model.modules():
@@ -54,18 +52,18 @@ def repack_head(model: Any) -> None:
 
 
 def whole_weights(model: Any) -> list[tuple[str, Tensor]]:
-    """Embeddings, padded with zeros, and vectors. vLLM may fuse, transpose or repack the other matrices."""
+    """Return the zero-padded embeddings and the vectors. vLLM may fuse, transpose or repack the other matrices."""
     weights = model.named_parameters()
     return [(name, weight) for name, weight in weights if weight.numel() and (weight.dim() == 1 or "embed" in name)]
 
 
 def replicated_weights(model: Any) -> list[tuple[str, Tensor]]:
-    """The norms, which every tensor-parallel worker holds whole."""
+    """Return the norms, which every tensor-parallel worker holds whole."""
     return [(name, weight.detach().cpu()) for name, weight in whole_weights(model) if "norm" in name or ".ln_" in name]
 
 
 def _end_waiting(address: str, loading: Future[Any]) -> None:
-    """For workers that fail before they connect."""
+    """Wake the listener if the workers fail before they connect."""
     if loading.exception():
         Client(address, "AF_UNIX").close()
 

@@ -1,4 +1,4 @@
-"""Weights in transit. A bucket is a few weights, and each rank holds one flat part of it: its own rows of each."""
+"""Packs weights into buckets for transit. A rank's part of a bucket is its rows of each weight, in one flat tensor."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -7,12 +7,13 @@ from torch import Tensor
 
 BUCKET_ELEMENTS = 2**26
 
+NamedWeights = Iterable[tuple[str, Tensor]]
 Layout = list[tuple[str, torch.Size]]
 """The names and whole shapes of one bucket's weights."""
 
 
-def layouts_of(weights: Iterable[tuple[str, Tensor]]) -> list[Layout]:
-    """A weight that is larger than a bucket goes alone."""
+def layouts_of(weights: NamedWeights) -> list[Layout]:
+    """Divide the weights into buckets. A weight that is larger than a bucket gets one to itself."""
     layouts: list[Layout] = []
     size = 0
     for name, weight in weights:
@@ -25,7 +26,7 @@ def layouts_of(weights: Iterable[tuple[str, Tensor]]) -> list[Layout]:
 
 
 def part_sizes(layout: Layout, ranks: int) -> list[int]:
-    """The same on every rank: those with fewer rows pad them with zeros."""
+    """Return each weight's size in a rank's part. It is the same on all ranks, as short parts are padded with zeros."""
     return [-(-shape[0] // ranks) * shape[1:].numel() for _, shape in layout]
 
 
@@ -36,7 +37,7 @@ def pack(layout: Layout, rows: dict[str, Tensor], ranks: int, part: Tensor) -> N
 
 
 def pieces(layout: Layout, part: Tensor, ranks: int) -> Iterator[tuple[str, Tensor]]:
-    """One rank's padded rows of each weight."""
+    """Yield one rank's padded rows of each weight."""
     for piece, (name, shape) in zip(part.split(part_sizes(layout, ranks)), layout, strict=True):
         yield name, piece.view(-1, *shape[1:])
 
@@ -48,9 +49,9 @@ def unpack(layout: Layout, parts: Sequence[Tensor]) -> Iterator[tuple[str, Tenso
 
 
 def fingerprint(rows: Tensor) -> int:
-    """The wrapping sum of the bits: exact on any device, and fast enough to run on every update.
+    """Return the wrapping sum of a tensor's bits. It is exact on any device, and fast enough for every update.
 
-    Those of a weight's rows add up to that of the whole, however the rows are shared out, and zeros add nothing.
+    The fingerprints of a weight's shards add up to that of the whole weight, and zero padding adds nothing.
     """
     if not rows.numel():
         return 0

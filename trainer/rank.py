@@ -1,4 +1,4 @@
-"""One rank of the trainer. Between steps it can leave its group and join one of another size."""
+"""One rank of the trainer. Between steps it can leave its process group and join one of another size."""
 
 import contextlib
 import gc
@@ -22,12 +22,12 @@ from trainer.config import TrainerConfig
 from trainer.ess import pooled, sequence_ess
 from trainer.noise import NoiseEstimate
 from trainer.pretrained import pretrained
+from trainer.roll_call import roll_call
 from trainer.shards import ShardSource, local, shard, skeleton_of
 from trainer.step import Drift, GradientPass
 from trainer.tree_attention import use_trees_if_possible
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-ROLL_CALL_INTERVAL_S = 0.005
 
 
 class TrainerRank:
@@ -40,7 +40,7 @@ class TrainerRank:
         self.skeleton = skeleton_of(pretrained(config))
         use_trees_if_possible(self.skeleton)
         self.layouts = layouts_of(item for item in self.skeleton.named_parameters() if item[1].requires_grad)
-        """Of the weights that are trained, which alone are ever sent or saved."""
+        """The buckets of the trained weights. Frozen weights are never sent or saved."""
         self._model: Any = None
         self._optimizer: Any = None
         self._weights: dict[str, Any] = {}
@@ -49,10 +49,10 @@ class TrainerRank:
         self._aborted = threading.Event()
 
     def join(self, rendezvous_file: str, rank: int, ranks: int, source: ShardSource | None = None) -> None:
-        """Form a group, starting from the shards of the one before, or else from the pretrained weights."""
+        """Form a process group. Start from the last group's shards, or else from the pretrained weights."""
         on_cuda = self._device.type == "cuda"
         store = dist.FileStore(rendezvous_file, ranks)  # a TCP store would listen on every interface
-        self._wait_for_the_others(store, rank, ranks)
+        roll_call(store, rank, ranks, give_up=self._aborted.is_set)
         dist.init_process_group(
             "nccl" if on_cuda else "gloo",
             store=store,
@@ -70,7 +70,7 @@ class TrainerRank:
         self._restore(source, rank, ranks)
 
     def export(self) -> dict[str, Tensor]:
-        """This rank's rows of the trained weights and of Adam's state. They are views, valid until the next step."""
+        """Return views of this rank's rows of the trained weights and Adam's state, valid until the next step."""
         self._onload()
         return {
             f"{kind}/{name}": tensor
@@ -89,8 +89,8 @@ class TrainerRank:
             torch.cuda.empty_cache()
 
     def abort(self) -> None:
-        """From another thread: frees this rank from a collective that a peer will never join. Only NCCL needs it, as
-        gloo fails by itself when the peer's sockets close."""
+        """Free this rank from a collective that a peer will never join. Call it from another thread. Only NCCL needs
+        this, as gloo fails by itself when the peer's sockets close."""
         self._aborted.set()
         if self._device.type == "cuda" and dist.is_initialized():
             with contextlib.suppress(ValueError, AssertionError):  # the group has just been left
@@ -101,7 +101,7 @@ class TrainerRank:
         self._model = self._optimizer = None
         self._weights, self._rows, self._offloaded = {}, {}, []
         self._aborted.clear()
-        # Meshes of one size are equal as cache keys, so the next group would get this one's, with this rank in it.
+        # DTensor's cache treats meshes of one size as equal, so the next group would get this mesh, with the old rank.
         _clear_sharding_prop_cache()
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -125,14 +125,14 @@ class TrainerRank:
         return _result(grad_norm, computed_tokens, noise, gradient.drift)
 
     def part(self, layout: Layout) -> Tensor:
-        """This rank's part of a bucket, in the dtype that the passes use."""
+        """Return this rank's part of a bucket, in the dtype that the passes use."""
         self._onload()
         part = torch.empty(sum(part_sizes(layout, dist.get_world_size())), dtype=self.dtype, device=self._device)
         pack(layout, self._rows, dist.get_world_size(), part)
         return part
 
     def gather(self, layout: Layout, dtype: torch.dtype | None = None) -> Tensor:
-        """A whole bucket: a row for each rank's part."""
+        """Return a whole bucket, with a row for each rank's part."""
         self._onload()
         ranks = dist.get_world_size()
         parts = torch.empty(ranks, sum(part_sizes(layout, ranks)), dtype=dtype or self.dtype, device=self._device)
@@ -146,18 +146,11 @@ class TrainerRank:
             yield from unpack(layout, self.gather(layout, dtype).unbind())
 
     def save_checkpoint(self, folder: str) -> int:
-        """Returns a checksum of the state."""
+        """Write the state, and return its checksum."""
         return checkpoint.save(self.export(), self._weights, folder)
 
     def load_checkpoint(self, folder: str) -> int:
         return checkpoint.load(self.export(), self._weights, folder)
-
-    def _wait_for_the_others(self, store: dist.Store, rank: int, ranks: int) -> None:
-        """Forming a group can't be aborted, so it must not begin while a rank may never come."""
-        store.set(f"here-{rank}", "")
-        while not store.check([f"here-{other}" for other in range(ranks)]):
-            if self._aborted.wait(ROLL_CALL_INTERVAL_S):
-                raise RuntimeError("the group was given up before all its ranks had come")
 
     def _onload(self) -> None:
         while self._offloaded:
@@ -175,7 +168,7 @@ class TrainerRank:
         self._optimizer.zero_grad()
 
     def _restore(self, source: ShardSource | None, rank: int, ranks: int) -> None:
-        """Adam's state is made now, so that a lack of memory can never leave an update half done."""
+        """Fill the weights, and allocate Adam's state now, so that a lack of memory can't leave an update half done."""
         if source is None or self.config.lora:
             start = {f"weight/{name}": weight.detach() for name, weight in pretrained(self.config).named_parameters()}
             for name, weight in self._model.named_parameters():

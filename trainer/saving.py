@@ -1,25 +1,23 @@
-"""Writes a model that `transformers` and vLLM load, without ever holding all of it."""
+"""Writes a model that `transformers` and vLLM load, without ever having all of it in memory."""
 
 import copy
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trainer.buckets import NamedWeights
 from trainer.config import Lora
 from trainer.pretrained import adapter_config
 
 FILE_BYTES = 2 * 2**30
 
-Weights = Iterable[tuple[str, Tensor]]
 
-
-def save_model(model: Any, weights: Weights, folder: Path) -> None:
-    """`model` gives the settings, and may be hollow. The weights are float32: RL's updates are often too small for
-    bfloat16 to hold."""
+def save_model(model: Any, weights: NamedWeights, folder: Path) -> None:
+    """Write the weights in float32, because RL's updates are often too small for bfloat16. `model` supplies only the
+    config, so its own weights may be on the meta device."""
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = "float32", [type(model).__name__]
     config.save_pretrained(folder)
@@ -32,8 +30,8 @@ def save_model(model: Any, weights: Weights, folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def save_adapter(lora: Lora, base: str, weights: Weights, folder: Path) -> None:
-    """In peft's layout. `base` is the model's name as the user gave it."""
+def save_adapter(lora: Lora, base: str, weights: NamedWeights, folder: Path) -> None:
+    """Write a LoRA adapter in peft's layout. `base` is the model's name as the user gave it."""
     tensors = {f"base_model.model.{name.replace('.default.', '.')}": weight.cpu().clone() for name, weight in weights}
     config = adapter_config(lora)
     config.base_model_name_or_path, config.inference_mode = base, True
@@ -42,23 +40,23 @@ def save_adapter(lora: Lora, base: str, weights: Weights, folder: Path) -> None:
     _save(tensors, folder / "adapter_model.safetensors")
 
 
-def _write_files(weights: Weights, folder: Path) -> tuple[dict[str, str], int]:
-    """Returns the file that each weight is in, and their size in all."""
+def _write_files(weights: NamedWeights, folder: Path) -> tuple[dict[str, str], int]:
+    """Write the weights, and return the file that each is in and their total size."""
     file_of: dict[str, str] = {}
-    held: dict[str, Tensor] = {}
+    pending: dict[str, Tensor] = {}
     number, size, total = 1, 0, 0
     for name, weight in weights:
-        if held and size + weight.nbytes > FILE_BYTES:
-            _save(held, folder / _file_name(number))
-            held, number, size = {}, number + 1, 0
-        held[name], file_of[name] = weight.to("cpu", copy=True).contiguous(), _file_name(number)
+        if pending and size + weight.nbytes > FILE_BYTES:
+            _save(pending, folder / _file_name(number))
+            pending, number, size = {}, number + 1, 0
+        pending[name], file_of[name] = weight.to("cpu", copy=True).contiguous(), _file_name(number)
         size, total = size + weight.nbytes, total + weight.nbytes
-    _save(held, folder / _file_name(number))
+    _save(pending, folder / _file_name(number))
     return file_of, total
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    """safetensors leaves a file to its owner alone, and a model is often served by another user."""
+    """Save with the usual file mode. safetensors would let only the owner read it, and another user may serve it."""
     path.touch()
     usual = path.stat().st_mode
     save_file(tensors, path, {"format": "pt"})

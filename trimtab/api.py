@@ -1,4 +1,4 @@
-"""Runs started from Python."""
+"""Starts a run from Python."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def command(
 
 
 def _outlast_interrupts(arguments: list[str], environment: Mapping[str, str]) -> tuple[int, str]:
-    """`subprocess.run` would kill the run a moment after Ctrl-C, before it could save anything."""
+    """Run the command to its end. `subprocess.run` would kill it just after Ctrl-C, before it had saved anything."""
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environment, process_group=0) as process:
         interrupt = None
         while True:

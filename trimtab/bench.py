@@ -1,6 +1,6 @@
-"""`trimtab bench`: a short scripted run of the user's job, which takes every path that depends on the device.
+"""`trimtab bench` makes a short scripted run of the user's job, through every code path that depends on the device.
 
-It says which of them worked, and fits a profile to their timings.
+It reports which paths worked, and fits a profile to their timings.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from trimtab.errors import InputError
 from trimtab.inputs.settings import as_toml
 from trimtab.job import load_job
 from trimtab.live.launch import checked_job
-from trimtab.preflight.checks import Checked
+from trimtab.preflight.checks import CheckedJob
 from trimtab.profile import Memory
 from trimtab.run_folder import choose_folder, read_records
 from trimtab.simulation.calibrate_run import scenario_of_run
@@ -22,7 +22,7 @@ from trimtab.steering.policy_file import load_policy
 
 STEPS = 30
 LARGEST_GAP = {"bfloat16": 0.1, "float32": 1e-3}
-"""Between the sampler's and the trainer's log-probabilities, on the same weights."""
+"""The largest mean difference allowed between the sampler's and the trainer's log-probabilities at lag 0."""
 
 
 class Check(NamedTuple):
@@ -54,7 +54,7 @@ def bench(job_file: Path, overrides: Iterable[str], out: Path, run_folder: Path 
 
 
 def script(start: Knobs, limits: Limits) -> list[dict[str, Any]]:
-    """Varies each cost's inputs, moves a slot each way, trains at lag 0, and ends with every slot in both roles."""
+    """Return a script that varies each knob, moves a slot each way, trains at lag 0, and ends colocated."""
     movable = range(limits.min_trainers, limits.slots)
     other = next((each for each in (start.trainers + 1, start.trainers - 1) if each in movable), start.trainers)
     return [
@@ -71,7 +71,7 @@ def script(start: Knobs, limits: Limits) -> list[dict[str, Any]]:
     ]
 
 
-def _run(checked: Checked, folder: Path) -> dict[str, Any]:
+def _run(checked: CheckedJob, folder: Path) -> dict[str, Any]:
     ends = {"steps": STEPS - 1, "max_groups": None, "max_time_s": None, "target_reward": None}
     job = checked.job.updated(train={**ends, "keep_checkpoints": 1}, cluster={"max_recoveries": 0})
     moves = script(job.start.knobs(checked.limits), checked.limits)
@@ -84,7 +84,7 @@ def _run(checked: Checked, folder: Path) -> dict[str, Any]:
     return last | {"broadcasts": first["broadcasts"], "weight_sync": first["weight_sync"]}
 
 
-def _checks(checked: Checked, summary: dict[str, Any], steps: list[dict[str, Any]]) -> list[Check]:
+def _checks(checked: CheckedJob, summary: dict[str, Any], steps: list[dict[str, Any]]) -> list[Check]:
     job, limits = checked.job, checked.limits
     gaps = [step["logprob_gap"] for step in steps[1:] if step["staleness_max"] == 0 and step["updated"]]
     agree = bool(gaps) and max(gaps) < LARGEST_GAP[job.model.dtype]
@@ -110,7 +110,7 @@ def _checks(checked: Checked, summary: dict[str, Any], steps: list[dict[str, Any
     return checks
 
 
-def _memory(checked: Checked) -> Memory | None:
+def _memory(checked: CheckedJob) -> Memory | None:
     if not (checked.machine.on_cuda and checked.model.shape):
         return None
     gpu_gb = checked.machine.device_bytes / 1e9

@@ -3,9 +3,9 @@
 Call `decide` once a step with what you measured, and apply the knobs in `decision.after`.
 """
 
-from trimtab.own_packages import own_packages_first
+from trimtab.own_packages import own_controller
 
-with own_packages_first():
+with own_controller(__name__):
     from controller.control import decide
     from controller.decision import Decision
     from controller.knobs import Knobs, Limits

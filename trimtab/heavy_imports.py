@@ -1,4 +1,4 @@
-"""torch and transformers make about a million objects as they load, and keep them all."""
+"""Speeds up importing torch and transformers, which make about a million objects that are never freed."""
 
 import gc
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
-    """Keeps the garbage collector from walking those, now and later. It saves a quarter of the time of the imports,
-    and most of that of each collection in a role move."""
+    """Keep the garbage collector from ever walking the objects made inside this context. That saves a quarter of the
+    imports' time, and most of the time of each collection during a role move."""
     gc.disable()
     try:
         yield

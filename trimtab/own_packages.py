@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 
 class _OwnPackages:
@@ -18,28 +18,36 @@ class _OwnPackages:
 
 
 def prefer_own_packages() -> None:
-    """Only for processes that are ours. Ray's workers inherit a `PYTHONPATH` that may hold the user's folder."""
+    """Call this only in a process of ours. Ray's workers inherit a `PYTHONPATH` that may include the user's folder."""
     if _OwnPackages not in sys.meta_path:
         sys.meta_path.insert(0, _OwnPackages)
 
 
 @contextmanager
-def own_packages_first() -> Iterator[None]:
-    """For the user's process: inside, `controller` is ours, and afterwards it is the user's again if they have one."""
-    ours = _OwnPackages.find_spec("controller")
-    found = None if _OwnPackages in sys.meta_path else find_spec("controller")
-    if not ours or not found or found.origin == ours.origin:
-        yield
-        return
-    theirs = _take_modules()
-    sys.meta_path.insert(0, _OwnPackages)
+def own_controller(importer: str) -> Iterator[None]:
+    """In a user's process, make `controller` our package inside this context, and theirs after it if they have one.
+
+    Pickle finds a class by the name of its module, so our modules get second names under `importer`, and our classes
+    go by those. A pickle then opens in any process, whatever `controller` means there.
+    """
+    ours, found = _OwnPackages.find_spec("controller"), find_spec("controller")
+    if clash := ours and found and found.origin != ours.origin:
+        theirs = {name: sys.modules.pop(name) for name in _controller_modules()}
+        sys.meta_path.insert(0, _OwnPackages)
     try:
         yield
+        for name, module in _controller_modules().items():
+            sys.modules[f"{importer}.{name}"] = module
+            for value in vars(module).values():
+                if isinstance(value, type | FunctionType) and value.__module__ == name:
+                    value.__module__ = f"{importer}.{name}"
     finally:
-        sys.meta_path.remove(_OwnPackages)
-        _take_modules()
-        sys.modules.update(theirs)
+        if clash:
+            sys.meta_path.remove(_OwnPackages)
+            for name in _controller_modules():
+                del sys.modules[name]
+            sys.modules.update(theirs)
 
 
-def _take_modules() -> dict[str, ModuleType]:
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "controller"}
+def _controller_modules() -> dict[str, ModuleType]:
+    return {name: module for name, module in sys.modules.copy().items() if name.partition(".")[0] == "controller"}

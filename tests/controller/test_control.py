@@ -1,7 +1,5 @@
 """The controller in a closed loop, on the simulator; and on observations that have been tampered with."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -187,12 +185,3 @@ def test_either_way_it_beats_standing_still_and_a_profile_gives_a_better_start()
 
     (informed, _), (blind, standing_still) = hours("true"), hours("false")
     assert 1.02 * informed < blind < 3 * standing_still
-
-
-def test_the_example_runs_without_torch_or_ray_beside_a_controller_of_the_users_own(tmp_path):
-    (tmp_path / "controller.py").write_text("MINE = True")
-    code = (
-        f"import runpy, sys; runpy.run_path({str(ROOT / 'examples/own_loop.py')!r}, run_name='__main__');"
-        "import controller; assert controller.MINE and not {'torch', 'ray'} & set(sys.modules)"
-    )
-    assert "'trainers':" in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)

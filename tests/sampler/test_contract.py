@@ -59,7 +59,7 @@ def drain(engine):
 
 def assert_sampled_from(model, rollout, start=0):
     expected = plain_logprobs(model, rollout.prompt, rollout.tokens, TEMPERATURE)
-    assert rollout.logprobs[start:] == pytest.approx(expected[start:].tolist(), abs=2e-3)
+    assert list(rollout.logprobs[start:]) == pytest.approx(expected[start:].tolist(), abs=2e-3)
 
 
 def test_at_lag_0_the_trainer_agrees_despite_temperature_and_the_models_own_top_p(engine):
@@ -67,8 +67,8 @@ def test_at_lag_0_the_trainer_agrees_despite_temperature_and_the_models_own_top_
     rollouts = submit(engine, 16, max_tokens=90)
     drain(engine)
     for rollout in rollouts:
-        ours = token_logprobs(OLD, [np.array(rollout.context)], [np.array(rollout.loss_mask)], TEMPERATURE)
-        assert rollout.logprobs == pytest.approx(ours.tolist(), abs=2e-3)
+        ours = token_logprobs(OLD, [np.array(rollout.context)], [np.array(rollout.loss_mask, bool)], TEMPERATURE)
+        assert list(rollout.logprobs) == pytest.approx(ours.tolist(), abs=2e-3)
         assert_sampled_from(OLD, rollout)
 
 
@@ -101,12 +101,14 @@ def test_a_rollout_that_spans_an_update_names_the_weights_of_each_token(engine):
     spanning = [rollout for rollout in rollouts if len(rollout.tokens) > 6]
     assert spanning
     for rollout in spanning:
-        assert rollout.versions == [old] * 6 + [new] * (len(rollout.tokens) - 6)
+        assert list(rollout.versions) == [old] * 6 + [new] * (len(rollout.tokens) - 6)
         cache, tokens, cut = DynamicCache(), torch.tensor([rollout.context[:-1]]), len(rollout.prompt) + 5
         before = OLD(tokens[:, :cut], None, None, cache).logits[0, len(rollout.prompt) - 1 :]
         after = NEW(tokens[:, cut:], None, None, cache).logits[0]  # new weights over the old KV cache
         expected = torch.log_softmax(torch.cat([before, after]) / TEMPERATURE, -1)
-        assert rollout.logprobs == pytest.approx(expected[range(len(expected)), rollout.tokens].tolist(), abs=2e-3)
+        assert list(rollout.logprobs) == pytest.approx(
+            expected[range(len(expected)), list(rollout.tokens)].tolist(), abs=2e-3
+        )
 
 
 def test_a_prefix_cached_under_old_weights_never_serves_a_new_request(engine):

@@ -32,7 +32,7 @@ def test_other_model_families_agree_with_a_plain_pass(family, dtype, tolerance, 
     (model := random_model(family)).save_pretrained(tmp_path)
     for rollout in generate(engine_for(tmp_path, dtype), 6)[0]:
         expected = plain_logprobs(model, rollout.prompt, rollout.tokens, 1.0).tolist()
-        assert rollout.logprobs == pytest.approx(expected, abs=tolerance)
+        assert list(rollout.logprobs) == pytest.approx(expected, abs=tolerance)
 
 
 def test_tokens_are_drawn_in_proportion_across_the_blocks_of_a_vocabulary():
@@ -51,7 +51,7 @@ def test_a_full_cache_preempts_rollouts_and_loses_nothing(tiny_model):
     assert max(step.running for step in steps[:3]) == 3 > max(step.running for step in steps[-10:])
     for rollout in rollouts:
         expected = plain_logprobs(random_llama(0), rollout.prompt, rollout.tokens, 1.0)
-        assert rollout.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+        assert list(rollout.logprobs) == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 def test_an_incomplete_update_stops_the_engine(tiny_model):

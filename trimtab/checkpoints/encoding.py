@@ -1,42 +1,59 @@
-"""Dataclasses and named tuples as plain JSON values, and back. Nothing is pickled.
+"""Converts a run's `Progress` to JSON and back, and migrates a controller state that an earlier release stored.
 
-A field that the stored value lacks gets its default, and one that the class lacks is dropped, so a release can add to
-the controller's state and still open an earlier checkpoint.
+A new field with a default needs no migration. To rename or remove a field of the controller's state, or to change its
+meaning, append a function to `MIGRATIONS`. A stored field that no class knows is an error, so none is lost in silence.
 """
 
-from dataclasses import fields, is_dataclass
-from types import UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from cattrs import BaseValidationError, Converter, transform_error
+from cattrs.cols import is_namedtuple, namedtuple_dict_structure_factory, namedtuple_dict_unstructure_factory
 
+from controller.model.fitting import Array
+from trimtab.checkpoints.progress import Progress
+from trimtab.errors import InputError
+
+Stored = dict[str, Any]
+
+MIGRATIONS: list[Callable[[Stored], Stored]] = []
+"""The function at index `n` turns a stored controller state of version `n + 1` into one of the next version."""
 ARRAY = "array of floats"
 
 
-def to_plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return {ARRAY: value.tolist()}
-    if is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in fields(value)}
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        value = value._asdict()
-    if isinstance(value, dict):
-        return {key: to_plain(each) for key, each in value.items()}
-    if isinstance(value, tuple | list):
-        return [to_plain(each) for each in value]
-    return value.item() if isinstance(value, np.generic) else value
+def _from_numpy(value: Any) -> Any:
+    return {ARRAY: value.tolist()} if isinstance(value, np.ndarray) else value
 
 
-def from_plain(kind: Any, value: Any) -> Any:
-    if isinstance(value, dict) and ARRAY in value:
-        return np.array(value[ARRAY], dtype=float)
-    if not isinstance(value, dict | list):
-        return value
-    if get_origin(kind) in (Union, UnionType):
-        kind = get_args(kind)[0]
-    if isinstance(value, list):
-        return tuple(from_plain(get_args(kind)[0], each) for each in value)
-    if get_origin(kind) is dict:
-        return value
-    hints = get_type_hints(kind)
-    return kind(**{name: from_plain(hints[name], each) for name, each in value.items() if name in hints})
+def _to_numpy(value: Any, _: Any) -> Any:
+    return np.array(value[ARRAY], dtype=float) if isinstance(value, dict) else value
+
+
+_converter = Converter(forbid_extra_keys=True)
+_converter.register_unstructure_hook_factory(is_namedtuple, namedtuple_dict_unstructure_factory)
+_converter.register_structure_hook_factory(  # the last argument forbids extra keys
+    is_namedtuple, lambda kind: namedtuple_dict_structure_factory(kind, _converter, "from_converter", True)
+)
+_converter.register_unstructure_hook_func(lambda kind: kind in (Array, Array | float), _from_numpy)
+_converter.register_structure_hook_func(lambda kind: kind in (Array, Array | float), _to_numpy)
+
+
+def encode(progress: Progress) -> Stored:
+    stored = _converter.unstructure(progress)
+    stored["controller"]["version"] = len(MIGRATIONS) + 1
+    return stored
+
+
+def decode(stored: Stored, source: object) -> Progress:
+    state = dict(stored["controller"])
+    version = state.pop("version", 1)  # the first release stored no version
+    if version > len(MIGRATIONS) + 1:
+        raise InputError(f"{source} has a controller state of version {version}; upgrade Trimtab to resume from it")
+    for migrate in MIGRATIONS[version - 1 :]:
+        state = migrate(state)
+    try:
+        return _converter.structure(stored | {"controller": state}, Progress)
+    except BaseValidationError as error:
+        causes = "; ".join(transform_error(error, "progress"))
+        raise InputError(f"this release of Trimtab can't resume from {source}: {causes}") from None

@@ -1,4 +1,4 @@
-"""All of a run's state that isn't in the trainer. A leg starts from it, and a checkpoint stores it."""
+"""The state of a run apart from the trainer's tensors. A checkpoint stores it, and an attempt starts from it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,9 +7,16 @@ from controller.knobs import Knobs, Limits
 from controller.state import State, initial_state
 from trimtab.errors import InputError
 from trimtab.inputs.prompt_order import Position
-from trimtab.live.stop_rule import Rewards
-from trimtab.preflight.checks import Checked
+from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.worker_configs import lora_of
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """The mean reward of each of the run's first groups, and of each of its latest."""
+
+    first: tuple[float, ...] = ()
+    last: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -24,37 +31,37 @@ class Progress:
     wall_s: float = 0.0
     role_moves: int = 0
     closed: dict[str, int] = field(default_factory=dict)
-    """The ledger."""
+    """The ledger's counts of trained, dropped and failed groups."""
     position: Position = field(default_factory=Position)
     rewards: Rewards = field(default_factory=Rewards)
     seat_s: tuple[float, float] = (0.0, 0.0)
-    """Of all engine seats, and of those that were taken."""
+    """Seconds summed over all engine seats, and over the seats that were taken. They give the bubble ratio."""
     slots_started: int = 0
-    """With the job's seed, the step and the position, this is all the random state that there is."""
+    """Seeds each new engine. With the job's seed, the step and the position, it is the run's only random state."""
     evaluating: bool = True
-    """Whether a score of the held-out set is owed."""
+    """Whether an evaluation was under way, and so has to be started again."""
     records: dict[str, int] = field(default_factory=dict)
     """The sizes of the run folder's record files."""
 
     def knobs_for(self, limits: Limits) -> Knobs:
-        """On another number of slots the split keeps its proportion, until the controller has a better one."""
+        """Return the knobs to start with. On another number of slots, the trainer keeps its share of them."""
         trainers = round(self.knobs.trainers * limits.slots / self.slots)
         return limits.made_workable(self.knobs._replace(trainers=trainers))
 
-    def check_continues(self, checked: Checked) -> None:
+    def check_continues(self, checked: CheckedJob) -> None:
         for what, now in identity_of(checked).items():
             if (before := self.identity.get(what, now)) != now:
                 raise InputError(f"this job can't resume that run: {what} was {before}, and is now {now}")
 
 
-def at_the_start(checked: Checked) -> Progress:
+def at_the_start(checked: CheckedJob) -> Progress:
     job, limits = checked.job, checked.limits
     knobs = checked.policy.enforced(job.start.knobs(limits), limits)
     state = initial_state(checked.policy, job.start.batch_groups, knobs, checked.profile)
     return Progress(identity_of(checked), knobs, limits.slots, state)
 
 
-def identity_of(checked: Checked) -> dict[str, Any]:
+def identity_of(checked: CheckedJob) -> dict[str, Any]:
     job, dataset, lora = checked.job, checked.train.dataset, lora_of(checked.job)
     return {
         "the model": checked.model.fingerprint,

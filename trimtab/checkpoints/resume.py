@@ -11,7 +11,7 @@ from trimtab.run_folder import lock
 
 
 def folder_to_resume(job_file: Path, out: Path | None, name: str) -> Path | None:
-    """None if `out` holds no run yet, so that a scheduler can use one command for every start."""
+    """Return the run folder. It is None if `out` has no run yet, so that one command can both start and resume."""
     if out is None:
         own = [job_file.parent] if (job_file.parent / "steps.jsonl").exists() else []
         found = own or list(Path("runs").glob(f"{glob.escape(name)}-[0-9]*"))
@@ -33,7 +33,7 @@ def folder_to_resume(job_file: Path, out: Path | None, name: str) -> Path | None
 
 
 def changes_since(folder: Path, job: Job) -> list[str]:
-    """`--set` is not remembered, so a key may have gone back to its old value without anyone meaning it to."""
+    """List the keys that differ from the last start. `--set` isn't remembered, so a key can change by accident."""
     before = read_settings(folder / "job.toml") if (folder / "job.toml").exists() else None
     return [
         f"{section}.{key} {before.get(section, {}).get(key)} -> {value}"

@@ -1,4 +1,4 @@
-"""The run's `checkpoints/`. One is written under another name and renamed, so it is either whole or absent."""
+"""The run's `checkpoints/` folder. A checkpoint is written as a draft and then renamed, so it is whole or absent."""
 
 import json
 import os
@@ -10,7 +10,9 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from trimtab.checkpoints.encoding import from_plain, to_plain
+import numpy as np
+
+from trimtab.checkpoints.encoding import decode, encode
 from trimtab.checkpoints.progress import Progress
 from trimtab.errors import InputError, RunError
 
@@ -22,24 +24,24 @@ class Checkpoint(NamedTuple):
     path: Path
     progress: Progress
     checksum: int
-    """Of the trainer's tensors."""
+    """The checksum of the trainer's tensors."""
 
 
 class Damaged(Exception):
     """A checkpoint's tensors can't be read, or aren't what was written."""
 
 
-class Checkpoints:
+class CheckpointStore:
     def __init__(self, run_folder: Path, keep: int, say: Callable[[str], None]) -> None:
         self._folder, self._keep, self._say = run_folder / "checkpoints", keep, say
 
     def paths(self) -> list[Path]:
-        """Oldest first."""
+        """Return the checkpoints' folders, oldest first."""
         found = [path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
         return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
     def latest(self) -> Checkpoint | None:
-        """The newest that looks whole. Its tensors are checked as they load."""
+        """Return the newest checkpoint whose files look whole. Its tensors are checked later, as they load."""
         for path in reversed(self.paths()):
             try:
                 return _read(path)
@@ -47,7 +49,7 @@ class Checkpoints:
                 self.set_aside(path, str(error))
             except OSError as error:
                 raise InputError(f"can't read the checkpoint {path}: {error.strerror}") from error
-        if len(list(self._folder.glob("*.damaged-*"))) > 1:  # more likely the storage's fault than theirs
+        if len(list(self._folder.glob("*.damaged-*"))) > 1:  # so many points to a fault in the storage
             raise InputError(f"every checkpoint in {self._folder} is damaged; to start the run again, remove them")
         return None
 
@@ -58,7 +60,7 @@ class Checkpoints:
         self._say(f"warning: checkpoint {path.name} is damaged ({cause}). It is kept as {aside.name}; using {before}.")
 
     async def write(self, progress: Callable[[], Progress], save_tensors: Callable[[Path], Awaitable[int]]) -> None:
-        """`save_tensors` returns their checksum, or raises OSError."""
+        """Write a checkpoint and delete the oldest. `save_tensors` returns a checksum, or raises OSError."""
         draft = self._folder / f"{secrets.token_hex(4)}.part"
         try:
             self._folder.mkdir(exist_ok=True)
@@ -81,8 +83,8 @@ class Checkpoints:
 
 def _commit(draft: Path, progress: Progress, checksum: int) -> None:
     files = {file.name: file.stat().st_size for file in draft.iterdir()}
-    state = {"format_version": FORMAT_VERSION, "files": files, "checksum": checksum, "progress": to_plain(progress)}
-    (draft / STATE_FILE).write_text(json.dumps(state))
+    state = {"format_version": FORMAT_VERSION, "files": files, "checksum": checksum, "progress": encode(progress)}
+    (draft / STATE_FILE).write_text(json.dumps(state, default=np.generic.item))
     for path in (draft / STATE_FILE, draft):
         _sync(path)
     draft.rename(draft.with_name(f"step-{progress.step:06}"))
@@ -104,4 +106,4 @@ def _read(path: Path) -> Checkpoint:
     for name, size in state["files"].items():
         if (found := (path / name).stat().st_size) != size:
             raise ValueError(f"{name} has {found} bytes of {size}")
-    return Checkpoint(path, from_plain(Progress, state["progress"]), state["checksum"])
+    return Checkpoint(path, decode(state["progress"], path), state["checksum"])

@@ -1,4 +1,4 @@
-"""`init`, `run` and `bench`."""
+"""The commands `init`, `run` and `bench`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -32,7 +32,7 @@ def run(
     out: OutFolder = None,
     overrides: Overrides = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Carry on the run in --out, or this job's latest, from its checkpoint.")
+        bool, typer.Option("--resume", help="Resume the run in --out, or this job's latest run, from its checkpoint.")
     ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the job, data, reward and memory; load no weights.")
@@ -48,7 +48,7 @@ def run(
     def train() -> Result:
         run = launch.Launch(job, overrides or [], out, resume)
         if study and run.resuming:
-            run.terminal.say("A resumed run keeps its policy and is no trial: its timing says little of that policy.")
+            run.terminal.say("A resumed run keeps its policy and isn't a trial, as its timing would mislead.")
         if not study or run.resuming:
             return run.train(run.policy(policy))
         from trimtab.tuning.production import run_as_trial

@@ -1,4 +1,4 @@
-"""The record of lost workers, and the point at which the run stops trying."""
+"""Records lost workers in `faults.jsonl`, and ends a run whose faults keep coming with no new step."""
 
 import time
 from collections.abc import Callable
@@ -12,6 +12,10 @@ from trimtab.run_folder import RunFolder, read_records
 
 class TrainerLost(Exception):
     """The trainer's state can't be trusted. The run goes back to its last checkpoint."""
+
+    @classmethod
+    def timed_out(cls, doing: str, timeout_s: float) -> "TrainerLost":
+        return cls(f"{doing} took longer than cluster.timeout_s ({timeout_s:g} s)")
 
 
 @dataclass
@@ -31,7 +35,7 @@ class Faults:
         self._furthest_step = self._since_furthest = 0
 
     def reached(self, step: int, time_s: float) -> None:
-        """A step that is only taken again doesn't count, or a fault that recurs would loop for ever."""
+        """Note a step. Only a new step renews the budget of faults, or a recurring fault would loop for ever."""
         self._step, self._time_s = step, time_s
         if step > self._furthest_step:
             self._furthest_step, self._since_furthest = step, 0
@@ -53,7 +57,7 @@ class Faults:
         return fault
 
     def settle(self, only: Fault | None = None, recovered: bool = True) -> None:
-        """Records one fault, or all that are open."""
+        """Write the record of one open fault, or of all of them."""
         for fault in [each for each in self._open if only is None or each is only]:
             self._open.remove(fault)
             recovery_s = time.monotonic() - fault.found_at if recovered else None

@@ -26,7 +26,7 @@ CONNECT_TIMEOUT_S = 10.0
 
 @contextlib.contextmanager
 def private_cluster(cpus: int, gpus: int) -> Iterator[None]:
-    """On the way out, every process that Ray started has ended."""
+    """Start Ray on loopback. When the context exits, every process that Ray started has ended."""
     if "ray" in sys.modules:
         raise RunError("Ray was imported before its loopback settings were made")
     os.environ.update(
@@ -54,7 +54,7 @@ def private_cluster(cpus: int, gpus: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def joined_cluster(address: str) -> Iterator[None]:
-    """Ray removes our workers and reservations when this process ends, however it ends."""
+    """Connect to a cluster. Ray removes our workers and reservations when this process ends, however it ends."""
     _check_reachable(address)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
@@ -72,7 +72,7 @@ def joined_cluster(address: str) -> Iterator[None]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would go on trying for many minutes."""
+    """Fail quickly if nothing answers at the address. Ray itself would go on trying for many minutes."""
     host, _, port = address.rpartition(":")
     if address == "auto":
         return
@@ -87,7 +87,7 @@ def _check_reachable(address: str) -> None:
 
 
 def _log_rays_notices() -> None:
-    """Ray prints a paragraph for each worker that dies, whatever `log_to_driver` says. It belongs in the log."""
+    """Send to the log the paragraph that Ray prints for each worker that dies, whatever `log_to_driver` says."""
     from ray._private import worker
 
     def log(data: dict[str, list[str]], *_: object, **__: object) -> None:

@@ -1,4 +1,4 @@
-"""The files through which a group's processes find each other. They are in the run folder, which every node sees."""
+"""Makes the files through which the members of a process group meet, in the run folder that every node shares."""
 
 import secrets
 import shutil
@@ -13,7 +13,7 @@ class Rendezvous:
         self._latest: dict[str, Path] = {}
 
     def next_file(self, purpose: str) -> str:
-        """A name is never used twice, so a process that comes late can't meet the wrong group."""
+        """Make a file with a new name, so that a process that comes late can't join the wrong process group."""
         if purpose in self._latest:
             self._latest[purpose].unlink(missing_ok=True)
         self._latest[purpose] = self._folder / f"{purpose}-{secrets.token_hex(6)}"

@@ -1,50 +1,55 @@
-"""The driver's line to one slot: orders out, reports back, and a watch on its health."""
+"""The driver's connection to one slot's sampler. It sends orders, polls for reports, and notices a dead worker."""
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVarTuple
 
 from ray.exceptions import RayError
 
-from trimtab.cluster.slot import Slot
-from trimtab.worker.messages import Order, Report
+from trimtab.cluster.slot import Slot, WorkerHandle
+from trimtab.worker.messages import Call, Report
+from trimtab.worker.sampler_host import SamplerHost
+from trimtab.worker.trainer_host import TrainerHost
+
+Arguments = TypeVarTuple("Arguments")
 
 SHORTEST_PAUSE_S, SHORTEST_WAIT_S = 0.01, 0.5
 POLLS_PER_S = 500
-"""At most, over all slots. Each costs the driver far more than the rollouts that it brings."""
-MAKE_ROOM: Order = ("make_room", ())
-"""An order for the slot's trainer ranks, which has to be carried out in turn with its engine's."""
+"""The most polls a second, over all slots. A poll costs the driver far more than the rollouts that it brings."""
 
 
 def pause_s(slots: int) -> float:
-    """Between two polls of one slot."""
+    """Return the pause between two polls of one slot."""
     return max(SHORTEST_PAUSE_S, slots / POLLS_PER_S)
 
 
 def refill_s(slots: int) -> float:
-    """How much later a large cluster refills a seat: by one pause, and as long again when the driver is busy."""
+    """Return how much longer a seat stays empty on a large cluster: one pause, and another when the driver is busy."""
     return 2 * (pause_s(slots) - SHORTEST_PAUSE_S)
 
 
-class Link:
-    def __init__(self, slot: Slot, leg: int, hang_timeout_s: float, slots: int) -> None:
-        self.slot = slot
+class SamplerClient:
+    def __init__(self, slot: Slot, number: int, attempt: int, hang_timeout_s: float, slots: int) -> None:
+        """`number` is the slot's position among the run's slots, by which the scheduler knows it."""
+        self.slot, self.number = slot, number
         self._pause_s = pause_s(slots)
         self._wait_s = min(max(SHORTEST_WAIT_S, 10 * self._pause_s), hang_timeout_s / 2)
-        self._leg, self._hang_timeout_s = leg, hang_timeout_s
-        self._orders: asyncio.Queue[Order] = asyncio.Queue()  # admission bounds it
+        self._attempt, self._hang_timeout_s = attempt, hang_timeout_s
+        self._orders: asyncio.Queue[Call] = asyncio.Queue()  # admission bounds its size
+        self._offload_first = False
 
-    def order(self, method: str, *arguments: Any) -> None:
-        self._orders.put_nowait((method, arguments))
+    def order(self, method: Callable[[SamplerHost, *Arguments], None], *arguments: *Arguments) -> None:
+        """Queue a call of a `SamplerHost` method. The sampler carries out its orders in the order given."""
+        self._orders.put_nowait(Call(method, arguments))
 
-    def order_later(self, method: str, arguments: list[Any]) -> None:
-        """It takes its place in line now, and the caller may complete `arguments` until it next awaits."""
-        self._orders.put_nowait((method, arguments))
+    def offload_trainer_first(self) -> None:
+        """Have the slot's trainer ranks free their GPU memory before the next orders are sent."""
+        self._offload_first = True
 
-    async def serve(self, take: Callable[[Report], None]) -> Exception:
-        """Returns only when the slot has failed."""
-        listeners = [self._listen(worker, take) for worker in self.slot.workers]
-        loops = [asyncio.create_task(loop) for loop in (self._send(), *listeners)]
+    async def serve(self, take_report: Callable[[Report], None]) -> Exception:
+        """Send orders and pass on reports until the slot fails, and return its error."""
+        polls = [self._poll(worker, take_report) for worker in self.slot.workers]
+        loops = [asyncio.create_task(loop) for loop in (self._send(), *polls)]
         try:
             await asyncio.gather(*loops)
         except (RayError, TimeoutError) as error:
@@ -55,18 +60,19 @@ class Link:
         raise AssertionError("the loops never end")
 
     async def _send(self) -> None:
-        """Wakes for an order. One call at a time, since Ray may reorder calls to a threaded actor."""
+        """Send the queued orders, one Ray call at a time, because Ray may reorder calls to a threaded actor."""
         while True:
             orders = [await self._orders.get(), *(self._orders.get_nowait() for _ in range(self._orders.qsize()))]
-            if MAKE_ROOM in orders:  # the engine is asleep, so the orders before this one can wait
-                await asyncio.gather(*(rank.trainer.remote(self._leg, "offload") for rank in self.slot.ranks))
-            await self.slot.sampler.order.remote(self._leg, [order for order in orders if order != MAKE_ROOM])
+            if self._offload_first:
+                self._offload_first, offload = False, Call(TrainerHost.offload)
+                await asyncio.gather(*(rank.call_trainer.remote(self._attempt, offload) for rank in self.slot.ranks))
+            await self.slot.sampler.order_sampler.remote(self._attempt, orders)
 
-    async def _listen(self, worker: Any, take: Callable[[Report], None]) -> None:
-        """Wakes when the worker has news, or has had none for a moment. The pause lets a fast engine's news gather."""
+    async def _poll(self, worker: WorkerHandle, take_report: Callable[[Report], None]) -> None:
+        """Ask one worker for news again and again. The pause lets a fast engine gather more for each report."""
         while True:
             async with asyncio.timeout(self._hang_timeout_s):
-                report = await worker.poll.remote(self._leg, self._wait_s)
+                report = await worker.poll.remote(self._attempt, self._wait_s)
             if worker is self.slot.sampler:
-                take(report)
+                take_report(report)
             await asyncio.sleep(self._pause_s)

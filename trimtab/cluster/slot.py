@@ -1,33 +1,35 @@
-"""One slot: its reservation in Ray, and its workers. Both roles stay warm, and the slot lives or dies as a whole."""
+"""One slot, which is a reservation in Ray and the workers on it. If one of them fails, the whole slot is replaced."""
 
 import asyncio
 import contextlib
-from typing import Any
+from typing import cast
 
 import ray
+from ray.actor import ActorHandle, ActorProxy
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from trimtab.preflight.checks import Checked
+from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.worker_configs import engine_config, lora_of, trainer_config
 from trimtab.worker.actor import Worker
 from trimtab.worker.cpu_slots import keeping_environment
-from trimtab.worker.messages import Hello, Setup
+from trimtab.worker.messages import Setup
 
+WorkerHandle = ActorProxy[Worker]
 WORKER = ray.remote(Worker)
 CONCURRENT_CALLS = 8
-"""An order, a poll, a trainer call and an abort; and as many again, left over from an abandoned leg."""
+"""Enough for an order, a poll, a trainer call and an abort, and for as many again from an abandoned attempt."""
 RESERVATION_POLL_S = 0.05
 
 
 class Slot:
-    sampler: Any
+    sampler: WorkerHandle
     kv_capacity_tokens: int
 
-    def __init__(self, checked: Checked, serial: int) -> None:
+    def __init__(self, checked: CheckedJob, serial: int) -> None:
         self.name = f"slot-{serial}"
-        self.ranks: list[Any] = []
-        self.workers: list[Any] = []
+        self.ranks: list[WorkerHandle] = []
+        self.workers: list[WorkerHandle] = []
         self.retired = False
         self._checked, self._serial, self._width = checked, serial, checked.job.cluster.gpus_per_slot
         self._gpus = self._width if checked.machine.on_cuda else 0
@@ -41,11 +43,11 @@ class Slot:
                 return True
         return False
 
-    async def start(self, setup: Setup, leg: int) -> None:
-        """The sampler's process holds the slot's GPUs, and the ranks are told which they are."""
+    async def start(self, setup: Setup, attempt: int) -> None:
+        """Start the engine and the trainer ranks. Ray gives the GPUs to the sampler, and the ranks are told which."""
         job, self.sampler = self._checked.job, self._new_worker(self._gpus)
-        hello: Hello = await self.sampler.prepare.remote(setup, self.name, None, leg)
-        engine = engine_config(self._checked, hello.weights, self._serial)
+        node = await self.sampler.prepare.remote(setup, self.name, None, attempt)
+        engine = engine_config(self._checked, node.weights, self._serial)
         started = self.sampler.start_engine.remote(job.rollout.engine, engine, lora_of(job))
         if job.rollout.engine == "torch":
             self.ranks = [self.sampler]
@@ -53,24 +55,24 @@ class Slot:
             self.ranks = [self._new_worker(0) for _ in range(self._width)]
             names = [f"{self.name}-trainer-{device}" for device in range(self._width)]
             pairs = zip(self.ranks, names, strict=True)
-            await asyncio.gather(*(rank.prepare.remote(setup, name, hello.gpus, leg) for rank, name in pairs))
+            await asyncio.gather(*(rank.prepare.remote(setup, name, node.gpus, attempt) for rank, name in pairs))
         if self._gpus:  # vLLM measures free memory as it starts, and a rank's new context would upset that
             await started
-        config = trainer_config(job, hello.weights)
+        config = trainer_config(job, node.weights)
         ranks = [rank.start_trainer.remote(config, device) for device, rank in enumerate(self.ranks)]
-        self.kv_capacity_tokens, *_ = await asyncio.gather(started, *ranks)
+        self.kv_capacity_tokens, _ = await asyncio.gather(started, asyncio.gather(*ranks))
 
-    async def reset(self, leg: int) -> None:
-        await asyncio.gather(*(worker.reset.remote(leg) for worker in self.workers))
+    async def reset(self, attempt: int) -> None:
+        await asyncio.gather(*(worker.reset.remote(attempt) for worker in self.workers))
 
     def retire(self) -> None:
         if not self.retired:
             self.retired = True
             for worker in self.workers:
-                ray.kill(worker)
+                ray.kill(cast(ActorHandle[Worker], worker))
             remove_placement_group(self._reservation)
 
-    def _new_worker(self, gpus: int) -> Any:
+    def _new_worker(self, gpus: int) -> WorkerHandle:
         options = WORKER.options(
             num_cpus=0.25,  # below one, Ray also makes the worker single-threaded
             num_gpus=gpus,

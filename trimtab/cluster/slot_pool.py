@@ -1,4 +1,4 @@
-"""The run's slots. They outlast a leg: only those that failed are started again."""
+"""Starts and replaces the run's slots. Healthy slots outlast an attempt, so a recovery restarts only failed ones."""
 
 import asyncio
 import time
@@ -8,21 +8,23 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from trimtab.cluster.faults import Faults, cause_of
-from trimtab.cluster.sampler_client import Link
+from trimtab.cluster.sampler_client import SamplerClient
 from trimtab.cluster.slot import Slot
 from trimtab.errors import InputError, RunError
-from trimtab.preflight.checks import Checked
+from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.machines import slots_in, slots_in_cluster
 from trimtab.worker.messages import Setup
 
 RESERVE_S = 15.0
-"""A slot that the cluster can't supply in this time is done without."""
+"""The run goes on without a slot that the cluster can't supply in this time."""
 
 
-class Slots:
-    def __init__(self, checked: Checked, setup: Setup, faults: Faults, serial: int, say: Callable[[str], None]) -> None:
+class SlotPool:
+    def __init__(
+        self, checked: CheckedJob, setup: Setup, faults: Faults, serial: int, say: Callable[[str], None]
+    ) -> None:
         self.active: list[Slot] = []
-        self.leg = 0
+        self.attempt = 0
         self.serial = serial
         """How many slots the run has started, over all its resumes."""
         self._checked, self._cluster = checked, checked.job.cluster
@@ -31,16 +33,16 @@ class Slots:
         self._cant_start: str | None = None
 
     async def reset(self) -> None:
-        """Abandons whatever the slots were doing, and drops those that don't answer."""
-        self.leg += 1
+        """Begin a new attempt: abandon whatever the slots were doing, and drop those that don't answer."""
+        self.attempt += 1
         for slot in self._starting:
             slot.retire()
         self._starting.clear()
         await asyncio.gather(*map(self._reset, self.active))
         self.active = [slot for slot in self.active if not slot.retired]
 
-    async def muster(self) -> None:
-        """For a new leg: the slots that are still well, and as many more as the cluster has room for."""
+    async def fill(self) -> None:
+        """Reset the healthy slots for a new attempt, and start as many more as the cluster has room for."""
         await self.reset()
         needed = self._cluster.min_trainers if self._cluster.address else self._checked.limits.slots
         deadline, told = time.monotonic() + self._cluster.timeout_s, False
@@ -59,16 +61,24 @@ class Slots:
             told = True
 
     async def launch(self, count: int) -> list[Slot]:
-        """As many of `count` new slots as can be had."""
+        """Start `count` new slots, and return those that the cluster could supply."""
         started = [slot for slot in await asyncio.gather(*(self._launch() for _ in range(count))) if slot]
-        self._starting -= set(started)  # only now, so that `reset` finds them all if the leg ends first
+        self._starting -= set(started)  # only now, so that `reset` finds them all if the attempt ends first
         return started
 
-    def link_to(self, slot: Slot) -> Link:
-        """For this leg."""
-        return Link(slot, self.leg, self._cluster.hang_timeout_s, len(self.active))
+    async def grow(self) -> range:
+        """Add the slots that new nodes have room for, and return their numbers."""
+        new = await self.launch(await asyncio.to_thread(self._room_to_grow))
+        self.active += new
+        if new:
+            self._say(f"The cluster has grown to {len(self.active)} slots.")
+        return range(len(self.active) - len(new), len(self.active))
 
-    def room_to_grow(self) -> int:
+    def client(self, number: int) -> SamplerClient:
+        """Connect to a slot's sampler, for the current attempt."""
+        return SamplerClient(self.active[number], number, self.attempt, self._cluster.hang_timeout_s, len(self.active))
+
+    def _room_to_grow(self) -> int:
         free = slots_in(ray.available_resources(), self._checked.machine.on_cuda, self._cluster.gpus_per_slot)
         return min(self._missing(), free)
 
@@ -82,18 +92,18 @@ class Slots:
         try:
             async with asyncio.timeout(self._cluster.hang_timeout_s):
                 if not slot.retired:
-                    await slot.reset(self.leg)
+                    await slot.reset(self.attempt)
         except (RayError, TimeoutError):
             slot.retire()
 
     async def _launch(self) -> Slot | None:
-        """A worker that dies as it starts is tried again, a few times."""
+        """Start one slot. If a worker dies as it starts, try again a few times."""
         for tries_left in reversed(range(self._cluster.max_recoveries + 1)):
             self._starting.add(slot := Slot(self._checked, self.serial))
             self.serial += 1
             try:
                 if await slot.reserve(RESERVE_S):
-                    await asyncio.wait_for(slot.start(self._setup, self.leg), self._cluster.timeout_s)
+                    await asyncio.wait_for(slot.start(self._setup, self.attempt), self._cluster.timeout_s)
                     return slot
                 trying_again = False
             except (RayError, TimeoutError) as error:
@@ -105,7 +115,7 @@ class Slots:
         return None
 
     def _may_try_again(self, slot: Slot, error: Exception, tries_left: int) -> bool:
-        cause, first = error.cause if isinstance(error, RayTaskError) else None, self.leg == 1 and not self.active
+        cause, first = error.cause if isinstance(error, RayTaskError) else None, self.attempt == 1 and not self.active
         what = str(cause) if isinstance(cause, InputError) else f"{slot.name} failed to start: {cause_of(error)}"
         if first and isinstance(cause, InputError):
             raise InputError(what) from None

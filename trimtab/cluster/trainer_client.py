@@ -1,60 +1,74 @@
-"""The driver's handle on the trainer ranks."""
+"""The driver's connection to the trainer, whose ranks run on the lowest-numbered slots."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import TypeVar, TypeVarTuple
 
 import ray
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
 from controller.observation import TrainerReading
 from trainer.batch import Batch, OutOfMemory, StepResult
 from trainer.ess import pooled
-from trimtab.cluster.faults import TrainerLost
+from trimtab.checkpoints.store import Checkpoint, Damaged
+from trimtab.cluster.faults import TrainerLost, cause_of
 from trimtab.cluster.rendezvous import Rendezvous
-from trimtab.cluster.slot_pool import Slots
+from trimtab.cluster.slot import WorkerHandle
+from trimtab.cluster.slot_pool import SlotPool
 from trimtab.errors import RunError
 from trimtab.job import Job
+from trimtab.weights.broadcast import Broadcast
 from trimtab.weights.object_store import Manifest
+from trimtab.worker.messages import Call
+from trimtab.worker.trainer_host import Stepped, TrainerHost
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
 
 
-class TrainerGroup:
-    manifest: Any
-    """A reference to that of the newest weights: stored once, since every sampler is sent it."""
+class TrainerClient:
+    manifest: "ray.ObjectRef[Manifest]"
+    """A Ray reference to the manifest of the newest weights. It is stored once, because every sampler is sent it."""
 
-    def __init__(
-        self, slots: Slots, job: Job, rendezvous: Rendezvous, micro_batch_tokens: int, say: Callable[[str], None]
-    ) -> None:
-        self.micro_batch_tokens = micro_batch_tokens
-        self.holds = 0
-        """How many of the first slots it depends on: during a resize, those of both groups."""
-        self._slots, self._leg, self._job, self._rendezvous, self._say = slots, slots.leg, job, rendezvous, say
-        self._ranks: list[Any] = []
+    def __init__(self, slots: SlotPool, job: Job, rendezvous: Rendezvous, say: Callable[[str], None]) -> None:
+        self.micro_batch_tokens, self.broadcasts = job.train.micro_batch_tokens, 0
+        self.weights_changed = False
+        """Whether the last step changed the weights."""
+        self.slots_in_use = 0
+        """The trainer is lost if one of this many first slots is. A resize depends on the old slots and the new."""
+        self._slots, self._job, self._rendezvous, self._say = slots, job, rendezvous, say
+        self._ranks: list[WorkerHandle] = []
         self._size = 0
 
-    async def form(self, trainers: int) -> None:
-        """From the shards of the group before, or else from the pretrained weights."""
-        self.holds = max(self.holds, trainers)
-        shards = await self.all("leave")
-        self._size, self._ranks = trainers, [rank for slot in self._slots.active[:trainers] for rank in slot.ranks]
-        file, ranks = self._rendezvous.next_file("trainer"), len(self._ranks)
-        joins = [rank.trainer.remote(self._leg, "join", file, i, ranks, shards) for i, rank in enumerate(self._ranks)]
-        await asyncio.gather(*joins)
+    async def start(self, trainers: int, checkpoint: Checkpoint | None) -> None:
+        """Form the trainer on this many slots from the checkpoint, or else from the pretrained weights."""
+        self._ranks, self.slots_in_use = [], trainers
+        await self._form(trainers)
+        if checkpoint:
+            await self._load(checkpoint)
+        await self.publish()
 
-    async def publish(self) -> None:
-        self.manifest = ray.put(Manifest.joined(await self.all("publish")))
-        self.holds = self._size
+    async def resize(self, trainers: int) -> None:
+        """Move the weights and the optimizer's state to this many slots."""
+        try:
+            await self._form(trainers)
+            await self.publish()  # the old ranks own the last published copy, which would die with any of them
+        except RayError as error:
+            raise TrainerLost(f"the trainer failed while resizing: {cause_of(error)}") from error
 
     async def step(self, batch: Batch) -> tuple[StepResult, TrainerReading]:
+        """Take one optimizer step and publish the new weights. If memory runs out, try again in smaller passes."""
         while True:
             started = time.monotonic()
             if stepped := await self._try_step(replace(batch, micro_batch_tokens=self.micro_batch_tokens)):
                 break
         result, publish_s = stepped[0].result, max(each.publish_s for each in stepped)
+        self.weights_changed = result.updated
         if result.updated:
-            self.manifest = ray.put(Manifest.joined([each.manifest for each in stepped]))
+            self.manifest = ray.put(Manifest.joined([each.manifest for each in stepped if each.manifest]))
         weights = result.token_weights
         return result, TrainerReading(
             train_s=time.monotonic() - started - publish_s,
@@ -67,24 +81,71 @@ class TrainerGroup:
             noise_variance=result.noise.variance if result.noise else None,
         )
 
-    async def all(self, method: str, *arguments: Any) -> list[Any]:
-        return await asyncio.gather(*(rank.trainer.remote(self._leg, method, *arguments) for rank in self._ranks))
+    async def publish(self) -> None:
+        self.manifest = ray.put(Manifest.joined(await self._on_every_rank(TrainerHost.publish)))
+        self.slots_in_use = self._size
 
-    async def _try_step(self, batch: Batch) -> list[Any] | None:
+    async def broadcast(self, sender: Broadcast) -> bool:
+        worked, *_ = await self._on_every_rank(TrainerHost.broadcast, sender)
+        self.broadcasts += worked
+        return worked
+
+    async def save_checkpoint(self, folder: Path) -> int:
+        """Write the tensors of a checkpoint and return their checksum. Raise OSError if the disk fails."""
         try:
-            return await self.all("step", ray.put(batch) if len(self._ranks) > 1 else batch)
+            return (await self._on_every_rank(TrainerHost.save_checkpoint, str(folder)))[0]
+        except RayTaskError as error:
+            raise error.cause if isinstance(error.cause, OSError) else error from None
+
+    async def save_model(self, folder: Path, merge_lora: bool) -> None:
+        """Write the model for `transformers` to load. Raise OSError if the disk fails."""
+        try:
+            await self._on_every_rank(TrainerHost.save_model, folder, self._job.model.name, merge_lora)
+        except RayTaskError as error:
+            if isinstance(error.cause, OSError) or "I/O error" in str(error.cause):  # safetensors has its own error
+                raise OSError(str(error.cause)) from error
+            raise
+
+    async def _on_every_rank(
+        self, method: Callable[[TrainerHost, *Arguments], Result], *arguments: *Arguments
+    ) -> list[Result]:
+        return await asyncio.gather(*(self._on_rank(rank, method, *arguments) for rank in self._ranks))
+
+    def _on_rank(
+        self, rank: WorkerHandle, method: Callable[[TrainerHost, *Arguments], Result], *arguments: *Arguments
+    ) -> Awaitable[Result]:
+        return rank.call_trainer.remote(self._slots.attempt, Call(method, arguments))
+
+    async def _form(self, trainers: int) -> None:
+        shards = await self._on_every_rank(TrainerHost.leave)
+        self._size, self._ranks = trainers, [rank for slot in self._slots.active[:trainers] for rank in slot.ranks]
+        file, ranks = self._rendezvous.next_file("trainer"), len(self._ranks)
+        joins = (self._on_rank(rank, TrainerHost.join, file, i, ranks, shards) for i, rank in enumerate(self._ranks))
+        await asyncio.gather(*joins)
+
+    async def _load(self, checkpoint: Checkpoint) -> None:
+        try:
+            checksum, *_ = await self._on_every_rank(TrainerHost.load_checkpoint, str(checkpoint.path))
+        except RayTaskError as error:
+            raise Damaged(str(error.cause)) if isinstance(error.cause, ValueError) else error from None
+        if checksum != checkpoint.checksum:
+            raise Damaged("its tensors aren't those that were written")
+
+    async def _try_step(self, batch: Batch) -> list[Stepped] | None:
+        try:
+            return await self._on_every_rank(TrainerHost.step, ray.put(batch))
         except RayTaskError as error:
             if not isinstance(error.cause, OutOfMemory):
                 raise
-            self._lower_budget(batch, error.cause)
-        try:  # the other ranks wait in a collective that this one has given up
+            self._shrink_micro_batches(batch, error.cause)
+        try:  # the other ranks are still waiting in a collective that the failed rank has left
             await asyncio.gather(*(rank.abort.remote() for rank in self._ranks))
-            await asyncio.wait_for(self.form(self._size), self._job.cluster.hang_timeout_s)
+            await asyncio.wait_for(self._form(self._size), self._job.cluster.hang_timeout_s)
         except TimeoutError:
-            raise TrainerLost("the trainer's ranks didn't regroup after one ran out of memory") from None
+            raise TrainerLost("the trainer's ranks didn't reconnect after one ran out of memory") from None
         return None
 
-    def _lower_budget(self, batch: Batch, cause: OutOfMemory) -> None:
+    def _shrink_micro_batches(self, batch: Batch, cause: OutOfMemory) -> None:
         longest = max(len(sample.tokens) for group in batch.groups for sample in group)
         if self.micro_batch_tokens <= longest:
             raise RunError(

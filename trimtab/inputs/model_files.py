@@ -1,4 +1,4 @@
-"""The model's tokenizer and settings, which need no weights; and the weights' download."""
+"""Reads a model's tokenizer and config without its weights, and downloads the weights when they are needed."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ class ModelInfo:
     shape: ModelShape | None
     """None for a model that isn't Llama-like, whose memory can't be predicted."""
     fingerprint: str
-    """Of its architecture. It stays the same when the model's folder is moved."""
+    """A description of the architecture, which stays the same when the model's folder is moved."""
 
 
 def check_model_folder(name: str) -> None:
@@ -66,7 +66,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def local_weights(name: str, revision: str | None = None) -> str:
-    """A folder with the weights and the tokenizer. A node with a cache of its own is given the driver's revision."""
+    """Return a local folder with the model, downloading it if need be. Other nodes pass the driver's revision."""
     from huggingface_hub import snapshot_download
 
     try:

@@ -1,4 +1,4 @@
-"""Which prompt comes next, epoch after epoch. Every prompt that is taken is trained once, or given up by name."""
+"""Chooses the next prompt, epoch after epoch. Each prompt that is taken is trained once, or counted as given up."""
 
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -7,27 +7,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trimtab.preflight.checks import PromptSet
+from trimtab.inputs.prompts import Prompts
 
 TRIES = 3
 """A prompt whose reward fails this often in a row is left out until the next epoch."""
 ROWS_AHEAD = 256
-"""So many are tokenized at a time, before their turn. In turn, it would be a third of a large run's driver."""
+"""This many rows are tokenized ahead on a thread. One at a time, they take a third of a large run's driver."""
 
 
 @dataclass(frozen=True)
 class Position:
     taken: int = 0
-    """Rows drawn from the epochs' orders so far."""
+    """How many rows have been drawn, over all epochs."""
     owed: tuple[int, ...] = ()
-    """Of those, the ones that are neither trained nor given up."""
+    """The drawn rows that are neither trained nor given up yet."""
     given_up: int = 0
 
 
 class PromptOrder:
-    def __init__(self, source: PromptSet, seed: int, shuffle: bool, position: Position) -> None:
-        self.given_up = position.given_up
-        self._prompts, self._rows, self._seed, self._shuffle = source.prompts, len(source.dataset), seed, shuffle
+    def __init__(self, prompts: Prompts, seed: int, shuffle: bool, position: Position) -> None:
+        self.dataset, self.given_up = prompts.dataset, position.given_up
+        self._prompts, self._rows, self._seed, self._shuffle = prompts, len(prompts.dataset), seed, shuffle
         self._taken, self._again = position.taken, deque(position.owed)
         self._failures: Counter[int] = Counter()
         self._epoch, self._order = -1, np.zeros(0, dtype=np.int64)
@@ -38,7 +38,7 @@ class PromptOrder:
         return self._taken / self._rows
 
     def take(self) -> tuple[int, list[int]]:
-        """The next row that fits, and its tokens."""
+        """Return the next row that fits, and its tokens."""
         while (tokens := self._prompts.fitting(row := self._again.popleft() if self._again else self._draw())) is None:
             pass
         return row, tokens
@@ -50,7 +50,7 @@ class PromptOrder:
         self._failures.pop(row, None)
 
     def failed(self, row: int) -> int:
-        """Returns how often in a row it has."""
+        """Note that the reward failed on this row, and return how many times running it has."""
         self._failures[row] = tries = self._failures[row] + 1
         if tries < TRIES:
             self.again(row)

@@ -1,4 +1,4 @@
-"""A dataset's prompts as tokens. One that is too long is left out and counted, never cut."""
+"""Tokenizes a dataset's prompts. A prompt that is too long is left out and counted, never truncated."""
 
 import contextlib
 import time
@@ -19,14 +19,14 @@ class Prompts:
     def __init__(self, dataset: Dataset, tokenizer: Any, system_prompt: str | None, max_prompt_tokens: int) -> None:
         self.too_long: set[int] = set()
         """The rows that `fitting` has turned down."""
-        self._dataset, self._tokenizer, self._system = dataset, tokenizer, system_prompt
+        self.dataset, self._tokenizer, self._system = dataset, tokenizer, system_prompt
         self._limit, self._sizes = max_prompt_tokens, np.asarray(dataset.prompt_bytes)
         self._prepared: tuple[dict[int, list[int]], ...] = ({},)
-        """From the last two calls of `prepare`."""
+        """The tokens from the last two calls of `prepare`, by row."""
 
     def check(self) -> None:
         """Fail now if no prompt would ever fit, or if the template refuses some kind of conversation."""
-        for row in self._dataset.examples.values():
+        for row in self.dataset.examples.values():
             self._if_fits(row)
         if not any(map(self._if_fits, self._by_size()[:PROBE_ROWS].tolist())):
             raise InputError(f"every prompt is longer than data.max_prompt_tokens ({self._limit}), even the shortest")
@@ -38,7 +38,7 @@ class Prompts:
         return tokens
 
     def count_too_long(self, budget_s: float = COUNT_BUDGET_S) -> tuple[int, bool]:
-        """The count, and whether it is exact. When time runs out it is scaled up from a random sample."""
+        """Return how many prompts are too long, and whether that is exact. If time runs out, it is an estimate."""
         deadline = time.monotonic() + budget_s
         rows = np.random.default_rng(0).permutation(self._doubtful())
         found = 0
@@ -49,7 +49,7 @@ class Prompts:
         return found, True
 
     def prepare(self, rows: list[int]) -> None:
-        """Tokenizes rows that will soon be asked for. It is for another thread, as the tokenizer frees the GIL."""
+        """Tokenize rows that will soon be needed. Call it on another thread, as the tokenizer releases the GIL."""
         with contextlib.suppress(InputError):  # it is raised again when its row is asked for
             rows = [row for row in rows if not self._is_huge(row)]
             prepared = dict(zip(rows, self._encode([self._text(row) for row in rows]), strict=True)) if rows else {}
@@ -62,7 +62,7 @@ class Prompts:
         return list(tokens)
 
     def _text(self, row: int) -> str:
-        prompt, system = self._dataset.prompt(row), self._system
+        prompt, system = self.dataset.prompt(row), self._system
         if not self._tokenizer.chat_template:
             if not isinstance(prompt, str):
                 raise InputError(f"row {row} holds chat messages, but the model has no chat template")
@@ -80,22 +80,22 @@ class Prompts:
         return self._tokenizer(texts, add_special_tokens=bare, return_attention_mask=False, verbose=False)["input_ids"]
 
     def _is_huge(self, row: int) -> bool:
-        """Tokenizing megabytes would stall the run for seconds, only to turn them down."""
+        """Spot a prompt that can't fit without tokenizing it, which for megabytes would stall the run for seconds."""
         return int(self._sizes[row]) > max(ALWAYS_TOKENIZED_BYTES, MAX_TOKEN_BYTES * self._limit)
 
     def _if_fits(self, row: int) -> list[int] | None:
         return None if self._is_huge(row) or len(tokens := self.tokenize(row)) > self._limit else tokens
 
     def _doubtful(self) -> Any:
-        """The rows that may be too long. A token takes at least a byte, so the rest needn't be tokenized."""
+        """Return the rows that may be too long. A token takes at least a byte, so the rest needn't be tokenized."""
         rows = self._by_size()
-        examples = [self._if_fits(row) for row in (int(rows[0]), *self._dataset.examples.values())]
+        examples = [self._if_fits(row) for row in (int(rows[0]), *self.dataset.examples.values())]
         # A whole prompt's tokens are a safe bound on what the template and the system prompt add to its kind.
         added = max(self._limit if tokens is None else len(tokens) for tokens in examples)
         short = int(np.count_nonzero(self._sizes <= self._limit - added))
-        # The bound fails for a template that repeats the prompt, and that shows in the longest that it passes.
-        holds = all(map(self._if_fits, rows[:short][-PROBE_ROWS:].tolist()))
-        return rows[short:] if holds else rows
+        # The bound is wrong for a template that repeats the prompt, so try it on the longest rows that it passes.
+        is_safe = all(map(self._if_fits, rows[:short][-PROBE_ROWS:].tolist()))
+        return rows[short:] if is_safe else rows
 
     def _by_size(self) -> Any:
         return np.argsort(self._sizes, kind="stable")

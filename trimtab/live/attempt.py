@@ -1,176 +1,163 @@
-"""One leg of a run: from the start or a checkpoint, until the run ends, the trainer is lost or the cluster shrinks."""
+"""One attempt at a run. It starts afresh or from a checkpoint, and lasts until the run ends, the trainer is lost or
+the cluster shrinks. A recovery and a resume are both just a new attempt."""
 
 import time
-from collections.abc import Coroutine
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ray.exceptions import RayTaskError
-
 from trimtab.checkpoints.progress import Progress, at_the_start
-from trimtab.checkpoints.store import Checkpoint, Damaged
-from trimtab.cluster.faults import TrainerLost
+from trimtab.checkpoints.store import Checkpoint, CheckpointStore
+from trimtab.cluster.faults import Faults, TrainerLost
 from trimtab.cluster.sampler_client import refill_s
+from trimtab.cluster.slot_pool import SlotPool
+from trimtab.cluster.trainer_client import TrainerClient
+from trimtab.cluster.weight_sync import WeightSync
 from trimtab.inputs.prompt_order import PromptOrder
-from trimtab.job import DEFAULT_STEPS
 from trimtab.live.evaluation import Evaluation
-from trimtab.live.group_store import Groups
-from trimtab.live.run import Run
-from trimtab.live.stop_rule import LiveGoal
+from trimtab.live.group_store import GroupStore
+from trimtab.live.scoring import Scoring
+from trimtab.live.stop_rule import LiveStopRule
 from trimtab.live.tasks import Tasks
-from trimtab.live.workers import Fleet
+from trimtab.live.training_loop import TrainingLoop
+from trimtab.live.watchdog import watch_steps
+from trimtab.live.workers import LiveWorkers
+from trimtab.preflight.checks import CheckedJob
+from trimtab.run_folder import RunFolder
 from trimtab.scheduling.coordinator import Coordinator
 from trimtab.scheduling.ledger import Ledger
 from trimtab.scheduling.scheduler import Scheduler
-from trimtab.steering.control_loop import ControlLoop
-
-WATCH_INTERVAL_S = 0.05
-SLOW_STEP_S, SLOW_STEP_FACTOR = 120.0, 10.0
-"""A step that takes longer than both, the second in last steps, is said to be stalled."""
+from trimtab.steering.control_loop import ControlLoop, Listener
+from trimtab.steering.policy_file import PolicyFile
 
 
-class Leg:
-    """It is made once the slots are mustered, and must be closed."""
+@dataclass(kw_only=True)
+class Attempt:
+    """Builds the run's state from a checkpoint, and turns it back into one. The slots must be up first."""
 
-    def __init__(self, run: Run, checkpoint: Checkpoint | None) -> None:
-        self._run, self._job, self._checkpoint = run, run.checked.job, checkpoint
-        self._start = start = checkpoint.progress if checkpoint else at_the_start(run.checked)
-        job, slots = self._job, run.slots.active
+    checked: CheckedJob
+    checkpoint: Checkpoint | None
+    checkpoints: CheckpointStore
+    slots: SlotPool
+    trainer: TrainerClient
+    weight_sync: WeightSync
+    scoring: Scoring
+    faults: Faults
+    folder: RunFolder
+    policy_file: PolicyFile
+    listeners: list[Listener]
+    wall_s: Callable[[], float]
+    say: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        checked, job, slots = self.checked, self.checked.job, self.slots.active
+        self._start = start = self.checkpoint.progress if self.checkpoint else at_the_start(checked)
         capacity = min(slot.kv_capacity_tokens for slot in slots)
-        run.policy_file.limits = limits = replace(run.checked.limits, slots=len(slots), kv_capacity_tokens=capacity)
-        scheduler = self._scheduler = Scheduler(start.knobs_for(limits), job.rollout.group_size, job.train.max_groups)
-        scheduler.version, scheduler.ledger = start.step, Ledger(start.closed)
-        self.goal = LiveGoal(job.train, scheduler.ledger.closed["trained"], start.rewards)
-        self.goal.check(start.step, start.time_s)
-        self.pilot = ControlLoop(
-            run.policy, start.controller, job.train.learning_rate, self.goal, run.listeners, run.policy_file.revise
+        self.policy_file.limits = limits = replace(checked.limits, slots=len(slots), kv_capacity_tokens=capacity)
+        self.scheduler = Scheduler(start.knobs_for(limits), job.rollout.group_size, job.train.max_groups)
+        self.scheduler.version, self.scheduler.ledger = start.step, Ledger(start.closed)
+        self.stop_rule = LiveStopRule(job.train, start)
+        policy, current = self.policy_file.policy, self.policy_file.current
+        self.control = ControlLoop(
+            policy, start.controller, job.train.learning_rate, self.stop_rule, self.listeners, current
         )
-        self.pilot.seat_s, self.pilot.taken_seat_s = start.seat_s
-        order = PromptOrder(run.checked.train, job.train.seed, job.data.shuffle, start.position)
-        self.groups, self.tasks = Groups(order, job.rollout.group_size, job.rollout.max_tokens), Tasks()
-        held_out = run.checked.held_out
-        self._evaluation = Evaluation(held_out, job, run.scoring, self._evaluated) if held_out else None
-        self.fleet = Fleet(run, self.tasks, self.groups, self.goal, self._evaluation, self._between_steps)
-        self.coordinator = Coordinator(scheduler, limits, self.fleet, self.pilot, refill_s(len(slots)))
-        self.coordinator.roles.moves = start.role_moves
+        self.control.seat_s, self.control.taken_seat_s = start.seat_s
+        self.prompts = PromptOrder(checked.train, job.train.seed, job.data.shuffle, start.position)
+        self._groups, self._tasks = GroupStore(job.rollout.group_size, job.rollout.max_tokens), Tasks()
+        held_out = checked.held_out
+        self._evaluation = Evaluation(held_out, job, self.scoring, self._tasks, self._evaluated) if held_out else None
+        self._workers = LiveWorkers(
+            job=job,
+            slots=self.slots,
+            trainer=self.trainer,
+            weight_sync=self.weight_sync,
+            prompts=self.prompts,
+            groups=self._groups,
+            scoring=self.scoring,
+            evaluation=self._evaluation,
+            faults=self.faults,
+            tasks=self._tasks,
+        )
+        self.coordinator = Coordinator(self.scheduler, limits, self._workers, self.control, refill_s(len(slots)))
+        self._workers.coordinator, self.coordinator.roles.moves = self.coordinator, start.role_moves
         self._saved_step, self._saved_at = start.step, time.monotonic()
-        self._running = False
 
     async def restore(self) -> None:
-        await self.within_deadline("starting", self._restore())
-        self._run.folder.rewind(self._start.records)
-        self._run.faults.reached(self._start.step, self._start.time_s)
+        """Start the trainer, and take the run folder's records back to the step that it starts from."""
+        await self.within_timeout("starting", self.trainer.start(self.scheduler.knobs.trainers, self.checkpoint))
+        self.folder.rewind(self._start.records)
+        self.faults.reached(self._start.step, self._start.time_s)
 
     async def train(self) -> None:
-        """The work happens in the fleet's tasks. This only watches for the end, a failure or a stall."""
-        if self.goal.reached:
+        """Run the training loop to its end and write a checkpoint. Raise as soon as any background task fails."""
+        if self.stop_rule.reached:
             return
         if self._evaluation and self._start.evaluating:
             self._evaluation.begin(self._start.step, self._start.time_s)
-        self._tell_rewards()
-        self.fleet.start(self.coordinator, self._start.time_s)
-        self._running = True
-        version, since, patience_s = self._start.step, time.monotonic(), SLOW_STEP_S
-        while not self.coordinator.finished:
-            await self.tasks.wait(self.tasks.failure, WATCH_INTERVAL_S)
-            waited_s = time.monotonic() - since
-            if self.fleet.sampling.shrunk:
-                self.stop()
-            if self._scheduler.version != version:
-                version, since = self._scheduler.version, time.monotonic()
-                patience_s = max(SLOW_STEP_S, SLOW_STEP_FACTOR * waited_s)
-            elif waited_s > self._job.cluster.timeout_s:
-                raise self._timed_out(f"step {version + 1}, waiting for {self.coordinator.waiting_for()},")
-            elif waited_s > patience_s:
-                self._run.say(f"Step {version + 1} has waited {waited_s:.0f} s, for {self.coordinator.waiting_for()}.")
-                patience_s *= 2
-        await self.within_deadline("writing a checkpoint", self._save())
+        loop = TrainingLoop(
+            job=self.checked.job,
+            workers=self._workers,
+            trainer=self.trainer,
+            weight_sync=self.weight_sync,
+            prompts=self.prompts,
+            rewards=self.scoring.pool,
+            evaluation=self._evaluation,
+            stop_rule=self.stop_rule,
+            faults=self.faults,
+            folder=self.folder,
+            checkpoint_if_due=self._checkpoint_if_due,
+            say=self.say,
+        )
+        self._tasks.spawn("watching", watch_steps(self.coordinator, self.checked.job.cluster.timeout_s, self.say))
+        await self._tasks.wait(self._tasks.spawn("training", loop.run(self._start.time_s)))
+        await self.within_timeout("writing a checkpoint", self._write_checkpoint())
 
     def stop(self) -> bool:
-        """After the step that is under way. Returns whether there was anything to stop."""
-        if self._running:
-            self.coordinator.stop(self.fleet.now())
-        return self._running
+        """Stop after the step that is under way. Return False if the attempt isn't training."""
+        if self._workers.running:
+            self.coordinator.stop(self._workers.now())
+        return self._workers.running
 
-    async def within_deadline(self, doing: str, work: Coroutine[Any, Any, None]) -> None:
-        if not await self.tasks.wait(self.tasks.spawn(doing, work), self._job.cluster.timeout_s):
-            raise self._timed_out(doing)
+    async def within_timeout(self, doing: str, work: Coroutine[Any, Any, None]) -> None:
+        timeout_s = self.checked.job.cluster.timeout_s
+        if not await self._tasks.wait(self._tasks.spawn(doing, work), timeout_s):
+            raise TrainerLost.timed_out(doing, timeout_s)
 
     async def close(self) -> None:
-        self._running = False
-        await self.tasks.cancel_all()
-        run = self._run
-        run.policy, run.micro_batch_tokens = self.pilot.policy, self.fleet.trainers.micro_batch_tokens
-        run.broadcasts += self.fleet.sync.broadcasts
+        self._workers.running = False
+        await self._tasks.cancel_all()
 
-    def progress(self) -> Progress:
+    async def _checkpoint_if_due(self) -> None:
+        train = self.checked.job.train
+        by_steps = train.checkpoint_every_steps and self.scheduler.version % train.checkpoint_every_steps == 0
+        if by_steps or time.monotonic() - self._saved_at >= train.checkpoint_every_s:
+            await self._write_checkpoint()
+
+    async def _write_checkpoint(self) -> None:
+        if self.checked.job.train.keep_checkpoints and self.scheduler.version > self._saved_step:
+            await self.checkpoints.write(self._progress, self.trainer.save_checkpoint)
+            self._saved_step, self._saved_at = self.scheduler.version, time.monotonic()
+
+    def _progress(self) -> Progress:
+        """This is right only between two steps, because the groups of a step in progress have left the store."""
         return Progress(
             identity=self._start.identity,
-            knobs=self.pilot.decided or self._scheduler.knobs,
+            knobs=self.control.decided or self.scheduler.knobs,
             slots=self.coordinator.limits.slots,
-            controller=self.pilot.state,
-            step=self._scheduler.version,
-            time_s=self.goal.time_s,
-            wall_s=self._run.wall_s(),
+            controller=self.control.state,
+            step=self.scheduler.version,
+            time_s=self.stop_rule.time_s,
+            wall_s=self.wall_s(),
             role_moves=self.coordinator.roles.moves,
-            closed=dict(self._scheduler.ledger.closed),
-            position=self.groups.position(),
-            rewards=self.goal.rewards(),
-            seat_s=(self.pilot.seat_s, self.pilot.taken_seat_s),
-            slots_started=self._run.slots.serial,
+            closed=dict(self.scheduler.ledger.closed),
+            position=self.prompts.position(group.row for group in self._groups),
+            rewards=self.stop_rule.rewards(),
+            seat_s=(self.control.seat_s, self.control.taken_seat_s),
+            slots_started=self.slots.serial,
             evaluating=bool(self._evaluation and not self._evaluation.idle.is_set()),
-            records=self._run.folder.mark(),
+            records=self.folder.mark(),
         )
 
-    async def _restore(self) -> None:
-        trainers = self.fleet.trainers
-        await trainers.form(self._scheduler.knobs.trainers)
-        if self._checkpoint:
-            try:
-                checksum, *_ = await trainers.all("load_checkpoint", str(self._checkpoint.path))
-            except RayTaskError as error:
-                raise Damaged(str(error.cause)) if isinstance(error.cause, ValueError) else error from None
-            if checksum != self._checkpoint.checksum:
-                raise Damaged("its tensors aren't those that were written")
-        await trainers.publish()
-
-    async def _between_steps(self) -> None:
-        step, train = self._scheduler.version, self._job.train
-        self._run.faults.reached(step, self.goal.time_s)
-        self._tell_rewards()
-        self._evaluate_if_due()
-        by_steps = train.checkpoint_every_steps and step % train.checkpoint_every_steps == 0
-        if by_steps or time.monotonic() - self._saved_at >= train.checkpoint_every_s:
-            await self._save()
-
-    def _tell_rewards(self) -> None:
-        """A TRL reward may follow a schedule, so it needs a last step even where the run ends by another measure."""
-        step, share = self._scheduler.version, self.goal.share
-        last = round(step / share) if step and share else self._job.train.steps or DEFAULT_STEPS
-        self._run.scoring.pool.set_progress(step, last, self.groups.order.epochs)
-
-    def _evaluate_if_due(self) -> None:
-        """Not at the last step, whose weights the samplers never get."""
-        step = self._scheduler.version
-        if self._evaluation and step % self._job.eval.every_steps == 0 and not self.coordinator.stopping:
-            self._evaluation.begin(step, self.goal.time_s)
-
-    async def _save(self) -> None:
-        if self._job.train.keep_checkpoints and self._scheduler.version > self._saved_step:
-            await self._run.checkpoints.write(self.progress, self._save_tensors)
-            self._saved_step, self._saved_at = self._scheduler.version, time.monotonic()
-
-    async def _save_tensors(self, folder: Path) -> int:
-        try:
-            checksums: list[int] = await self.fleet.trainers.all("save_checkpoint", str(folder))
-        except RayTaskError as error:
-            raise error.cause if isinstance(error.cause, OSError) else error from None
-        return checksums[0]
-
     def _evaluated(self, record: dict[str, Any]) -> None:
-        self._run.folder.append("evals", record)
-        self.goal.notes["eval_reward_mean"] = record["reward_mean"]
-
-    def _timed_out(self, doing: str) -> TrainerLost:
-        return TrainerLost(f"{doing} took longer than cluster.timeout_s ({self._job.cluster.timeout_s:g} s)")
+        self.folder.append("evals", record)
+        self.stop_rule.notes["eval_reward_mean"] = record["reward_mean"]

@@ -1,4 +1,4 @@
-"""A live run from start-up to the saved model, leg after leg, on a cluster that is already up."""
+"""Takes a live run from start-up to the saved model, in as many attempts as its faults require."""
 
 import asyncio
 import contextlib
@@ -6,21 +6,26 @@ import gc
 import signal
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import IO, Any
 
 from trimtab import __version__
-from trimtab.checkpoints.store import Checkpoints, Damaged
+from trimtab.checkpoints.store import CheckpointStore, Damaged
 from trimtab.cluster.faults import Faults, TrainerLost
 from trimtab.cluster.rendezvous import Rendezvous
-from trimtab.cluster.slot_pool import Slots
+from trimtab.cluster.slot_pool import SlotPool
+from trimtab.cluster.trainer_client import TrainerClient
+from trimtab.cluster.weight_sync import WeightSync
 from trimtab.errors import RunError
-from trimtab.live.attempt import Leg
-from trimtab.live.final_model import evaluate_last, save_model
-from trimtab.live.run import Run
+from trimtab.inputs.prompts import Prompts
+from trimtab.live.attempt import Attempt
+from trimtab.live.evaluation import Evaluation
+from trimtab.live.final_model import evaluate_model, save_model
 from trimtab.live.scoring import Scoring
-from trimtab.preflight.checks import Checked
+from trimtab.live.tasks import Tasks
+from trimtab.preflight.checks import CheckedJob
 from trimtab.rewards.pool import RewardPool
 from trimtab.run_folder import RunFolder, read_records
 from trimtab.steering.control_loop import Listener
@@ -28,13 +33,15 @@ from trimtab.steering.policy_file import PolicyFile
 from trimtab.worker.messages import Setup
 
 OBJECTS_BETWEEN_COLLECTIONS = 500_000
-"""At Python's 700, walking the rollouts in flight takes a quarter of a large run's driver."""
+"""With Python's default of 700, the garbage collector takes a quarter of the driver's time in a large run."""
 
 
 class Driver:
+    """Owns what outlives an attempt, such as the slots and the reward processes. Ray must be up already."""
+
     def __init__(
         self,
-        checked: Checked,
+        checked: CheckedJob,
         weights: str,
         folder: RunFolder,
         listeners: list[Listener],
@@ -43,115 +50,132 @@ class Driver:
         reward_log: IO[bytes],
     ) -> None:
         job, cluster, reward = checked.job, checked.job.cluster, checked.job.reward
-        checkpoints, rendezvous = Checkpoints(folder.path, job.train.keep_checkpoints, say), Rendezvous(folder.path)
-        faults, latest = Faults(folder, cluster.max_recoveries, say), checkpoints.latest()
-        token, logs = Path(rendezvous.next_file("shared")), folder.path / "logs"
-        setup = Setup(__version__, logs, token, job.model.name, weights, cluster.cpu_share, cluster.hang_timeout_s)
-        self._run = Run(
-            checked=checked,
-            policy=checked.policy,
-            folder=folder,
-            listeners=listeners,
-            say=say,
-            policy_file=PolicyFile(folder.path / "policy.toml", checked.limits, say),
-            slots=Slots(checked, setup, faults, latest.progress.slots_started if latest else 0, say),
-            scoring=Scoring(
-                checked, RewardPool(reward.function, reward.workers or 1, reward.timeout_s, reward_log), say
-            ),
-            faults=faults,
-            checkpoints=checkpoints,
-            rendezvous=rendezvous,
-            micro_batch_tokens=job.train.micro_batch_tokens,
-            wall_s=wall_s,
-        )
-        self._leg: Leg | None = None
+        self._checked, self._folder, self._listeners, self._say, self._wall_s = checked, folder, listeners, say, wall_s
+        self._checkpoints = CheckpointStore(folder.path, job.train.keep_checkpoints, say)
+        self._rendezvous, self._faults = Rendezvous(folder.path), Faults(folder, cluster.max_recoveries, say)
+        shared, logs = Path(self._rendezvous.next_file("shared")), folder.path / "logs"
+        setup = Setup(__version__, logs, shared, job.model.name, weights, cluster.cpu_share, cluster.hang_timeout_s)
+        latest = self._checkpoints.latest()
+        self._slots = SlotPool(checked, setup, self._faults, latest.progress.slots_started if latest else 0, say)
+        self._trainer = TrainerClient(self._slots, job, self._rendezvous, say)
+        pool = RewardPool(reward.function, reward.workers or 1, reward.timeout_s, reward_log)
+        self._scoring = Scoring(pool, checked.train.dataset, reward.max_failed_share, say)
+        self._policy_file = PolicyFile(folder.path / "policy.toml", checked.policy, checked.limits, say)
+        self._attempt: Attempt | None = None
         self._interrupted = False
 
     async def run(self) -> str:
-        """Returns the run's status."""
-        run, self._main = self._run, asyncio.current_task()
+        """Run to the end, and return the run's status."""
+        self._main = asyncio.current_task()
         gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
         try:
-            await asyncio.gather(run.scoring.pool.start(), run.slots.muster())
-            while not await self._run_leg():
-                await run.slots.muster()
-            if run.scoring.gave_up:
-                raise run.scoring.gave_up
+            await asyncio.gather(self._scoring.pool.start(), self._slots.fill())
+            while not await self._run_attempt():
+                await self._slots.fill()
+            if self._scoring.gave_up:
+                raise self._scoring.gave_up
         except asyncio.CancelledError:
             pass
         finally:
-            await run.scoring.pool.stop()
+            await self._scoring.pool.stop()
             with contextlib.suppress(RunError):
-                run.faults.settle(recovered=False)
-            run.rendezvous.remove()
+                self._faults.settle(recovered=False)
+            self._rendezvous.remove()
         return "interrupted" if self._interrupted else "finished"
 
     def figures(self) -> dict[str, Any]:
-        run, leg = self._run, self._leg
-        checkpoints, model = run.checkpoints.paths(), run.folder.path / "model"
+        """Return the run's figures for `summary.json`."""
+        attempt, checkpoints, model = self._attempt, self._checkpoints.paths(), self._folder.path / "model"
         figures: dict[str, Any] = {
-            "faults": run.faults.count,
-            "policy_edited": run.policy_file.edited,
-            "prompts_too_long": len(run.checked.train.prompts.too_long),
-            "gpus_per_slot": run.checked.job.cluster.gpus_per_slot,
-            "weight_sync": "broadcast" if run.broadcasts else "object_store",
-            "broadcasts": run.broadcasts,
-            "micro_batch_tokens": run.micro_batch_tokens,
+            "faults": self._faults.count,
+            "policy_edited": self._policy_file.edited,
+            "prompts_too_long": len(self._checked.train.too_long),
+            "gpus_per_slot": self._checked.job.cluster.gpus_per_slot,
+            "weight_sync": "broadcast" if self._trainer.broadcasts else "object_store",
+            "broadcasts": self._trainer.broadcasts,
+            "micro_batch_tokens": self._trainer.micro_batch_tokens,
             "checkpoint": str(checkpoints[-1]) if checkpoints else None,
             "model": str(model) if model.exists() else None,
         }
-        if leg is None:
+        if attempt is None:
             return figures
-        scheduler, rewards = leg.coordinator.scheduler, leg.goal.rewards()
+        scheduler, rewards = attempt.scheduler, attempt.stop_rule.rewards()
         if rewards.last:
             figures |= {"reward_first": fmean(rewards.first), "reward_last": fmean(rewards.last)}
-        if scores := [each for each in read_records(run.folder.path / "evals.jsonl") if each["prompts"]]:
+        if scores := [each for each in read_records(self._folder.path / "evals.jsonl") if each["prompts"]]:
             final = scores[-1]["reward_mean"] if scores[-1]["step"] == scheduler.version else None
             first = scores[0]["reward_mean"] if scores[0]["step"] == 0 else None
             figures |= {"eval_reward_first": first, "eval_reward_last": final}
         return figures | {
             "steps": scheduler.version,
-            "role_moves": leg.coordinator.roles.moves,
+            "role_moves": attempt.coordinator.roles.moves,
             "groups": scheduler.ledger.counts(),
-            "prompts_failed": leg.groups.order.given_up,
-            "bubble_ratio": leg.pilot.bubble_ratio,
-            "limits": asdict(leg.coordinator.limits),
+            "prompts_failed": attempt.prompts.given_up,
+            "bubble_ratio": attempt.control.bubble_ratio,
+            "limits": asdict(attempt.coordinator.limits),
         }
 
-    async def _run_leg(self) -> bool:
-        """Returns whether the run is over."""
-        run = self._run
-        checkpoint = run.checkpoints.latest()
-        self._leg = leg = Leg(run, checkpoint)
+    async def _run_attempt(self) -> bool:
+        """Train from the latest checkpoint, and return whether the run is over."""
+        checked = self._checked
+        self._attempt = attempt = Attempt(
+            checked=checked,
+            checkpoint=self._checkpoints.latest(),
+            checkpoints=self._checkpoints,
+            slots=self._slots,
+            trainer=self._trainer,
+            weight_sync=WeightSync(self._trainer, checked.job.cluster, self._rendezvous, self._say),
+            scoring=self._scoring,
+            faults=self._faults,
+            folder=self._folder,
+            policy_file=self._policy_file,
+            listeners=self._listeners,
+            wall_s=self._wall_s,
+            say=self._say,
+        )
         try:
-            await leg.restore()
-            run.faults.settle()
-            if checkpoint or run.slots.leg > 1:
-                run.say(f"Going on from step {leg.coordinator.scheduler.version}, on {len(run.slots.active)} slots.")
-            await leg.train()
-            if not (leg.goal.reached or self._interrupted or run.scoring.gave_up):
-                return False  # the cluster has shrunk, and the leg has checkpointed
-            await leg.within_deadline("saving the model", save_model(run, leg.fleet.trainers))
+            await attempt.restore()
+            self._faults.settle()
+            if attempt.checkpoint or self._slots.attempt > 1:
+                self._say(f"Going on from step {attempt.scheduler.version}, on {len(self._slots.active)} slots.")
+            await attempt.train()
+            if not (attempt.stop_rule.reached or self._interrupted or self._scoring.gave_up):
+                return False  # the cluster has shrunk, and the attempt has written a checkpoint
+            saving = save_model(self._trainer, checked.model.tokenizer, self._folder.path, checked.job.model.merge_lora)
+            await attempt.within_timeout("saving the model", saving)
         except Damaged as damage:
-            assert checkpoint
-            run.checkpoints.set_aside(checkpoint.path, str(damage))
+            assert attempt.checkpoint
+            self._checkpoints.set_aside(attempt.checkpoint.path, str(damage))
             return False
         except TrainerLost as loss:
-            run.faults.found(str(loss))
+            self._faults.found(str(loss))
             return self._interrupted
         finally:
-            await leg.close()
-        if run.checked.held_out and leg.goal.reached and not self._interrupted:
-            scheduler = leg.coordinator.scheduler
-            manifest, seats = leg.fleet.trainers.manifest, scheduler.knobs.concurrency
-            await evaluate_last(run, manifest, scheduler.version, leg.goal.time_s, seats)
+            await attempt.close()
+        if checked.held_out and attempt.stop_rule.reached and not self._interrupted:
+            await self._evaluate_final_model(attempt, checked.held_out)
         return True
 
+    async def _evaluate_final_model(self, attempt: Attempt, held_out: Prompts) -> None:
+        """Have every slot sample the held-out set. The model is saved by now, so a fault costs only this score."""
+        job, tasks = self._checked.job, Tasks()
+        step, seats = attempt.scheduler.version, attempt.scheduler.knobs.concurrency
+        evaluation = Evaluation(held_out, job, self._scoring, tasks, partial(self._folder.append, "evals"))
+        evaluation.begin(step, attempt.stop_rule.time_s)
+        await self._slots.reset()
+        samplers = [self._slots.client(slot) for slot in range(len(self._slots.active))]
+        for sampler in samplers:
+            attempt.weight_sync.load(sampler, step)
+        try:
+            await evaluate_model(evaluation, tasks, samplers, seats, job.cluster.timeout_s)
+        except TrainerLost as error:
+            self._say(f"warning: the final model has no held-out score: {error}")
+
     def _interrupt(self) -> None:
-        if not self._interrupted and self._leg and self._leg.stop():
-            self._run.say("Stopping after this step, to write a checkpoint. Interrupt again to stop at once.")
+        if not self._interrupted and self._attempt and self._attempt.stop():
+            self._say("Stopping after this step, to write a checkpoint. Interrupt again to stop at once.")
         elif self._main:
             self._main.cancel()
         self._interrupted = True

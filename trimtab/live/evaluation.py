@@ -1,4 +1,4 @@
-"""Scores the held-out set. Its rollouts take a few seats beside training's, so nothing has to stop for them."""
+"""Scores the held-out set. Each prompt is a group of one rollout, sampled and scored the way a training group is."""
 
 import asyncio
 import contextlib
@@ -10,62 +10,72 @@ from typing import Any
 
 import numpy as np
 
-from sampler.rollout import Rollout
+from trimtab.cluster.sampler_client import SamplerClient
+from trimtab.inputs.prompts import Prompts
 from trimtab.job import Job
+from trimtab.live.group_store import GroupStore, StoredGroup
 from trimtab.live.scoring import Scoring
-from trimtab.preflight.checks import PromptSet
+from trimtab.live.tasks import Tasks
 from trimtab.rewards.pool import RewardError
-from trimtab.worker.messages import Finished
+from trimtab.worker.messages import Report
+from trimtab.worker.sampler_host import SamplerHost
 
 
 class Evaluation:
-    """One at a time. Like any rollout, each of its own goes on under the weights that arrive meanwhile."""
+    """Runs one evaluation at a time. Training doesn't stop for it, so its rollouts may span several weight versions."""
 
-    def __init__(self, source: PromptSet, job: Job, scoring: Scoring, done: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self, prompts: Prompts, job: Job, scoring: Scoring, tasks: Tasks, done: Callable[[dict[str, Any]], None]
+    ) -> None:
         self.idle = asyncio.Event()
         self.idle.set()
-        self._source, self._job, self._scoring, self._done = source, job, scoring, done
-        rows = np.random.default_rng(0).permutation(len(source.dataset)).tolist()
-        fitting = ((row, tokens) for row in rows if (tokens := source.prompts.fitting(row)))
+        self._dataset, self._scoring, self._tasks, self._done = prompts.dataset, scoring, tasks, done
+        rows = np.random.default_rng(0).permutation(len(prompts.dataset)).tolist()
+        fitting = ((row, tokens) for row in rows if (tokens := prompts.fitting(row)))
         self._prompts = list(islice(fitting, job.eval.max_prompts))
-        self._waiting: deque[Rollout] = deque()
-        self._running: dict[int, tuple[int, Rollout]] = {}
-        self._seated: Counter[int] = Counter()
+        self._groups = GroupStore(1, job.rollout.max_tokens)
+        self._waiting: deque[int] = deque()
+        self._seats_taken: Counter[int] = Counter()
         self._rewards: list[float | None] = []
         self._began: dict[str, Any] = {}
         self._newest_version = 0
 
     def begin(self, step: int, time_s: float) -> None:
-        """Does nothing while the last one is still under way."""
+        """Start an evaluation, unless the last one is still under way."""
         if self.idle.is_set():
             self.idle.clear()
             self._began, self._rewards, self._newest_version = {"step": step, "time_s": time_s}, [], step
-            longest = self._job.rollout.max_tokens
-            self._waiting += (Rollout(-1, index, tokens, longest) for index, (_, tokens) in enumerate(self._prompts))
+            for number, (row, prompt) in enumerate(self._prompts, 1):
+                self._groups.add(-number, row, prompt)  # `is_held_out` goes by the sign
+                self._waiting.append(-number)
 
-    def take(self, slot: int, seats: int) -> list[Rollout]:
-        taken = [self._waiting.popleft() for _ in range(min(len(self._waiting), seats - self._seated[slot]))]
-        self._running |= {rollout.index: (slot, rollout) for rollout in taken}
-        self._seated[slot] += len(taken)
-        return taken
+    def fill_seats(self, sampler: SamplerClient, seats: int) -> None:
+        """Send the sampler waiting prompts, until they take this many of its seats."""
+        slot = sampler.number
+        if (count := min(len(self._waiting), seats - self._seats_taken[slot])) > 0:
+            self._seats_taken[slot] += count
+            rollouts = [each for _ in range(count) for each in self._groups.place(self._waiting.popleft(), slot)]
+            sampler.order(SamplerHost.generate, rollouts)
 
-    def hand_back(self, rollouts: list[Rollout]) -> None:
-        for rollout in rollouts:
-            self.unseat(rollout.index)
-            self._waiting.appendleft(rollout)
+    def take_report(self, slot: int, report: Report) -> int:
+        """Take the held-out rollouts of a sampler's report, and return how many of them have finished."""
+        finished, handed_back = self._groups.finish(report.finished), self._groups.hand_back(report.handed_over or ())
+        self._seats_taken[slot] -= len(finished) + len(handed_back)
+        self._waiting.extendleft(handed_back)
+        for group in finished:
+            self._tasks.spawn("scoring the held-out set", self._score(self._groups.remove(group.id)))
+        return len(finished)
 
     def lost_with(self, slot: int) -> None:
-        self.hand_back([rollout for there, rollout in self._running.values() if there == slot])
+        self._seats_taken[slot] = 0
+        self._waiting.extendleft(self._groups.lost_with(slot))
 
-    def unseat(self, index: int) -> None:
-        self._seated[self._running.pop(index)[0]] -= 1
-
-    async def score(self, rollout: Finished) -> None:
+    async def _score(self, group: StoredGroup) -> None:
         reward = None
-        with contextlib.suppress(RewardError):  # counted below, and never a score of 0
-            (reward,) = await self._scoring.rewards(self._source, self._prompts[rollout.number][0], [rollout])
+        with contextlib.suppress(RewardError):  # a failure is counted below, and is never a score of 0
+            (reward,) = await self._scoring.rewards(self._dataset, group)
         self._rewards.append(reward)
-        self._newest_version = max(self._newest_version, rollout.versions[-1])
+        self._newest_version = max(self._newest_version, group.finished[0].versions[-1])
         if len(self._rewards) == len(self._prompts):
             scored = [reward for reward in self._rewards if reward is not None]
             counts = {"prompts": len(scored), "failed": len(self._rewards) - len(scored)}

@@ -1,74 +1,57 @@
-"""What a run leaves behind once training has stopped: the model, and its last held-out score."""
+"""Saves the trained model when a run ends, and scores it on the held-out set."""
 
-import asyncio
 import shutil
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ray.exceptions import RayTaskError
-
 from trimtab.cluster.faults import TrainerLost, cause_of
-from trimtab.cluster.sampler_client import Link
-from trimtab.cluster.trainer_client import TrainerGroup
+from trimtab.cluster.sampler_client import SamplerClient
+from trimtab.cluster.trainer_client import TrainerClient
 from trimtab.errors import RunError
 from trimtab.live.evaluation import Evaluation
-from trimtab.live.run import Run
 from trimtab.live.tasks import Tasks
 from trimtab.worker.messages import Report
+from trimtab.worker.sampler_host import SamplerHost
 
 
-async def save_model(run: Run, trainers: TrainerGroup) -> None:
-    model = run.checked.job.model
-    for name in ("model", "merged") if model.merge_lora else ("model",):
-        folder, draft = run.folder.path / name, run.folder.path / f"{name}.part"
+async def save_model(trainer: TrainerClient, tokenizer: Any, run_folder: Path, merge_lora: bool) -> None:
+    for name in ("model", "merged") if merge_lora else ("model",):
+        folder, draft = run_folder / name, run_folder / f"{name}.part"
         shutil.rmtree(draft, ignore_errors=True)
         try:
-            await trainers.all("save", draft, model.name, name == "merged")
-            run.checked.model.tokenizer.save_pretrained(draft)
-        except (RayTaskError, OSError) as error:
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            if not isinstance(cause, OSError) and "I/O error" not in str(cause):  # as safetensors puts it
-                raise
+            await trainer.save_model(draft, merge_lora=name == "merged")
+            tokenizer.save_pretrained(draft)
+        except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
-            raise RunError(f"can't write {folder}: {cause}; make room, and finish with --resume") from error
+            raise RunError(f"can't write {folder}: {error}; make room, and finish with --resume") from error
         _swap_in(draft, folder)
 
 
-async def evaluate_last(run: Run, manifest: Any, step: int, time_s: float, seats: int) -> None:
-    """With every slot sampling. The model is safe by now, so a fault here only costs this score."""
-    assert run.checked.held_out
-    job, tasks = run.checked.job, Tasks()
-    evaluation = Evaluation(run.checked.held_out, job, run.scoring, partial(run.folder.append, "evals"))
-    evaluation.begin(step, time_s)
+async def evaluate_model(
+    evaluation: Evaluation, tasks: Tasks, samplers: list[SamplerClient], seats: int, timeout_s: float
+) -> None:
+    """Give every seat of these samplers to an evaluation that has begun, and wait for its score."""
 
-    async def serve(number: int, link: Link) -> None:
-        def take(report: Report) -> None:
-            for rollout in report.finished:
-                evaluation.unseat(rollout.number)
-                tasks.spawn("scoring the held-out set", evaluation.score(rollout))
-            if rollouts := evaluation.take(number, seats):
-                link.order("generate", rollouts)
+    async def serve(sampler: SamplerClient) -> None:
+        def take_report(report: Report) -> None:
+            evaluation.take_report(sampler.number, report)
+            evaluation.fill_seats(sampler, seats)
 
-        link.order("set_concurrency", seats)
-        link.order("load_weights", manifest, step, None)
-        take(Report())
-        raise TrainerLost(f"{link.slot.name} was lost: {cause_of(await link.serve(take))}")
+        sampler.order(SamplerHost.set_concurrency, seats)
+        evaluation.fill_seats(sampler, seats)
+        raise TrainerLost(f"{sampler.slot.name} was lost: {cause_of(await sampler.serve(take_report))}")
 
-    await run.slots.reset()
     try:
-        for number, slot in enumerate(run.slots.active):
-            tasks.spawn("evaluating", serve(number, run.slots.link_to(slot)))
-        if not await tasks.wait(asyncio.create_task(evaluation.idle.wait()), job.cluster.timeout_s):
-            raise TrainerLost("it took longer than cluster.timeout_s")
-    except TrainerLost as error:
-        run.say(f"warning: the final model has no held-out score: {error}")
+        for sampler in samplers:
+            tasks.spawn("evaluating", serve(sampler))
+        if not await tasks.wait(tasks.spawn("evaluating", evaluation.idle.wait()), timeout_s):
+            raise TrainerLost.timed_out("it", timeout_s)
     finally:
         await tasks.cancel_all()
 
 
 def _swap_in(draft: Path, folder: Path) -> None:
-    """A resumed run replaces the model that it saved when it stopped."""
+    """Rename the draft to `folder`. A resumed run finds there the model that it saved when it last stopped."""
     old = folder.with_suffix(".old")
     shutil.rmtree(old, ignore_errors=True)
     if folder.exists():

@@ -1,4 +1,4 @@
-"""`trimtab run`, from the job file to the summary."""
+"""Does the work of `trimtab run`: checks the job, starts Ray and the driver, and writes the summary."""
 
 import asyncio
 import contextlib
@@ -11,14 +11,14 @@ from typing import Any
 from controller.policy import Policy
 from trimtab.checkpoints.progress import Progress
 from trimtab.checkpoints.resume import changes_since, folder_to_resume
-from trimtab.checkpoints.store import Checkpoints
+from trimtab.checkpoints.store import CheckpointStore
 from trimtab.cluster.ray_cluster import joined_cluster, private_cluster
 from trimtab.errors import InputError, RunError
 from trimtab.inputs.model_files import local_weights
 from trimtab.job import Cluster, Job, load_job
 from trimtab.monitoring.monitors import Monitors
 from trimtab.monitoring.terminal import Terminal
-from trimtab.preflight.checks import Checked, preflight
+from trimtab.preflight.checks import CheckedJob, preflight
 from trimtab.preflight.machines import Machine, joined_machines, named_machine, this_machine
 from trimtab.run_folder import RunFolder, choose_folder
 from trimtab.scheduling.ledger import Ledger
@@ -28,7 +28,7 @@ from trimtab.steering.policy_file import load_policy
 Summary = dict[str, Any]
 
 
-def checked_job(job: Job, policy: Policy) -> Checked:
+def checked_job(job: Job, policy: Policy) -> CheckedJob:
     with contextlib.ExitStack() as stack:
         return preflight(job, policy, lambda cluster: _survey(cluster, stack))
 
@@ -36,7 +36,7 @@ def checked_job(job: Job, policy: Policy) -> Checked:
 def dry_run(job_file: Path, policy: str | None, overrides: Iterable[str]) -> dict[str, Any]:
     job, chosen = load_job(job_file, overrides), load_policy(policy or "default")
     checked = preflight(job, chosen, named_machine) if job.cluster.gpu else checked_job(job, chosen)
-    dataset, (too_long, exact) = checked.train.dataset, checked.train.prompts.count_too_long()
+    dataset, (too_long, exact) = checked.train.dataset, checked.train.count_too_long()
     return {
         "rows": len(dataset),
         "prompt_column": dataset.prompt_column,
@@ -51,7 +51,7 @@ def dry_run(job_file: Path, policy: str | None, overrides: Iterable[str]) -> dic
 
 
 class Launch:
-    """Making one checks all that can be checked without a policy, and changes nothing on disk."""
+    """One `trimtab run`. The constructor loads the job and chooses the run folder, but writes nothing."""
 
     def __init__(self, job_file: Path, overrides: Iterable[str], out: Path | None, resume: bool = False) -> None:
         name = job_file.resolve().parent.name if job_file.stem == "job" else job_file.stem
@@ -62,7 +62,7 @@ class Launch:
             self.terminal.say(f"{self.path} holds no run yet, so this is its start.")
 
     def policy(self, given: str | None) -> Policy:
-        """A resumed run keeps its own, with any edits, unless it is given another."""
+        """Load the given policy. With none given, a resumed run keeps its own, with any edits that it has had."""
         own = self.path / "policy.toml"
         return load_policy(given or (str(own) if self.resuming and own.exists() else "default"))
 
@@ -78,7 +78,7 @@ class Launch:
             summary = {"status": "failed", "simulated": False, **_figures_of(earlier)}
             try:
                 self._drive(weights, folder, monitors, summary)
-            except (KeyboardInterrupt, SystemExit):  # Ray turns a SIGTERM during start-up into the second
+            except (KeyboardInterrupt, SystemExit):  # Ray turns a SIGTERM during start-up into SystemExit
                 summary["status"] = "interrupted"
             except Exception as error:
                 summary["error"] = self._explain(error)
@@ -106,10 +106,10 @@ class Launch:
             finally:
                 summary |= driver.figures()
 
-    def _earlier_progress(self, checked: Checked) -> Progress | None:
+    def _earlier_progress(self, checked: CheckedJob) -> Progress | None:
         if not self.resuming:
             return None
-        if latest := Checkpoints(self.path, 0, self.terminal.say).latest():
+        if latest := CheckpointStore(self.path, 0, self.terminal.say).latest():
             latest.progress.check_continues(checked)
         else:
             self.terminal.say("The run has no checkpoint, so it starts again from its first step.")
@@ -134,13 +134,13 @@ def _survey(cluster: Cluster, stack: contextlib.ExitStack) -> Machine:
 
 
 def _figures_of(earlier: Progress | None) -> Summary:
-    """For a run that ends before its first leg."""
+    """Return the figures for the summary of a run that ends before its first attempt."""
     if earlier is None:
         return {"steps": 0, "role_moves": 0, "groups": Ledger().counts()}
     return {"steps": earlier.step, "role_moves": earlier.role_moves, "groups": Ledger(earlier.closed).counts()}
 
 
-def _layout(checked: Checked) -> str:
+def _layout(checked: CheckedJob) -> str:
     job, cluster = checked.job, checked.job.cluster
     size = f" of {cluster.gpus_per_slot} devices" if cluster.gpus_per_slot > 1 else ""
     cap = f" at {cluster.cpu_share:.2g} core each" if cluster.cpu_share else ""

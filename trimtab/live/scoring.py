@@ -1,52 +1,52 @@
-"""Scores whole groups, and keeps the budget of failures."""
+"""Scores whole groups in the reward processes, and watches for a reward that keeps failing or never varies."""
 
 import time
 from collections import deque
 from collections.abc import Callable
 
+from trainer.batch import teaches
 from trimtab.errors import RunError
-from trimtab.live.group_store import Groups, LiveGroup
-from trimtab.preflight.checks import Checked, PromptSet
+from trimtab.inputs.dataset import Dataset
+from trimtab.live.group_store import StoredGroup
 from trimtab.rewards.pool import RewardError, RewardPool
 from trimtab.scheduling.ledger import Outcome
-from trimtab.worker.messages import Finished
 
 WINDOW_GROUPS = 100
 UNIFORM_SHARE = 0.95
 
 
 class Scoring:
-    def __init__(self, checked: Checked, pool: RewardPool, say: Callable[[str], None]) -> None:
+    def __init__(self, pool: RewardPool, dataset: Dataset, max_failed_share: float, say: Callable[[str], None]) -> None:
         self.gave_up: RunError | None = None
-        """Why the run has to stop. The trainers are still well, and can save the model."""
-        self._checked, self.pool, self._say = checked, pool, say
+        """The error to end the run with, once too many rewards have failed. The model is saved first."""
+        self.pool, self._dataset, self._max_failed_share, self._say = pool, dataset, max_failed_share, say
         self._failures: deque[bool] = deque(maxlen=WINDOW_GROUPS)
         self._uniform: deque[float | None] = deque(maxlen=WINDOW_GROUPS)
         self._warned_of_uniform = False
 
-    async def rewards(self, source: PromptSet, row: int, rollouts: list[Finished]) -> list[float]:
-        texts, tokens = [each.text for each in rollouts], [each.tokens for each in rollouts]
-        return await self.pool.score(source.dataset, row, texts, tokens)
+    async def rewards(self, dataset: Dataset, group: StoredGroup) -> list[float]:
+        texts, tokens = [each.text for each in group.finished], [each.tokens for each in group.finished]
+        return await self.pool.score(dataset, group.row, texts, tokens)
 
-    async def score(self, group: LiveGroup, groups: Groups) -> Outcome | None:
-        """None if it failed."""
+    async def score(self, group: StoredGroup) -> Outcome:
+        """Give a training group its rewards, and return what the scheduler needs to know. Raise `RewardError`."""
         started = time.monotonic()
-        try:
-            rewards = await self.rewards(self._checked.train, group.row, group.finished)
-        except RewardError as error:
-            if group.id in groups and groups.order.failed(group.row) == 1:
-                self._count_failure(group.row, error)
-            return None
-        groups.order.scored(group.row)
+        group.set_rewards(rewards := await self.rewards(self._dataset, group))
         self._failures.append(False)
-        outcome = group.score(rewards, time.monotonic() - started)
-        self._watch_for_uniform(rewards[0] if outcome.skipped else None)
-        return outcome
+        skipped = not teaches(group.samples)
+        self._watch_for_uniform(rewards[0] if skipped else None)
+        return Outcome(
+            oldest_version=min(rollout.versions[0] for rollout in group.finished),
+            prompt_tokens=len(group.finished[0].prompt),
+            response_tokens=[len(rollout.tokens) for rollout in group.finished],
+            skipped=skipped,
+            reward_s=time.monotonic() - started,
+        )
 
-    def _count_failure(self, row: int, error: RewardError) -> None:
+    def count_failure(self, row: int, error: RewardError) -> None:
         self._failures.append(True)
         failed = sum(self._failures)
-        if failed > self._checked.job.reward.max_failed_share * WINDOW_GROUPS:
+        if failed > self._max_failed_share * WINDOW_GROUPS:
             self.gave_up = RunError(
                 f"the reward failed on {failed} of the last {len(self._failures)} prompts, "
                 f"which is over reward.max_failed_share. On row {row}: {error}"

@@ -1,37 +1,29 @@
-"""When a live run ends, and what only a live step can record."""
+"""Decides when a live run ends, and gathers the fields that only a live step's record has."""
 
 from collections import deque
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from controller.observation import Observation
 from trainer.batch import StepResult
+from trimtab.checkpoints.progress import Progress, Rewards
 from trimtab.job import Train
-from trimtab.live.group_store import LiveGroup
+from trimtab.live.group_store import StoredGroup
 
 
-@dataclass(frozen=True)
-class Rewards:
-    """The means of the run's first groups, and of its latest."""
+class LiveStopRule:
+    """Ends the run at the first of the job's limits on steps, groups and time, or at its target reward."""
 
-    first: tuple[float, ...] = ()
-    last: tuple[float, ...] = ()
-
-
-class LiveGoal:
-    def __init__(self, settings: Train, trained: int, rewards: Rewards) -> None:
-        self.reached = False
-        self.share: float | None = None
-        self.time_s = 0.0
+    def __init__(self, settings: Train, start: Progress) -> None:
         self.notes: dict[str, Any] = {}
-        """More fields for the next step's record."""
+        """Fields to add to the next step's record."""
         self._settings = settings
-        self._trained = trained
-        self._first_rewards = list(rewards.first)
-        self._last_rewards = deque(rewards.last, maxlen=settings.target_window_groups)
+        self._trained = start.closed.get("trained", 0)
+        self._first_rewards = list(start.rewards.first)
+        self._last_rewards = deque(start.rewards.last, maxlen=settings.target_window_groups)
+        self._check(start.step, start.time_s)
 
-    def trained(self, groups: list[LiveGroup], result: StepResult) -> None:
+    def trained(self, groups: list[StoredGroup], result: StepResult) -> None:
         rewards = [fmean(sample.reward for sample in group.samples) for group in groups]
         self._trained += len(groups)
         self._first_rewards += rewards[: max(0, self._settings.target_window_groups - len(self._first_rewards))]
@@ -45,11 +37,11 @@ class LiveGoal:
         }
 
     def account(self, seen: Observation) -> dict[str, Any]:
-        self.check(seen.step, seen.time_s)
+        self._check(seen.step, seen.time_s)
         record, self.notes = self.notes, {}
         return record
 
-    def check(self, step: int, time_s: float) -> None:
+    def _check(self, step: int, time_s: float) -> None:
         settings, recent, self.time_s = self._settings, self._last_rewards, time_s
         budgets = ((step, settings.steps), (self._trained, settings.max_groups), (time_s, settings.max_time_s))
         self.share = max((spent / budget for spent, budget in budgets if budget), default=None)

@@ -1,4 +1,4 @@
-"""A leg's background tasks. If one fails the leg ends: no error is left unseen."""
+"""Runs an attempt's background tasks. If one of them fails the attempt ends, so no error goes unseen."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -11,21 +11,21 @@ from trimtab.cluster.faults import TrainerLost, cause_of
 
 class Tasks:
     def __init__(self) -> None:
-        self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
-        self._running: set[asyncio.Task[None]] = set()
+        self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self._running: set[asyncio.Task[Any]] = set()
 
-    def spawn(self, doing: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, doing: str, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work, name=doing)
         self._running.add(task)
         task.add_done_callback(self._finished)
         return task
 
-    async def wait(self, task: asyncio.Future[Any], timeout_s: float) -> bool:
-        """Whether `task` ended in time. Raises the failure of any task."""
-        await asyncio.wait([task, self.failure], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
-        if self.failure.done():
-            raise self.failure.result()
-        return task.done()
+    async def wait(self, task: asyncio.Task[Any], timeout_s: float | None = None) -> bool:
+        """Wait for a task from `spawn`, and return whether it ended in time. Raise if any task has failed."""
+        await asyncio.wait([task, self._failure], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        if self._failure.done():
+            raise self._failure.result()
+        return task not in self._running
 
     async def cancel_all(self) -> None:
         while running := list(self._running):
@@ -33,11 +33,11 @@ class Tasks:
                 task.cancel()
             await asyncio.wait(running)
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
+    def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
-        if task.cancelled() or (error := task.exception()) is None or self.failure.done():
+        if task.cancelled() or (error := task.exception()) is None or self._failure.done():
             return
-        if isinstance(error, RayError):  # a sampler's own are dealt with before they get here
+        if isinstance(error, RayError):  # `LiveWorkers` deals with a sampler's errors, so this is the trainer's
             explained = TrainerLost(f"the trainer failed while {task.get_name()}: {cause_of(error)}")
             explained.__cause__, error = error, explained
-        self.failure.set_result(error)
+        self._failure.set_result(error)

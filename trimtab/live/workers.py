@@ -1,118 +1,197 @@
-"""Carries the coordinator's orders to the real workers."""
+"""Connects the coordinator to the real workers. Its orders go out here, and the samplers' reports come back here."""
 
+import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from trainer.batch import Batch, teaches
-from trimtab.cluster.sampler_client import MAKE_ROOM
-from trimtab.cluster.trainer_client import TrainerGroup
+from ray.exceptions import RayTaskError
+
+from trimtab.cluster.faults import Faults, TrainerLost, cause_of
+from trimtab.cluster.sampler_client import SamplerClient
+from trimtab.cluster.slot_pool import SlotPool
+from trimtab.cluster.trainer_client import TrainerClient
 from trimtab.cluster.weight_sync import WeightSync
+from trimtab.inputs.prompt_order import PromptOrder
+from trimtab.job import Job
 from trimtab.live.evaluation import Evaluation
-from trimtab.live.group_store import Groups, LiveGroup
-from trimtab.live.run import Run
-from trimtab.live.sampling import Sampling
-from trimtab.live.stop_rule import LiveGoal
+from trimtab.live.group_store import GroupStore, StoredGroup
+from trimtab.live.scoring import Scoring
 from trimtab.live.tasks import Tasks
+from trimtab.rewards.pool import RewardError
 from trimtab.scheduling.coordinator import Coordinator
 from trimtab.scheduling.ledger import Ticket
+from trimtab.worker.messages import Report
+from trimtab.worker.sampler_host import SamplerHost
 
-SAMPLE_EVERY_STEPS = 10
+EVALUATION_SEAT_SHARE = 0.25
+FINISH_CHECK_S, GROWTH_CHECK_S, BLAME_DELAY_S = 0.05, 3.0, 1.0
 
 
-class Fleet:
-    """The live `Workers`."""
+class Step(NamedTuple):
+    groups: list[StoredGroup]
+    version: int
+    learning_rate_scale: float
 
-    def __init__(
-        self,
-        run: Run,
-        tasks: Tasks,
-        groups: Groups,
-        goal: LiveGoal,
-        evaluation: Evaluation | None,
-        between_steps: Callable[[], Awaitable[None]],
-    ) -> None:
-        """`between_steps` has the trainers to itself."""
-        self._run, self._job, self._tasks, self._groups = run, run.checked.job, tasks, groups
-        self._goal, self._between_steps = goal, between_steps
-        self.trainers = TrainerGroup(run.slots, self._job, run.rendezvous, run.micro_batch_tokens, run.say)
-        self.sync = WeightSync(self.trainers, self._job.cluster, run.rendezvous, run.say)
-        self.sampling = Sampling(run, tasks, groups, self.trainers, self.sync, evaluation)
-        self._links = self.sampling.links
 
-    def start(self, coordinator: Coordinator, time_s: float) -> None:
-        self._coordinator, self._started = coordinator, time.monotonic() - time_s
-        self.sampling.start(coordinator, self.now)
-        coordinator.start(time_s)
+class Resize(NamedTuple):
+    trainers: int
+
+
+@dataclass(kw_only=True)
+class LiveWorkers:
+    """Implements the scheduler's `Workers` on Ray. Orders for the trainer wait in a queue for the training loop."""
+
+    job: Job
+    slots: SlotPool
+    trainer: TrainerClient
+    weight_sync: WeightSync
+    prompts: PromptOrder
+    groups: GroupStore
+    scoring: Scoring
+    evaluation: Evaluation | None
+    faults: Faults
+    tasks: Tasks
+    coordinator: Coordinator = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.running = False
+        self._samplers: dict[int, SamplerClient] = {}
+        self._trainer_orders: asyncio.Queue[Step | Resize] = asyncio.Queue(1)
+        for slot in range(len(self.slots.active)):  # connect now, to notice a slot that dies while the trainer forms
+            self._connect(slot)
+
+    def start(self, time_s: float) -> None:
+        """Start the run's clock at `time_s`, and let the coordinator give its first orders."""
+        self.running, self._clock_origin = True, time.monotonic() - time_s
+        if self.job.cluster.address:
+            self.tasks.spawn("looking for new nodes", self._grow())
+        self.coordinator.start(time_s)
+
+    def now(self) -> float:
+        return time.monotonic() - self._clock_origin
+
+    async def next_trainer_order(self) -> Step | Resize | None:
+        """Wait until the coordinator has work for the trainer. Return None once it will give no more."""
+        while not self.coordinator.finished:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(FINISH_CHECK_S):
+                    return await self._trainer_orders.get()
+        return None
+
+    # The coordinator's orders. `Workers` says what each one means.
 
     def generate(self, slot: int, ticket: Ticket) -> None:
-        self._links[slot].order("generate", self._groups.place(ticket.id, slot))
+        if ticket.id not in self.groups:
+            self.groups.add(ticket.id, *self.prompts.take())
+        self._samplers[slot].order(SamplerHost.generate, self.groups.place(ticket.id, slot))
 
     def set_concurrency(self, rollouts: int) -> None:
-        for link in self._links.values():
-            link.order("set_concurrency", rollouts)
+        for sampler in self._samplers.values():
+            sampler.order(SamplerHost.set_concurrency, rollouts)
 
     def load_weights(self, slot: int, version: int) -> None:
-        roles = self._coordinator.roles
-        if self._job.cluster.device == "cuda" and self._job.train.offload and slot < roles.trainers:
-            self._links[slot].order(MAKE_ROOM[0])
-        self.sync.load(self._links[slot], version, waking=roles.engines[slot] == "waking")
+        if self.job.cluster.device == "cuda" and self.job.train.offload and slot < self.coordinator.roles.trainers:
+            self._samplers[slot].offload_trainer_first()
+        self.weight_sync.load(self._samplers[slot], version)
+
+    def update_weights(self, slots: list[int], version: int) -> None:
+        self.weight_sync.update([self._samplers[slot] for slot in slots], version)
 
     def release(self, slot: int) -> None:
-        self._links[slot].order("release")
+        self._samplers[slot].order(SamplerHost.release)
 
     def train(self, tickets: list[Ticket], version: int, learning_rate_scale: float) -> None:
-        groups = [self._groups.remove(ticket.id) for ticket in tickets]
-        self._tasks.spawn("training", self._train(groups, version, learning_rate_scale))
+        groups = [self.groups.remove(ticket.id) for ticket in tickets]
+        self._trainer_orders.put_nowait(Step(groups, version, learning_rate_scale))
 
-    def regroup(self, trainers: int) -> None:
-        self.trainers.holds = max(self.trainers.holds, trainers)
-        self._tasks.spawn("resizing", self._regroup(trainers))
+    def resize_trainer(self, trainers: int) -> None:
+        self.trainer.slots_in_use = max(self.trainer.slots_in_use, trainers)
+        self._trainer_orders.put_nowait(Resize(trainers))
 
     def discard(self, tickets: list[Ticket]) -> None:
         for ticket in tickets:
-            self._groups.order.again(self._groups.remove(ticket.id).row)
-        for slot in self._coordinator.scheduler.samplers:
-            self._links[slot].order("discard")
+            self.prompts.again(self.groups.remove(ticket.id).row)
+        for slot in self.coordinator.scheduler.samplers:
+            self._samplers[slot].order(SamplerHost.discard)
 
-    def now(self) -> float:
-        return time.monotonic() - self._started
+    # The samplers' reports.
 
-    async def _train(self, groups: list[LiveGroup], version: int, learning_rate_scale: float) -> None:
-        settings = self._job.train
-        batch = Batch(
-            groups=[group.samples for group in groups],
-            version=version,
-            learning_rate=settings.learning_rate * learning_rate_scale,
-            measure_noise=version % settings.noise_every_steps == 0,
-        )
-        result, reading = await self.trainers.step(batch)
-        if result.computed_tokens and not result.updated:
-            self._run.say(f"warning: the gradient of step {version + 1} was not finite, so it was not applied")
-        if version % SAMPLE_EVERY_STEPS == 0:
-            self._keep_samples(version + 1, groups)
-        self._goal.trained(groups, result)
-        self._goal.notes["faults"] = self._run.faults.count
-        if result.updated:
-            self.sync.begin()
-        # This step's broadcast is still to come, so the last one's time stands in for it.
-        self._coordinator.stepped(
-            replace(reading, publish_s=reading.publish_s + self.sync.last_s), self.now(), hold=True
-        )
-        await self.sync.send()
-        await self._between_steps()
-        self._coordinator.carry_on(self.now())
+    def _take_report(self, slot: int, report: Report) -> None:
+        if not self.running:
+            return
+        coordinator, now = self.coordinator, self.now()
+        held_out = self.evaluation.take_report(slot, report) if self.evaluation else 0
+        for group in self.groups.finish(report.finished):
+            self.tasks.spawn("scoring", self._score(group))
+        coordinator.decoded(report.decode.values(), held_out)
+        coordinator.sampled(slot, len(report.finished) - held_out + report.discarded, now)
+        if report.broadcast_failed:
+            self.weight_sync.failed()
+        if report.load_s is not None:
+            coordinator.loaded(slot, report.load_s, now)
+        if report.handed_over is not None:
+            coordinator.released(slot, self.groups.hand_back(report.handed_over), now)
+        if self.evaluation and slot in coordinator.scheduler.samplers:
+            seats = max(1, int(EVALUATION_SEAT_SHARE * coordinator.scheduler.knobs.concurrency))
+            self.evaluation.fill_seats(self._samplers[slot], seats)
 
-    async def _regroup(self, trainers: int) -> None:
-        await self.trainers.form(trainers)
-        await self.trainers.publish()  # the old ranks own the last copy, and the run no longer watches over them
-        self._coordinator.regrouped(self.now())
+    async def _score(self, group: StoredGroup) -> None:
+        """Score a complete group and tell the coordinator, unless the group has been discarded meanwhile."""
+        try:
+            outcome = await self.scoring.score(group)
+        except RewardError as error:
+            if group.id in self.groups:
+                self._reward_failed(self.groups.remove(group.id), error)
+            return
+        self.prompts.scored(group.row)
+        if group.id in self.groups:
+            self.coordinator.scored(group.id, outcome, self.now())
 
-    def _keep_samples(self, step: int, groups: list[LiveGroup]) -> None:
-        """The best and the worst response to one prompt."""
-        group = next((group for group in groups if teaches(group.samples)), groups[0])
-        ranked = sorted(zip(group.samples, group.finished, strict=True), key=lambda pair: pair[0].reward)
-        prompt = self._run.checked.train.dataset.prompt(group.row)
-        for sample, rollout in (ranked[-1], ranked[0]):
-            record = {"step": step, "row": group.row, "prompt": prompt, "response": rollout.text}
-            self._run.folder.append("samples", record | {"reward": sample.reward})
+    def _reward_failed(self, group: StoredGroup, error: RewardError) -> None:
+        if self.prompts.failed(group.row) == 1:  # a prompt's retries don't count against the budget again
+            self.scoring.count_failure(group.row, error)
+        if self.scoring.gave_up:
+            self.coordinator.stop(self.now())
+        self.coordinator.failed(group.id, self.now())
+
+    # Slots that die, and slots that join.
+
+    def _connect(self, slot: int) -> None:
+        sampler = self._samplers[slot] = self.slots.client(slot)
+        self.tasks.spawn(f"sampling on {sampler.slot.name}", self._serve(sampler))
+        if self.running:
+            sampler.order(SamplerHost.set_concurrency, self.coordinator.scheduler.knobs.concurrency)
+
+    async def _serve(self, sampler: SamplerClient) -> None:
+        slot = sampler.number
+        error = await sampler.serve(lambda report: self._take_report(slot, report))
+        if isinstance(error, RayTaskError):  # its weights may have died with the trainer, which then ends the attempt
+            await asyncio.sleep(BLAME_DELAY_S)
+        sampler.slot.retire()
+        what, trains = f"{sampler.slot.name} was lost: {cause_of(error)}", slot < self.trainer.slots_in_use
+        if trains or not self.running:
+            raise TrainerLost(f"the trainer's {what}" if trains else what)
+        await self._replace(slot, f"the sampler on {what}")
+
+    async def _replace(self, slot: int, what: str) -> None:
+        fault = self.faults.found(what, charged=not self.faults.recovering)  # a node's slots die together: charge one
+        if self.evaluation:
+            self.evaluation.lost_with(slot)
+        self.coordinator.lost(slot, self.groups.lost_with(slot), self.now())
+        if replacements := await self.slots.launch(1):
+            self.slots.active[slot] = replacements[0]
+            self._connect(slot)
+            self.coordinator.released(slot, {}, self.now())
+            self.faults.settle(fault)
+        else:  # the cluster has shrunk, so end this attempt; the next one starts on the slots that are left
+            self.coordinator.stop(self.now())
+
+    async def _grow(self) -> None:
+        while True:
+            await asyncio.sleep(GROWTH_CHECK_S)
+            if new_slots := await self.slots.grow():
+                for slot in new_slots:
+                    self._connect(slot)
+                self.coordinator.cluster_resized(len(self.slots.active), self.now())

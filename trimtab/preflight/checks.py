@@ -1,4 +1,4 @@
-"""Every check that can be made before a model loads, cheapest first."""
+"""Makes every check that is possible before a model loads, the cheapest first."""
 
 import asyncio
 import contextlib
@@ -16,33 +16,29 @@ from trimtab.inputs.prompts import Prompts
 from trimtab.job import Cluster, Data, Eval, Job
 from trimtab.preflight.layout import count_slots, fit_to_machine
 from trimtab.preflight.machines import Machine
-from trimtab.preflight.memory_budget import Budget
+from trimtab.preflight.memory_budget import MemoryBudget
 from trimtab.profile import load_profile
 from trimtab.rewards.pool import RewardDeclined, RewardError, RewardPool
 from trimtab.steering.policy_file import check_policy
 
 
 @dataclass(frozen=True)
-class PromptSet:
-    dataset: Dataset
-    prompts: Prompts
+class CheckedJob:
+    """A job with every `auto` resolved, and what the checks learnt about its model, data and hardware."""
 
-
-@dataclass(frozen=True)
-class Checked:
     job: Job
     policy: Policy
     limits: Limits
     model: ModelInfo
-    train: PromptSet
-    held_out: PromptSet | None
+    train: Prompts
+    held_out: Prompts | None
     profile: Costs | None
     machine: Machine
     memory: dict[str, Any] | None
 
 
 def check_inputs(job: Job) -> tuple[Dataset, Dataset | None]:
-    """All that needs neither torch nor Ray. Returns the data and the held-out set."""
+    """Make the checks that need neither torch nor Ray, and return the data and the held-out set."""
     if job.cluster.slots:
         job.limits(job.cluster.slots)
     if job.cluster.profile:
@@ -53,25 +49,25 @@ def check_inputs(job: Job) -> tuple[Dataset, Dataset | None]:
     return dataset, held_out
 
 
-def preflight(job: Job, policy: Policy, survey: Callable[[Cluster], Machine]) -> Checked:
+def preflight(job: Job, policy: Policy, survey: Callable[[Cluster], Machine]) -> CheckedJob:
     dataset, held_out = check_inputs(job)
     machine, model = survey(job.cluster), read_model_info(job.model.name)
     slots = count_slots(job, machine)
     job = _fit_to_model(fit_to_machine(job, machine, slots), model)
     if model.shape:
-        fewest = Budget(job, model.shape, machine).min_trainers(slots)
+        fewest = MemoryBudget(job, model.shape, machine).min_trainers(slots)
         job = job.updated(cluster={"min_trainers": max(fewest, job.cluster.min_trainers)})
     limits = job.limits(slots)
     check_policy(policy, limits)
     knobs = job.start.knobs(limits)
 
-    def tokenized(rows: Dataset) -> PromptSet:
+    def tokenized(rows: Dataset) -> Prompts:
         prompts = Prompts(rows, model.tokenizer, job.data.system_prompt, job.data.max_prompt_tokens)
         prompts.check()
-        return PromptSet(rows, prompts)
+        return prompts
 
     columns: dict[str, object] = {"prompt_column": dataset.prompt_column, "answer_column": dataset.answer_column}
-    return Checked(
+    return CheckedJob(
         job=job.updated(
             start={name: getattr(knobs, name) for name in type(job.start).model_fields},
             data={} if held_out else columns,
@@ -83,7 +79,7 @@ def preflight(job: Job, policy: Policy, survey: Callable[[Cluster], Machine]) ->
         held_out=tokenized(held_out) if held_out else None,
         profile=load_profile(job.cluster.profile).costs() if job.cluster.profile else None,
         machine=machine,
-        memory=Budget(job, model.shape, machine).describe(knobs.trainers) if model.shape else None,
+        memory=MemoryBudget(job, model.shape, machine).describe(knobs.trainers) if model.shape else None,
     )
 
 

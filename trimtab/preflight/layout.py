@@ -8,7 +8,7 @@ from trimtab.preflight.machines import Machine
 
 
 def count_slots(job: Job, machine: Machine) -> int:
-    """On a cluster that may still grow, the most that the run could have."""
+    """Return the number of slots. On a cluster that may still grow, it is the most that the run could have."""
     cluster = job.cluster
     present = machine.devices // cluster.gpus_per_slot
     if cluster.address:
@@ -22,7 +22,7 @@ def count_slots(job: Job, machine: Machine) -> int:
 
 
 def fit_to_machine(job: Job, machine: Machine, slots: int) -> Job:
-    """The job with no `auto` left. The slots of a joined cluster stay open, as it may grow."""
+    """Return the job with every `auto` resolved. On a joined cluster `slots` may stay unset, so that it can grow."""
     cluster, recompute, on_cuda = job.cluster, job.train.activation_checkpointing, machine.on_cuda
     if on_cuda and cluster.cpu_share is not None:
         raise InputError('cluster.cpu_share is for CPU slots; remove it, or set cluster.device = "cpu"')

@@ -1,4 +1,4 @@
-"""What there is to run on: this machine, or the nodes of a Ray cluster."""
+"""Finds out what hardware there is, on this machine or on the nodes of a Ray cluster."""
 
 import importlib.metadata
 import importlib.util
@@ -20,7 +20,7 @@ SURVEY_TIMEOUT_S = 300.0
 class Machine:
     on_cuda: bool
     devices: int
-    """GPUs or cores. Of a cluster, only those that make up whole slots."""
+    """The number of GPUs or cores. On a cluster, only those that make up whole slots count."""
     device_bytes: float
     """A GPU's memory, or the host's."""
     has_bfloat16: bool
@@ -43,7 +43,7 @@ def this_machine(device: str) -> Machine:
 
 
 def named_machine(cluster: Cluster) -> Machine:
-    """GPUs that aren't here, for a dry run."""
+    """Describe the GPUs that `cluster.gpu` names, for a dry run on a machine that doesn't have them."""
     assert cluster.gpu
     if not cluster.slots:
         raise InputError("cluster.gpu needs cluster.slots, to say how many there will be")
@@ -51,7 +51,7 @@ def named_machine(cluster: Cluster) -> Machine:
 
 
 def joined_machines(cluster: Cluster) -> Machine:
-    """Asks one worker node, since the head often has no GPU. The others are taken to be like it."""
+    """Survey one worker node, since the head often has no GPU. The other nodes are assumed to be like it."""
     import ray
 
     on_cuda = cluster.device == "cuda" or (cluster.device == "auto" and "GPU" in ray.cluster_resources())
@@ -74,7 +74,7 @@ def joined_machines(cluster: Cluster) -> Machine:
 
 
 def slots_in_cluster(on_cuda: bool, width: int) -> int:
-    """Whether or not they are free. A slot's devices are all on one node."""
+    """Count the slots that the cluster's nodes have room for, free or not. A slot never spans nodes."""
     import ray
 
     return sum(slots_in(node["Resources"], on_cuda, width) for node in ray.nodes() if node["Alive"])

@@ -1,4 +1,4 @@
-"""A job's memory, role by role, and the refusal of a layout that can't fit."""
+"""Predicts the memory that each role needs, and refuses a layout that can't fit."""
 
 import math
 from dataclasses import replace
@@ -13,8 +13,8 @@ TRIED_LORA_RANK = 16
 WIDTHS = (1, 2, 4, 8)
 
 
-class Budget:
-    """For a job that has been fitted to its machine."""
+class MemoryBudget:
+    """The job must have been through `fit_to_machine`."""
 
     def __init__(self, job: Job, shape: ModelShape, machine: Machine) -> None:
         self._job, self._shape, self._machine, self._width = job, shape, machine, job.cluster.gpus_per_slot
@@ -29,7 +29,7 @@ class Budget:
         )
 
     def min_trainers(self, slots: int) -> int:
-        """Raises if either role can't fit, and names what would make it."""
+        """Return the fewest slots that the trainer fits on. If either role can't fit, raise and name the remedies."""
         self._check_heads()
         if not self._machine.on_cuda:
             return 1

@@ -1,13 +1,13 @@
-"""A job, in the terms of an engine and of a trainer rank."""
+"""Translates a job into the settings of an engine and of a trainer rank."""
 
 from sampler.engine import EngineConfig
 from trainer.config import Lora, LossConfig, StepConfig, TrainerConfig
 from trimtab.job import Job
-from trimtab.preflight.checks import Checked
+from trimtab.preflight.checks import CheckedJob
 
 
-def engine_config(checked: Checked, weights: str, serial: int) -> EngineConfig:
-    """Every engine that a run ever starts has a serial number of its own, so none repeats another's random draws."""
+def engine_config(checked: CheckedJob, weights: str, serial: int) -> EngineConfig:
+    """`serial` is different for every engine that a run starts, so that none repeats another's random draws."""
     job = checked.job
     return EngineConfig(
         model=weights,

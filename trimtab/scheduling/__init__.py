@@ -1,1 +1,1 @@
-"""Decides what runs where and when, on supplied time. Live and simulated runs share all of it."""
+"""Decides what runs where and when, with no clock of its own. Live and simulated runs share all of it."""

@@ -1,10 +1,10 @@
-"""How many groups may be outstanding."""
+"""Two rules for how many groups may be outstanding, which means admitted and not yet trained."""
 
 SMOOTHING = 0.3
 
 
 class Window:
-    """Enough to keep the trainer fed, and no more.
+    """Admits enough groups to keep the trainer busy, and no more.
 
     By Little's law, a trainer that takes one group every `t` seconds needs `w / t` groups in flight when a group
     takes `w` seconds to make. One batch more is then ready when a step starts. Spare samplers make `w` shorter,
@@ -16,7 +16,7 @@ class Window:
         self._in_flight: float | None = None
 
     def size(self, batch_groups: int) -> int:
-        """It counts the batch in training, so room opens when a step ends: with new weights, and a late deadline."""
+        """The size includes the batch in training. Room thus opens as a step ends, when the weights are newest."""
         return 2 * batch_groups + (batch_groups if self._in_flight is None else round(self._in_flight))
 
     def group_made(self, seconds: float) -> None:
@@ -34,7 +34,7 @@ class Window:
 
 
 class Pool:
-    """SortedRL's length-aware batches: several batches' prompts at once, trained in the order that they finish.
+    """Admits several batches of prompts at once and trains them as they finish: SortedRL's length-aware batches.
 
     No new pool is loaded until this one is used up, so long prompts can't starve.
     """

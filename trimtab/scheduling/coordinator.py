@@ -1,4 +1,4 @@
-"""The run's state machine: events come in with their time, and orders go out to the workers."""
+"""The run's state machine. Each public method reports an event with its time, and may give orders to the workers."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -24,17 +24,17 @@ class Steering(Protocol):
 
     @property
     def min_lend_groups(self) -> float:
-        """Lending pays for itself when the next batch lacks more groups than this."""
+        """Lending the trainer's slots to sampling pays off when the next batch lacks more groups than this."""
 
     def after_step(self, seen: Observation) -> Knobs | None:
-        """The knobs to go on with, or None to end the run."""
+        """Return the knobs to go on with, or None to end the run."""
 
 
 class Coordinator:
     def __init__(
         self, scheduler: Scheduler, limits: Limits, workers: Workers, steering: Steering, refill_s: float = 0.0
     ) -> None:
-        """`refill_s` passes between the end of a rollout and the arrival of one that is sent in its place."""
+        """`refill_s` is the delay between the end of a rollout and the arrival of its replacement at the sampler."""
         self.scheduler = scheduler
         self.limits = limits
         self.roles = Roles(limits.slots, scheduler.knobs.trainers)
@@ -44,21 +44,21 @@ class Coordinator:
         self._clock = SlotClock()
         self._samplers = Samplers(self.roles, scheduler, workers, self._clock)
         self._meter = Meter(0.0)
-        self._regrouping_since: float | None = None
+        self._resizing_since: float | None = None
         self.stopping = False
-        self._held = False
+        self._trainer_paused = False
 
     @property
     def finished(self) -> bool:
-        """The run is over, and the trainers are free to save the model."""
+        """Whether the run is over, and the trainers are free to save the model."""
         return self.stopping and not self._trainers_busy and self.roles.free(self.roles.trainers)
 
     @property
     def _trainers_busy(self) -> bool:
-        return bool(self.scheduler.training) or self._held or self._regrouping_since is not None
+        return bool(self.scheduler.training) or self._trainer_paused or self._resizing_since is not None
 
     def start(self, now: float = 0.0) -> None:
-        """Begin, with the trainer group formed and the scheduler's version published."""
+        """Give the first orders. The trainer must have started, and published the scheduler's version."""
         self._meter = Meter(now, moved=now > 0)  # after a restart, as after a move, everything is cold
         self.scheduler.batching = self._steering.policy.batching
         self._workers.set_concurrency(self.scheduler.knobs.concurrency)
@@ -77,7 +77,7 @@ class Coordinator:
         self._dispatch(now)
 
     def decoded(self, readings: Iterable[DecodeReading], other_rollouts: int = 0) -> None:
-        """`other_rollouts` ended too, and have their tokens in the readings, but belong to no group."""
+        """Take an engine's timings. `other_rollouts` counts finished held-out rollouts, whose tokens are in them."""
         self._meter.add_decode(readings)
         self._meter.finished_rollouts += other_rollouts
 
@@ -104,14 +104,14 @@ class Coordinator:
         self._advance(now)
 
     def lost(self, slot: int, unfinished: Mapping[int, int], now: float) -> None:
-        """A slot outside the trainer has died with these groups. Report its replacement as `released`."""
+        """A sampler has died with these groups unfinished. Report its replacement by calling `released`."""
         for group_id, rollouts in unfinished.items():
             self.scheduler.hand_back(group_id, rollouts)
         self._meter.moved = True
         self._samplers.lost(slot, now)
         self._advance(now)
 
-    def resized(self, slots: int, now: float) -> None:
+    def cluster_resized(self, slots: int, now: float) -> None:
         """The cluster now has this many slots. Those that it lost are the highest-numbered."""
         before, self.roles.slots = self.roles.slots, slots
         self.limits, self._meter.moved = replace(self.limits, slots=slots), True
@@ -119,23 +119,24 @@ class Coordinator:
         self._samplers.reconcile(range(max(before, slots)), now)
         self._advance(now)
 
-    def regrouped(self, now: float) -> None:
-        assert self._regrouping_since is not None
+    def trainer_resized(self, now: float) -> None:
+        assert self._resizing_since is not None
         before = self.roles.trainers
         if before <= self.roles.slots:  # else it was a recovery from lost trainers, which says nothing of a move's cost
-            self._meter.move_s = now - self._regrouping_since
-        self._regrouping_since = None
-        self.roles.regrouped()
+            self._meter.move_s = now - self._resizing_since
+        self._resizing_since = None
+        self.roles.trainer_resized()
         self._trainers_enter("starved", now)
         self._samplers.reconcile(range(self.roles.trainers, before), now)
         self._advance(now)
 
-    def stepped(self, reading: TrainerReading, now: float, hold: bool = False) -> None:
-        """With `hold` the trainers get no new order until `carry_on`, so that they can broadcast or checkpoint."""
+    def stepped(self, reading: TrainerReading, now: float, pause_trainer: bool = False) -> None:
+        """A step has ended, so ask the controller and apply its knobs. With `pause_trainer`, the trainer gets no new
+        order until `resume_trainer`, which leaves it free to broadcast its weights or write a checkpoint."""
         for slot in range(self.roles.trainers):
             self._clock.rebook(slot, "syncing", reading.publish_s, now)
-        self._held = hold
-        self._trainers_enter("training" if hold else "starved", now)
+        self._trainer_paused = pause_trainer
+        self._trainers_enter("training" if pause_trainer else "starved", now)
         seen = self._observe(reading, now)
         self._queue_for_refills(seen)
         # A colocated trainer can take batches no faster than it can also sample them.
@@ -149,23 +150,23 @@ class Coordinator:
         self._samplers.refresh_all()
         self._advance(now)
 
-    def carry_on(self, now: float) -> None:
-        self._held = False
+    def resume_trainer(self, now: float) -> None:
+        self._trainer_paused = False
         self._trainers_enter("starved", now)
         self._advance(now)
 
     def waiting_for(self) -> str:
-        """In words, for the report of a stall."""
-        if self._regrouping_since is not None:
+        """Say in words what the next step is waiting for."""
+        if self._resizing_since is not None:
             return "the trainer to resize"
-        if self._held:
+        if self._trainer_paused:
             return "the trainer to send its weights or write a checkpoint"
         if self.scheduler.training:
             return "the trainer to finish its step"
         return self._samplers.waiting_for() or "rewards"
 
     def _queue_for_refills(self, seen: Observation) -> None:
-        """As many rollouts as a sampler finishes during one, so that its seats don't stand empty meanwhile."""
+        """Queue as many rollouts at each sampler as it finishes in `refill_s`, so that its seats don't stand empty."""
         if self._refill_s and (sampler_s := len(self.scheduler.samplers) * seen.interval_s):
             self.scheduler.queue_ahead(round(self._refill_s * seen.samplers.finished_rollouts / sampler_s))
 
@@ -198,9 +199,9 @@ class Coordinator:
             return
         self._lend(False, now)
         if roles.next_trainers is not None and roles.free(max(roles.trainers, roles.next_trainers)):
-            self._regrouping_since = now
+            self._resizing_since = now
             self._trainers_enter("switching", now)
-            self._workers.regroup(roles.next_trainers)
+            self._workers.resize_trainer(roles.next_trainers)
         elif roles.free(roles.trainers) and (tickets := scheduler.take_batch()):
             self._trainers_enter("training", now)
             if restarted := scheduler.restart_the_rest():

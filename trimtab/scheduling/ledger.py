@@ -1,4 +1,4 @@
-"""The account of every group: at any moment, issued = trained + dropped + failed + outstanding."""
+"""Accounts for every group. At any moment, issued = trained + dropped + failed + outstanding."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Ticket:
 
 class Ledger:
     def __init__(self, closed: Mapping[str, int] | None = None) -> None:
-        """What was outstanding at a checkpoint is as if never issued: its prompts are issued anew."""
+        """Start from a checkpoint's counts. Groups that were outstanding then are forgotten, and issued again."""
         self.closed = {"trained": 0, "dropped": 0, "failed": 0, **(closed or {})}
         self.issued = sum(self.closed.values())
         self.outstanding: dict[int, Ticket] = {}

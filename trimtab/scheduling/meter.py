@@ -29,7 +29,7 @@ class Meter:
         self._decode: dict[int, DecodeReading] = {}
 
     def add_decode(self, readings: Iterable[DecodeReading]) -> None:
-        """Pooled by batch size, so that hundreds of samplers give a few points that still span the curve."""
+        """Pool the readings by batch size, so that hundreds of samplers give a few points along the latency curve."""
         for reading in readings:
             bucket = round(reading.sequences / reading.steps).bit_length()
             self._decode[bucket] = self._decode[bucket].plus(reading) if bucket in self._decode else reading

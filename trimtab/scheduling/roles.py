@@ -1,4 +1,4 @@
-"""Which slots train, and which engines are up.
+"""Tracks which slots train, and which engines are awake.
 
 The trainers are always the lowest-numbered slots. Role moves, lending and lost slots all work alike: they change
 which engines should be up, and the coordinator wakes and releases engines until that is so.
@@ -17,7 +17,7 @@ class Roles:
         """The split that the move in progress leads to. The trainer keeps stepping until its new slots are free."""
         self.lent = False
         self.engines: dict[int, EngineState] = {}
-        """An engine that isn't here is asleep."""
+        """The state of each slot's engine. One that isn't listed is asleep."""
         self.moves = 0
 
     @property
@@ -38,7 +38,7 @@ class Roles:
         """Whether the first `count` slots have no engine up."""
         return min(self.engines, default=count) >= count
 
-    def regrouped(self) -> None:
+    def trainer_resized(self) -> None:
         assert self.next_trainers is not None
         self.trainers, self.next_trainers = self.next_trainers, None
         self.moves += 1

@@ -11,7 +11,7 @@ from trimtab.scheduling.workers import Workers
 class Samplers:
     def __init__(self, roles: Roles, scheduler: Scheduler, workers: Workers, clock: SlotClock) -> None:
         self._roles, self._scheduler, self._workers, self._clock = roles, scheduler, workers, clock
-        self._loading: dict[int, int] = {}  # one load a sampler at a time, or slow loads would queue without end
+        self._loading: dict[int, int] = {}  # the version that each sampler is loading; slow loads must not pile up
 
     def reconcile(self, slots: Iterable[int], now: float) -> None:
         """Wake or release these slots' engines, as their roles ask."""
@@ -20,7 +20,8 @@ class Samplers:
             if wanted and state is None:
                 self._roles.engines[slot] = "waking"
                 self._clock.enter(slot, "switching", now)
-                self._load(slot)
+                self._loading[slot] = self._scheduler.version
+                self._workers.load_weights(slot, self._scheduler.version)
             elif not wanted and state in ("waking", "awake"):
                 self._roles.engines[slot] = "releasing"
                 self._scheduler.remove_sampler(slot)
@@ -48,37 +49,37 @@ class Samplers:
             self._clock.enter(slot, "blocked", now)
         elif state == "awake":
             self._clock.rebook(slot, "syncing", seconds, now)
-        self._refresh(slot)
+        if self._begin_refresh(slot):  # a step ended while it was loading
+            self._workers.load_weights(slot, self._scheduler.version)
 
     def released(self, slot: int, now: float) -> None:
         del self._roles.engines[slot]
         self.reconcile([slot], now)
 
     def lost(self, slot: int, now: float) -> None:
-        """Until it is replaced it counts as releasing: it takes no work, and no role move can have it."""
+        """Mark a dead slot as releasing until it is replaced, so that it gets no work and joins no role move."""
         self._loading.pop(slot, None)
         self._roles.engines[slot] = "releasing"
         self._scheduler.remove_sampler(slot)
         self._clock.enter(slot, "switching", now)
 
     def refresh_all(self) -> None:
-        for slot in self._scheduler.samplers:
-            self._refresh(slot)
+        """Give the new weights to every sampler that isn't still loading older ones, in one order."""
+        if slots := [slot for slot in self._scheduler.samplers if self._begin_refresh(slot)]:
+            self._workers.update_weights(slots, self._scheduler.version)
 
     def waiting_for(self) -> str | None:
         if self._loading:
             return f"slots {sorted(self._loading)} to load weights"
         if releasing := [slot for slot, state in self._roles.engines.items() if state == "releasing"]:
             return f"slots {sorted(releasing)} to hand their rollouts over, or to be replaced"
-        busy = sorted(slot for slot, seats in self._scheduler.samplers.items() if seats.rollouts)
+        busy = sorted(slot for slot, load in self._scheduler.samplers.items() if load.rollouts)
         return f"rollouts from slots {busy}" if busy else None
 
-    def _refresh(self, slot: int) -> None:
-        seats = self._scheduler.samplers.get(slot)
-        if seats and seats.version < self._scheduler.version and slot not in self._loading:
-            seats.version = self._scheduler.version
-            self._load(slot)
-
-    def _load(self, slot: int) -> None:
-        self._loading[slot] = self._scheduler.version
-        self._workers.load_weights(slot, self._scheduler.version)
+    def _begin_refresh(self, slot: int) -> bool:
+        """If the sampler is behind and not loading, note that it now loads the newest version, and return True."""
+        load = self._scheduler.samplers.get(slot)
+        if not load or load.version >= self._scheduler.version or slot in self._loading:
+            return False
+        load.version = self._loading[slot] = self._scheduler.version
+        return True

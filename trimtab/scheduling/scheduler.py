@@ -1,7 +1,7 @@
-"""Admission, routing, the staleness rule and batch selection.
+"""Admits groups, routes them to samplers, enforces the staleness limit, and chooses each batch.
 
-A group's deadline is set when it is admitted, and only a raised limit moves it. Once it falls due the trainer waits
-for it. Dropping it instead would favour short responses.
+A group's deadline is the last weight version that may train on it. When that version comes, the group is "due" and the
+trainer waits for it. Dropping it instead would favour short responses.
 """
 
 import heapq
@@ -15,11 +15,11 @@ from trimtab.scheduling.ledger import Ledger, Outcome, Ticket
 
 
 @dataclass(slots=True)
-class Seats:
-    """A sampler, as routing sees it."""
+class SamplerLoad:
+    """What routing knows of one sampler."""
 
     version: int
-    """The weights that it will hold by the time it gets to the next group sent to it."""
+    """The weight version that the sampler will have when it reaches the next group sent to it."""
     rollouts: int = 0
 
 
@@ -29,14 +29,14 @@ class Scheduler:
         self.batching = Batching()
         self.version = 0
         self.ledger = Ledger()
-        self.samplers: dict[int, Seats] = {}
+        self.samplers: dict[int, SamplerLoad] = {}
         self.training: list[Ticket] = []
         self._group_size = group_size
         self._max_groups = max_groups
         self._window = Window()
         self._pool = Pool()
         self._queued = 0
-        self._hungry: set[int] = set()  # samplers with a free seat, or room in their queue
+        self._with_room: set[int] = set()  # samplers with a free seat, or room in their queue
         self._handed_back: deque[Ticket] = deque()
         self._ready: list[tuple[int, int, Ticket]] = []  # a heap, by deadline and then by age
         self._unready: Counter[int] = Counter()  # groups by deadline
@@ -45,60 +45,60 @@ class Scheduler:
         raised, self.knobs = knobs.max_staleness > self.knobs.max_staleness, knobs
         if raised:
             self._extend_deadlines()
-        self._find_hungry()
+        self._find_samplers_with_room()
 
     def queue_ahead(self, rollouts: int) -> None:
-        """Give each sampler this many beyond its seats, and at most as many again as it has seats."""
+        """Let each sampler queue this many rollouts beyond its seats, up to as many again as it has seats."""
         self._queued = rollouts
-        self._find_hungry()
+        self._find_samplers_with_room()
 
     def add_sampler(self, slot: int, version: int) -> None:
-        self.samplers[slot] = Seats(version)
-        self._hungry.add(slot)
+        self.samplers[slot] = SamplerLoad(version)
+        self._with_room.add(slot)
 
     def remove_sampler(self, slot: int) -> None:
         self.samplers.pop(slot, None)
-        self._hungry.discard(slot)
+        self._with_room.discard(slot)
 
     def hand_back(self, group_id: int, unfinished: int) -> None:
-        """A group needs another sampler. It keeps its deadline."""
+        """Queue a group for another sampler. It keeps its deadline."""
         ticket = self.ledger.outstanding[group_id]
         ticket.unfinished = unfinished
         self._handed_back.append(ticket)
 
     def rollouts_finished(self, slot: int, count: int) -> bool:
-        """Returns whether that left the sampler empty."""
-        if not count or (seats := self.samplers.get(slot)) is None:
+        """Free the seats of finished rollouts, and return whether that left the sampler empty."""
+        if not count or (load := self.samplers.get(slot)) is None:
             return False
-        seats.rollouts -= count
-        if seats.rollouts < self._full:
-            self._hungry.add(slot)
-        return not seats.rollouts
+        load.rollouts -= count
+        if load.rollouts < self._full:
+            self._with_room.add(slot)
+        return not load.rollouts
 
     def dispatch(self, now: float) -> list[tuple[int, Ticket]]:
         """Give groups to the emptiest samplers, while there are free seats and groups to give."""
-        if not self._hungry or not ((room := self._room()) or self._handed_back):
+        if not self._with_room or not ((room := self._room()) or self._handed_back):
             return []
         # Weights older than this would give a new group a deadline that has passed by the next step.
         oldest_usable = self.version + bool(self.training) - self._limit
-        emptiest = [(self.samplers[slot].rollouts, slot) for slot in self._hungry]
+        emptiest = [(self.samplers[slot].rollouts, slot) for slot in self._with_room]
         heapq.heapify(emptiest)
         routed = []
         while emptiest and (room or self._handed_back):
             _, slot = heapq.heappop(emptiest)
-            seats = self.samplers[slot]
-            if seats.version < (self._handed_back[0].version if self._handed_back else oldest_usable):
+            load = self.samplers[slot]
+            if load.version < (self._handed_back[0].version if self._handed_back else oldest_usable):
                 continue
             if self._handed_back:
                 ticket = self._handed_back.popleft()
             else:
-                ticket, room = self._admit(seats.version, now), room - 1
+                ticket, room = self._admit(load.version, now), room - 1
             routed.append((slot, ticket))
-            seats.rollouts += ticket.unfinished
-            if seats.rollouts < self._full:
-                heapq.heappush(emptiest, (seats.rollouts, slot))
+            load.rollouts += ticket.unfinished
+            if load.rollouts < self._full:
+                heapq.heappush(emptiest, (load.rollouts, slot))
             else:
-                self._hungry.remove(slot)
+                self._with_room.remove(slot)
         return routed
 
     def scored(self, group_id: int, outcome: Outcome, now: float) -> None:
@@ -127,13 +127,13 @@ class Scheduler:
 
     @property
     def groups_short_of_seats(self) -> int:
-        """How many groups more samplers could bring sooner, of those that the next step may be waiting for."""
-        if self._hungry:
+        """How many of the groups that the next step needs would come sooner if there were more samplers."""
+        if self._with_room:
             return 0
         return max(len(self._handed_back), self.knobs.batch_groups - len(self._ready) if self._room() else 0)
 
     def take_batch(self) -> list[Ticket]:
-        """The groups of the next step, or none if it must wait. All due groups go, even beyond the batch size."""
+        """Return the next step's groups, or none if it must wait. Every due group goes, even beyond the batch size."""
         if not self.can_step:
             return []
         ready, restarts = self._ready, self.batching.restarts
@@ -170,8 +170,8 @@ class Scheduler:
     def _full(self) -> int:
         return self.knobs.concurrency + min(self._queued, self.knobs.concurrency)
 
-    def _find_hungry(self) -> None:
-        self._hungry = {slot for slot, seats in self.samplers.items() if seats.rollouts < self._full}
+    def _find_samplers_with_room(self) -> None:
+        self._with_room = {slot for slot, load in self.samplers.items() if load.rollouts < self._full}
 
     def _admit(self, version: int, now: float) -> Ticket:
         ticket = self.ledger.issue(now, version, version + self._limit, self._group_size)
@@ -180,7 +180,7 @@ class Scheduler:
         return ticket
 
     def _extend_deadlines(self) -> None:
-        """Or the trainer would still wait for the very stragglers that the limit was raised for."""
+        """Apply a raised staleness limit to groups already in flight. Otherwise the trainer keeps waiting for them."""
         outstanding = self.ledger.outstanding.values()
         for ticket in outstanding:
             ticket.deadline = max(ticket.deadline, ticket.version + self._limit)
@@ -196,12 +196,12 @@ class Scheduler:
         return self.version in self._unready and not self.batching.restarts
 
     def _has_batch(self) -> bool:
-        """A full one, or a short one if nothing more can come: at the end of a pool, or of the run."""
+        """Return whether a full batch is ready. A short one will do at the end of a pool or of the run."""
         ready = len(self._ready)
         return ready >= self.knobs.batch_groups or (ready > 0 and not self._unready and not self._room())
 
     def _room(self) -> int:
-        """How many more groups may be admitted."""
+        """Return how many more groups may be admitted."""
         batch, outstanding = self.knobs.batch_groups, len(self.ledger.outstanding)
         if batches := self.batching.pool_batches:
             batches = batches if self.batching.restarts else min(batches, self._limit + 1)

@@ -24,7 +24,7 @@ class SlotClock:
             self._seconds[state] += now - since
 
     def rebook(self, slot: int, state: SlotState, seconds: float, now: float) -> None:
-        """Book the slot's last `seconds` to `state`. Only the worker knows when its sync began."""
+        """Book the slot's last `seconds` to `state`. A sync is reported only after it has ended."""
         if slot in self._open:
             current, since = self._open[slot]
             seconds = min(seconds, now - since)
@@ -32,7 +32,7 @@ class SlotClock:
             self._open[slot] = current, since + seconds
 
     def collect(self, now: float) -> dict[str, float]:
-        """Slot-seconds by state since the last call."""
+        """Return the slot-seconds in each state since the last call."""
         for slot, (state, since) in self._open.items():
             self._seconds[state] += now - since
             self._open[slot] = state, now

@@ -1,4 +1,4 @@
-"""The simulated `Workers`."""
+"""Implements the scheduler's `Workers` on a simulated clock."""
 
 from collections import defaultdict
 from functools import partial
@@ -13,7 +13,7 @@ from trimtab.simulation.rollouts import Group, Prompts, Rollout
 from trimtab.simulation.scenario import Scenario
 
 RECOVERY_S = 120.0
-"""Assumed for a trainer that loses some of its own GPUs, and has to restart from saved state."""
+"""The assumed time for a trainer that has lost some of its GPUs to restart from a checkpoint."""
 
 
 class SimulatedCluster:
@@ -58,6 +58,10 @@ class SimulatedCluster:
             seconds = 0.0 if self._is_free_move(slot) else seconds + self._profile.wake_s
         self._events.at(self._engines[slot].pause(seconds, version), self._loaded, (slot, seconds))
 
+    def update_weights(self, slots: list[int], version: int) -> None:
+        for slot in slots:
+            self.load_weights(slot, version)
+
     def release(self, slot: int) -> None:
         engine, lost = self._engines[slot], slot >= self.coordinator.roles.slots
         free = self._is_free_move(slot) and not lost
@@ -79,11 +83,11 @@ class SimulatedCluster:
         reading = self._learner.step(outcomes, version, self.coordinator.roles.trainers, learning_rate_scale)
         self._events.at(self._events.now + reading.train_s + reading.publish_s, self._stepped, reading)
 
-    def regroup(self, trainers: int) -> None:
+    def resize_trainer(self, trainers: int) -> None:
         roles = self.coordinator.roles
         seconds = RECOVERY_S if roles.trainers > roles.slots else self._profile.move_s
         done_at = self._events.now + (0.0 if self._free_moves else seconds)
-        self._events.at(done_at, lambda _: self.coordinator.regrouped(self._events.now))
+        self._events.at(done_at, lambda _: self.coordinator.trainer_resized(self._events.now))
 
     def discard(self, tickets: list[Ticket]) -> None:
         self._parked.clear()
@@ -93,7 +97,7 @@ class SimulatedCluster:
             self._events.at(self._events.now, partial(self._report, slot, whole=[]), freed)
 
     def _is_free_move(self, slot: int) -> bool:
-        """Lending is never free, and nobody pays to wake at the start."""
+        """Waking is free at the start of a run, and for a baseline with free moves. Lending is never free."""
         return slot >= self.coordinator.roles.trainers and (self._free_moves or self._events.now == 0)
 
     def _report(self, slot: int, freed_seats: int, whole: list[Group]) -> None:
@@ -129,7 +133,7 @@ class SimulatedCluster:
             for engine in self._engines.values():
                 engine.set_costs(costs)
         if slots != coordinator.roles.slots and not coordinator.roles.moving:
-            coordinator.resized(slots, now)
+            coordinator.cluster_resized(slots, now)
 
     def _take_readings(self) -> list[DecodeReading]:
         taken = []

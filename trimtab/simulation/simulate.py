@@ -1,4 +1,4 @@
-"""One simulated run."""
+"""Runs one simulation, with the same coordinator and controller as a live run."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -17,11 +17,11 @@ from trimtab.steering.control_loop import ControlLoop, Listener
 from trimtab.steering.policy_file import check_policy
 
 NOMINAL_LEARNING_RATE = 1e-6
-"""Only its scale matters to the simulator."""
+"""This only fills the records. The simulator uses just the multiple of it that the controller sets."""
 
 
 def simulate(scenario: Scenario, policy: Policy, seed: int, listeners: Sequence[Listener] = ()) -> dict[str, Any]:
-    """Returns the run's summary."""
+    """Simulate the scenario under a policy, and return the run's summary."""
     limits, learner = scenario.limits(), Learner(scenario, seed)
     check_policy(policy, limits)
     start = policy.enforced(scenario.starting_knobs(), limits)

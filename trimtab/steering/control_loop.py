@@ -1,4 +1,4 @@
-"""What happens after each step, live or simulated: record it, check for the end, and ask the controller."""
+"""Closes the control loop after each step, live or simulated: checks for the end, asks the controller, and records."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,13 +13,13 @@ from controller.state import State
 from trimtab.steering.forecast import Forecast
 
 
-class Goal(Protocol):
+class StopRule(Protocol):
     reached: bool
     share: float | None
     """How much of the run is done, if that can be known."""
 
     def account(self, seen: Observation) -> dict[str, Any]:
-        """Count a step. Returns the fields that this kind of run adds to the step's record."""
+        """Count a step, and return the fields that this kind of run adds to the step's record."""
 
 
 class Listener(Protocol):
@@ -48,17 +48,17 @@ class ControlLoop:
         policy: Policy,
         state: State,
         learning_rate: float,
-        goal: Goal,
+        stop_rule: StopRule,
         listeners: Sequence[Listener],
-        revise: Callable[[Policy], Policy] = lambda policy: policy,
+        current_policy: Callable[[], Policy] | None = None,
     ) -> None:
-        """`revise` gives the policy for the next decision, which lets a user steer a live run."""
+        """`current_policy` gives the policy for the next decision, which lets a user steer a live run."""
         self.policy = policy
         self.state = state
         self._learning_rate = learning_rate
-        self._goal = goal
+        self._stop_rule = stop_rule
         self._listeners = listeners
-        self._revise = revise
+        self._current_policy = current_policy or (lambda: policy)
         self.seat_s = self.taken_seat_s = 0.0
         self.decided: Knobs | None = None
         """The last decision, whether or not the run went on to apply it."""
@@ -74,27 +74,28 @@ class ControlLoop:
 
     @property
     def bubble_ratio(self) -> float | None:
-        """Idle engine seats x time over seats x time, while the engines were up (SortedRL)."""
+        """The share of engine seats that stood empty while their engines were awake, as SortedRL defines it."""
         return max(0.0, 1 - self.taken_seat_s / self.seat_s) if self.seat_s else None
 
     def after_step(self, seen: Observation) -> Knobs | None:
+        """Return the knobs to go on with, or None if the run is over."""
         learning_rate = self._learning_rate * self.learning_rate_scale
-        extra = self._goal.account(seen)
+        extra = self._stop_rule.account(seen)
         self.seat_s += seen.knobs.concurrency * (seen.slot_s["generating"] + seen.slot_s["blocked"])
         self.taken_seat_s += sum(each.sequences / each.steps * each.seconds for each in seen.samplers.decode)
-        if share := self._goal.share:
+        if share := self._stop_rule.share:
             seen = replace(seen, remaining_s=max(0.0, seen.time_s * (1 - share) / share))
-        self.policy = self._revise(self.policy)
+        self.policy = self._current_policy()
         decision, self.state = decide(self.policy, seen, self.state)
         self.decided = decision.after
         if self._listeners:
             self._tell(self._step_record(seen, learning_rate) | extra, _decision_record(decision))
-        return None if self._goal.reached else decision.after
+        return None if self._stop_rule.reached else decision.after
 
     def _tell(self, step: dict[str, Any], decision: dict[str, Any]) -> None:
         for listener in self._listeners:
             listener.step(step)
-            if not self._goal.reached:
+            if not self._stop_rule.reached:
                 listener.decision(decision)
 
     def _step_record(self, seen: Observation, learning_rate: float) -> dict[str, Any]:
@@ -104,7 +105,7 @@ class ControlLoop:
             "step": seen.step,
             "time_s": seen.time_s,
             "interval_s": seen.interval_s,
-            "share": self._goal.share,
+            "share": self._stop_rule.share,
             "remaining_s": seen.remaining_s,
             **seen.knobs._asdict(),
             "trainers": seen.trainer_ranks,

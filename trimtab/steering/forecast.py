@@ -1,4 +1,4 @@
-"""What the controller's model expects of the knobs as they stand, beside what a step achieved. Only for the record."""
+"""Adds the predicted and the measured goodput to each step's record. No decision depends on them."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class Forecast:
         self._predicted = 0.0
 
     def record(self, policy: Policy, seen: Observation, state: State) -> dict[str, Any]:
-        """Goodputs are in noise-free steps a second."""
+        """Return the fields for the record. Goodput is in noise-free steps a second."""
         knobs = seen.knobs._replace(trainers=seen.trainer_ranks)
         if state.signals.missing(seen.step, policy.estimation) or seen.interval_s <= 0:
             return dict.fromkeys(("latency_curve", "predicted_goodput", "measured_goodput"))

@@ -29,22 +29,23 @@ def check_policy(policy: Policy, limits: Limits) -> None:
 class PolicyFile:
     """A live run's `policy.toml`, which the user may edit. A broken edit is reported once, and changes nothing."""
 
-    def __init__(self, path: Path, limits: Limits, say: Callable[[str], None]) -> None:
-        self._path, self.limits, self._say = path, limits, say
+    def __init__(self, path: Path, policy: Policy, limits: Limits, say: Callable[[str], None]) -> None:
+        self._path, self.policy, self.limits, self._say = path, policy, limits, say
         self._content = self._read()
         self.edited = False
 
-    def revise(self, policy: Policy) -> Policy:
+    def current(self) -> Policy:
+        """Return the policy for the next decision, after taking in any edit."""
         if (content := self._read()) == self._content or not content:  # an editor may be halfway through saving
-            return policy
+            return self.policy
         self._content = content
         try:
             edited = load_settings(Policy, self._path)
             check_policy(edited, self.limits)
         except InputError as error:
             self._say(f"warning: the edit of the policy is ignored, and the old one stays: {error}")
-            return policy
-        self.edited = True
+            return self.policy
+        self.policy, self.edited = edited, True
         self._say("The edited policy is now in force.")
         return edited
 

@@ -1,9 +1,9 @@
-"""A LoRA adapter is all that travels. Each sampler merges it into the base weights, which it maps from their files.
+"""Merges a LoRA adapter into the base weights, which each sampler maps from their files.
 
-So an engine needs no LoRA kernels, decodes at full speed, and takes an adapter in flight as it takes any weights.
+Only the adapter travels. The engine gets ordinary weights, so it needs no LoRA kernels and decodes at full speed.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from trainer.buckets import NamedWeights
 from trainer.config import Lora
 
 DITHER_ELEMENTS = 2**20 + 7
@@ -24,7 +25,7 @@ class BaseWeights:
         self._dither = dither.to(device)
 
     @torch.no_grad()
-    def merged(self, adapter: Mapping[str, Tensor], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    def merged(self, adapter: Mapping[str, Tensor], dtype: torch.dtype) -> NamedWeights:
         unused = set(adapter)
         for name, weight in self._model.named_parameters():
             module = name.removesuffix(".weight")
@@ -42,7 +43,7 @@ class BaseWeights:
             raise ValueError(f"the adapter has {len(unused)} weights that match none of the model's: {min(unused)}")
 
     def _to_bfloat16(self, exact: Tensor) -> Tensor:
-        """Rounds up or down by chance. The nearest value is the base weight itself until the adapter has grown, so
+        """Round stochastically. While the adapter is small, the nearest bfloat16 value is the base weight itself, so
         ordinary rounding would leave the sampler behind the trainer."""
         bits = exact.view(torch.int32).view(-1)
         for chunk in bits.split(DITHER_ELEMENTS):

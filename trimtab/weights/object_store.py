@@ -1,23 +1,21 @@
-"""Published weights, and their way through Ray's object store.
+"""Publishes weights in Ray's object store, and fetches them from it.
 
 Each rank stores its own rows, so publishing takes no collective, and no host has to hold the whole model.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import ray
 import torch
 from torch import Tensor
 
-from trainer.buckets import BUCKET_ELEMENTS, Layout, fingerprint
-
-Weights = Iterable[tuple[str, Tensor]]
+from trainer.buckets import BUCKET_ELEMENTS, Layout, NamedWeights, fingerprint, unpack
 
 
 class Manifest(NamedTuple):
-    """One published set of weights. It names the buckets, which live for as long as someone holds it."""
+    """Describes one published version of the weights. Ray keeps the buckets as long as any process has the manifest."""
 
     layouts: list[Layout]
     dtype: torch.dtype
@@ -31,10 +29,19 @@ class Manifest(NamedTuple):
         sums = {name: sum(each.fingerprints[name] for each in of_ranks) % 2**64 for name in first.fingerprints}
         return cls(first.layouts, first.dtype, [index for each in of_ranks for index in each.indexes], sums)
 
-    def stored_parts(self, first_bucket: int) -> Iterator[list[Tensor]]:
-        """For each bucket from that one on, every rank's part."""
-        for references in list(zip(*ray.get(self.indexes), strict=True))[first_bucket:]:
-            yield [_tensor(*stored) for stored in ray.get(list(references))]
+    def stored_weights(self, first_bucket: int = 0) -> NamedWeights:
+        """Fetch every rank's part of each bucket from that one on, and yield the whole weights."""
+        for layout, *references in list(zip(self.layouts, *ray.get(self.indexes), strict=True))[first_bucket:]:
+            yield from unpack(layout, [_tensor(*stored) for stored in ray.get(references)])
+
+
+class ObjectStore:
+    """The `Transport` by which a sampler fetches the weights by itself, at any time."""
+
+    collective: ClassVar[bool] = False
+
+    def receive(self, manifest: Manifest, channel: object) -> NamedWeights:
+        return manifest.stored_weights()
 
 
 def put_part(part: Tensor) -> Any:
@@ -42,10 +49,10 @@ def put_part(part: Tensor) -> Any:
 
 
 class StoredShard(Mapping[str, Tensor]):
-    """A rank's state on its way to a group of another size. A reader fetches only the buckets that it needs."""
+    """A rank's state in the object store during a resize. Each new rank fetches only the buckets that it needs."""
 
     def __init__(self, shard: dict[str, Tensor]) -> None:
-        """Empties `shard` as it goes, so that its memory is freed bucket by bucket."""
+        """This empties `shard` as it goes, so that its memory is freed bucket by bucket."""
         self._buckets: list[Any] = []
         self._bucket_of: dict[str, int] = {}
         self._open: tuple[int, dict[str, Any]] | None = None
@@ -70,9 +77,9 @@ class StoredShard(Mapping[str, Tensor]):
         return len(self._bucket_of)
 
 
-def confirm(held: Weights, fingerprints: Mapping[str, int]) -> None:
-    """Weights that never arrive look just like staleness, so read them back from the engine."""
-    checked = [(name, fingerprint(weight)) for name, weight in held if name in fingerprints]
+def confirm(loaded: NamedWeights, fingerprints: Mapping[str, int]) -> None:
+    """Check loaded weights against the trainer's. A lost update would otherwise look just like staleness."""
+    checked = [(name, fingerprint(weight)) for name, weight in loaded if name in fingerprints]
     if not checked:
         raise RuntimeError("the engine holds no weight under a name that the trainer sent")
     if wrong := [name for name, value in checked if value != fingerprints[name]]:
@@ -80,7 +87,7 @@ def confirm(held: Weights, fingerprints: Mapping[str, int]) -> None:
 
 
 def _stored(tensor: Tensor) -> tuple[Any, torch.dtype, tuple[int, ...]]:
-    """As raw bytes in a numpy array, which Ray reads back without a copy; numpy has no bfloat16.
+    """Return a tensor as raw bytes in a numpy array, which Ray reads back without a copy. numpy has no bfloat16.
 
     Storage that numpy has seen can never be resized again, so this is not for a tensor that may yet be offloaded.
     """

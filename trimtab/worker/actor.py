@@ -1,33 +1,39 @@
-"""A Ray actor on one slot. It can host an engine, a trainer rank or both. It imports torch only once it is ready."""
+"""The Ray actor on a slot. It hosts an engine, a trainer rank or both.
+
+This module must not import torch, because `prepare` may have to set `CUDA_VISIBLE_DEVICES` first.
+"""
 
 import contextlib
 import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import ray
 
 from sampler.engine import EngineConfig
 from trainer.config import Lora, TrainerConfig
 from trimtab.heavy_imports import heavy_imports
 from trimtab.worker.cpu_slots import Pacer
-from trimtab.worker.messages import Hello, Order, Report, Setup
-from trimtab.worker.node import settle_in
+from trimtab.worker.messages import Call, NodeInfo, Report, Setup
+from trimtab.worker.node import prepare_process
 
 if TYPE_CHECKING:
     from trimtab.worker.sampler_host import SamplerHost
     from trimtab.worker.trainer_host import TrainerHost
 
+T = TypeVar("T")
+
 
 class Worker:
-    """All computing happens on one thread, so one role computes at a time and orders fall between engine steps.
+    """Runs all computation on one thread, so that one role computes at a time and orders fall between engine steps.
 
-    That thread waits for orders when the engine is idle. It never waits for the driver while there is work.
-    Calls name their leg of the run: one that arrives late, from a leg that was abandoned, does nothing.
+    The compute thread steps the engine whenever its mailbox is empty, so it never waits for the driver while it has
+    work. Each call names its attempt, and a late call from an abandoned attempt does nothing.
     """
 
     def __init__(self) -> None:
@@ -35,65 +41,72 @@ class Worker:
         self._trainer: TrainerHost | None = None
         self._mailbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._failure: Exception | None = None
-        self._leg = 0
+        self._attempt = 0
         self._sampling_since: float | None = None
         threading.Thread(target=self._compute, name="compute", daemon=True).start()
 
-    def prepare(self, setup: Setup, name: str, gpus: str | None, leg: int) -> Hello:
-        self._pacer, self._hang_timeout_s, self._leg = Pacer(setup.cpu_share), setup.hang_timeout_s, leg
-        return settle_in(setup, name, gpus)
+    @ray.method
+    def prepare(self, setup: Setup, name: str, gpus: str | None, attempt: int) -> NodeInfo:
+        self._pacer, self._hang_timeout_s, self._attempt = Pacer(setup.cpu_share), setup.hang_timeout_s, attempt
+        return prepare_process(setup, name, gpus)
 
+    @ray.method
     def start_engine(self, kind: str, config: EngineConfig, lora: Lora | None) -> int:
-        """Leaves the engine asleep, so that either role may come first. Returns its KV capacity in tokens."""
+        """Start the engine and leave it asleep, so that either role may come first. Return its KV size in tokens."""
 
         def start() -> int:
             with heavy_imports():
-                from trimtab.worker.sampler_host import make_host
+                from trimtab.worker.sampler_host import start_sampler
 
-                import_module("transformers.modeling_utils")
-
-            self._sampler = make_host(kind, config, lora, self._pacer)
+            self._sampler = start_sampler(kind, config, lora, self._pacer)
             return self._sampler.engine.kv_capacity_tokens
 
-        capacity: int = self._call(start)
-        return capacity
+        return self._on_compute_thread(start)
 
+    @ray.method
     def start_trainer(self, config: TrainerConfig, device: int) -> None:
         def start() -> None:
             with heavy_imports():
-                from trimtab.worker.trainer_host import make_host
+                from trimtab.worker.trainer_host import TrainerHost
 
-                import_module("transformers.modeling_utils")
+            self._trainer = TrainerHost(config, device, self._pacer)
 
-            self._trainer = make_host(config, device, self._pacer)
+        self._on_compute_thread(start)
 
-        self._call(start)
-
-    def reset(self, leg: int) -> None:
-        """Back to how it was at the start. One whose engine has failed can't be trusted again, and says so."""
-        self._leg = leg
-        self.abort()
+    @ray.method
+    def reset(self, attempt: int) -> None:
+        """Drop all work, ready for a new attempt. Raise if the engine has ever failed, as it can't be trusted again."""
+        self._attempt = attempt
         if self._trainer:
-            self._call(self._trainer.reset)
+            self._trainer.rank.abort()
+            self._on_compute_thread(self._trainer.reset)
         if self._sampler:
-            self._sampler = self._call(self._sampler.successor)
+            self._sampler = self._on_compute_thread(self._sampler.emptied)
         if self._failure:
             raise self._failure
 
+    @ray.method
     def abort(self) -> None:
+        """Free the trainer rank from a collective that a peer will never join."""
         if self._trainer:
             self._trainer.rank.abort()
 
-    def trainer(self, leg: int, method: str, *arguments: Any) -> Any:
-        return self._call(lambda: getattr(self._trainer, method)(*arguments) if leg == self._leg else None)
+    @ray.method
+    def call_trainer(self, attempt: int, call: Call) -> Any:
+        """Run a method of `TrainerHost`, and return its result."""
+        work = partial(call.method, self._trainer, *call.arguments)
+        return self._on_compute_thread(lambda: work() if attempt == self._attempt else None)
 
-    def order(self, leg: int, orders: list[Order]) -> None:
-        for method, arguments in orders:
-            self._mailbox.put(partial(self._obey, leg, method, arguments))
+    @ray.method
+    def order_sampler(self, attempt: int, orders: list[Call]) -> None:
+        """Queue methods of `SamplerHost`. Their results come back in later reports."""
+        for order in orders:
+            self._mailbox.put(partial(self._obey, attempt, order))
 
-    def poll(self, leg: int, wait_s: float) -> Report:
-        """Also the heartbeat. A trainer's work may take long, so only the engine's is timed here."""
-        if self._sampler is None or leg != self._leg:
+    @ray.method
+    def poll(self, attempt: int, wait_s: float) -> Report:
+        """Return the sampler's report. This is also the heartbeat, and it raises if the engine is stuck or broken."""
+        if self._sampler is None or attempt != self._attempt:
             time.sleep(wait_s)
             return Report()
         report, since = self._sampler.collect(wait_s), self._sampling_since
@@ -103,19 +116,19 @@ class Worker:
             raise self._failure
         return report
 
-    def _obey(self, leg: int, method: str, arguments: Sequence[Any]) -> None:
-        if leg == self._leg:
+    def _obey(self, attempt: int, order: Call) -> None:
+        if attempt == self._attempt:
             self._sampling_since = time.monotonic()
             try:
-                getattr(self._sampler, method)(*arguments)
+                order.method(self._sampler, *order.arguments)
             except Exception:
-                if leg == self._leg:  # else its weights were lost with the trainer, through no fault of its own
+                if attempt == self._attempt:  # otherwise the engine is fine, and its weights died with the trainer
                     raise
             finally:
                 self._sampling_since = None
 
-    def _call(self, work: Callable[[], Any]) -> Any:
-        future: Future[Any] = Future()
+    def _on_compute_thread(self, work: Callable[[], T]) -> T:
+        future: Future[T] = Future()
 
         def answer() -> None:
             try:
@@ -130,20 +143,16 @@ class Worker:
     def _compute(self) -> None:
         while True:
             try:
-                if self._mailbox.empty() and self._is_generating():
-                    self._obey(self._leg, "step", ())
+                if self._mailbox.empty() and self._sampler and self._sampler.has_work and not self._failure:
+                    self._obey(self._attempt, Call(type(self._sampler).step))
                 else:
                     self._mailbox.get()()
             except Exception as error:
                 _log(error)
                 self._failure = self._failure or error
 
-    def _is_generating(self) -> bool:
-        engine = self._sampler.engine if self._sampler and not self._failure else None
-        return engine is not None and engine.version is not None and engine.busy
-
 
 def _log(error: Exception) -> None:
     with contextlib.suppress(OSError):  # a full disk must not end the compute thread
         traceback.print_exception(error)
-    traceback.clear_frames(error.__traceback__)  # they may hold a broken group open, and its other ranks waiting
+    traceback.clear_frames(error.__traceback__)  # the frames may keep a broken process group open, and its peers stuck

@@ -1,6 +1,10 @@
-"""Holds a CPU slot to its share of a core.
+"""Makes a CPU slot behave more like a GPU, in how it shares compute and in how it keeps memory.
 
-Without the cap the OS hands an idle slot's time to a busy one, which a GPU can't do, and the split stops mattering.
+Each slot is capped at its share of a core. Otherwise the OS gives an idle slot's time to a busy one, and the split
+between trainers and samplers stops mattering.
+
+glibc returns each large tensor to the kernel when it is freed, and faults the next one in a page at a time. That can
+be a third of a training step, so a slot keeps its freed memory, as torch's own allocator does on a GPU.
 """
 
 import contextlib
@@ -26,7 +30,7 @@ class Pacer:
         """Time lost to oversleeping, or to waiting for a core while other slots had them. Later pauses make it up."""
 
     def timed(self, work: Callable[[], T]) -> tuple[T, float]:
-        """Do the work, and pause until it has taken `cpu time / share`. Returns its result and the time taken."""
+        """Do the work, and pause until it has taken `cpu time / share`. Return its result and the time taken."""
         started, cpu_started = time.perf_counter(), time.thread_time()
         result = work()
         if self._share:
@@ -37,9 +41,9 @@ class Pacer:
 
 
 def keeping_environment() -> dict[str, str]:
-    """For a process that is yet to start. The user's own setting wins.
+    """Return the environment that makes a new process keep its freed memory, unless the user has set their own.
 
-    Under a `ulimit` on memory nothing is kept: a heap that had once reached the limit would leave Python no room.
+    Under a `ulimit` on memory nothing is kept, as a heap that had once reached the limit would leave Python no room.
     """
     limited = any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in MEMORY_LIMITS)
     ours = ":".join(f"glibc.malloc.{name}={value}" for name, value in KEEP_MEMORY.items())

@@ -1,7 +1,6 @@
-"""What the driver and a slot's workers say to each other."""
+"""The values that pass between the driver and a slot's workers."""
 
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,15 +8,14 @@ from typing import Any, NamedTuple
 from controller.observation import DecodeReading
 from sampler.rollout import Rollout
 
-Order = tuple[str, Sequence[Any]]
-"""A method of `SamplerHost`, and its arguments."""
-
 
 class Setup(NamedTuple):
+    """What the driver tells each new worker about the run."""
+
     version: str
     logs: Path
-    token: Path
-    """A file that the driver has just made. A node that doesn't see it doesn't share the run folder."""
+    shared_file: Path
+    """A file that the driver has just made. A node that can't see it doesn't share the run folder."""
     model: str
     weights: str
     """The model's folder on the driver's machine."""
@@ -25,42 +23,37 @@ class Setup(NamedTuple):
     hang_timeout_s: float
 
 
-class Hello(NamedTuple):
+class NodeInfo(NamedTuple):
+    """What a new worker answers about its node."""
+
     weights: str
     """The model's folder on this node."""
     gpus: str | None
-    """As Ray set `CUDA_VISIBLE_DEVICES`."""
+    """The value that Ray gave `CUDA_VISIBLE_DEVICES`."""
 
 
-class Finished(NamedTuple):
-    """A finished rollout, in the form that costs the driver least: one process takes in those of every sampler."""
+class Call(NamedTuple):
+    """A method of `SamplerHost` or `TrainerHost`, with its arguments. The clients that make one check its types."""
 
-    group_id: int
-    number: int
-    """Its index in the group."""
-    text: str
-    tokens: "array[int]"
-    logprobs: "array[float]"
-    versions: "array[int]"
-    loss_mask: bytes
-
-    @classmethod
-    def of(cls, rollout: Rollout, text: str) -> "Finished":
-        numbers = array("i", rollout.tokens), array("f", rollout.logprobs), array("i", rollout.versions)
-        return cls(rollout.group_id, rollout.index, text, *numbers, bytes(rollout.loss_mask))
+    method: Callable[..., Any]
+    arguments: tuple[Any, ...] = ()
 
 
 @dataclass
 class Report:
-    finished: list[Finished] = field(default_factory=list)
+    """What a sampler has done since the driver last asked."""
+
+    finished: list[Rollout] = field(default_factory=list)
     decode: dict[int, DecodeReading] = field(default_factory=dict)
-    """Summed by the power of two of the batch size."""
+    """The engine's steps, summed by the power of two of their batch size."""
     discarded: int = 0
     load_s: float | None = None
+    """How long a weight load took, if one has ended."""
     broadcast_failed: bool = False
     handed_over: list[Rollout] | None = None
+    """The unfinished rollouts, if the engine has been released."""
 
 
-def is_held_out(rollout: Rollout | Finished) -> bool:
-    """An evaluation's rollouts belong to no group of the ledger."""
+def is_held_out(rollout: Rollout) -> bool:
+    """Return whether the rollout belongs to an evaluation. Those have negative group ids, outside the ledger."""
     return rollout.group_id < 0

@@ -9,11 +9,11 @@ import ray
 from trimtab import __version__
 from trimtab.errors import InputError
 from trimtab.inputs.model_files import local_weights
-from trimtab.worker.messages import Hello, Setup
+from trimtab.worker.messages import NodeInfo, Setup
 
 
-def settle_in(setup: Setup, name: str, gpus: str | None) -> Hello:
-    """`gpus` is for a process that Ray gave none, and must be set before torch is imported."""
+def prepare_process(setup: Setup, name: str, gpus: str | None) -> NodeInfo:
+    """Set up logging and devices. `gpus` names the GPUs of a process to which Ray assigned none."""
     address = ray.util.get_node_ip_address()
     if setup.version != __version__:
         raise InputError(f"node {address} has Trimtab {__version__}, and the driver has {setup.version}")
@@ -21,16 +21,16 @@ def settle_in(setup: Setup, name: str, gpus: str | None) -> Hello:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if gpus is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus
-    # gloo goes by the host's name, which many machines resolve to loopback.
+    # Name gloo's interface. It would go by the host's name, which many machines resolve to loopback.
     for interface, own in psutil.net_if_addrs().items():
         if any(each.address == address for each in own):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    return Hello(_weights(setup, address), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return NodeInfo(_weights(setup, address), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def _log_to_run_folder(setup: Setup, name: str, address: str) -> None:
     try:
-        setup.token.open().close()
+        setup.shared_file.open().close()
         log = os.open(setup.logs / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     except OSError as error:
         raise InputError(

@@ -1,4 +1,4 @@
-"""The sampling half of a slot's worker: an engine, and the report of what it has done."""
+"""The sampling half of a worker. It carries out the driver's orders on an engine, and reports what happened."""
 
 import threading
 from typing import TYPE_CHECKING, Any
@@ -8,51 +8,48 @@ import ray
 from controller.observation import DecodeReading
 from sampler.engine import Engine, EngineConfig
 from sampler.rollout import Rollout
-from trainer.buckets import fingerprint
+from trainer.buckets import NamedWeights, fingerprint
 from trainer.config import Lora
+from trimtab.heavy_imports import heavy_imports
 from trimtab.inputs.model_files import load_tokenizer
-from trimtab.weights.broadcast import Channel, Seat
-from trimtab.weights.object_store import Manifest, Weights, confirm
+from trimtab.weights.broadcast import Channel
+from trimtab.weights.object_store import Manifest, confirm
+from trimtab.weights.transport import Transport
 from trimtab.worker.cpu_slots import Pacer
-from trimtab.worker.messages import Finished, Report, is_held_out
+from trimtab.worker.messages import Report, is_held_out
 
 if TYPE_CHECKING:
     from trimtab.weights.lora_merge import BaseWeights
 
 
-def make_host(kind: str, config: EngineConfig, lora: Lora | None, pacer: Pacer) -> "SamplerHost":
-    engine = _make_engine(kind, config)
-    engine.sleep()
-    tokenizer = load_tokenizer(config.model)
-    if lora is None:
-        return SamplerHost(engine, tokenizer, None, pacer)
-    from trimtab.weights.lora_merge import BaseWeights
-
-    return SamplerHost(engine, tokenizer, BaseWeights(config.model, lora, config.device), pacer)
-
-
-def _make_engine(kind: str, config: EngineConfig) -> Engine:
-    if kind == "vllm":
+def start_sampler(kind: str, config: EngineConfig, lora: Lora | None, pacer: Pacer) -> "SamplerHost":
+    """Load an engine. The imports are here because the driver imports this module too, to name its methods."""
+    with heavy_imports():
+        from sampler.torch_engine import TorchEngine
         from sampler.vllm_engine import VllmEngine
+        from trimtab.weights.lora_merge import BaseWeights
 
-        return VllmEngine(config)
-    from sampler.torch_engine import TorchEngine
-
-    return TorchEngine(config)
+    engine = VllmEngine(config) if kind == "vllm" else TorchEngine(config)
+    engine.sleep()
+    base = BaseWeights(config.model, lora, config.device) if lora else None
+    return SamplerHost(engine, load_tokenizer(config.model), base, pacer)
 
 
 class SamplerHost:
-    """Only `collect` may be called from another thread than the worker's compute thread."""
+    """Every method but `collect` must run on the worker's compute thread."""
 
     def __init__(self, engine: Engine, tokenizer: Any, base: "BaseWeights | None", pacer: Pacer) -> None:
-        """With `base`, what arrives is a LoRA adapter."""
+        """With `base`, the trainer sends only a LoRA adapter, which is merged into those weights."""
         self.engine, self._tokenizer = engine, tokenizer
         self._base, self._pacer, self._channel = base, pacer, Channel(engine.config.device)
         self._fingerprints: dict[str, int] = {}
         self._report = Report()
-        self._finished: list[Rollout] = []
         self._lock = threading.Lock()
         self._news = threading.Event()
+
+    @property
+    def has_work(self) -> bool:
+        return self.engine.version is not None and self.engine.busy
 
     def generate(self, rollouts: list[Rollout]) -> None:
         for rollout in rollouts:
@@ -61,22 +58,16 @@ class SamplerHost:
     def set_concurrency(self, rollouts: int) -> None:
         self.engine.concurrency = rollouts
 
-    def load_weights(self, stored_manifest: Any, version: int, seat: Seat | None) -> None:
-        _, seconds = self._pacer.timed(lambda: self._load(ray.get(stored_manifest), version, seat))
+    def load_weights(self, manifest: "ray.ObjectRef[Manifest]", version: int, transport: Transport) -> None:
+        """Wake the engine if it is asleep, load the weights, and check that they arrived."""
+        _, seconds = self._pacer.timed(lambda: self._load(ray.get(manifest), version, transport))
         with self._lock:
             self._report.load_s = seconds
-            self._report.broadcast_failed = seat is not None and not self._channel.working
+            self._report.broadcast_failed = transport.collective and not self._channel.working
             self._news.set()
 
-    def successor(self) -> "SamplerHost":
-        """The same engine, empty and asleep. Whoever still waits for this host's news gets none of the next one's."""
-        self.engine.hand_over()
-        self._channel.close()
-        if not self.engine.asleep:
-            self.engine.sleep()
-        return SamplerHost(self.engine, self._tokenizer, self._base, self._pacer)
-
     def release(self) -> None:
+        """Hand the unfinished rollouts back to the driver, and put the engine to sleep."""
         unfinished = self.engine.hand_over()
         self.engine.sleep()
         with self._lock:
@@ -84,6 +75,7 @@ class SamplerHost:
             self._news.set()
 
     def discard(self) -> None:
+        """Drop every training rollout. Those of an evaluation go on."""
         rollouts = self.engine.hand_over()
         self.generate(kept := [rollout for rollout in rollouts if is_held_out(rollout)])
         with self._lock:
@@ -91,34 +83,41 @@ class SamplerHost:
             self._news.set()
 
     def step(self) -> None:
+        """Generate one more token for each running rollout."""
         step, seconds = self._pacer.timed(self.engine.step)
         reading = DecodeReading(1, step.running, step.kv_tokens, step.prefill_tokens, seconds)
         with self._lock:
             earlier = self._report.decode.get(bucket := step.running.bit_length())
             self._report.decode[bucket] = earlier.plus(reading) if earlier else reading
             if step.finished:
-                self._finished += step.finished
+                self._report.finished += step.finished
                 self._news.set()
 
     def collect(self, timeout_s: float) -> Report:
-        """Waits for news, or for the time-out."""
+        """Wait for news or for the time-out, and return the report so far with its responses decoded."""
         self._news.wait(timeout_s)
         with self._lock:
-            report, finished, self._report, self._finished = self._report, self._finished, Report(), []
+            report, self._report = self._report, Report()
             self._news.clear()
-        for rollout in finished:
-            text = self._tokenizer.decode(rollout.tokens, skip_special_tokens=True)
-            report.finished.append(Finished.of(rollout, text))
+        for rollout in report.finished:
+            rollout.text = self._tokenizer.decode(rollout.tokens.tolist(), skip_special_tokens=True)
         return report
 
-    def _load(self, manifest: Manifest, version: int, seat: Seat | None) -> None:
+    def emptied(self) -> "SamplerHost":
+        """Return a new host for the same engine, empty and asleep. A stale poll can't take the new host's reports."""
+        self.engine.hand_over()
+        self._channel.close()
+        if not self.engine.asleep:
+            self.engine.sleep()
+        return SamplerHost(self.engine, self._tokenizer, self._base, self._pacer)
+
+    def _load(self, manifest: Manifest, version: int, transport: Transport) -> None:
         if self.engine.asleep:
             self.engine.wake()
-        elif manifest.fingerprints == self._fingerprints and not seat:  # a step that left the weights alone
+        elif manifest.fingerprints == self._fingerprints and not transport.collective:  # the step changed no weight
             self.engine.version = version
             return
-        weights: Weights = self._channel.receive(manifest, seat)
-        expected = manifest.fingerprints
+        weights, expected = transport.receive(manifest, self._channel), manifest.fingerprints
         if self._base:
             adapter = dict(weights)
             confirm(adapter.items(), expected)
@@ -128,7 +127,7 @@ class SamplerHost:
         self._fingerprints = manifest.fingerprints
 
 
-def _fingerprinted(weights: Weights, fingerprints: dict[str, int]) -> Weights:
+def _fingerprinted(weights: NamedWeights, fingerprints: dict[str, int]) -> NamedWeights:
     for name, weight in weights:
         fingerprints[name] = fingerprint(weight)
         yield name, weight

@@ -1,4 +1,7 @@
-"""The training half of a slot's worker: one rank, and its ways to the samplers and the disk."""
+"""The training half of a worker. It runs one rank, and moves that rank's weights to the samplers and to disk.
+
+The driver imports this module to name its methods, so whatever loads `transformers` or FSDP is imported late.
+"""
 
 from collections import deque
 from pathlib import Path
@@ -10,10 +13,8 @@ import torch
 from trainer.batch import Batch, StepResult
 from trainer.buckets import fingerprint, pieces
 from trainer.config import TrainerConfig
-from trainer.rank import TrainerRank
-from trainer.saving import save_adapter, save_model
-from trainer.shards import ShardSource
-from trimtab.weights.broadcast import Channel, Seat
+from trimtab.heavy_imports import heavy_imports
+from trimtab.weights.broadcast import Broadcast, Channel
 from trimtab.weights.object_store import Manifest, StoredShard, put_part
 from trimtab.worker.cpu_slots import Pacer, give_back_memory
 
@@ -21,28 +22,31 @@ from trimtab.worker.cpu_slots import Pacer, give_back_memory
 class Stepped(NamedTuple):
     result: StepResult
     manifest: Manifest | None
-    """Of this rank's rows, if the weights changed."""
+    """The manifest of this rank's rows, if the weights changed."""
     publish_s: float
 
 
-def make_host(config: TrainerConfig, device: int, pacer: Pacer) -> "TrainerHost":
-    """`device` counts among the slot's own GPUs. It is set for the calling thread."""
-    if config.device == "cuda":
-        torch.cuda.set_device(device)
-    return TrainerHost(TrainerRank(config), pacer)
-
-
 class TrainerHost:
-    def __init__(self, rank: TrainerRank, pacer: Pacer) -> None:
-        self.rank, self._pacer, self._channel = rank, pacer, Channel(rank.config.device)
+    def __init__(self, config: TrainerConfig, device: int, pacer: Pacer) -> None:
+        """`device` is an index into the slot's own GPUs, and is set for the calling thread."""
+        with heavy_imports():
+            from trainer.rank import TrainerRank
+
+        if config.device == "cuda":
+            torch.cuda.set_device(device)
+        self.rank, self._pacer, self._channel = TrainerRank(config), pacer, Channel(config.device)
         self._first, self._ranks = False, 0
 
     def join(self, rendezvous_file: str, rank: int, ranks: int, shards: list[StoredShard]) -> None:
+        """Join a process group, and copy this rank's rows from the shards that the last group left, if any."""
+        from trainer.shards import ShardSource
+
         source = ShardSource(len(shards), shards.__getitem__) if shards else None
         self._first, self._ranks = rank == 0, ranks
         self._pacer.timed(lambda: self.rank.join(rendezvous_file, rank, ranks, source))
 
     def leave(self) -> StoredShard:
+        """Leave the process group, and put this rank's weights and optimizer state in the object store."""
         shard = self.rank.export()
         self.rank.leave()
         stored = StoredShard(shard)
@@ -54,11 +58,12 @@ class TrainerHost:
         self._channel.close()
         self.rank.leave()
 
-    def step(self, batch: Batch) -> Stepped:
-        result, _ = self._pacer.timed(lambda: self.rank.step(batch))
+    def step(self, stored_batch: "ray.ObjectRef[Batch]") -> Stepped:
+        result, _ = self._pacer.timed(lambda: self.rank.step(ray.get(stored_batch)))
         return Stepped(result, *self._pacer.timed(self.publish)) if result.updated else Stepped(result, None, 0.0)
 
     def publish(self) -> Manifest:
+        """Put this rank's rows of the weights in the object store."""
         references = []
         fingerprints: dict[str, int] = {}
         for layout in self.rank.layouts:
@@ -68,10 +73,10 @@ class TrainerHost:
             del part
         return Manifest(self.rank.layouts, self.rank.dtype, [ray.put(references)], fingerprints)
 
-    def broadcast(self, seat: Seat) -> bool:
-        """Returns whether it worked. Every rank goes through all the gathers, whatever becomes of the broadcast."""
+    def broadcast(self, sender: Broadcast) -> bool:
+        """Send the weights and return whether that worked. Every rank joins every gather, even after a failure."""
         if self._first:
-            self._channel.open(seat)
+            self._channel.open(sender)
         for layout in self.rank.layouts:
             parts = self.rank.gather(layout)
             if self._first:
@@ -88,8 +93,11 @@ class TrainerHost:
     def load_checkpoint(self, folder: str) -> int:
         return self.rank.load_checkpoint(folder)
 
-    def save(self, folder: Path, base: str, merge: bool) -> None:
-        """The model; or, under LoRA, the adapter for the model named `base`, or with `merge` the two in one."""
+    def save_model(self, folder: Path, base: str, merge: bool) -> None:
+        """Write the model. Under LoRA, write the adapter for the model named `base`, or with `merge` both in one."""
+        from trainer.saving import save_adapter, save_model
+        from trimtab.weights.lora_merge import BaseWeights
+
         config, weights = self.rank.config, self.rank.full_weights(torch.float32)
         try:
             if not self._first:
@@ -97,11 +105,9 @@ class TrainerHost:
             if config.lora is None:
                 save_model(self.rank.skeleton, weights, folder)
             elif merge:
-                from trimtab.weights.lora_merge import BaseWeights
-
                 merged = BaseWeights(config.model, config.lora, "cpu").merged(dict(weights), torch.float32)
                 save_model(self.rank.skeleton, merged, folder)
             else:
                 save_adapter(config.lora, base, weights, folder)
         finally:
-            deque(weights, maxlen=0)  # the other ranks' gathers need this one, even after a full disk
+            deque(weights, maxlen=0)  # the other ranks wait for this rank's gathers, even after a full disk

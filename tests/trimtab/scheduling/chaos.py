@@ -58,12 +58,12 @@ class Chaos:
         first = max(roles.trainers, (roles.next_trainers or 0) * self.trainer_busy)
         if slots := [slot for slot in range(first, self.limits.slots) if slot not in self.dead]:
             slot = self.rng.choice(slots)
-            held = Counter(self.running[slot]) + Counter({group: self.left[group] for group in self.sent.pop(slot, [])})
+            left = Counter(self.running[slot]) + Counter({group: self.left[group] for group in self.sent.pop(slot, [])})
             self.orders[slot], self.running[slot] = deque(), []
             self.weights.pop(slot, None)
             self.dead.add(slot)
             self.answers.append(partial(self.replace, slot))
-            self.coordinator.lost(slot, {g: n for g, n in held.items() if g not in self.discarded}, self.now)
+            self.coordinator.lost(slot, {g: n for g, n in left.items() if g not in self.discarded}, self.now)
 
     def replace(self, slot):
         self.dead.remove(slot)
@@ -74,7 +74,7 @@ class Chaos:
             self.orders[slot], self.running[slot] = deque(), []
             self.limits = replace(self.limits, slots=slot + 1)
             self.joined_s.append(self.now)
-            self.coordinator.resized(slot + 1, self.now)
+            self.coordinator.cluster_resized(slot + 1, self.now)
 
     def check(self):
         counts = self.scheduler.ledger.counts()
@@ -133,6 +133,10 @@ class Chaos:
 
         self.orders[slot].append(load)
 
+    def update_weights(self, slots, version):
+        for slot in slots:
+            self.load_weights(slot, version)
+
     def release(self, slot):
         def hand_over():
             unfinished, self.running[slot] = Counter(g for g in self.running[slot] if g not in self.discarded), []
@@ -149,12 +153,12 @@ class Chaos:
 
         def stepped():
             self.trainer_busy = hold = self.rng.random() < 0.5
-            self.answers += [carry_on] * hold
+            self.answers += [resume_trainer] * hold
             self.coordinator.stepped(TrainerReading(self.rng.random(), 0.1, 1), self.now, hold)
 
-        def carry_on():
+        def resume_trainer():
             self.trainer_busy = False
-            self.coordinator.carry_on(self.now)
+            self.coordinator.resume_trainer(self.now)
 
         assert not self.trainer_busy
         self.trainer_busy = True
@@ -170,16 +174,16 @@ class Chaos:
         for slot in self.scheduler.samplers:
             self.orders[slot].append(partial(forget, slot))
 
-    def regroup(self, trainers):
+    def resize_trainer(self, trainers):
         assert not self.trainer_busy
         assert min(self.weights, default=99) >= trainers
         self.trainer_busy = True
 
-        def regrouped():
+        def trainer_resized():
             self.trainers, self.trainer_busy = trainers, False
-            self.coordinator.regrouped(self.now)
+            self.coordinator.trainer_resized(self.now)
 
-        self.answers.append(regrouped)
+        self.answers.append(trainer_resized)
 
     def after_step(self, seen):
         self.ended_s = self.now

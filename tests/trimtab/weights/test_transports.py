@@ -7,18 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.buckets import fingerprint, layouts_of, pack, part_sizes, pieces, unpack
-from trimtab.weights.broadcast import Channel, Seat
+from trimtab.weights.broadcast import Broadcast, Channel
 from trimtab.weights.object_store import confirm
 
 
 @pytest.mark.parametrize("shape", [(7,), (64, 64)])
 def test_a_change_of_one_bit_is_noticed(shape):
     sent = torch.randn(shape).bfloat16()
-    expected, held = {"w": fingerprint(sent)}, sent.clone()
-    confirm([("w", held)], expected)
-    held.view(-1).view(torch.int16)[3] ^= 1
+    expected, loaded = {"w": fingerprint(sent)}, sent.clone()
+    confirm([("w", loaded)], expected)
+    loaded.view(-1).view(torch.int16)[3] ^= 1
     with pytest.raises(RuntimeError, match="differ from the trainer's"):
-        confirm([("w", held)], expected)
+        confirm([("w", loaded)], expected)
     with pytest.raises(RuntimeError, match="holds no weight"):
         confirm([("other", sent)], expected)
 
@@ -38,7 +38,7 @@ def test_the_ranks_parts_give_the_weights_back_and_their_fingerprints_add_up(sha
 
 def take_part(file, rank, dies_at, results):
     channel, received = Channel("cpu"), []
-    channel.open(Seat(file, rank, 3, True, 20))
+    channel.open(Broadcast(file, rank, 3, True, 20))
     for bucket in range(40):
         if bucket == dies_at:
             os._exit(1)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.trimtab.cluster.nodes import ADDRESS, Nodes
 from tests.trimtab.commands import ROOT, Command, free_port, records, settings, trimtab, wait_for_steps
-from tests.trimtab.live.nodes import ADDRESS, Nodes
 from trimtab.run_folder import read_records
 
 

@@ -1,0 +1,96 @@
+"""The training loop of a live run. Sampling and scoring go on beside it, in the background tasks of `LiveWorkers`."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+
+from trainer.batch import Batch, StepResult, teaches
+from trimtab.cluster.faults import Faults
+from trimtab.cluster.trainer_client import TrainerClient
+from trimtab.cluster.weight_sync import WeightSync
+from trimtab.inputs.prompt_order import PromptOrder
+from trimtab.job import DEFAULT_STEPS, Job
+from trimtab.live.evaluation import Evaluation
+from trimtab.live.stop_rule import LiveStopRule
+from trimtab.live.workers import LiveWorkers, Resize, Step
+from trimtab.rewards.pool import RewardPool
+from trimtab.run_folder import RunFolder
+
+SAMPLE_EVERY_STEPS = 10
+
+
+@dataclass(kw_only=True)
+class TrainingLoop:
+    job: Job
+    workers: LiveWorkers
+    trainer: TrainerClient
+    weight_sync: WeightSync
+    prompts: PromptOrder
+    rewards: RewardPool
+    evaluation: Evaluation | None
+    stop_rule: LiveStopRule
+    faults: Faults
+    folder: RunFolder
+    checkpoint_if_due: Callable[[], Awaitable[None]]
+    say: Callable[[str], None]
+
+    async def run(self, start_time_s: float) -> None:
+        """Train until the stop rule is met, or until something else stops the coordinator."""
+        coordinator, now = self.workers.coordinator, self.workers.now
+        self._tell_rewards_the_progress(coordinator.scheduler.version)
+        self.workers.start(start_time_s)  # the samplers wake, load the weights and get their first prompts
+
+        # An order comes when a batch of scored groups is ready, or when the slots for a role move are free.
+        while order := await self.workers.next_trainer_order():
+            if isinstance(order, Resize):
+                await self.trainer.resize(order.trainers)
+                coordinator.trainer_resized(now())
+                continue
+
+            # 1. Take one optimizer step.
+            step = order.version + 1
+            result, reading = await self.trainer.step(self._batch(order))
+            self._record(step, order, result)
+
+            # 2. The controller sees the step and decides. The coordinator applies the new knobs, and orders the
+            # samplers to load the new weights. This step's broadcast is still to come, so the last one's time is used.
+            reading = replace(reading, publish_s=reading.publish_s + self.weight_sync.last_broadcast_s)
+            coordinator.stepped(reading, now(), pause_trainer=True)
+            await self.weight_sync.send()
+
+            # 3. Do what falls between two steps, and then let the coordinator choose the next batch.
+            self.faults.reached(step, self.stop_rule.time_s)
+            self._tell_rewards_the_progress(step)
+            if self.evaluation and step % self.job.eval.every_steps == 0 and not coordinator.stopping:
+                self.evaluation.begin(step, self.stop_rule.time_s)
+            await self.checkpoint_if_due()
+            coordinator.resume_trainer(now())
+
+    def _batch(self, order: Step) -> Batch:
+        return Batch(
+            groups=[group.samples for group in order.groups],
+            version=order.version,
+            learning_rate=self.job.train.learning_rate * order.learning_rate_scale,
+            measure_noise=order.version % self.job.train.noise_every_steps == 0,
+        )
+
+    def _record(self, step: int, order: Step, result: StepResult) -> None:
+        if result.computed_tokens and not result.updated:
+            self.say(f"warning: the gradient of step {step} was not finite, so it was not applied")
+        if order.version % SAMPLE_EVERY_STEPS == 0:
+            self._save_samples(step, order)
+        self.stop_rule.trained(order.groups, result)
+        self.stop_rule.notes["faults"] = self.faults.count
+
+    def _save_samples(self, step: int, order: Step) -> None:
+        """Write the best and the worst response to one prompt to `samples.jsonl`."""
+        group = next((group for group in order.groups if teaches(group.samples)), order.groups[0])
+        ranked = sorted(zip(group.samples, group.finished, strict=True), key=lambda pair: pair[0].reward)
+        about = {"step": step, "row": group.row, "prompt": self.prompts.dataset.prompt(group.row)}
+        for sample, rollout in (ranked[-1], ranked[0]):
+            self.folder.append("samples", about | {"response": rollout.text, "reward": sample.reward})
+
+    def _tell_rewards_the_progress(self, step: int) -> None:
+        """Update TRL's `trainer_state`. A reward's schedule needs the last step, so estimate it if it isn't set."""
+        share = self.stop_rule.share
+        last = round(step / share) if step and share else self.job.train.steps or DEFAULT_STEPS
+        self.rewards.set_progress(step, last, self.prompts.epochs)

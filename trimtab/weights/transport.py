@@ -1,0 +1,18 @@
+"""The interface behind which weights reach a sampler, whether through the object store or by broadcast."""
+
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+if TYPE_CHECKING:
+    from trainer.buckets import NamedWeights
+    from trimtab.weights.broadcast import Channel
+    from trimtab.weights.object_store import Manifest
+
+
+class Transport(Protocol):
+    """Tells one sampler how to get one version of the weights. The driver sends it with the order to load them."""
+
+    collective: ClassVar[bool]
+    """Whether other processes wait for this sampler, so that it must take part even if it has the weights already."""
+
+    def receive(self, manifest: "Manifest", channel: "Channel") -> "NamedWeights":
+        """Yield every weight in the manifest, a bucket at a time. `channel` is the sampler's end of any collective."""
