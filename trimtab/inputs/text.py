@@ -1,8 +1,14 @@
-"""Reads a text file however an editor or a spreadsheet saved it."""
+"""Reads text in UTF-8, UTF-16, UTF-32 or Windows-1252, and turns every line end into a newline.
+
+Statistical detectors such as charset_normalizer don't fit here. They judge a file by samples, and so read some valid
+UTF-8 ("£5 and €3") and much Windows-1251 as Windows-1252, which would change the prompts without a warning.
+"""
 
 import codecs
 import contextlib
 import io
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO
@@ -10,13 +16,7 @@ from typing import BinaryIO, TextIO
 from trimtab.errors import InputError
 from trimtab.inputs.limits import MIB, WHOLE_TABLE, too_large
 
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+codecs.register_error("trimtab_nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
 def read_text(path: Path, max_bytes: int = WHOLE_TABLE.max_bytes) -> str:
@@ -29,7 +29,7 @@ def read_text(path: Path, max_bytes: int = WHOLE_TABLE.max_bytes) -> str:
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """For a file that may not fit in memory. Every line ends in a bare newline."""
+    """Opens a file that may not fit in memory, after checking that all of it is text."""
     with _opened(path) as file, _decoded(file, path) as text:
         yield text
 
@@ -44,40 +44,27 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
 
 
 def _decoded(file: BinaryIO, path: Path) -> TextIO:
-    encoding = _declared_encoding(file.read(4))
-    line, accents = _scan(file, encoding)
-    # A damaged UTF-8 file would decode as Windows-1252 too, with every one of its accents garbled.
-    if line and encoding == "utf-8" and not accents and not _scan(file, "cp1252")[0]:
-        line, encoding = None, "cp1252"
-    if line:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252 (see line {line}); save it as UTF-8")
-    file.seek(0)
-    return io.TextIOWrapper(file, encoding)
+    # Bytes that can't be decoded come out as NULs, which no text contains, so one search finds both faults.
+    text, line = io.TextIOWrapper(file, json.detect_encoding(file.read(4)), "trimtab_nul"), 1
+    text.seek(0)
+    while (chunk := text.read(MIB)) and "\0" not in chunk:
+        line += chunk.count("\n")
+    text.seek(0)
+    if not chunk:
+        return text
+    if text.encoding == "utf-8" and _is_windows_1252(file):
+        file.seek(0)
+        return io.TextIOWrapper(text.detach(), "cp1252")
+    line += chunk.count("\n", 0, chunk.index("\0"))
+    raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252 (see line {line}); save it as UTF-8")
 
 
-def _declared_encoding(start: bytes) -> str:
-    if marked := next((encoding for mark, encoding in MARKS.items() if start.startswith(mark)), None):
-        return marked
-    if b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8"
-
-
-def _scan(file: BinaryIO, encoding: str) -> tuple[int | None, bool]:
-    """The first line that isn't text in this encoding, and whether anything beyond ASCII is."""
-    file.seek(0)
-    strict, lenient = (codecs.getincrementaldecoder(encoding)(errors) for errors in ("strict", "replace"))
-    line, bad_line, accents = 1, None, False
-    while True:
-        text = lenient.decode(chunk := file.read(MIB), final=not chunk)
-        accents = accents or not (text.isascii() or text.replace("\ufffd", "").isascii())
-        if "\0" in text:
-            return bad_line or line + text.count("\n", 0, text.index("\0")), True
-        try:
-            if not bad_line:
-                strict.decode(chunk, final=not chunk)
-        except UnicodeDecodeError:
-            bad_line = line + text.count("\n", 0, text.find("\ufffd"))
-        if not chunk or (bad_line and accents):
-            return bad_line, accents
-        line += text.count("\n")
+def _is_windows_1252(file: BinaryIO) -> bool:
+    """Tells Windows-1252 from damaged UTF-8, and from other alphabets, which look like whole words of accents."""
+    in_long_runs = accents = 0
+    while block := file.read(MIB) + file.readline(MIB):
+        if "\0" in block.decode("cp1252", "trimtab_nul") or not block.decode("utf-8", "ignore").isascii():
+            return False
+        runs = [len(run) for run in re.findall(rb"[\xc0-\xff]+", block)]
+        in_long_runs, accents = in_long_runs + sum(run for run in runs if run > 2), accents + sum(runs)
+    return in_long_runs <= accents / 2

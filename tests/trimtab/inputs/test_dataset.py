@@ -110,6 +110,24 @@ def test_a_damaged_utf8_file_is_not_read_as_windows_1252(tmp_path):
         pairs_in(tmp_path / "a.jsonl")
 
 
+@pytest.mark.parametrize("english_rows", [0, 30_000])
+@pytest.mark.parametrize("prompt", ["Москва", "Найдите x, если 2x = 4", "Сколько будет два плюс два?"])
+def test_windows_1251_is_refused_wherever_it_starts(tmp_path, prompt, english_rows):
+    english = "What do you get if you add two to two?\n" * english_rows
+    (tmp_path / "a.tsv").write_bytes(f"prompt\n{english}{prompt}\n".encode("cp1251"))
+    with pytest.raises(InputError, match=rf"line {english_rows + 2}\); save it as UTF-8"):
+        read_rows(tmp_path / "a.tsv")
+
+
+@pytest.mark.parametrize("english_rows", [0, 30_000])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("prompt", ["£5 and €3", "½ + ¼ = ¾", "é", "Hyvää päivää", "Þetta er íslensk þýðing á því"])
+def test_western_text_reads_the_same_in_each_encoding(tmp_path, prompt, encoding, english_rows):
+    english = "What do you get if you add two to two?\n" * english_rows
+    (tmp_path / "a.tsv").write_bytes(f"prompt\n{english}{prompt}\n".encode(encoding))
+    assert read_rows(tmp_path / "a.tsv")[-1] == {"prompt": prompt}
+
+
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"))
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT,
