@@ -1,12 +1,10 @@
 """The run folder, live or simulated."""
 
 import contextlib
-import fcntl
 import json
 import math
 import os
 import shutil
-import time
 from collections.abc import Mapping
 from datetime import datetime
 from itertools import count
@@ -22,7 +20,7 @@ from trimtab.inputs.tables import read_rows
 
 FORMAT_VERSION = 1
 REWOUND = ("steps", "decisions", "samples", "evals")
-LOCK_TRIES = 10
+LOCK_WAIT_S = 1.0  # `trimtab report` takes the lock for an instant, to see whether the run is live
 
 
 def choose_folder(out: Path | None, name: str) -> Path:
@@ -109,17 +107,16 @@ class RunFolder:
         write_whole(path, text.encode())
 
 
-def lock(path: Path) -> TextIO:
-    file = (path / "lock").open("a")
-    for _ in range(LOCK_TRIES):  # a report holds the lock for an instant, to see whether the run is live
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.1)
-        else:
-            return file
-    file.close()
-    raise InputError(f"another run is using {path}; stop it first, or choose another folder with --out")
+def lock(path: Path) -> contextlib.ExitStack:
+    """Takes an flock on the folder's `lock` file, until the result is closed or the process ends. The file stays."""
+    from filelock import FileLock, Timeout
+
+    release = contextlib.ExitStack()
+    try:
+        release.enter_context(FileLock(path / "lock", LOCK_WAIT_S, thread_local=False, preserve_lock_file=True))
+    except Timeout:
+        raise InputError(f"another run is using {path}; stop it first, or choose another folder with --out") from None
+    return release
 
 
 def read_run(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:

@@ -130,6 +130,13 @@ def test_a_server_that_is_not_vllm_is_refused(serve, page, cause):
         advise(serve(page))
 
 
+def test_a_password_is_sent_as_utf8_and_no_proxy_is_used(serve, monkeypatch):
+    monkeypatch.setenv("http_proxy", serve(502))
+    monkeypatch.setenv("no_proxy", "")
+    url = serve(Exporter().scrape_after(0), login="me:пароль".encode())
+    assert watched([url.replace("//", "//me:пароль@")], rounds=1)["framework"] == "vllm"
+
+
 def test_a_password_reaches_the_server_and_is_never_printed(serve):
     good, down = serve(Exporter().scrape_after(0), login=b"me:hunter2/@"), serve(503)
     urls = [url.replace("//", "//me:hunter2%2F@@") + "/metrics?token=hunter2" for url in (good, down)]

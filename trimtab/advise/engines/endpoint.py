@@ -1,9 +1,7 @@
-"""A server's `/metrics` URL. A password or a query in it reaches that server, and no message."""
+"""Scrapes a server's `/metrics` URL. The URL's password and query may be secrets, so no message shows them."""
 
-import http.client
-import urllib.error
-import urllib.request
-from urllib.parse import unquote, urlsplit
+import ssl
+from urllib.parse import urlsplit
 
 from trimtab.advise.engines.scrape import Scrape, sample_on
 from trimtab.errors import InputError
@@ -25,16 +23,11 @@ class Endpoint:
                 "a URL should be like http://[USER:PASSWORD@]HOST:PORT/metrics, with any / ? # [ ] in the password "
                 "percent-encoded"
             )
-        origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        self.name = origin + ("/metrics" if parts.path.rstrip("/") in ("", "/v1") else parts.path)
+        path = "/metrics" if parts.path.rstrip("/") in ("", "/v1") else parts.path
+        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
         self.url = f"{self.name}?{parts.query}" if parts.query else self.name
-        passwords = urllib.request.HTTPPasswordMgrWithPriorAuth()
-        if parts.username is not None:
-            user, password = unquote(parts.username), unquote(parts.password or "")
-            passwords.add_password(None, f"{origin}/", user, password, is_authenticated=True)
-        # As in Prometheus, the environment's proxy is not used: it seldom reaches a cluster's own nodes.
-        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPBasicAuthHandler(passwords)
-        self._opener = urllib.request.build_opener(*handlers)
+        self._url_with_login = parts._replace(path=path).geturl()
+        self._certificates = ssl.create_default_context()  # the system's, which may include the cluster's own
 
     def scrape(self) -> Scrape:
         scrape = Scrape()
@@ -48,13 +41,17 @@ class Endpoint:
         return scrape
 
     def _fetch(self) -> str:
+        import httpx2
+
+        # Proxy variables are ignored, as in Prometheus, because a proxy seldom reaches a cluster's own nodes.
+        client = httpx2.Client(verify=self._certificates, trust_env=False, follow_redirects=True, timeout=TIMEOUT_S)
         try:
-            with self._opener.open(self.url, timeout=TIMEOUT_S) as response:
-                return response.read(MAX_BYTES).decode(errors="ignore")
-        except urllib.error.HTTPError as error:
-            cause = f"it answered with status {error.code}"
-        except OSError as error:
-            cause = str(getattr(error, "reason", error))
-        except (http.client.HTTPException, ValueError) as error:
-            cause = f"the request failed with {type(error).__name__}"  # its text may quote the query
+            with client, client.stream("GET", self._url_with_login) as response:
+                return next(response.raise_for_status().iter_bytes(MAX_BYTES), b"").decode(errors="ignore")
+        except httpx2.HTTPStatusError as error:
+            cause = f"it answered with status {error.response.status_code}"
+        except (httpx2.NetworkError, httpx2.TimeoutException) as error:
+            cause = str(error)
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+            cause = f"the request failed with {type(error).__name__}"  # the error's own text may quote the query
         raise InputError(f"can't scrape {self.name}: {cause}")
