@@ -118,7 +118,7 @@ def _explain(schema: type[BaseModel], detail: ErrorDetails) -> str:
     if key == "format_version" and isinstance(detail["input"], int):
         return f"format_version {detail['input']!r} is unknown to this release of Trimtab; upgrade to read the file"
     allowed = "Input should be a section" if detail["type"] == "model_type" else detail["msg"]
-    return f"{key} is {detail['input']!r:.100}, but {allowed.replace('Input', 'it', 1)}"
+    return f"{key} is {detail['input']!r:.100}, but {re.sub('^(Input|String) ', 'it ', allowed)}"
 
 
 def _suggestion(schema: type[BaseModel], key: str) -> str:

@@ -1,7 +1,8 @@
 import pytest
 
 from trimtab.errors import InputError
-from trimtab.inputs.settings import read_settings
+from trimtab.inputs.settings import read_settings, validated
+from trimtab.job import Job
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
@@ -25,3 +26,8 @@ def test_a_slip_is_shown_with_its_fix(tmp_path, line, fix):
     (tmp_path / "a.toml").write_text(f"[data]\n{line}\n", encoding="utf-8")
     with pytest.raises(InputError, match=f"line 2.*{line[:4]}.*{fix}"):
         read_settings(tmp_path / "a.toml")
+
+
+def test_an_empty_value_is_explained_in_a_sentence():
+    with pytest.raises(InputError, match="name is '', but it should have at least 1 character"):
+        validated(Job, {"model": {"name": ""}}, "job.toml")
