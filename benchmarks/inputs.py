@@ -1,4 +1,4 @@
-"""A million prompts, and files over the limits: `python -m benchmarks.inputs [ROWS]`. Run nothing else meanwhile."""
+"""Times loading a million prompts and refusing oversized files: `python -m benchmarks.inputs [ROWS]`."""
 
 import csv
 import json
@@ -29,7 +29,7 @@ MAX_PROMPT_TOKENS = 400
 
 
 def rows(count: int) -> Iterator[dict[str, Any]]:
-    """Sums that the quickstart's tokenizer reads at a token a byte: 240 on average, and 1 in 100 too long."""
+    """Yields sums of 240 bytes on average, each byte one token for the quickstart's model. 1 in 100 is too long."""
     rng = random.Random(0)
     terms = "+".join(rng.choices("0123456789", k=1_000_000))
     for number in range(count):
@@ -73,7 +73,7 @@ def write_files(folder: Path, count: int) -> None:
 
 
 def measured(*arguments: object, status: int = 0) -> list[str]:
-    """The time and peak memory of a whole Python process."""
+    """Runs a Python process, and returns its time and peak memory."""
     with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
         process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=output)
@@ -92,7 +92,7 @@ def dry_run(job: Path, data: Path, status: int = 0) -> list[str]:
 
 
 def chat_job(folder: Path) -> Path:
-    """The quickstart, with a chat template for verl's messages and room for these prompts."""
+    """Writes the quickstart job, adding a chat template for verl's messages and a longer context."""
     write_example("quickstart", folder)
     (folder / "model/chat_template.jinja").write_text("{% for turn in messages %}{{ turn.content }}{% endfor %}")
     config = folder / "model/config.json"
@@ -103,7 +103,7 @@ def chat_job(folder: Path) -> Path:
 def main(count: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        # In a process of its own, as a child's peak memory starts from its parent's.
+        # Write the files in another process, because a child's peak memory starts from its parent's.
         writer = multiprocessing.Process(target=write_files, args=(folder, count))
         writer.start()
         writer.join()

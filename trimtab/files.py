@@ -1,11 +1,11 @@
-"""Files that someone may be reading while they are written."""
+"""Writes files that another process may be reading."""
 
 import os
 from pathlib import Path
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A reader, or a crash, finds the old file or the new one, and never a part of either."""
+    """Replaces a file atomically. A reader sees the old content or the new, even if this process crashes."""
     draft = path.with_name(f".trimtab-{os.getpid()}.part")
     try:
         draft.write_bytes(content)

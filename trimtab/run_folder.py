@@ -1,4 +1,4 @@
-"""The run folder, live or simulated."""
+"""Writes and reads the folder of a live or simulated run: its settings, records, summary and lock."""
 
 import contextlib
 import json
@@ -24,19 +24,19 @@ LOCK_WAIT_S = 1.0  # `trimtab report` takes the lock for an instant, to see whet
 
 
 def choose_folder(out: Path | None, name: str) -> Path:
-    """An existing run is never overwritten."""
+    """Returns `out`, or else a new folder under `runs/`. It refuses a folder that isn't empty."""
     if out is None:
         stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
         names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
         out = next(path for path in map(Path("runs").joinpath, names) if not path.exists())
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        hint = ", or carry its run on with --resume" if (out / "logs").is_dir() else ""
+        hint = ", or continue its run with --resume" if (out / "logs").is_dir() else ""
         raise InputError(f"{out} already exists and is not an empty folder; choose another with --out{hint}")
     return out.resolve()
 
 
 class RunFolder:
-    """One process at a time holds a folder, by a lock that dies with it."""
+    """Writes one run's files. It locks the folder, so that only one process at a time can do so."""
 
     def __init__(self, path: Path, job: BaseModel, policy: BaseModel, resume: bool = False) -> None:
         self.path = path
@@ -59,7 +59,7 @@ class RunFolder:
         self.append("decisions", record)
 
     def append(self, name: str, record: dict[str, Any]) -> None:
-        """JSON has no NaN, so a reading that isn't finite is written as missing."""
+        """Adds a record to `name`.jsonl. NaN and infinity are written as null, because JSON has neither."""
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
         try:
             if name not in self._files:
@@ -69,13 +69,13 @@ class RunFolder:
             raise RunError(f"can't write {name}.jsonl in {self.path}: {error.strerror}") from error
 
     def mark(self) -> dict[str, int]:
-        """The size of each record file, once it is safely on disk."""
+        """Flushes the record files to disk and returns their sizes, which a checkpoint stores for `rewind`."""
         for file in self._files.values():
             os.fsync(file.fileno())
         return {name: path.stat().st_size for name in REWOUND if (path := self.path / f"{name}.jsonl").exists()}
 
     def rewind(self, mark: Mapping[str, int]) -> None:
-        """Back to a checkpoint. What came after it tells of weights that no longer exist, and moves to `logs/`."""
+        """Cuts the record files back to a checkpoint. Later records describe lost weights, and move to `logs/`."""
         for name in REWOUND:
             if (file := self.path / f"{name}.jsonl").exists() and file.stat().st_size > mark.get(name, 0):
                 if name in self._files:
@@ -88,7 +88,7 @@ class RunFolder:
     def close(self, summary: dict[str, Any]) -> dict[str, Any]:
         summary = {"format_version": FORMAT_VERSION, **summary, "run_folder": str(self.path)}
         for file in self._files.values():
-            with contextlib.suppress(OSError):  # the write that failed has been reported
+            with contextlib.suppress(OSError):  # `append` has already reported the failed write
                 file.close()
         try:
             write_whole(self.path / "summary.json", f"{json.dumps(summary, indent=2)}\n".encode())
@@ -99,7 +99,7 @@ class RunFolder:
         return summary
 
     def _replace_settings(self, name: str, text: str) -> None:
-        """A resumed run may have other settings. The earlier ones are kept, as `job.1.toml` and so on."""
+        """Writes a settings file. If a resumed run changes it, the old one is kept as `job.1.toml` and so on."""
         path = self.path / name
         if path.exists() and path.read_bytes() != text.encode():
             kept = (path.with_suffix(f".{number}.toml") for number in count(1))
@@ -120,7 +120,7 @@ def lock(path: Path) -> contextlib.ExitStack:
 
 
 def read_run(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """A run's summary and its steps."""
+    """Returns the summary and the steps of a run that has ended."""
     if not (path / "summary.json").is_file():
         raise InputError(f"{path} is not the folder of a run that has ended: it has no summary.json")
     (summary, *_) = read_rows(path / "summary.json")
@@ -130,7 +130,7 @@ def read_run(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a record file, which may be missing or still growing."""
+    """Reads the complete lines of a record file, which may be missing or still growing."""
     if not path.exists():
         return []
     try:

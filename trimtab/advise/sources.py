@@ -1,4 +1,4 @@
-"""What can be watched: one log, or several servers."""
+"""The inputs that `trimtab advise` can watch: one log file, or several vLLM servers."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,13 +22,13 @@ class Log:
         self._blank = True
 
     def poll(self) -> bool:
-        """Reads what is new, and says whether there was any."""
+        """Reads the log's new lines, and says whether there were any."""
         line = None
         for line in self._file.new_lines():
             self._feed(line)
         if self._file.was_replaced():
             self._file.close()
-            self._file = LogFile(self._path)  # the old steps stay, and those that are run again replace them
+            self._file = LogFile(self._path)  # the steps already read are kept, unless the new log repeats them
             for line in self._file.new_lines():
                 self._feed(line)
         return line is not None
@@ -60,7 +60,7 @@ class Servers:
         self._rounds = 0
 
     def poll(self) -> bool:
-        """A server may be down for a while, as in a restart. If none has ever answered, the URLs are wrong."""
+        """Scrapes every server once. A server may be restarting, so this fails only if none has ever answered."""
         with ThreadPoolExecutor(MAX_SCRAPES_AT_ONCE) as pool:
             outcomes = list(pool.map(_try_scrape, self._endpoints))
         self._rounds += 1

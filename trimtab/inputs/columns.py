@@ -1,4 +1,4 @@
-"""Finds a column by its name, however its case and spacing were typed. A dot leads into a nested field."""
+"""Finds a column by name, ignoring case, spaces and punctuation. A dotted name refers to a nested field."""
 
 import difflib
 import re
@@ -16,9 +16,9 @@ Keys = tuple[str, ...]
 
 
 def find_column(columns: Sequence[str], names: Iterable[str]) -> str | None:
-    """The first of `names` that is a column, exactly or else whatever its case and spacing."""
+    """Returns the column for the first of `names` that has one. An exact match is preferred to a loose one."""
     for name in names:
-        if matches := [name] if name in columns else [other for other in columns if _plain(other) == _plain(name)]:
+        if matches := [name] if name in columns else [other for other in columns if _loose(other) == _loose(name)]:
             return matches[0]
     return None
 
@@ -37,7 +37,7 @@ def listed(columns: Sequence[str]) -> str:
 
 
 def dotted_columns(rows: Iterable[Row]) -> dict[str, Keys]:
-    """The keys that lead to each column and nested field. A column with a dot in its own name comes first."""
+    """Maps each column's and nested field's dotted name to its keys. If the two share a name, the column wins."""
     columns: dict[str, Keys] = {}
     for keys in sorted({keys: None for row in rows for keys in _fields(row, ())}, key=len):
         columns.setdefault(".".join(keys), keys)
@@ -58,5 +58,5 @@ def _fields(row: Row, above: Keys) -> Iterator[Keys]:
             yield from _fields(value, (*above, key))
 
 
-def _plain(name: str) -> str:
+def _loose(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -1,4 +1,7 @@
-"""Streams the rows of a delimited file, as spreadsheets save it. Every cell stays text, exactly as typed."""
+"""Streams the rows of a CSV or TSV file, as spreadsheets save it. Every cell stays text, exactly as typed.
+
+The standard library parses the rows, because Arrow refuses a short row, and pandas shifts the columns of a long one.
+"""
 
 import csv
 import io
@@ -65,17 +68,17 @@ def _is_blank(cells: list[str]) -> bool:
 
 
 def _repeats(cells: list[str], header: list[str]) -> bool:
-    """Files that were joined have a header at each seam."""
+    """Says whether a row repeats the header, as happens where files were concatenated."""
     return header[0] in cells[0] and [cell.strip().lstrip("\ufeff") for cell in cells] == header
 
 
 def _padded(header: list[str]) -> bool:
-    """Whether the header, and so every row, has a space after each delimiter."""
+    """Says whether the header has a space after each delimiter. If so, the rows are assumed to have one too."""
     return len(header) > 1 and all(name.startswith(" ") for name in header[1:])
 
 
 def _records(sample: str, delimiter: str) -> list[list[str]]:
-    """Excel's `sep=;` line reads as a blank one."""
+    """Parses the start of the file. Excel's `sep=;` line becomes a blank row."""
     return list(csv.reader(io.StringIO(re.sub(r'\A"?sep=."?\n', "\n", sample)), delimiter=delimiter))
 
 
@@ -84,7 +87,10 @@ def _width(cells: list[str]) -> int:
 
 
 def _header_index(records: list[list[str]]) -> int:
-    """A title has only a first cell. Notes have more, but are comments or end in a blank row; wider rows follow."""
+    """Finds the header row, below any title or notes.
+
+    A title fills only its first cell. Notes are narrower than the table, and start with "# " or end in a blank row.
+    """
     widths = [_width(cells) for cells in records[:TITLE_ROWS]]
     for index in range(1, len(widths) - 1):
         apart = widths[index - 1] == 0 or all(cells and cells[0].startswith("# ") for cells in records[:index])
@@ -95,7 +101,7 @@ def _header_index(records: list[list[str]]) -> int:
 
 
 def _delimiter(sample: str, usual: str) -> str:
-    """The one that gives the earliest header which most rows below it match in width."""
+    """Chooses a delimiter that makes most rows as wide as the header. Of several, the earliest header wins."""
     found = {}
     for candidate in dict.fromkeys(usual + ",;\t|"):
         records = _records(sample, candidate)

@@ -19,8 +19,7 @@ from trimtab.inputs.tables import SUFFIXES, stream_rows
 
 PROMPT_NAMES = ("prompt", "question", "problem", "messages", "instruction", "query", "input")
 ANSWER_NAMES = ("reward_model.ground_truth", "answer", "ground_truth", "solution", "target", "label", "output")
-HEAD_ROWS = 100
-"""The prompt and answer columns are looked for in this many rows."""
+HEAD_ROWS = 100  # the prompt and answer columns are looked for in this many rows
 MAX_KINDS = 200
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 FILE_ENDINGS = [suffix[1:] for suffix in SUFFIXES] + ["arrow", "gz", "txt", "xlsx", "zip", "zst"]
@@ -39,8 +38,7 @@ class Dataset:
         self.prompt_column: str = prompts
         self.answer_column = self._choose(answer_column, ANSWER_NAMES)
         self.prompt_bytes = array("I")
-        self.examples: dict[Kind, int] = {}
-        """The first row with each kind of prompt."""
+        self.examples: dict[Kind, int] = {}  # the first row with each kind of prompt
         self.first_unanswered: int | None = None
         self._hash = hashlib.sha256()
         self._rows = RowStore(self._checked(chain(head, rows)), source)
@@ -52,21 +50,21 @@ class Dataset:
         return as_prompt(cell(self._rows[row], self._fields[self.prompt_column]))
 
     def answer(self, row: int) -> Any:
-        """As the file has it. Parquet's decimals and dates, which JSON lacks, come as text."""
+        """Returns the answer with the type that the file gives it. Parquet's decimals and dates become text."""
         answer = cell(self._rows[row], self._fields[self.answer_column]) if self.answer_column else None
         return answer if isinstance(answer, str | int | float | list | dict | None) else str(answer)
 
     def row(self, row: int) -> Row:
-        """Every column of the dataset, with None for those that this row lacks."""
+        """Returns every column of a row, with None for the columns that only other rows have."""
         return self._names | self._rows[row]
 
     def fingerprint(self) -> str:
-        """Of the prompts, in order. The file's name, format and other columns don't change it."""
+        """Returns a hash of the prompts and their order. Checkpoints store it, so the formula must never change."""
         return self._hash.hexdigest()[:16]
 
     def unclear(self, role: str) -> InputError:
         return InputError(
-            f"can't tell which column of {self.source} holds the {role}s; "
+            f"can't tell which column of {self.source} contains the {role}s; "
             f"set data.{role}_column to one of {listed(list(self._fields))}"
         )
 
@@ -96,12 +94,12 @@ class Dataset:
 
 
 def resolve_source(given: str, base: Path) -> str:
-    """An absolute path, or a hub name unchanged. What could be a mistyped file is a path, and never goes to the hub."""
+    """Makes a path absolute, and leaves a hub name as it is. Anything that may be a mistyped file counts as a path."""
     try:
         path = base / Path(given).expanduser()
         if _is_hub_name(given) and not path.parent.is_dir():
             return given
-        # The last part is kept: a file in the hub's cache is a link to one whose name has no ending.
+        # Resolve only the folder. A file in the hub's cache links to a file with no extension to tell its format.
         return str(path.parent.resolve() / path.name)
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"{given!r:.200} is not a usable path: {error}") from error
@@ -114,7 +112,7 @@ def load_dataset(
     subset: str | None = None,
     split: str | None = None,
 ) -> Dataset:
-    """`source` is an absolute path to a file or a folder, or else a name on the Hugging Face hub."""
+    """Loads `source`, which is the absolute path of a file or a folder, or a name on the Hugging Face hub."""
     return Dataset(source, _rows(source, subset, split), prompt_column, answer_column)
 
 
@@ -147,5 +145,5 @@ def _is_hub_name(given: str) -> bool:
 
 
 def _is_missing(answer: Any) -> bool:
-    """0 and false are answers. NaN is how pandas writes an empty cell."""
+    """Says whether an answer is blank, None or NaN, which pandas writes for an empty cell. 0 and false are answers."""
     return not answer.strip() if isinstance(answer, str) else answer is None or answer != answer

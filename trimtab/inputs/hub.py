@@ -1,4 +1,4 @@
-"""Rows of a Hugging Face dataset, from the hub or from a folder laid out like one."""
+"""Streams the rows of a Hugging Face dataset, from the hub or from a folder laid out like one."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,7 +12,7 @@ from trimtab.inputs.tables import SUFFIXES, stream_rows
 BATCH_ROWS = 256
 SAVED_TO_DISK = ("state.json", "dataset_dict.json")
 READER_OPTIONS = ("field", "names", "column_names", "skiprows")
-"""If a dataset's card sets one of these, only the library knows how to read its files."""
+"""If a dataset's card sets one of these, only the `datasets` library knows how to read its files."""
 
 
 def hub_rows(source: str, subset: str | None, split: str | None) -> Iterator[Row]:
@@ -20,7 +20,7 @@ def hub_rows(source: str, subset: str | None, split: str | None) -> Iterator[Row
         yield from _rows(source, subset, split)
     except InputError:
         raise
-    except Exception as error:  # the library and the hub's client raise many kinds
+    except Exception as error:  # the library and the hub's client raise many kinds of error
         said = f"{error} {error.__cause__ or ''}".partition("Example of usage")[0]
         cause = " ".join(said.split())[:500] or type(error).__name__
         hint = "; set data.subset to one of them" if "Config" in cause and "vailable" in cause else ""
@@ -46,8 +46,8 @@ def _rows(source: str, subset: str | None, split: str | None) -> Iterator[Row]:
 def _library() -> Any:
     import datasets
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # usage reporting
-    datasets.config.USE_PARQUET_EXPORT = False  # a request to a second host, which a mirror of the hub lacks
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # don't report usage
+    datasets.config.USE_PARQUET_EXPORT = False  # it asks a second host, which mirrors of the hub don't provide
     datasets.disable_progress_bars()
     return datasets
 
@@ -60,7 +60,10 @@ def _choose_split(splits: Collection[str], split: str | None, source: str) -> st
 
 
 def _read_here(files: list[str], config: Any, local: bool) -> bool:
-    """The library would make 007 a 7. The hub's Parquet is safe with it, and its cache then serves offline runs."""
+    """Says whether to read the files with our own readers, because `datasets` would turn the answer 007 into 7.
+
+    Parquet from the hub is left to `datasets`, which keeps its types and caches it for offline runs.
+    """
     readable = [suffix for suffix in SUFFIXES if local or suffix != ".parquet"]
     plain = not any(getattr(config, option, None) for option in READER_OPTIONS)
     return plain and all(Path(file).suffix.lower() in readable for file in files)

@@ -1,4 +1,4 @@
-"""How large an input may be. Each limit is far above real use, and stops a wrong file from filling the machine."""
+"""Size limits for inputs. Each limit is far above real use, and stops a wrong file from filling the machine."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,10 +25,8 @@ class TableLimit:
             raise InputError(f"{source} has more than {self.max_rows:,} rows, which is the limit")
 
 
-PROMPT_DATA = TableLimit(32 * GIB, 50_000_000)
-"""For rows that pass through memory one at a time."""
-WHOLE_TABLE = TableLimit(GIB, 2_000_000)
-"""For what is held in memory: a latency table, a run's records."""
+PROMPT_DATA = TableLimit(32 * GIB, 50_000_000)  # for prompts, which are streamed one row at a time
+WHOLE_TABLE = TableLimit(GIB, 2_000_000)  # for a table that is loaded whole: a latency table, or a run's records
 
 
 def too_large(what: object, limit_bytes: int) -> InputError:

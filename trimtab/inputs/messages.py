@@ -1,4 +1,4 @@
-"""What a prompt may be: text, or the messages of a conversation that awaits the assistant's turn."""
+"""Checks and normalizes a prompt, which is text, or a list of chat messages for the assistant to answer."""
 
 import ast
 import json
@@ -9,7 +9,7 @@ from trimtab.inputs.limits import MIB
 
 ROLES = ("user", "system", "assistant", "tool", "developer")
 TURN_BYTES = 32
-"""Added to the size of each turn, for the tokens that a chat template puts around it."""
+"""Bytes added to each message's size, to allow for the tokens that a chat template puts around it."""
 
 Prompt = str | list[dict[str, Any]]
 Kind = tuple[object, ...]
@@ -21,7 +21,7 @@ class BadPrompt(Exception):
 
 def as_prompt(value: Any) -> Prompt:
     if isinstance(value, str) and value.strip():
-        if not (value.startswith("[") and (messages := _spelt_out(value))):
+        if not (value.startswith("[") and (messages := _parse_messages(value))):
             return value
         value = messages
     if not _is_conversation(value):
@@ -38,16 +38,18 @@ def as_prompt(value: Any) -> Prompt:
 
 
 def kind_of(prompt: Prompt) -> Kind:
-    """A chat template that takes one prompt of a kind can be expected to take them all."""
+    """Returns a prompt's roles and content types. The chat template is tried on one prompt of each such kind."""
     return () if isinstance(prompt, str) else tuple([(turn["role"], type(turn["content"])) for turn in prompt])
 
 
 def canonical(prompt: Prompt) -> bytes:
-    """The same in every file format, and no shorter than the prompt's tokens are many."""
+    """Encodes a prompt in the same way for every file format. The length is an upper bound on its number of tokens."""
     try:
         return (prompt if isinstance(prompt, str) else "".join(map(_turn_text, prompt))).encode()
     except UnicodeEncodeError as error:
-        raise BadPrompt(f"has {error.object[error.start]!r}, half of a character, which no tokenizer takes") from None
+        raise BadPrompt(
+            f"has {error.object[error.start]!r}, half of a character (a lone surrogate); remove it"
+        ) from None
 
 
 def _turn_text(turn: dict[str, Any]) -> str:
@@ -66,7 +68,10 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _tidy(turn: dict[str, Any]) -> dict[str, Any]:
-    """Many templates skip a turn by `User` without a word, and take Parquet's empty `tool_calls` for a call."""
+    """Normalizes a message's role, checks its content, and drops its null fields.
+
+    Many chat templates silently skip a message from `User`, and treat Parquet's null `tool_calls` as a call.
+    """
     role, content = find_column(ROLES, [turn["role"]]) or turn["role"], turn["content"]
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
@@ -76,8 +81,8 @@ def _tidy(turn: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in turn.items() if value is not None or key == "content"} | {"role": role}
 
 
-def _spelt_out(text: str) -> Any:
-    """Messages in a CSV cell, as JSON or as pandas prints them."""
+def _parse_messages(text: str) -> Any:
+    """Parses messages that a CSV cell gives as JSON or as a Python literal. Returns None for any other text."""
     if "role" not in text or "content" not in text:
         return None
     for parse in (json.loads, ast.literal_eval) if len(text) < MIB else (json.loads,):

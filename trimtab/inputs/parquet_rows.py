@@ -1,8 +1,8 @@
 """Streams the rows of a Parquet file.
 
-A few kilobytes of Parquet can unpack to terabytes. What the footer declares is checked before anything is read. It
-doesn't show how often a long text in a column's dictionary is used, so batches are sized by the longest such text,
-and counted as they come.
+pyarrow does the reading. This module adds size limits, because a few kilobytes of Parquet can unpack to terabytes.
+The sizes in the footer are checked first. They count a string in a column's dictionary once, however many rows use it,
+so each batch is sized for the longest such string, and the unpacked bytes are counted too.
 """
 
 from collections.abc import Iterator
@@ -69,7 +69,7 @@ def _batches(path: Path, limit: TableLimit) -> Iterator[Any]:
 def _open(path: Path, **options: Any) -> Any:
     import pyarrow.parquet
 
-    # Unbuffered, a whole row group is read at once.
+    # Without a buffer, pyarrow would read a whole row group into memory at once.
     return pyarrow.parquet.ParquetFile(path, buffer_size=MIB, pre_buffer=False, **options)
 
 
@@ -94,12 +94,13 @@ def _declared_bytes(group: Any, schema: Any) -> int:
 
 
 def _dictionary_bytes(path: Path, metadata: Any, index: int) -> int:
-    """The size of a row whose every text is the longest in its dictionary. One row, left packed, brings those."""
+    """Estimates a row's size if each of its strings were the longest in that column's dictionary."""
     import pyarrow.compute
 
     group = metadata.row_group(index)
     chunks = [group.column(column) for column in range(group.num_columns)]
     packed = [chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page]
+    # Reading one row in dictionary form loads the dictionaries without expanding them.
     with _open(path, metadata=metadata, read_dictionary=[chunk.path_in_schema for chunk in packed]) as file:
         first = next(file.iter_batches(1, row_groups=[index], use_threads=False), None)
     leaves = [leaf for column in (first.columns if first else ()) for leaf in _leaves(column)]

@@ -1,6 +1,6 @@
-"""Rows by number, kept in a nameless temporary file.
+"""Stores rows in an unnamed temporary file, and reads them back by number.
 
-They take 8 bytes of memory each, whatever their size, and a run goes on unchanged if the user's file is edited.
+Each row takes 8 bytes of memory, whatever its size. Editing the user's file doesn't affect a run that has started.
 """
 
 import os
@@ -35,7 +35,7 @@ class RowStore:
         if not 0 <= row < len(self):
             raise IndexError(f"there is no row {row}")
         start, end = self._ends[row], self._ends[row + 1]
-        return pickle.loads(os.pread(self._descriptor, end - start, start))  # only ever what _write() wrote
+        return pickle.loads(os.pread(self._descriptor, end - start, start))  # safe: only _write() writes here
 
     def _write(self, rows: Iterable[Row], file: IO[bytes], source: str) -> None:
         end, limit = 0, PROMPT_DATA

@@ -18,8 +18,8 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 LISTED_ERRORS = 10
 DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
-"""Looked for before parsing, as tomllib's memory grows with the square of a dotted key's length."""
-SLIPS = {
+"""Matches a dotted key with too many parts. It is refused before parsing, as tomllib would need quadratic memory."""
+TYPO_FIXES = {
     "[\u2018\u2019\u201c\u201d]": "use straight quotes",
     "[\u00a0\u200b\u3000]": "it has a special space; type an ordinary one",
     r'= *"[^"]*\\': "put text with backslashes in single quotes",
@@ -53,7 +53,7 @@ def validated(schema: type[Schema], values: dict[str, Any], source: str) -> Sche
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        # A misspelt key also shows as a missing one: put the cause first.
+        # List unknown keys first, because a misspelt key is also reported as a missing one.
         details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
         causes = [_explain(schema, detail) for detail in details[:LISTED_ERRORS]]
         more = f"; and {len(details) - LISTED_ERRORS:,} more" if len(details) > LISTED_ERRORS else ""
@@ -61,7 +61,7 @@ def validated(schema: type[Schema], values: dict[str, Any], source: str) -> Sche
 
 
 def as_toml(settings: BaseModel, commented: bool = False) -> str:
-    """With `commented`, each key of a section has its meaning beside it."""
+    """Formats settings as TOML. With `commented`, each key in a section gets its description as a comment."""
     import tomlkit
 
     document = tomlkit.parse(tomlkit.dumps(settings.model_dump(exclude_none=True)))
@@ -87,7 +87,7 @@ def _faulty_line(text: str, error: ValueError) -> str:
     if not (number := re.search(r"at line (\d+)", str(error))):
         return ""
     line = text.split("\n")[int(number[1]) - 1].strip()[:100]
-    return f": {line!r}" + next((f"; {fix}" for slip, fix in SLIPS.items() if re.search(slip, line)), "")
+    return f": {line!r}" + next((f"; {fix}" for typo, fix in TYPO_FIXES.items() if re.search(typo, line)), "")
 
 
 def _override(values: dict[str, Any], override: str) -> None:
@@ -122,7 +122,7 @@ def _explain(schema: type[BaseModel], detail: ErrorDetails) -> str:
 
 
 def _suggestion(schema: type[BaseModel], key: str) -> str:
-    """The nearest key, which may be the same name in another section."""
+    """Suggests the nearest known key, which may be the same name in another section."""
     known, name = list(_keys(schema)), key.rpartition(".")[2].lower()
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
     if nearest := difflib.get_close_matches(key.lower(), elsewhere or known, n=1, cutoff=0 if elsewhere else 0.75):
@@ -132,7 +132,7 @@ def _suggestion(schema: type[BaseModel], key: str) -> str:
 
 
 def _keys(schema: type[BaseModel], prefix: str = "") -> dict[str, bool]:
-    """Every dotted key, and whether it is required."""
+    """Maps every dotted key of a schema to whether it is required."""
     keys = {}
     for name, field in schema.model_fields.items():
         keys[prefix + name] = field.is_required()

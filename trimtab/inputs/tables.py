@@ -24,7 +24,7 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def stream_rows(path: Path, limit: TableLimit, suffix: str | None = None) -> Iterator[Row]:
-    """Refuses at once what the file's size shows to be over `limit`. The caller counts the rows."""
+    """Streams a file's rows, after checking its size against `limit`. The caller must check the number of rows."""
     suffix = (suffix or path.suffix).lower()
     if not path.is_file():
         raise InputError(f"there is no file {path}{_nearest_file(path)}")

@@ -1,1 +1,1 @@
-"""Scores responses, in processes of their own that can be killed."""
+"""Scores responses. Reward functions run in separate processes, so that one that hangs can be killed."""

@@ -9,14 +9,14 @@ from math_verify import parse, verify
 
 
 def math(response: str, answer: Any) -> float:
-    """1 if the response's final answer equals the expected one, as mathematics; else 0."""
+    """Returns 1 if the response's final answer is mathematically equal to the expected one, and otherwise 0."""
     return float(verify(_expected(str(answer)), parse(response)))
 
 
 @lru_cache(maxsize=1024)
 def _expected(answer: str) -> Any:
     final = answer.rpartition("####")[2].strip()  # GSM8K's answers end in "#### N"
-    if re.fullmatch(r"-?\d+(\.\d+)?[eE][+-]?\d{1,3}", final):  # as LaTeX, 1e-05 is Euler's number less 5
+    if re.fullmatch(r"-?\d+(\.\d+)?[eE][+-]?\d{1,3}", final):  # as LaTeX, 1e-05 is Euler's number minus 5
         final = format(Decimal(final), "f")
     elif re.fullmatch(r"-?[1-9]\d{0,2}(\s\d{3})+([.,]\d+)?", final):  # as LaTeX, 12 345 is 12 + 345
         final = "".join(final.split()).replace(",", ".")

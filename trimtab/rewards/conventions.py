@@ -1,4 +1,4 @@
-"""How a reward is called: our way, verl's or TRL's. The names of its parameters tell which."""
+"""Builds a reward function's arguments in Trimtab's, verl's or TRL's convention, chosen by its parameter names."""
 
 import copy
 import inspect
@@ -17,20 +17,19 @@ ANSWER_PARAMETERS = ("answer", "ground_truth", "solution")
 
 @dataclass(frozen=True)
 class Request:
-    """One group, as the pool sends it."""
+    """One prompt and its group of responses, as the pool sends them to a worker."""
 
     source: str
     prompt: Any
     answer: Any
     row: Row
     responses: list[str]
-    response_ids: list[list[int]]
-    """Empty unless a reward takes them."""
+    response_ids: list[list[int]]  # empty unless a reward takes `completion_ids`
     progress: dict[str, Any]
 
 
 def _own(request: Request) -> list[Arguments]:
-    # Left out if there is none, so that `kwargs["answer"]` fails instead of comparing every response with None.
+    # Omit a missing answer, so that `kwargs["answer"]` fails instead of comparing every response with None.
     answer = {} if request.answer is None else {"answer": request.answer}
     return [{"prompt": request.prompt, "response": text, "row": request.row} | answer for text in request.responses]
 
@@ -94,21 +93,21 @@ class Reward:
         self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.convention = self._recognise()
         unknown = [name for name in self._required if name not in self.convention.names]
-        if unknown and self.convention is not TRL:  # whose other parameters are columns
+        if unknown and self.convention is not TRL:  # a TRL reward's other parameters name columns
             raise BadReward(
                 f"it takes {unknown[0]!r}, but arguments are given by name: {', '.join(OWN.names)}; "
                 f"or verl's {', '.join(VERL.names)}; or TRL's {', '.join(TRL.names)} and the data's columns"
             )
 
     def arguments(self) -> list[str]:
-        """What it takes, with the expected answer always as "answer"."""
+        """Lists the arguments that the function takes. The expected answer is called "answer" in every convention."""
         answers = ("answer",) if self.convention is TRL else ("answer", "ground_truth", "ground_truths")
         names = self._names if self.convention is TRL else [n for n in self.convention.names if n in self._names]
         unnamed = ["completion_ids"] if self.convention is TRL and self._takes_all else []
         return ["answer" if name in answers else name for name in (*names, *unnamed)]
 
     def calls(self, request: Request) -> list[Arguments]:
-        """Each is a copy, so that a reward which changes its arguments doesn't change the next response's."""
+        """Returns the arguments of each call. They are copies, so a reward that edits them can't affect the next."""
         calls = self.convention.calls(request)
         if self.convention is TRL:
             calls[0] |= {name: _column(name, request) for name in self._required if name not in calls[0]}
@@ -124,7 +123,7 @@ class Reward:
 
 
 def _column(name: str, request: Request) -> list[Any]:
-    """For a TRL parameter that isn't exactly a column's name."""
+    """Finds the values for a TRL parameter whose name doesn't exactly match a column."""
     if column := find_column(list(request.row), [name]):
         return [request.row[column]] * len(request.responses)
     if name in ANSWER_PARAMETERS and request.answer is not None:

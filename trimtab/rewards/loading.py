@@ -14,11 +14,11 @@ Function = Callable[..., Any]
 
 
 class BadReward(Exception):
-    """A fault that a traceback wouldn't help with."""
+    """A mistake in how the reward is named or written. It is reported without a traceback."""
 
 
 def load_functions(name: str) -> list[Function]:
-    """One function, or several whose scores are added, if the name is that of a list like TRL's `reward_funcs`."""
+    """Imports the function that `name` refers to, or each function of a list such as TRL's `reward_funcs`."""
     if name == "math":
         from trimtab.rewards import builtin
 
@@ -39,7 +39,7 @@ def load_functions(name: str) -> list[Function]:
 def _import(file: Path) -> ModuleType:
     if not file.is_file():
         raise BadReward(f"there is no file {file}")
-    sys.path.insert(0, str(file.parent))  # so that it can import its neighbours
+    sys.path.insert(0, str(file.parent))  # so that the reward can import the files beside it
     spec = importlib.util.spec_from_file_location("trimtab_reward", file)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -1,4 +1,4 @@
-"""A pool of scoring processes. An error, a time-out or a NaN fails the group: it is never a score of 0."""
+"""A pool of scoring processes. An error, a timeout or a NaN fails the whole group, and never counts as a score of 0."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ class RewardWorker:
         self._lifeline = -1
 
     async def start(self) -> list[str]:
-        """Returns the names of the arguments that the reward takes."""
+        """Starts the process, and returns the names of the arguments that the reward takes."""
         await self.stop()
         theirs, self._lifeline = os.pipe()
         try:
@@ -44,7 +44,7 @@ class RewardWorker:
                 stderr=self._log or asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs],
                 limit=2**26,
-                start_new_session=True,  # out of Ctrl-C's reach, and killable with all that it started
+                start_new_session=True,  # Ctrl-C doesn't reach it, and its children can be killed with it
             )
             arguments: list[str] = (await self._exchange(b"", START_TIMEOUT_S))["arguments"]
         except BaseException as error:
@@ -69,7 +69,7 @@ class RewardWorker:
         if process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-            with contextlib.suppress(TimeoutError):  # wait() also waits for the pipes, which a daemon may hold
+            with contextlib.suppress(TimeoutError):  # a daemon that the reward started may keep the pipes open
                 await asyncio.wait_for(process.wait(), STOP_TIMEOUT_S)
 
     async def _exchange(self, request: bytes, timeout_s: float) -> dict[str, Any]:
@@ -99,11 +99,11 @@ class RewardPool:
         self.set_progress(step=0, max_steps=1, epoch=0.0)
 
     def set_progress(self, step: int, max_steps: int | None, epoch: float) -> None:
-        """What a TRL reward finds in `trainer_state` from now on."""
+        """Sets the values that TRL rewards see in `trainer_state`."""
         self._progress = {"global_step": step, "max_steps": max_steps, "epoch": epoch}
 
     async def start(self) -> list[str]:
-        """Returns the names of the arguments that the reward takes, with "answer" among them if it needs answers."""
+        """Starts the workers, and returns the reward's argument names. They include "answer" if it needs answers."""
         starts = [self._tracked(worker.start()) for worker in self._workers]
         arguments = await asyncio.gather(*starts)
         self._takes_ids = "completion_ids" in arguments[0]
@@ -114,9 +114,9 @@ class RewardPool:
     async def score(
         self, dataset: Dataset, row: int, responses: list[str], response_ids: Tokens | None = None
     ) -> list[float]:
-        """Without `response_ids`, as in the trial before any tokenizer is loaded, each byte stands for a token."""
+        """Scores one group. Without `response_ids`, as in the check before a run, each byte stands for a token."""
         worker = await self._idle.get()
-        # If the caller is cancelled the exchange goes on, or the worker's reply would be read as the next group's.
+        # Finish the exchange even if the caller is cancelled. Otherwise the next group would get this group's reply.
         exchange = self._tracked(self._score_on(worker, dataset, row, responses, response_ids))
         exchange.add_done_callback(lambda _: self._idle.put_nowait(worker))
         await asyncio.wait([exchange])
@@ -152,5 +152,5 @@ class RewardPool:
         task = asyncio.create_task(work)
         self._busy.add(task)
         task.add_done_callback(self._busy.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # nobody may be left to ask for it
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # mark any error as retrieved
         return task

@@ -1,4 +1,4 @@
-"""Calls the rewards on one group, and makes one finite number for each response of what they return."""
+"""Calls the reward functions on one group, and turns their results into one finite score for each response."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,12 @@ from trimtab.rewards.loading import BadReward
 
 
 class Declined(BadReward):
-    """No reward had a score for some response, which TRL's say with None."""
+    """Every reward function returned None for some response, which in TRL means that it has no score."""
 
 
 def score_group(rewards: list[Reward], request: Request, loop: asyncio.Runner) -> list[float]:
-    """Plain functions run outside the loop and in the main thread, where `asyncio.run` and `signal.alarm` work."""
+    """Returns each response's score, summed over the reward functions."""
+    # Synchronous functions run in the main thread and outside the loop, so `asyncio.run` and `signal.alarm` work.
     results = [[reward.function(**call) for call in reward.calls(request)] for reward in rewards]
     if any(inspect.isawaitable(result) for some in results for result in some):
         try:
@@ -52,7 +53,7 @@ def _scores(reward: Reward, results: list[Any], responses: int) -> list[float | 
 
 def _number(result: Any) -> float:
     value = result.get("score") if isinstance(result, Mapping) else result
-    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):  # the last is torch's, for a vector
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):  # torch raises the last for a vector
         if value is not None and not isinstance(value, str | bytes) and math.isfinite(value):
             return float(value)
     raise BadReward(f"it returned {result!r:.100}, but a reward is a finite number, or a dict with one as 'score'")

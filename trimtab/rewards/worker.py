@@ -22,7 +22,7 @@ NOT_THE_USERS = ("<", f"{Path(__file__).parent}/", f"{Path(asyncio.__file__).par
 
 
 def describe(error: BaseException) -> str:
-    """The error, then the user's frames, innermost first."""
+    """Formats an error with the traceback frames of the user's code, innermost first."""
     if isinstance(error, BadReward):
         return str(error)
     frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(NOT_THE_USERS)]
@@ -33,13 +33,13 @@ def describe(error: BaseException) -> str:
 
 
 def _die_with_pool(lifeline: int) -> None:
-    """The lifeline is a pipe that closes when the pool's process ends, however it ends."""
+    """Kills this process group when the pool's process ends for any reason, which closes the pipe `lifeline`."""
 
     def watch() -> None:
         os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)
 
-    # No thread runs while a regular expression backtracks for ever. Linux can send the signal without one.
+    # On Linux, let the kernel send the signal too. The thread can't run while a reward is stuck in C with the GIL.
     if hasattr(fcntl, "F_SETSIG"):
         with contextlib.suppress(OSError):
             fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
@@ -59,7 +59,7 @@ def main(name: str, lifeline: int) -> None:
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what the reward prints must not be taken for a reply
-    sys.argv = [name]  # nor ours for its own, if it parses arguments
+    sys.argv = [name]  # a reward that parses the command line must not see our arguments
     _die_with_pool(lifeline)
     try:
         rewards = [Reward(function) for function in load_functions(name)]
@@ -68,7 +68,7 @@ def main(name: str, lifeline: int) -> None:
         return
     arguments = {argument: None for reward in rewards for argument in reward.arguments()}
     print(json.dumps({"arguments": list(arguments)}), file=replies)
-    # One loop for good: a reward's HTTP client or semaphore belongs to the loop that first used it.
+    # Keep one event loop, because a reward's HTTP client or semaphore is tied to the loop that first used it.
     with asyncio.Runner() as loop:
         for line in requests:
             print(json.dumps(_reply(rewards, line, loop)), file=replies)
