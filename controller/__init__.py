@@ -1,1 +1,1 @@
-"""Decides: an observation and a state go in, a decision and a new state come out. No clock, I/O or torch."""
+"""The controller: it turns an observation and a state into a decision and a new state. No clock, I/O or torch."""

@@ -1,4 +1,4 @@
-"""One turn of the controller: read the signals, plan, and let the guards dispose."""
+"""One turn of the controller: update the signals, plan, and apply a proposal unless a guard blocks it."""
 
 import math
 from dataclasses import replace
@@ -20,6 +20,7 @@ Turn = tuple[Decision, State]
 
 
 def decide(policy: Policy, seen: Observation, state: State) -> Turn:
+    """Choose the knobs for the next step from this step's observation. Pass the returned state to the next call."""
     expected_ess = state.signals.learning.expected_ess(seen.batch.staleness_mean * state.learning_rate_scale)
     signals = state.signals.observe(seen, policy.estimation, state.learning_rate_scale)
     state = replace(state, signals=signals, review=state.review.after_step(seen, policy.guards))
@@ -33,7 +34,7 @@ def decide(policy: Policy, seen: Observation, state: State) -> Turn:
     if missing := signals.missing(seen.step, policy.estimation):
         return _hold("missing_signals", f"no recent readings of {', '.join(missing)}", seen, state)
     if not _plan_is_due(policy, seen, state):
-        return _hold("between_plans", "the last plan stands", seen, state)
+        return _hold("between_plans", "no new plan is due yet", seen, state)
 
     estimates = signals.estimates(policy, seen, state.start_batch_groups)
     undo, review = state.review.verdict(estimates.learning, policy.guards)
@@ -50,8 +51,8 @@ def decide(policy: Policy, seen: Observation, state: State) -> Turn:
 
 def _plan_is_due(policy: Policy, seen: Observation, state: State) -> bool:
     history = state.history
-    in_the_making = history.tuning or history.moving or history.changed_at >= state.planned_at
-    return bool(in_the_making) or seen.step - state.planned_at >= policy.planner.every_steps
+    change_pending = history.tuning or history.moving or history.changed_at >= state.planned_at
+    return bool(change_pending) or seen.step - state.planned_at >= policy.planner.every_steps
 
 
 def _plan(policy: Policy, seen: Observation, estimates: Estimates, state: State) -> Turn:
@@ -79,10 +80,11 @@ def _plan(policy: Policy, seen: Observation, estimates: Estimates, state: State)
 
 
 def _space(policy: Policy, seen: Observation, estimates: Estimates, state: State, *modes: str) -> Space:
-    held: list[Knob] = [] if estimates.noise_known or seen.knobs.batch_groups == 1 else ["batch_groups"]
-    space = dict(free_space(policy, seen, held, modes))
+    """The values that the planner may choose from now, for the knobs whose mode is among `modes`."""
+    fixed: list[Knob] = [] if estimates.noise_known or seen.knobs.batch_groups == 1 else ["batch_groups"]
+    space = dict(free_space(policy, seen, fixed, modes))
     low, high = space["batch_groups"]
-    space["batch_groups"] = min(max(low, 2), high), high  # one group gives no reading of the noise
+    space["batch_groups"] = min(max(low, 2), high), high  # a batch of one group gives no reading of the noise
     if seen.step - state.collapsed_at < policy.guards.undo_rest_steps:
         low, high = space["max_staleness"]
         space["max_staleness"] = low, min(high, max(low, state.collapsed_lag - 1))
@@ -92,12 +94,12 @@ def _space(policy: Policy, seen: Observation, estimates: Estimates, state: State
 def _guard(
     policy: Policy, found: Plan, seen: Observation, state: State, estimates: Estimates
 ) -> tuple[list[tuple[Proposal, str | None]], State]:
-    """The role move first, if there is one, and then the change that needs none; each with what holds it back."""
+    """Pair each proposal with the guard that blocks it, or None. A role move comes before a change that needs none."""
     rules, now = policy.guards, seen.knobs
     move_gain = (1 + found.moving_gain) / (1 + max(found.staying_gain, 0)) - 1
     tune_gain = found.staying_gain
     if found.staying.max_staleness < now.max_staleness and tune_gain > -policy.planner.staleness_tolerance / 2:
-        tune_gain = max(tune_gain, rules.min_gain)  # less lag at no cost in speed is worth having
+        tune_gain = max(tune_gain, rules.min_gain)  # a lower limit that costs no speed counts as a gain
     history = replace(
         state.history,
         moving=guards.continued(state.history.moving, found.moving, move_gain, rules.min_move_gain, seen),
@@ -116,7 +118,7 @@ def _guard(
 
 
 def _probe(policy: Policy, seen: Observation, state: State) -> Proposal | None:
-    """One batch size gives a point, not a curve: the planner would be steering by its first guess at the slope."""
+    """Propose another concurrency if latency was measured at only one batch size, which leaves its slope a guess."""
     share, now = policy.planner.probe_share, seen.knobs.concurrency
     spread = math.sqrt(state.signals.costs.log_sequences.variance)
     rested = seen.step - max(state.history.changed_at, 0) >= policy.planner.probe_after_steps
@@ -126,10 +128,11 @@ def _probe(policy: Policy, seen: Observation, state: State) -> Proposal | None:
     tries = (math.ceil(now * (1 + share)), math.floor(now * (1 - share)))
     if (concurrency := next((value for value in tries if low <= value <= high), None)) is None:
         return None
-    return Proposal(seen.knobs._replace(concurrency=concurrency), "probe", "latency is known at only one batch size")
+    return Proposal(seen.knobs._replace(concurrency=concurrency), "probe", "latency is known at only one concurrency")
 
 
 def _advice(policy: Policy, seen: Observation, estimates: Estimates, state: State) -> Proposal | None:
+    """The change that the planner would make if it could also move the knobs in `advise` mode."""
     advised = {knob for knob in KNOBS if policy.mode(knob) == "advise"}
     if not advised:
         return None

@@ -1,4 +1,4 @@
-"""What the controller answers. Every outcome, holds too, has a stable code and a sentence for people."""
+"""The controller's answer. Every decision has a stable reason code and a message. A hold changes nothing."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ class Proposal:
     reason: str = ""
     message: str = ""
     predicted_gain: float | None = None
-    """A share of goodput: 0.1 is 10% faster."""
+    """The predicted relative gain in goodput: 0.1 is 10% faster."""
 
 
 @dataclass(frozen=True)
@@ -27,5 +27,5 @@ class Decision:
     """The multiple of the job's learning rate to use from now on."""
     predicted_gain: float | None = None
     guard: str | None = None
-    """What kept the proposal from taking effect, or cut it short."""
+    """The code of the guard that blocked the proposal, or that applied only part of it."""
     inputs: Mapping[str, Any] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from controller.signals.estimates import Estimates, Signals
 
 
 def explain(target: Knobs, seen: Observation, signals: Signals, estimates: Estimates) -> tuple[str, str]:
-    """The code of the main reason, and a clause for each knob that would change."""
+    """The reason code of the main change, and a message that gives the measurement behind each change."""
     now, work = seen.knobs, estimates.work
     today = predict(estimates.costs, work, seen.limits.slots, settings_of(now._replace(lending=0)))
     balance = f"a batch takes {today.sampler_s[0]:.3g} s to sample and {today.trainer_s[0]:.3g} s to train"

@@ -1,4 +1,4 @@
-"""Guards stand between any proposal and the run, as in the Kubernetes autoscaler."""
+"""Guards block or limit a proposal before it reaches the run, as in the Kubernetes autoscaler."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ NEVER = -(10**9)
 
 
 class Streak(NamedTuple):
-    """An unbroken run of proposals of one kind."""
+    """Consecutive steps on which the planner proposed the same kind of change."""
 
     since_step: int
     direction: int = 0
@@ -22,6 +22,8 @@ class Streak(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
+    """What the guards remember: the streaks for a knob change and for a role move, and the steps of past changes."""
+
     tuning: Streak | None = None
     moving: Streak | None = None
     changed_at: int = NEVER
@@ -31,6 +33,7 @@ class History:
 
 
 def continued(streak: Streak | None, target: Knobs, gain: float, min_gain: float, seen: Observation) -> Streak | None:
+    """Start or extend the streak for this step's proposal. A proposal that gains too little ends the streak."""
     if target == seen.knobs or not gain >= min_gain:
         return None
     direction = (target.trainers > seen.knobs.trainers) - (target.trainers < seen.knobs.trainers)
@@ -40,7 +43,7 @@ def continued(streak: Streak | None, target: Knobs, gain: float, min_gain: float
 
 
 def objection(guards: Guards, gain: float, streak: Streak | None, step: int, last_step: int) -> str | None:
-    """The code of the first guard that holds a proposal back."""
+    """The code of the first guard that blocks a proposal, or None if it may go ahead."""
     if streak is None:
         return "min_gain"
     if gain >= guards.urgent_gain:
@@ -56,8 +59,8 @@ def move_objection(guards: Guards, gain: float, history: History, seen: Observat
     assert history.moving
     if history.moving.direction == history.undone_direction and seen.step - history.undone_at < guards.undo_rest_steps:
         return "undone_recently"
-    # The gain must last long enough to pay: that is bounded by the time left, and judged by how long it has lasted.
-    # A load that swings back before the time lost reaches the cost of a move therefore causes none.
+    # Both the time that the move can still save and the time already lost by not moving must cover its cost.
+    # So a load that swings back before that much time is lost causes no move.
     ahead_s = math.inf if seen.remaining_s is None else seen.remaining_s * gain / (1 + gain)
     return "payback" if min(ahead_s, history.moving.forgone_s) < guards.payback_factor * move_s else None
 

@@ -1,4 +1,4 @@
-"""The numbers that the controller sets, and the limits that no policy may cross."""
+"""The knobs, which are the five numbers that the controller sets, and the limits that no policy may cross."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
@@ -8,12 +8,14 @@ KNOBS: tuple[Knob, ...] = get_args(Knob)
 
 
 class Knobs(NamedTuple):
+    """The trainer slots, the batch size, the staleness limit, the rollouts that a sampler runs at once, and lending."""
+
     trainers: int
     batch_groups: int
     max_staleness: int
     concurrency: int
     lending: int = 0
-    """1 if trainer slots sample while the trainer would starve. With no other samplers they must."""
+    """1 if trainer slots sample while the trainer waits for a batch. It must be 1 when every slot is a trainer."""
 
     def get(self, knob: Knob) -> int:
         return self[KNOBS.index(knob)]
@@ -22,7 +24,7 @@ class Knobs(NamedTuple):
         return Knobs(*(values.get(knob, self.get(knob)) for knob in KNOBS))
 
     def differences(self, other: "Knobs") -> dict[Knob, int]:
-        """The values of `other` that differ from ours."""
+        """The knobs on which `other` differs from this one, with the values of `other`."""
         return {knob: other.get(knob) for knob in KNOBS if other.get(knob) != self.get(knob)}
 
 
@@ -48,7 +50,7 @@ class Limits:
         }[knob]
 
     def made_workable(self, knobs: Knobs) -> Knobs:
-        """Inside the bounds, and with someone to sample: a slot of its own, or else lending."""
+        """Clamp the knobs to their bounds, and make sure that some slot samples: a sampler, or else a lent trainer."""
         bounds = map(self.bounds, KNOBS)
         knobs = Knobs(*(min(max(value, low), high) for value, (low, high) in zip(knobs, bounds, strict=True)))
         if knobs.trainers < self.slots or knobs.lending:

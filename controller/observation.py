@@ -8,7 +8,7 @@ from controller.knobs import Knobs, Limits
 
 
 class DecodeReading(NamedTuple):
-    """Sums over some engine steps. Latency is linear in its terms, so sums fit as well as single steps do."""
+    """Sums over several engine steps. Latency is linear in these terms, so sums can be fitted like single steps."""
 
     steps: int
     sequences: float
@@ -32,19 +32,19 @@ class TrainerReading:
     publish_s: float
     computed_tokens: int
     ess: float | None = None
-    """Of the untruncated token weights."""
+    """The effective sample size (ESS) of the tokens' untruncated importance weights, as a share: 1 is on-policy."""
     ess_by_lag: Mapping[int, tuple[int, float]] = field(default_factory=dict)
     """For each token lag, the number of tokens and their ESS."""
     noise_signal: float | None = None
-    """An unbiased estimate of |G|^2, which can be negative."""
+    """An unbiased estimate of |G|^2, the squared norm of the true gradient. It can be negative."""
     noise_variance: float | None = None
-    """An unbiased estimate of tr(Sigma)."""
+    """An unbiased estimate of tr(Sigma), the total variance of one group's gradient."""
     sequence_ess: float | None = None
 
 
 @dataclass(frozen=True)
 class BatchReading:
-    """The groups of one step."""
+    """The groups that one step trained on. A group is all the rollouts of one prompt."""
 
     response_tokens: Sequence[Sequence[int]]
     """For each group, the length of each rollout."""
@@ -64,12 +64,12 @@ class BatchReading:
 
 @dataclass(frozen=True)
 class SamplerReading:
-    """All samplers together, since the last observation."""
+    """What all the samplers together did since the last observation."""
 
     decode: Sequence[DecodeReading] = ()
     finished_rollouts: int = 0
     load_s: float | None = None
-    """The mean pause for one weight update."""
+    """The mean time that a sampler paused to load new weights."""
 
 
 @dataclass(frozen=True)
@@ -77,24 +77,24 @@ class Observation:
     step: int
     time_s: float
     interval_s: float
-    """Since the last observation."""
+    """The time since the last observation."""
     knobs: Knobs
     limits: Limits
     trainer: TrainerReading
     batch: BatchReading
     samplers: SamplerReading
     slot_s: Mapping[str, float]
-    """Slot-seconds by state. They sum to `slots * interval_s`."""
+    """The seconds that slots spent in each state, such as `starved`. They sum to `slots * interval_s`."""
     trainer_ranks: int
-    """The slots that took this step. During a move it differs from the knob."""
+    """The number of slots that trained this step. During a role move it differs from `knobs.trainers`."""
     deadline_wait_s: float = 0.0
-    """How long the trainer had a full batch but waited for a group that had fallen due."""
+    """How long the trainer had a full batch but waited for a group that had reached its staleness limit."""
     lent: bool = False
-    """The trainers sampled during this interval."""
+    """Whether the trainer slots sampled during this interval."""
     remaining_s: float | None = None
     move_pending: bool = False
     moved: bool = False
-    """Slots changed roles during this interval, so its timings say little about any one split."""
+    """Whether slots changed roles during this interval. If so, its timings describe neither split."""
     move_s: float | None = None
     """How long the trainer stood still for a role move that ended in this interval."""
     tally: Mapping[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Chooses all the knobs together, for the most learning progress a second."""
+"""Chooses all the knobs together, to maximise goodput: learning progress per second."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from controller.signals.estimates import Estimates
 
 @dataclass(frozen=True)
 class Plan:
-    """The best knobs with the split as it is, and with any split; and their goodput over today's, less one."""
+    """The best knobs without a role move (`staying`) and with any split (`moving`), and the relative gain of each."""
 
     staying: Knobs
     staying_gain: float
@@ -32,7 +32,7 @@ def goodput(estimates: Estimates, slots: int, settings: Settings) -> Array:
 
 
 def plan(policy: Policy, seen: Observation, estimates: Estimates, space: Space, start: Knobs | None) -> Plan:
-    """Searches near `start`, or everywhere if there is none."""
+    """Find the knobs with the highest goodput. The search for a split is near `start`, or global if that is None."""
     now, slots = seen.knobs, seen.limits.slots
 
     def objective(settings: Settings) -> Array:
@@ -41,7 +41,7 @@ def plan(policy: Policy, seen: Observation, estimates: Estimates, space: Space, 
     staying = search(objective, {**space, "trainers": (now.trainers, now.trainers)}, now)
     moving = staying if space["trainers"][0] == space["trainers"][1] else search(objective, space, start)
 
-    # Goodput can't see bias, so without a tolerance the limit would just ride the ceiling.
+    # Take the lowest staleness limit that is nearly the best. Bias isn't measured, so the best is often the ceiling.
     limits = range(space["max_staleness"][0], space["max_staleness"][1] + 1)
     options = [best._replace(max_staleness=limit) for best in (staying, moving) for limit in limits]
     today, *scores = objective(settings_of(now, *options)).tolist()
@@ -54,11 +54,11 @@ def plan(policy: Policy, seen: Observation, estimates: Estimates, space: Space, 
     return Plan(*chosen[0], *chosen[1])
 
 
-def free_space(policy: Policy, seen: Observation, held: Collection[Knob], modes: Collection[str]) -> Space:
-    """What the planner may choose from, if it moves the knobs in these modes and leaves those in `held`."""
+def free_space(policy: Policy, seen: Observation, fixed: Collection[Knob], modes: Collection[str]) -> Space:
+    """The range of each knob. A knob keeps its current value if it is in `fixed`, or its mode is not in `modes`."""
     return {
         knob: policy.bounds(knob, seen.limits)
-        if policy.mode(knob) in modes and knob not in held
+        if policy.mode(knob) in modes and knob not in fixed
         else (seen.knobs.get(knob),) * 2
         for knob in KNOBS
     }

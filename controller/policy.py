@@ -1,4 +1,4 @@
-"""The schema of a policy file, which holds every number worth tuning."""
+"""The schema of a policy file, which contains every number of the controller's that is worth tuning."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -14,9 +14,9 @@ class Section(BaseModel):
 
 @dataclass(frozen=True)
 class Tunable:
-    """Marks a number that tuning may choose, from this range.
+    """Marks a number that tuning may choose, and gives the range to search.
 
-    Limits that exist for safety have no mark: a score can't see the harm that they prevent.
+    Safety limits are not marked, because a tuning score can't see the harm that they prevent.
     """
 
     low: float
@@ -24,14 +24,14 @@ class Tunable:
 
 
 Mode = Literal["auto", "advise", "pinned"]
-MODES = "auto moves it, advise only logs what auto would do, pinned holds it"
+MODES = "auto lets the controller set this knob, advise only logs its choice, and pinned keeps it fixed"
 
 
 class KnobPolicy(Section):
     mode: Mode = Field("auto", description=MODES)
-    value: int | None = Field(None, ge=0, description="What a pinned knob is held at; by default where it stands")
-    min: int | None = Field(None, ge=0, description="The controller goes no lower")
-    max: int | None = Field(None, ge=0, description="The controller goes no higher")
+    value: int | None = Field(None, ge=0, description="A pinned knob's value; by default it keeps its current one")
+    min: int | None = Field(None, ge=0, description="The lowest value that the controller may choose")
+    max: int | None = Field(None, ge=0, description="The highest value that the controller may choose")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -46,10 +46,10 @@ class LendingPolicy(Section):
     mode: Mode = Field("auto", description=MODES)
     use: Literal["never", "when_starved", "always"] = Field(
         "never",
-        description="When pinned: trainers never sample, sample when starved, or always, with every slot training",
+        description="Pinned lending: never, when_starved (no batch is ready), or always (every slot does both)",
     )
     payback_factor: Annotated[float, Tunable(0.1, 10)] = Field(
-        2.0, ge=0, description="Lend for a wait of at least this multiple of lending's cost"
+        2.0, ge=0, description="Lend only if the trainer's expected wait exceeds this multiple of lending's cost"
     )
 
     @model_validator(mode="after")
@@ -61,10 +61,10 @@ class LendingPolicy(Section):
 
 class Batching(Section):
     pool_batches: int = Field(
-        0, ge=0, description="Length-aware batches: admit this many batches' prompts at a time; 0 admits steadily"
+        0, ge=0, description="Admit this many batches of prompts at once, as a pool; 0 admits continuously"
     )
     at_update: Literal["continue", "restart"] = Field(
-        "continue", description="A pool's untrained rollouts go on (partial), or start again (fully on-policy)"
+        "continue", description="Whether a pool's untrained rollouts continue after an update, or restart on-policy"
     )
 
     @property
@@ -74,81 +74,83 @@ class Batching(Section):
 
 class Estimation(Section):
     half_life_steps: Annotated[float, Tunable(1, 30)] = Field(
-        3.0, gt=0, description="Speeds and lengths lose half their weight in this time"
+        3.0, gt=0, description="The half-life of the moving averages of speeds, costs and response lengths"
     )
     shape_half_life_steps: Annotated[float, Tunable(10, 200)] = Field(
-        150.0, gt=0, description="The same for the shapes of the cost curves"
+        150.0, gt=0, description="The half-life of the readings that shape the latency and training-time curves"
     )
     noise_half_life_steps: Annotated[float, Tunable(5, 100)] = Field(
-        60.0, gt=0, description="The same for gradient noise and ESS against lag"
+        60.0, gt=0, description="The half-life of the readings of gradient noise, and of ESS at each lag"
     )
     min_samples: Annotated[int, Tunable(1, 6)] = Field(
         2, ge=1, description="A signal with fewer readings counts as missing"
     )
-    max_age_steps: int = Field(20, ge=1, description="A signal with no reading for this long counts as missing")
+    max_age_steps: int = Field(20, ge=1, description="A signal with no reading for more steps counts as missing")
 
 
 class Planner(Section):
     every_steps: Annotated[int, Tunable(2, 16)] = Field(
-        4, ge=1, description="Plan this often, and every step while a change is in the making"
+        4, ge=1, description="Steps between plans; a pending change is planned at every step"
     )
     explore_every_steps: Annotated[int, Tunable(10, 120)] = Field(
-        30, ge=1, description="Search all layouts this often; else only those nearby"
+        30, ge=1, description="Steps between searches of all splits; other plans search near the last best"
     )
     staleness_tolerance: Annotated[float, Tunable(0.001, 0.05)] = Field(
-        0.01, ge=0, lt=1, description="Take the smallest limit this close to the best"
+        0.01, ge=0, lt=1, description="Choose the lowest staleness limit whose goodput is within this share of the best"
     )
     bias_per_lag: Annotated[float, Tunable(0.001, 0.04)] = Field(
-        0.005, ge=0, description="Progress assumed lost to bias, for each step of mean lag"
+        0.005, ge=0, description="The share of progress assumed lost to bias for each step of mean lag"
     )
     probe_share: Annotated[float, Tunable(0.05, 0.5)] = Field(
-        0.2, ge=0, lt=1, description="How far a probe moves concurrency; 0 never probes"
+        0.2, ge=0, lt=1, description="The share by which a probe changes concurrency; 0 turns probes off"
     )
     probe_after_steps: Annotated[int, Tunable(4, 60)] = Field(
-        12, ge=1, description="Probe when latency was seen at one batch size for this long"
+        12, ge=1, description="Steps with no change before a probe, if latency is known at only one concurrency"
     )
 
 
 class Guards(Section):
     min_gain: Annotated[float, Tunable(0.002, 0.1)] = Field(
-        0.01, ge=0, description="The smallest predicted gain worth a change"
+        0.01, ge=0, description="The smallest predicted gain in goodput that is worth a change; 0.01 is 1%"
     )
     min_move_gain: Annotated[float, Tunable(0.002, 0.2)] = Field(
-        0.005, ge=0, description="The same for a role move, beyond what other knobs can give"
+        0.005, ge=0, description="The smallest gain that is worth a role move, beyond what the other knobs can give"
     )
     urgent_gain: Annotated[float, Tunable(0.03, 1)] = Field(
-        0.25, ge=0, description="A gain above this waits for neither persistence nor cooldown"
+        0.25, ge=0, description="A change that gains at least this much skips `persist_steps` and `cooldown_steps`"
     )
     persist_steps: Annotated[int, Tunable(1, 12)] = Field(
-        3, ge=1, description="A proposal must hold for this many steps in a row"
+        3, ge=1, description="A change must be proposed for this many steps in a row before it is made"
     )
-    cooldown_steps: Annotated[int, Tunable(1, 20)] = Field(4, ge=0, description="Steps of rest after a change")
+    cooldown_steps: Annotated[int, Tunable(1, 20)] = Field(4, ge=0, description="Steps to wait between two changes")
     max_change_factor: Annotated[float, Tunable(1.25, 10)] = Field(
-        5.0, gt=1, description="The most that batch or concurrency changes at once"
+        5.0, gt=1, description="The largest factor by which the batch size or concurrency changes in one decision"
     )
     payback_factor: Annotated[float, Tunable(0.1, 10)] = Field(
-        2.0, ge=0, description="A role move must save this multiple of its cost"
+        2.0, ge=0, description="A role move must save this multiple of the time that it costs"
     )
     verify_steps: Annotated[int, Tunable(3, 24)] = Field(
-        8, ge=1, description="Steps measured before and after a role move, to judge it"
+        8, ge=1, description="The steps measured before and after a role move, to judge it"
     )
     undo_loss: Annotated[float, Tunable(0.05, 0.5)] = Field(
         0.15, gt=0, le=1, description="Undo a role move that lost more than this share of goodput"
     )
     undo_rest_steps: Annotated[int, Tunable(10, 200)] = Field(
-        50, ge=0, description="An undone move, or a limit at which ESS collapsed, is barred this long"
+        50, ge=0, description="Steps before an undone move, or a staleness at which ESS collapsed, is tried again"
     )
-    ess_floor: float = Field(0.5, ge=0, lt=1, description="An ESS below this may be a collapse, which halves the limit")
-    ess_surprise: float = Field(0.6, gt=0, le=1, description="It is one if also below this share of the expected ESS")
+    ess_floor: float = Field(0.5, ge=0, lt=1, description="ESS counts as collapsed only if it is below this value")
+    ess_surprise: float = Field(
+        0.6, gt=0, le=1, description="ESS counts as collapsed only if it is also below this share of the expected ESS"
+    )
 
 
 class LearningRate(Section):
     follow_batch: bool = Field(True, description="Scale the learning rate when the batch changes")
     tolerance: Annotated[float, Tunable(0.01, 0.3)] = Field(
-        0.015, gt=0, description="The rate is set anew when it is this share away from its aim"
+        0.015, gt=0, description="Update the learning rate when it is this share away from the ideal for the batch"
     )
-    min_scale: float = Field(0.25, gt=0, le=1, description="The lowest multiple of the job's learning rate")
-    max_scale: float = Field(4.0, ge=1, description="The highest multiple of the job's learning rate")
+    min_scale: float = Field(0.25, gt=0, le=1, description="The lowest multiple of the job's learning rate to use")
+    max_scale: float = Field(4.0, ge=1, description="The highest multiple of the job's learning rate to use")
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -156,9 +158,9 @@ class LearningRate(Section):
 
 
 class ScriptedMove(Section):
-    """Sets knobs after a step, whatever their modes and the guards. The job's limits still hold."""
+    """Sets knobs after a given step, whatever their modes and the guards say. The job's limits still apply."""
 
-    step: int = Field(ge=1, description="In a scripted move: it is made after this step")
+    step: int = Field(ge=1, description="The step after which this scripted move is made")
     trainers: int | None = Field(None, ge=1)
     batch_groups: int | None = Field(None, ge=1)
     max_staleness: int | None = Field(None, ge=0)
@@ -184,7 +186,7 @@ class Policy(Section):
     guards: Guards = Guards()
     learning_rate: LearningRate = LearningRate()
     tune: dict[str, Any] = {}
-    """For tuning alone: a range `[low, high]` for a key, or `"pinned"` for a key or a whole section."""
+    """Read only by tuning. It gives a key a range, `[low, high]`, or marks a key or a whole section `"pinned"`."""
 
     @field_validator("tune")
     @classmethod
@@ -214,7 +216,7 @@ class Policy(Section):
 
     @classmethod
     def numbers(cls) -> dict[str, Tunable | None]:
-        """Every number that always has a value, by its dotted key, with the range that is searched by default."""
+        """Each numeric setting that can't be None, by dotted key, with its default search range if it has one."""
         return {
             f"{name}.{key}": next((mark for mark in field.metadata if isinstance(mark, Tunable)), None)
             for name, section in cls.model_fields.items()
@@ -228,7 +230,7 @@ class Policy(Section):
         return mode
 
     def bounds(self, knob: Knob, limits: Limits) -> tuple[int, int]:
-        """The policy's, inside the job's, which win."""
+        """The lowest and highest value of a knob: the policy's bounds, clamped to the job's limits."""
         lowest, highest = limits.bounds(knob)
         if knob == "lending":
             return lowest, highest

@@ -1,4 +1,4 @@
-"""Changes that need no plan and wait for no guard."""
+"""Reflexes are changes that take effect at once, with no plan and no guard."""
 
 from controller.decision import Proposal
 from controller.observation import Observation
@@ -15,21 +15,23 @@ def _scripted(policy: Policy, seen: Observation) -> Proposal | None:
         return None
     if wanted.get("trainers", 0) >= seen.limits.slots:
         wanted["lending"] = 1
-    return Proposal(seen.limits.made_workable(seen.knobs.changed(wanted)), "scripted", "the policy's script says so")
+    return Proposal(seen.limits.made_workable(seen.knobs.changed(wanted)), "scripted", "the policy's script sets this")
 
 
 def _enforced(policy: Policy, seen: Observation) -> Proposal | None:
-    """After an edit of the policy, or a change in the slots. A script that has begun keeps the knobs that it set."""
+    """Reapply pinned values and bounds after the policy or the slots change. Knobs that a script has set are exempt."""
     scripted = {knob for move in policy.script if move.step <= seen.step for knob in move.values}
     if "trainers" in scripted and seen.knobs.trainers == seen.limits.slots:
         scripted.add("lending")
     changes = seen.knobs.differences(policy.enforced(seen.knobs, seen.limits))
     target = seen.limits.made_workable(seen.knobs.changed({k: v for k, v in changes.items() if k not in scripted}))
-    return Proposal(target, "policy", "the policy's pinned values and bounds say so") if target != seen.knobs else None
+    return (
+        Proposal(target, "policy", "the policy's pinned values or bounds require it") if target != seen.knobs else None
+    )
 
 
 def _ess_collapse(policy: Policy, seen: Observation, expected_ess: float) -> Proposal | None:
-    """For what the planner hasn't priced. Reacting to a low ESS that it chose would only undo its work."""
+    """Lower the staleness limit if ESS is low and unexpected. A low ESS that the planner predicted was its choice."""
     ess, limit = seen.trainer.ess, seen.knobs.max_staleness
     floor = min(policy.guards.ess_floor, policy.guards.ess_surprise * expected_ess)
     # While groups admitted under a higher limit are still arriving, there is no reason to lower it again.

@@ -18,6 +18,7 @@ class State:
     """The batch size that the job's learning rate was chosen for."""
     learning_rate_scale: float = 1.0
     min_lend_groups: float = 0.0
+    """With dedicated samplers, trainer slots are lent only when more groups than this are waiting for seats."""
     signals: Signals = field(default_factory=Signals)
     history: History = field(default_factory=History)
     review: Review = field(default_factory=Review)
@@ -27,23 +28,23 @@ class State:
     explored_at: int = NEVER
     collapsed_at: int = NEVER
     collapsed_lag: int = 0
-    """The staleness at which ESS last collapsed. The limit stays under it for a while."""
+    """The staleness at which ESS last collapsed. The limit stays below it for `guards.undo_rest_steps`."""
 
     def with_batch(self, policy: Policy, batch_groups: int, tolerance: float = 0.0) -> "State":
-        """The learning rate follows the batch, by a rule that depends on the noise scale."""
+        """Rescale the learning rate for this batch size, unless its relative change would be less than `tolerance`."""
         noise = self.signals.learning.noise_groups(batch_groups) or batch_groups
         low, high = policy.learning_rate.bounds
         scale = ideal_rate_scale(noise, self.start_batch_groups, float(batch_groups))
         scale = min(max(scale, low), high)
-        return (
-            self if abs(scale / self.learning_rate_scale - 1) < tolerance else replace(self, learning_rate_scale=scale)
-        )
+        close_enough = abs(scale / self.learning_rate_scale - 1) < tolerance
+        return self if close_enough else replace(self, learning_rate_scale=scale)
 
 
 def initial_state(policy: Policy, job_batch_groups: int, start: Knobs, profile: Costs | None = None) -> State:
-    """`job_batch_groups` is the batch that the learning rate was chosen for; the policy may start on another.
+    """The controller's state before the first step.
 
-    A profile gives the cost curves their shape before the run has shown it.
+    `job_batch_groups` is the batch size that the learning rate was chosen for, which may differ from that of `start`. A
+    `profile` gives the cost curves their shape until the run has measured them.
     """
     state = State(job_batch_groups, signals=Signals(costs=CostSignals.starting_from(profile)))
     return state.with_batch(policy, start.batch_groups)

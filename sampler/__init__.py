@@ -1,1 +1,1 @@
-"""Generates rollouts: one engine interface, with a vLLM engine and a plain torch engine."""
+"""Generates rollouts through one engine interface, which a vLLM engine and a torch engine implement."""

@@ -22,7 +22,7 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
     (rows, heads, tokens, dim), key_heads = query.shape, key.shape[1]
     if tokens > 1 or any(options.get(name) is not None for name in BEYOND_SOFTMAX):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    # What all keys have in common changes no weight, but can be so large that bfloat16 scores keep nothing else.
+    # Softmax ignores an offset shared by all keys. Remove it, as it can be large enough to swamp bfloat16 scores.
     key = key - key[:, :, -1:]
     query = query.reshape(rows, key_heads, -1, dim) * (options.get("scaling") or dim**-0.5)
     scores = query @ key.transpose(2, 3)

@@ -1,4 +1,4 @@
-"""Two ways to run a `transformers` model over a changing set of sequences, each known by its row."""
+"""Two ways to run a `transformers` model over a changing set of sequences. A sequence is identified by its row."""
 
 import inspect
 from itertools import groupby
@@ -25,7 +25,7 @@ class Decoder(Protocol):
         """Drop a row. The last row takes its place."""
 
     def forget_prefixes(self) -> None:
-        """The weights have changed, so nothing computed so far may serve a new row."""
+        """Drop cached prefixes after the weights change, so that no new row uses one."""
 
 
 def decoder_for(model: PreTrainedModel) -> Decoder:
@@ -38,7 +38,7 @@ def decoder_for(model: PreTrainedModel) -> Decoder:
 
 
 def _cache_argument(model: PreTrainedModel) -> str:
-    """Its name differs between releases of `transformers`, and between model families."""
+    """The name of the model's cache argument, which differs between model families and `transformers` releases."""
     parameters = inspect.signature(model.forward).parameters
     for name in ("cache", "past_key_values", "cache_params", "state"):
         if name in parameters:
@@ -47,7 +47,7 @@ def _cache_argument(model: PreTrainedModel) -> str:
 
 
 class BatchedDecoder:
-    """All rows in one forward pass. Neighbours with the same context, as in a group, share one prefill."""
+    """Decodes all rows in one forward pass. Adjacent rows with the same context, as in a group, share one prefill."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -67,7 +67,7 @@ class BatchedDecoder:
             states, last_logits = self._prefixes[context]
             self._cache.add(states, copies)
             logits.append(last_logits.expand(copies, -1))
-        newest = runs[-1][0]  # the rest of its group may still be waiting for seats
+        newest = runs[-1][0]  # keep this prefix, as the rest of its group may still be waiting for seats
         self._prefixes = {newest: self._prefixes[newest]}
         return torch.cat(logits), sum(map(len, new))
 
@@ -110,7 +110,7 @@ class BatchedDecoder:
 
 
 class SerialDecoder:
-    """One forward pass a row, with the model's own cache: slow, but right for recurrent and hybrid models too."""
+    """Decodes one row at a time with the model's own cache. It is slow, but works for recurrent and hybrid models."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -131,7 +131,7 @@ class SerialDecoder:
         self._caches.pop()
 
     def forget_prefixes(self) -> None:
-        """Rows share nothing."""
+        """Do nothing, because rows share no prefixes here."""
 
     def _forward(self, row: int, tokens: list[int]) -> Tensor:
         output = self._model(

@@ -1,4 +1,4 @@
-"""Draws tokens from the whole distribution: top-p or top-k would leave importance weights without a denominator."""
+"""Samples from the whole distribution. Top-p or top-k would give tokens probability 0, breaking importance weights."""
 
 import torch
 from torch import Tensor
@@ -8,9 +8,9 @@ BLOCK_TOKENS = 256
 
 
 def draw_tokens(logits: Tensor, temperature: float, generator: torch.Generator) -> tuple[list[int], list[float]]:
-    """A token for each row, and its log-probability.
+    """Sample a token for each row, and return the tokens and their log-probabilities.
 
-    It draws a block of the vocabulary and then a token in it, since `torch.multinomial` over all of it is slow on CPU.
+    It picks a block of the vocabulary and then a token in it, because one large `torch.multinomial` is slow on CPU.
     """
     chances = torch.softmax(logits if temperature == 1 else logits.float() / temperature, -1, dtype=torch.float32)
     if spare := -chances.shape[1] % BLOCK_TOKENS:

@@ -31,12 +31,12 @@ class EngineConfig:
     gpu_memory_share: float = 0.8
     cpu_kv_cache_gb: float = 1.0
     devices: int = 1
-    """The tensor-parallel size, which only vLLM can raise."""
+    """The tensor-parallel size. Only the vLLM engine supports more than 1."""
 
 
 @dataclass(frozen=True)
 class EngineStep:
-    """What one step finished, and what it cost."""
+    """The rollouts that one engine step finished, and the work that the step did."""
 
     finished: list[Rollout]
     running: int
@@ -50,9 +50,9 @@ class Engine(ABC):
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self.concurrency = config.max_concurrency
-        """The most rollouts that run at once. Lowering it lets the running ones finish."""
+        """The number of seats: the most rollouts that run at once. If it is lowered, running rollouts still finish."""
         self.version: int | None = 0
-        """None while the weights can't be trusted: from `sleep`, or a failed load, until the next load."""
+        """The version of the weights. It is None after `sleep` or a failed load, until the next load succeeds."""
         self.asleep = False
         self._waiting: deque[Rollout] = deque()
 
@@ -61,7 +61,7 @@ class Engine(ABC):
         return bool(self._waiting or self._running())
 
     def submit(self, rollout: Rollout) -> None:
-        """Queue a new rollout, or an unfinished one from any engine."""
+        """Queue a new rollout, or an unfinished one that any engine handed over."""
         longest = len(rollout.prompt) + rollout.max_tokens
         if not rollout.prompt or longest > self.config.max_context_tokens:
             raise ValueError(
@@ -71,6 +71,7 @@ class Engine(ABC):
         self._waiting.append(rollout)
 
     def step(self) -> EngineStep:
+        """Fill free seats, add a token to the running rollouts, and return those that finished."""
         if self.version is None:
             raise RuntimeError("the engine has no weights: wake it and load some first")
         running, prefill_tokens = self._advance(self.version)
@@ -79,7 +80,7 @@ class Engine(ABC):
         return EngineStep(finished, count, kv_tokens, prefill_tokens)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
-        """Replace every weight. Running rollouts keep their KV cache; new ones never use an older prefix."""
+        """Replace every weight. Running rollouts keep their KV cache, but new ones never reuse an older prefix."""
         if self.asleep:
             raise RuntimeError("the engine is asleep: wake it before loading weights")
         self.version = None
@@ -87,7 +88,7 @@ class Engine(ABC):
         self.version = version
 
     def hand_over(self) -> list[Rollout]:
-        """Give up every unfinished rollout."""
+        """Remove and return every unfinished rollout, so that another engine can continue it."""
         unfinished = [*self._evict(), *self._waiting]
         self._waiting.clear()
         return unfinished
@@ -109,22 +110,22 @@ class Engine(ABC):
 
     @abstractmethod
     def read_back_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The weights that the engine computes with, as far as it keeps them in the form they were sent in."""
+        """Yield the engine's weights, to confirm a load. Weights that it keeps in another form are left out."""
 
     @abstractmethod
     def _running(self) -> list[Rollout]: ...
 
     @abstractmethod
     def _advance(self, version: int) -> tuple[list[Rollout], int]:
-        """Seat waiting rollouts and sample once. Returns those that got a token, and the tokens prefilled."""
+        """Fill free seats and sample once. Returns the rollouts that got a token, and the count of prefilled tokens."""
 
     @abstractmethod
     def _retire(self) -> list[Rollout]:
-        """Unseat and return the finished rollouts."""
+        """Remove the finished rollouts from their seats, and return them."""
 
     @abstractmethod
     def _evict(self) -> list[Rollout]:
-        """Unseat and return all rollouts."""
+        """Remove all running rollouts from their seats, and return them."""
 
     @abstractmethod
     def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None: ...

@@ -1,8 +1,8 @@
 """A KV cache whose sequences join and leave between steps.
 
-Each layer has one buffer of shape [rows, heads, columns, dim]. Sequences are aligned at their newest token, so a
-decode step writes one column in place, and to the model the batch looks like any left-padded one: its own masks,
-sliding windows included, stay right.
+Each layer has a key buffer and a value buffer of shape [rows, heads, columns, dim]. Sequences are aligned at their
+newest token, so a decode step writes one column in place. The model sees an ordinary left-padded batch, so its own
+masks stay correct, including sliding windows.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ class RollingCache:
         return max(self.lengths, default=0)
 
     def add(self, states: list[Tensor], copies: int) -> None:
-        """Append `copies` rows that each hold `states`: a [heads, tokens, dim] tensor for each buffer."""
+        """Append `copies` identical rows. `states` has one [heads, tokens, dim] tensor for each buffer."""
         first, tokens = len(self.lengths), states[0].shape[1]
         if not self._buffers:
             self._buffers = [state.new_zeros(0, state.shape[0], 0, state.shape[2]) for state in states]
@@ -49,7 +49,7 @@ class RollingCache:
                 buffer[row, :, columns] = buffer[last, :, columns]
 
     def begin_step(self) -> Cache:
-        """The view to give the model for one more token a row. Call `end_step` after the forward pass."""
+        """Return the cache to pass to the model for one decode step. Call `end_step` after the forward pass."""
         if self._end == self._buffers[0].shape[2]:
             self._reallocate(len(self.lengths), self.width)
         self.step_width = self.width
@@ -60,7 +60,7 @@ class RollingCache:
         self.lengths = [length + 1 for length in self.lengths]
 
     def write(self, index: int, state: Tensor) -> Tensor:
-        """Store the new token's state in one buffer, and return all that attention may see."""
+        """Store the new token's state in one buffer, and return the part of that buffer that attention reads."""
         visible = self._buffers[index][: len(self.lengths), :, self._end - self.step_width : self._end + 1]
         visible[:, :, -1:] = state
         return visible
@@ -68,7 +68,7 @@ class RollingCache:
     def _reallocate(self, rows: int, end: int) -> None:
         used, width = len(self.lengths), self.width
         for index, old in enumerate(self._buffers):
-            # Zeros, not empty memory: a masked NaN would still poison attention.
+            # Use zeros, because uninitialised memory may contain a NaN, which spoils attention even when masked.
             new = old.new_zeros(rows + SPARE_ROWS, old.shape[1], end + SPARE_COLUMNS, old.shape[3])
             new[:used, :, end - width : end] = old[:used, :, self._end - width : self._end]
             self._buffers[index] = new

@@ -16,7 +16,7 @@ from sampler.kv_cache import SPARE_COLUMNS, SPARE_ROWS
 from sampler.rollout import Rollout
 
 JOIN_TOKENS = 16384
-"""The most context seated in one step, as it is held twice until it has been copied into the cache."""
+"""The most context tokens prefilled in one step. Their states exist twice until they are copied into the cache."""
 
 
 class TorchEngine(Engine):
@@ -55,7 +55,7 @@ class TorchEngine(Engine):
         return self._rows, prefill_tokens
 
     def _fits(self, rows: int, longest: int) -> bool:
-        """Every row takes as much of the cache as the longest. One row always runs, or nothing would finish."""
+        """Whether the rows fit in the cache, padded to the longest. A single row always runs, so that work finishes."""
         return rows <= 1 or (rows + SPARE_ROWS) * (longest + SPARE_COLUMNS) <= self.kv_capacity_tokens
 
     def _longest(self) -> int:

@@ -1,8 +1,8 @@
 """The vLLM engine, for production.
 
-vLLM runs inside this process and is stepped by hand. Weights then reach it without being serialised, a token's
-version is exact, and no engine process exists that could outlive its parent. Only tensor-parallel workers are
-processes of their own, and they exit when their pipe to this one closes.
+vLLM runs inside this process, which calls its `step` directly. So weights reach it without being serialised, each
+token's version is exact, and there is no engine process that could outlive its parent. Only tensor-parallel workers are
+separate processes, and they exit when their pipe to this one closes.
 """
 
 import os
@@ -22,9 +22,9 @@ class VllmEngine(Engine):
         super().__init__(config)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # or vLLM looks for a route to a public address
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # else vLLM looks for a route to a public address
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # a fork would copy Ray's threads
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or every engine takes the same cores
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # else every engine takes the same cores
         import cloudpickle
         from vllm import EngineArgs, LLMEngine
 
@@ -38,8 +38,8 @@ class VllmEngine(Engine):
         self.kv_capacity_tokens = cache.num_gpu_blocks * cache.block_size
 
     def read_back_weights(self) -> Iterator[tuple[str, Tensor]]:
-        held = vllm_workers.whole_weights if self.config.devices == 1 else vllm_workers.replicated_weights
-        return chain.from_iterable(self._llm.apply_model(held))
+        read = vllm_workers.whole_weights if self.config.devices == 1 else vllm_workers.replicated_weights
+        return chain.from_iterable(self._llm.apply_model(read))
 
     def _running(self) -> list[Rollout]:
         return list(self._requests.values())
@@ -92,7 +92,7 @@ class VllmEngine(Engine):
         return unfinished
 
     def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        # vLLM may hold a tensor until the rest of its layer arrives, by when the sender's bucket is gone.
+        # Copy each tensor: vLLM may keep it until the rest of its layer arrives, after the sender's bucket is freed.
         owned = ((name, weight.to(self.config.device, copy=True)) for name, weight in weights)
         if self.config.devices == 1:
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": owned})
@@ -120,7 +120,7 @@ def _engine_arguments(config: EngineConfig) -> dict[str, Any]:
         "enable_prefix_caching": True,
         "tensor_parallel_size": config.devices,
         "distributed_executor_backend": "uni" if config.devices == 1 else "mp",
-        "logprobs_mode": "processed_logprobs",  # the default is taken before temperature
+        "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "generation_config": "vllm",  # the default brings in the model's own top-p and top-k
         "async_scheduling": False,  # a step still in flight during an update would get the wrong version
     }
@@ -129,5 +129,5 @@ def _engine_arguments(config: EngineConfig) -> dict[str, Any]:
     return arguments | {
         "enable_sleep_mode": True,
         "gpu_memory_utilization": config.gpu_memory_share,
-        "max_num_batched_tokens": max(16384, config.max_concurrency),  # as `vllm.LLM` has; a bare engine gets 2,048
+        "max_num_batched_tokens": max(16384, config.max_concurrency),  # as in `vllm.LLM`; LLMEngine's own is 2,048
     }

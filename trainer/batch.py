@@ -1,4 +1,4 @@
-"""What a training step takes and gives. No torch here, so the driver can use it."""
+"""The input and the result of a training step. This module doesn't import torch, so the driver can use it."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -27,12 +27,12 @@ ARRAYS = ("tokens", "logprobs", "versions", "loss_mask")
 
 
 def teaches(group: Group) -> bool:
-    """A group whose rewards are all equal has no advantages, so its passes can be skipped."""
+    """Whether the group's rewards differ. If they don't, every advantage is zero and its passes can be skipped."""
     return any(sample.reward != group[0].reward for sample in group)
 
 
 def advantages(group: Group) -> list[float]:
-    """Reward above the group's mean. Dividing by the deviation too would favour very easy and very hard prompts."""
+    """Each reward minus the group's mean. Dividing by the deviation would favour very easy and very hard prompts."""
     mean = sum(sample.reward for sample in group) / len(group)
     return [sample.reward - mean for sample in group]
 
@@ -41,14 +41,14 @@ def advantages(group: Group) -> list[float]:
 class Batch:
     groups: list[Group]
     version: int
-    """Of the weights that this step starts from."""
+    """The version of the weights that this step starts from."""
     learning_rate: float
     measure_noise: bool = True
     micro_batch_tokens: int | None = None
-    """In place of the configured budget."""
+    """If set, it overrides the configured `micro_batch_tokens`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It travels as a few long arrays. Four for each rollout would take longer to pickle than to copy."""
+        """Pickle the batch as a few long arrays, which is faster than four short arrays for each rollout."""
         samples = [sample for group in self.groups for sample in group]
         columns = [[getattr(sample, name) for sample in samples] for name in ARRAYS]
         joined = [(np.concatenate(column or [[]]), list(map(len, column))) for column in columns]
@@ -64,18 +64,18 @@ def _unpacked(joined: list[tuple[NDArray[Any], list[int]]], rewards: list[list[f
 
 
 class OutOfMemory(Exception):
-    """The passes didn't fit. The weights and Adam's state are whole, but the ranks must form a new group."""
+    """A step ran out of memory. The weights and Adam's state are intact, but the ranks must form a new group."""
 
 
 @dataclass(frozen=True)
 class StepResult:
     updated: bool
-    """False if the weights and the optimizer were left alone: nothing to learn, or a non-finite gradient."""
+    """False if the update was skipped, because no group had advantages or the gradient wasn't finite."""
     grad_norm: float
     computed_tokens: int
     """Prompt and response tokens of the groups that weren't skipped."""
     token_weights: dict[int, WeightSums]
-    """Untruncated importance weights, by the token's lag."""
+    """Sums of the untruncated importance weights, by the token's lag."""
     sequence_ess: float | None
     logprob_gap: float | None
     """Mean absolute difference between the trainer's log-probabilities and the sampler's."""

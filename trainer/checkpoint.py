@@ -1,4 +1,4 @@
-"""The trainer's state in `torch.distributed.checkpoint`'s format, which loads on any number of ranks."""
+"""Saves and loads the trainer's state with `torch.distributed.checkpoint`, so it loads on any number of ranks."""
 
 from typing import Any
 
@@ -12,13 +12,13 @@ from trainer.shards import Shard
 
 
 def save(shard: Shard, weights: dict[str, Any], folder: str) -> int:
-    """Returns a checksum of the whole state, which `load` gives again on any number of ranks."""
+    """Save the state, and return a checksum of all of it. `load` returns the same one on any number of ranks."""
     _collectively("save", _as_distributed(shard, weights), folder)
     return _checksum(shard)
 
 
 def load(shard: Shard, weights: dict[str, Any], folder: str) -> int:
-    """Raises ValueError if the files are damaged, and OSError for a fault that may pass."""
+    """Load the state and return its checksum. Raises ValueError for damaged files, or OSError if a retry may work."""
     _collectively("load", _as_distributed(shard, weights), folder)
     return _checksum(shard)
 
@@ -28,10 +28,10 @@ def _collectively(action: str, state: dict[str, Tensor], folder: str) -> None:
 
     try:
         getattr(dcp, action)(state, checkpoint_id=folder)
-    except dcp.api.CheckpointException as error:  # every rank gets it, and it is not an `Exception`
+    except dcp.api.CheckpointException as error:  # raised on every rank, and not a subclass of `Exception`
         cause = next(iter(error.failures.values()))[0]
-        passing = isinstance(cause, OSError | MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(cause)
-        if action == "load" and (isinstance(cause, FileNotFoundError) or not passing):
+        transient = isinstance(cause, OSError | MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(cause)
+        if action == "load" and (isinstance(cause, FileNotFoundError) or not transient):
             raise ValueError(repr(cause)) from None
         raise OSError(getattr(cause, "strerror", None) or repr(cause)) from None
 

@@ -1,4 +1,4 @@
-"""The trainer's settings. No torch here, so the driver can use it."""
+"""The trainer's settings. This module doesn't import torch, so the driver can use it."""
 
 from dataclasses import dataclass, field
 
@@ -28,7 +28,7 @@ class TrainerConfig:
     model: str
     device: str
     dtype: str
-    """Of the forward and backward passes. Trained weights, their gradients and Adam's state are always float32."""
+    """The dtype of the forward and backward passes. Trained weights, gradients and Adam's state are always float32."""
     step: StepConfig = field(default_factory=StepConfig)
     max_grad_norm: float = 1.0
     weight_decay: float = 0.0

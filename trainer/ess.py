@@ -1,6 +1,6 @@
-"""Effective sample size, `(sum w)^2 / (n sum w^2)`: 1 on policy, and 1/n when one weight dwarfs the rest.
+"""The effective sample size (ESS) of importance weights, `(sum w)^2 / (n sum w^2)`.
 
-Weights are untruncated here, since truncation hides lag.
+It is 1 on-policy, and 1/n when one weight dwarfs the rest. The weights are not truncated, since that would hide lag.
 """
 
 from collections.abc import Iterable

@@ -12,7 +12,7 @@ from trainer.prefix_tree import Indices, prefix_tree
 from trainer.tree_attention import TreeAttention, takes_trees
 
 CHUNK_LOGITS = {"cpu": 2**17, "cuda": 2**24}
-"""A CPU's chunk stays in its cache, and a GPU's is worth a kernel launch."""
+"""Logits per chunk: few enough to stay in a CPU's cache, and enough to be worth a kernel launch on a GPU."""
 
 Tokens = NDArray[np.integer]
 
@@ -20,14 +20,14 @@ Tokens = NDArray[np.integer]
 def token_logprobs(
     model: Any, sequences: Sequence[Tokens], scored: Sequence[NDArray[np.bool_]], temperature: float
 ) -> Tensor:
-    """`log p(token | those before it)` for the scored tokens, in order. Each mask covers its sequence's end."""
+    """The log-probability of each scored token, in order. Each mask in `scored` is aligned with its sequence's end."""
     device = model.device
     inputs, paths = (_as_tree if takes_trees(model) else _as_rows)([tokens[:-1] for tokens in sequences], device)
     pairs = [
         (path[len(path) - len(mask) :][mask], tokens[len(tokens) - len(mask) :][mask])
         for path, tokens, mask in zip(paths, sequences, scored, strict=True)
     ]
-    # In a tree, several sequences may choose at one place, and may choose the same.
+    # In a tree, several sequences may score a token at the same node, or even the same token. Compute each once.
     (places, chosen), choice_of_token = np.unique(np.concatenate(pairs, axis=1), axis=1, return_inverse=True)
     places, place_of_choice = np.unique(places, return_inverse=True)
     logits = _logits_at(model, inputs, _tensor(places, device))
@@ -42,7 +42,7 @@ def _as_tree(sequences: list[Tokens], device: torch.device) -> tuple[dict[str, A
 
 
 def _as_rows(sequences: list[Tokens], device: torch.device) -> tuple[dict[str, Any], list[Indices]]:
-    """Padded on the right, where a causal model needs no mask."""
+    """Lay the sequences out as rows. They are padded on the right, so a causal model needs no mask."""
     tokens = np.zeros((len(sequences), width := max(map(len, sequences))), dtype=np.int64)
     for row, sequence in zip(tokens, sequences, strict=True):
         row[: len(sequence)] = sequence
@@ -51,7 +51,7 @@ def _as_rows(sequences: list[Tokens], device: torch.device) -> tuple[dict[str, A
 
 
 def _logits_at(model: Any, inputs: dict[str, Any], places: Tensor) -> Tensor:
-    """Selecting at the head's input keeps whatever the model does to its logits afterwards, such as soft-capping."""
+    """The logits at `places` only. A hook selects the head's input, so later steps such as soft-capping still apply."""
     head = model.get_output_embeddings()
     hook = head.register_forward_pre_hook(lambda _, states: (states[0].flatten(0, 1).index_select(0, places)[None],))
     try:
@@ -71,7 +71,7 @@ def _chunks(logits: Tensor) -> list[slice]:
 
 
 class _ChosenLogprobs(torch.autograd.Function):
-    """Log-softmax at distinct (row, token) pairs, in float32, without ever holding a float32 copy of all the logits."""
+    """Log-softmax at distinct (row, token) pairs in float32, without making a float32 copy of all the logits."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rows: Tensor, chosen: Tensor, temperature: float) -> Tensor:

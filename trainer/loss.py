@@ -9,11 +9,11 @@ from trainer.config import LossConfig
 
 
 def summed_loss(logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, config: LossConfig) -> Tensor:
-    """`-sum(min(p/q, c) * A * log p)` over the tokens inside the trust region; `p` is ours and `q` the sampler's.
+    """`-sum(min(p/q, c) * A * log p)` over the tokens in the trust region. `p` is the trainer's, `q` the sampler's.
 
-    The weight is a constant, so a truncated token still teaches. A token leaves the trust region once its
-    probability has moved by more than `trust_region` in the direction that its advantage pushes. PPO's clip on
-    `p/q` would instead silence rare tokens, whose ratios swing most under lag while hardly any mass moves.
+    No gradient flows through the weight, so a token whose weight is truncated still contributes. A token leaves the
+    trust region once its probability has moved by more than `trust_region` in the direction of its advantage. PPO's
+    clip on `p/q` would instead mask rare tokens, whose ratios swing most under lag although little probability moves.
     """
     with torch.no_grad():
         weights = (logprobs - sampler_logprobs).clamp(max=math.log(config.max_importance_weight)).exp()

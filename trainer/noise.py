@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class NoiseEstimate(NamedTuple):
-    """Unbiased but noisy, and either can be negative: smooth them apart, then divide."""
+    """One step's unbiased estimates. They are noisy and can be negative, so average each one before dividing them."""
 
     signal: float
     """|G|^2"""
@@ -18,15 +18,15 @@ class NoiseEstimate(NamedTuple):
 
 
 def random_halves(groups: int, seed: int) -> list[list[int]]:
-    """Chosen at random, because halves sorted by length would differ for a reason other than noise."""
+    """Split the groups in two at random. Halves sorted by length would differ for a reason other than noise."""
     order = random.Random(seed).sample(range(groups), groups)
     return [order[: groups // 2], order[groups // 2 :]]
 
 
 def estimate_noise(sizes: list[int], squared_norms: list[float], total_squared_norm: float) -> NoiseEstimate:
-    """The norms are of each part's share of the batch gradient, which is a mean over all its groups.
+    """Estimate the noise from the squared norms of each part's contribution to the batch gradient, and of their sum.
 
-    The result is scaled to one group's gradient, so that steps of different sizes can be averaged.
+    The batch gradient is a mean over groups. The result is scaled to one group, so steps of any size can be averaged.
     """
     groups, within, size_squares = sum(sizes), sum(squared_norms), sum(size**2 for size in sizes)
     signal = (total_squared_norm - within) / (groups**2 - size_squares)

@@ -1,18 +1,18 @@
-"""Shares sequences out among ranks, and cuts each share into micro-batches under a token budget."""
+"""Divides sequences among the ranks, and cuts each rank's share into micro-batches under a token budget."""
 
 import math
 from itertools import accumulate, pairwise
 
 MAX_PADDING_SHARE = 0.2
 MIN_SPLIT_TOKENS = 256
-"""Less padding than this is cheaper than one more pass."""
+"""A block is not split to save fewer padding tokens than this, because one more pass would cost more."""
 
 
 def plan_micro_batches(groups: list[list[int]], ranks: int, budget_tokens: int, padded: bool) -> list[list[list[int]]]:
-    """For each rank, its micro-batches. `groups` holds lengths, and the result counts sequences through all groups.
+    """Return each rank's micro-batches, as indices into the flattened `groups`, which lists sequence lengths.
 
-    Every rank gets the same number, since FSDP hangs if one rank makes fewer passes; some may be empty.
-    A sequence longer than the budget goes alone.
+    Every rank gets the same number of micro-batches, some perhaps empty, because FSDP hangs if one makes fewer passes.
+    A sequence longer than the budget gets a micro-batch of its own.
     """
     lengths = [length for group in groups for length in group]
     members = [range(*ends) for ends in pairwise(accumulate(map(len, groups), initial=0))]
@@ -25,7 +25,7 @@ def plan_micro_batches(groups: list[list[int]], ranks: int, budget_tokens: int, 
 
 
 def padded_blocks(lengths: list[int], budget_tokens: float = math.inf) -> list[list[int]]:
-    """Indices of sequences that are alike in length. The first of each block is its longest."""
+    """Sort sequences into blocks of similar length, and return their indices. Each block starts with its longest."""
     blocks: list[list[int]] = []
     width = tokens = 0
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
@@ -40,8 +40,11 @@ def padded_blocks(lengths: list[int], budget_tokens: float = math.inf) -> list[l
 
 
 def _share_out(groups: list[range], lengths: list[int], ranks: int) -> list[list[int]]:
-    """Whole groups while they fit in an even share, as each rank that has part of one computes its prompt.
-    The rest go one sequence at a time. Both go longest first, to the rank with the fewest tokens."""
+    """Divide the sequences among the ranks, longest first, each time to the rank with the fewest tokens.
+
+    A group stays whole if it fits in an even share, because each rank that has a part of it must compute its prompt.
+    The other groups are then dealt out one sequence at a time.
+    """
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads, even, rest = [0] * ranks, sum(lengths) / ranks, []
 
@@ -64,7 +67,7 @@ def _share_out(groups: list[range], lengths: list[int], ranks: int) -> list[list
 
 
 def _packed(lengths: list[int], budget_tokens: int) -> list[list[int]]:
-    """Each into the first batch with room. Taken in order, a group's sequences mostly stay together."""
+    """Put each sequence in the first micro-batch with room. Going in order keeps most of a group together."""
     batches: list[list[int]] = []
     rooms: list[int] = []
     for index, length in enumerate(lengths):

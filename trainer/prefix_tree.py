@@ -15,12 +15,12 @@ Indices = NDArray[np.int64]
 
 class PrefixTree(NamedTuple):
     tokens: Indices
-    """One for each node."""
+    """The token at each node."""
     positions: Indices
     paths: list[Indices]
     """For each sequence, the node of each of its tokens."""
     shared: list[int]
-    """How many of those it takes from another sequence. The rest are its own."""
+    """For each sequence, how many of its leading tokens reuse another sequence's nodes."""
 
 
 def prefix_tree(sequences: Sequence[NDArray[np.integer]]) -> PrefixTree:

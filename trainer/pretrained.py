@@ -9,7 +9,7 @@ from trainer.config import Lora, TrainerConfig
 
 
 def pretrained(config: TrainerConfig) -> Any:
-    """Its weights are mapped from their files, not read, so a rank pays only for the rows that it copies."""
+    """Load the model. Its weights are memory-mapped, so a rank uses memory only for the rows that it copies."""
     model = AutoModelForCausalLM.from_pretrained(config.model, dtype="auto", use_safetensors=True)
     if config.lora:
         from peft import inject_adapter_in_model

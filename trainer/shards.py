@@ -1,6 +1,6 @@
 """Builds a sharded model, and fills it from the shards of a group of any other size.
 
-FSDP2 splits every weight by rows, so a new rank copies its rows from the few old ranks that held them. No rank
+FSDP2 splits every weight by rows, so a new rank copies its rows from the few old ranks that have them. No rank
 gathers the model, and nothing is recomputed, so a resize is exact.
 """
 
@@ -27,22 +27,22 @@ class ShardSource:
     fetch: Callable[[int], Shard]
 
     def fill(self, key: str, target: Tensor, total_rows: int, rank: int, ranks: int) -> None:
-        """Copy into `target`, which is this rank's rows of a tensor."""
+        """Fill `target`, this rank's rows of the tensor `key`, from the old ranks that have those rows."""
         wanted = _rows(total_rows, rank, ranks)
-        for old_rank, held in self._holders(total_rows, wanted):
-            start, stop = max(wanted.start, held.start), min(wanted.stop, held.stop)
-            rows = self.fetch(old_rank)[key][start - held.start : stop - held.start]
+        for old_rank, owned in self._owners(total_rows, wanted):
+            start, stop = max(wanted.start, owned.start), min(wanted.stop, owned.stop)
+            rows = self.fetch(old_rank)[key][start - owned.start : stop - owned.start]
             target[start - wanted.start : stop - wanted.start].copy_(rows)
 
     def nearest(self, rank: int, ranks: int) -> Shard:
-        """A shard that this rank needs anyway, for what all shards have in common."""
+        """An old shard that this rank fetches anyway, from which to read the values that all shards share."""
         return self.fetch(rank * self.ranks // ranks)
 
-    def _holders(self, total_rows: int, wanted: range) -> Iterator[tuple[int, range]]:
+    def _owners(self, total_rows: int, wanted: range) -> Iterator[tuple[int, range]]:
         for old_rank in range(self.ranks):
-            held = _rows(total_rows, old_rank, self.ranks)
-            if max(wanted.start, held.start) < min(wanted.stop, held.stop):
-                yield old_rank, held
+            owned = _rows(total_rows, old_rank, self.ranks)
+            if max(wanted.start, owned.start) < min(wanted.stop, owned.stop):
+                yield old_rank, owned
 
 
 def _rows(total_rows: int, rank: int, ranks: int) -> range:
@@ -57,7 +57,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def skeleton_of(model: nn.Module, frozen_dtype: torch.dtype = torch.float32) -> Any:
-    """A copy with real buffers, tied weights still tied, and weights that take no memory."""
+    """Copy the model with its weights on the meta device, where they take no memory. Buffers and ties are kept."""
 
     def hollow(weight: Tensor) -> nn.Parameter:
         dtype = torch.float32 if weight.requires_grad else frozen_dtype
@@ -72,9 +72,9 @@ def shard(skeleton: Any, mesh: DeviceMesh, device: torch.device, dtype: torch.dt
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
     for block in reversed(blocks):
-        if checkpointing:  # that of `transformers` works only in training mode, which would turn dropout on
+        if checkpointing:  # `transformers` checkpoints only in training mode, which would turn dropout on
             block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
-        # On CPU a second all-gather costs more than the memory it saves, unless memory is what is short.
+        # On CPU, keep the gathered weights to save an all-gather, unless checkpointing shows that memory is short.
         fully_shard(block, mesh=mesh, mp_policy=precision, reshard_after_forward=checkpointing or device.type != "cpu")
     fully_shard(model, mesh=mesh, mp_policy=precision)
     model.to_empty(device=device)

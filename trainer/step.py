@@ -1,4 +1,4 @@
-"""The gradient of one batch, as one rank computes it, with the statistics that come with it."""
+"""Computes one rank's part of a batch's gradient, and measures gradient noise and importance weights on the way."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +23,7 @@ SUMMED_AT_ONCE = 2**22
 
 @dataclass
 class Drift:
-    """How far one rank's tokens were from the sampler's."""
+    """How far the trainer's probabilities were from the sampler's, over one rank's tokens."""
 
     token_weights: list[dict[int, WeightSums]] = field(default_factory=list)
     sequence_log_weights: list[float] = field(default_factory=list)
@@ -31,7 +31,7 @@ class Drift:
 
 
 class GradientPass:
-    """Leaves the batch's gradient on the model. It is the same whatever the number of ranks."""
+    """Computes the batch's gradient and leaves it on the model. The result doesn't depend on the number of ranks."""
 
     def __init__(self, model: Any, device: torch.device, batch: Batch, config: StepConfig) -> None:
         self._model, self._device, self._batch, self._config = model, device, batch, config
@@ -85,7 +85,7 @@ class GradientPass:
         self.drift.absolute_gap += float(np.abs(log_weights).sum())
 
     def _backward_nothing(self) -> None:
-        """Take part in the other ranks' collectives, adding zero."""
+        """Run a dummy pass with zero gradient, so that this rank takes part in the other ranks' collectives."""
         (token_logprobs(self._model, [np.zeros(2, np.int32)], [np.ones(1, np.bool_)], 1.0).sum() * 0).backward()
 
     def _tensor(self, array: np.ndarray) -> Tensor:
@@ -104,7 +104,10 @@ class GradientPass:
                 local(weight.grad).add_(local(gradient))
 
     def _squared_norm(self) -> Tensor:
-        """Of this rank's rows. Noise is a small difference of these, so float32 sums only a piece at a time."""
+        """The squared norm of this rank's gradient.
+
+        Pieces are added up in float64, because the noise estimate is a small difference between such norms.
+        """
         gradients = (local(weight.grad) for weight in self._model.parameters() if weight.grad is not None)
         squares = [piece @ piece for gradient in gradients for piece in gradient.reshape(-1).split(SUMMED_AT_ONCE)]
         return torch.stack([*squares, torch.zeros((), device=self._device)]).double().sum()

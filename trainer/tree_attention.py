@@ -1,7 +1,7 @@
 """Lets a `transformers` model take a prefix tree as one flat row, with no padding.
 
-Only attention needs to know whose token is whose. It lays the tree's paths out as rows again, where a path's own
-tokens attend to all of it. That is ordinary causal attention, aligned at the last token.
+Only attention needs to know which sequence a token belongs to. It lays each path of the tree out as a row, in which the
+path's unshared tokens attend to the whole path. That is ordinary causal attention, aligned at the last token.
 """
 
 from collections import defaultdict
@@ -19,12 +19,12 @@ from trainer.prefix_tree import Indices, PrefixTree
 
 NAME = "prefix_tree"
 ALIKE_TOKENS = 16
-"""Paths whose own tokens start about this close together may share a block."""
+"""Paths may share a block if their shared prefixes are about this close in length."""
 PADDING = -1
 
 
 def use_trees_if_possible(model: Any) -> None:
-    """Sliding windows, recurrent layers and attention that is more than a softmax keep to padded rows."""
+    """Switch to tree attention, unless the model has sliding windows, recurrent layers or non-standard attention."""
     full_attention = all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
     replaceable = model.is_backend_compatible() and model.config._attn_implementation == "sdpa"
     if full_attention and replaceable and model.config.get_text_config() is model.config:
@@ -36,7 +36,7 @@ def takes_trees(model: Any) -> bool:
 
 
 class TreeAttention:
-    """For one tree, in every layer."""
+    """Attention over one prefix tree. It is built once, and used by every layer."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         keys, queries = [], []
@@ -50,14 +50,14 @@ class TreeAttention:
         self._cell_of_node = torch.from_numpy(first_cells[nodes != PADDING]).to(device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """From [1, heads, nodes, dim] each, to [1, nodes, heads, dim]."""
+        """Take a query, key and value of shape [1, heads, nodes, dim], and return [1, nodes, heads, dim]."""
         blocks = zip(self._queries.of(query), self._keys.of(key), self._keys.of(value), strict=True)
         cells = [attend(*block, scale).transpose(1, 2).flatten(0, 1) for block in blocks]
         return torch.cat(cells).index_select(0, self._cell_of_node)[None]
 
 
 def _blocks(tree: PrefixTree) -> list[list[int]]:
-    """Of paths that are alike in what they share and in length, the longest first. A repeat needs no row."""
+    """Group paths into blocks of similar length and shared prefix, longest first. A fully shared path needs no row."""
     alike = defaultdict(list)
     for index, (path, shared) in enumerate(zip(tree.paths, tree.shared, strict=True)):
         if shared < len(path):
@@ -71,12 +71,12 @@ def _blocks(tree: PrefixTree) -> list[list[int]]:
 
 class _Cells:
     def __init__(self, blocks: list[Indices], device: torch.device) -> None:
-        """Padding comes after a row's tokens, where none of them looks, so it may hold any node."""
+        """Padding points at node 0. That is harmless, as it follows a row's tokens and none of them attends to it."""
         self._shapes, self._sizes = [block.shape for block in blocks], [block.size for block in blocks]
         self._nodes = torch.from_numpy(np.concatenate(blocks, axis=None).clip(min=0)).to(device)
 
     def of(self, states: Tensor) -> list[Tensor]:
-        """From [1, heads, nodes, dim] to a [rows, heads, width, dim] for each block."""
+        """Gather states of shape [1, heads, nodes, dim] into one [rows, heads, width, dim] tensor for each block."""
         blocks = _Spread.apply(states.squeeze(0).transpose(0, 1), self._nodes).split(self._sizes)
         return [block.unflatten(0, shape).transpose(1, 2) for block, shape in zip(blocks, self._shapes, strict=True)]
 

@@ -1,1 +1,1 @@
-"""The performance model: what a setting of the knobs would yield. Functions take arrays of settings."""
+"""The performance model, which predicts the goodput of any setting of the knobs. It works on arrays of settings."""

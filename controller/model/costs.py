@@ -1,4 +1,4 @@
-"""What things cost on one kind of slot, for one model."""
+"""The time that each kind of work takes, for one model on one kind of slot."""
 
 from dataclasses import dataclass
 
@@ -13,19 +13,19 @@ class Costs:
     kv_capacity_tokens: float
     train_base_s: float
     train_token_s: float
-    """On one slot."""
+    """The time to train on one token, on one slot."""
     train_sharding_s: float = 0.0
-    """Added to a step that more than one slot shares."""
+    """The extra time of a step that is sharded over more than one slot."""
     publish_s: float = 0.0
-    """The trainer's part of a weight sync."""
+    """The trainer's time to publish new weights."""
     load_s: float = 0.0
-    """A sampler's part of it."""
+    """A sampler's time to load new weights."""
     lend_s: float = 0.0
-    """To wake a trainer's engine, load it, and put it to sleep again."""
+    """The time to wake a trainer slot's engine, load its weights, and put it back to sleep."""
     reward_s: float = 0.0
-    """From a group's last token until it is ready."""
+    """The time from a group's last token until it is scored and ready to train on."""
     move_s: float = 0.0
-    """The trainer's pause to change size."""
+    """The time for which the trainer pauses in a role move."""
 
     def train_s(self, tokens: Array, trainers: Array) -> Array:
         return self.train_base_s + self.train_sharding_s * (trainers > 1) + self.train_token_s * tokens / trainers

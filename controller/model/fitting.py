@@ -17,13 +17,13 @@ def solve_nonnegative(gram: Array, moment: Array) -> Array:
     systems = gram * subsets[:, :, None] * subsets[:, None, :] + 1e-10 * np.eye(len(moment))
     solutions = np.linalg.solve(systems, (moment * subsets)[:, :, None])[:, :, 0]
     gains = np.where((solutions >= 0).all(axis=1), solutions @ moment, -np.inf)
-    # Of fits that are equally good, take the one with the fewest and earliest terms.
+    # Among equally good fits, take the one with the fewest and earliest terms.
     best: Array = solutions[np.argmax(gains >= gains.max() * (1 - 1e-9))] / scale
     return best
 
 
 def fit_relative(features: Array, targets: Array, weights: Array | None = None) -> Array:
-    """Minimise the relative error, giving outliers less weight: one step in a hundred hits a pause."""
+    """Fit by relative error. Outliers get less weight, because about one step in a hundred hits a pause."""
     rows = features / targets[:, None]
     weights = np.ones(len(rows)) if weights is None else weights
     trust = weights

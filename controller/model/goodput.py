@@ -1,4 +1,7 @@
-"""Learning progress a step, in noise-free steps: `B / (B + phi)` (McCandlish et al.; Pollux)."""
+"""Learning progress per step, as a share of what a step with no gradient noise would make.
+
+It is `B / (B + phi)`, for a batch of `B` groups and a gradient noise scale `phi` (McCandlish et al.; Pollux).
+"""
 
 from dataclasses import dataclass
 
@@ -11,30 +14,29 @@ from controller.model.latency import Number
 @dataclass(frozen=True)
 class Learning:
     noise_groups: float
-    """`phi` on policy."""
+    """The noise scale `phi` of on-policy samples, in groups."""
     start_batch_groups: int
-    """The batch that the job's learning rate suits."""
+    """The batch size that the job's learning rate was chosen for."""
     lag_variance: tuple[float, float] = (0.0, 0.0)
-    """`1 / ESS = 1 + a d + b d^2`, where the drift `d` is the mean lag times the learning rate's scale."""
+    """`(a, b)` in `1 / ESS = 1 + a d + b d^2`, where the drift `d` is the mean lag times the learning rate's scale."""
     bias_per_lag: float = 0.0
-    """Lag also biases the gradient. No live signal shows that, so only a scenario can supply it."""
+    """Progress lost to bias for each step of lag. No signal measures it, so it comes from the policy or a scenario."""
     rate_scale_bounds: tuple[float, float] = (1.0, 1.0)
 
     def rate_scale(self, batch_groups: Array) -> Array:
-        return np.clip(
-            ideal_rate_scale(self.noise_groups, self.start_batch_groups, batch_groups), *self.rate_scale_bounds
-        )
+        ideal = ideal_rate_scale(self.noise_groups, self.start_batch_groups, batch_groups)
+        return np.clip(ideal, *self.rate_scale_bounds)
 
     def progress(self, batch_groups: Array, lag: Array) -> Array:
         scale = self.rate_scale(batch_groups)
         drift = lag * scale
         noise = self.noise_groups * (1 + drift * (self.lag_variance[0] + self.lag_variance[1] * drift))
-        # Progress is a parabola in the learning rate, which matters once the rate can't follow the batch.
+        # Progress is a parabola in the learning rate, so it falls when the bounds keep the rate from its ideal.
         miss = scale / ideal_rate_scale(self.noise_groups, self.start_batch_groups, batch_groups) - 1
         return batch_groups / (batch_groups + noise) * np.maximum(1 - miss**2, 0.01) / (1 + self.bias_per_lag * lag)
 
 
 def ideal_rate_scale(noise_groups: float, start_batch_groups: int, batch_groups: Number) -> Number:
-    """Under Adam the best learning rate goes as `1 / sqrt(1 + phi / B)`."""
+    """The best multiple of the job's learning rate. Under Adam the best rate goes as `1 / sqrt(1 + phi / B)`."""
     scale: Number = ((1 + noise_groups / start_batch_groups) / (1 + noise_groups / batch_groups)) ** 0.5
     return scale

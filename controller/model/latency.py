@@ -1,6 +1,6 @@
 """Decode latency: `k0 + k1 n + k2 kv_tokens + k3 max(0, n - knee)`, for `n` running sequences.
 
-`k0` is the time to read the weights, `k2` the time to read the cache, and the hinge is where compute starts to bind.
+`k0` is the time to read the weights, and `k2` to read a cached token. Past the knee, compute is the bottleneck.
 No coefficient is negative, so latency is positive and never falls with load.
 """
 
@@ -15,7 +15,7 @@ Number = TypeVar("Number", float, Array)
 
 MIN_POINTS_EACH_SIDE = 3
 HINGE_ERROR_RATIO = 0.6
-"""A hinge has to cut the error to this share, or it is only fitting noise."""
+"""A curve with a knee is used only if it cuts the error to this share. A smaller cut may only be fitting noise."""
 
 
 @dataclass(frozen=True)

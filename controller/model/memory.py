@@ -1,4 +1,4 @@
-"""What each role needs of one device's memory, from the model's config alone. Sizes are in bytes."""
+"""Predicts each role's memory on one device, from the model's config alone. Sizes are in bytes."""
 
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -9,17 +9,17 @@ WEIGHT_BYTES = 2
 ENGINE_SHARE = 0.9
 ENGINE_OVERHEAD_BYTES = 3e9
 SLEEPING_ENGINE_BYTES = 7e9
-"""What a sleeping vLLM kept in one report. It stands for the CUDA contexts and NCCL's buffers too."""
+"""The memory that a sleeping vLLM kept, in one report. It also covers the CUDA contexts and NCCL's buffers."""
 USABLE_SHARE = 0.97
 MOST_RANKS = 2**14
 
 Budget = dict[str, float]
-"""Named parts, which add up to the peak."""
+"""Bytes by what they are used for. They add up to the peak."""
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """Of a Llama-like decoder with gated feed-forward layers, dense or a mixture of experts."""
+    """The sizes of a Llama-like decoder with gated feed-forward layers, either dense or a mixture of experts."""
 
     layers: int
     hidden: int
@@ -42,7 +42,7 @@ class ModelShape:
 
     @property
     def active_parameters(self) -> int:
-        """Those that one token passes through."""
+        """The number of parameters that one token passes through."""
         return self.embedding_parameters + self.layers * self.layer_parameters(self.active_experts)
 
     @property
@@ -51,7 +51,7 @@ class ModelShape:
 
     @property
     def attention_width(self) -> int:
-        """Of the queries, keys, values and outputs together."""
+        """The total width of the queries, keys, values and attention outputs."""
         return 2 * self.head_dim * (self.heads + self.kv_heads)
 
     def layer_parameters(self, experts: int) -> int:
@@ -62,7 +62,7 @@ class ModelShape:
 
 
 def shape_of(config: Mapping[str, Any]) -> ModelShape:
-    """Raises KeyError for a config of another kind."""
+    """Read the shape from a `transformers` config. Raises KeyError if the model is not Llama-like."""
     text = {key: value for key, value in {**config, **(config.get("text_config") or {})}.items() if value is not None}
     hidden, heads = int(text["hidden_size"]), int(text["num_attention_heads"])
     experts = next((text[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if text.get(key)), 1)
@@ -83,7 +83,7 @@ def shape_of(config: Mapping[str, Any]) -> ModelShape:
 @dataclass(frozen=True)
 class Training:
     tokens: int
-    """In the largest micro-batch."""
+    """The tokens in the largest micro-batch."""
     compute_bytes: int = WEIGHT_BYTES
     checkpointing: bool = True
     lora_rank: int | None = None
@@ -91,11 +91,11 @@ class Training:
 
 
 def trainer_budget(shape: ModelShape, training: Training, ranks: int) -> Budget:
-    """Each micro-batch peaks either as its backward pass starts, or as it ends with the embeddings' gradient."""
+    """One rank's peak memory. It comes as a backward pass starts, or as it ends with the embeddings' gradient."""
     size, tokens, rank = training.compute_bytes, training.tokens, training.lora_rank
     trained = shape.adapter_parameters(rank) if rank else shape.parameters
     gathered_layers = 2 if training.on_gpu or training.checkpointing else shape.layers
-    # A layer keeps two norms' float32 inputs and their results, the attention's operands, and four of the MLP's.
+    # A layer saves two norms' float32 inputs and results, the attention's operands, and four MLP activations.
     layer = 4 * (2 + size) * shape.hidden + size * (
         shape.attention_width + 4 * shape.active_experts * shape.intermediate
     )
@@ -114,7 +114,7 @@ def trainer_budget(shape: ModelShape, training: Training, ranks: int) -> Budget:
 
 
 def sampler_budget(shape: ModelShape, engine_bytes: float, devices: int, compute_bytes: int = WEIGHT_BYTES) -> Budget:
-    """The cache takes what is left of the engine's share of a GPU, so it is negative if the weights don't fit."""
+    """An engine's memory on one GPU. The KV cache gets what is left, which is negative if the weights don't fit."""
     weights = compute_bytes * shape.parameters / devices
     return {
         "weights": weights,
@@ -124,13 +124,13 @@ def sampler_budget(shape: ModelShape, engine_bytes: float, devices: int, compute
 
 
 def kv_capacity_tokens(shape: ModelShape, device_bytes: float, devices: int) -> int:
-    """Zero if the weights alone don't fit."""
+    """The number of tokens that fit in an engine's KV cache, or zero if the weights alone don't fit."""
     cache = devices * sampler_budget(shape, ENGINE_SHARE * device_bytes, devices)["KV cache"]
     return max(0, int(cache / shape.kv_bytes_per_token))
 
 
 def fewest_ranks(shape: ModelShape, training: Training, device_bytes: float, beside_bytes: float = 0.0) -> int | None:
-    """None if no number of them fits. With `beside_bytes`, the resting state must also fit beside that much."""
+    """The fewest ranks whose memory fits, or None. The weights and Adam must also fit next to `beside_bytes`."""
 
     def fits(ranks: int) -> bool:
         budget = trainer_budget(shape, training, ranks)

@@ -1,7 +1,7 @@
-"""Step time and lag for any layout: asynchronous, lending, colocated or synchronous.
+"""Predicts the step time and the lag of any layout: asynchronous, lending, colocated or synchronous.
 
-A step takes as long as the slowest of three things: the trainer, the samplers (groups produced = groups consumed),
-and the stragglers, which must be ready by their deadline.
+A step takes as long as the slowest of three things: the trainer, the samplers (which must produce a batch for each
+step), and the stragglers, which are the long groups that the trainer must wait for at their staleness deadline.
 """
 
 from dataclasses import dataclass
@@ -16,26 +16,26 @@ from controller.model.workload import Workload
 STRAGGLER_QUANTILES = np.array([0.2, 0.55, 0.8, 0.925, 0.975, 0.996])
 STRAGGLER_WEIGHTS = np.array([0.4, 0.3, 0.18, 0.08, 0.029, 0.011])
 
-# Corrections for what a mean-field model leaves out. They were fitted against the simulator, over random workloads.
+# Corrections for what a model of averages leaves out. They were fitted to the simulator, over random workloads.
 RIVAL_BATCHES = 1.3
-"""A stall is set by the worst of the batches in flight, not by an average one."""
+"""The worst straggler is drawn from this many batches, because any batch in flight can stall the trainer."""
 OWN_GROUP_FACTOR = 2.1
 SYNC_EXTRA_GROUPS = 1.85
-"""In a synchronous step, the busiest engine has this many groups' work more than the average one."""
+"""In a synchronous step, the busiest engine has this many more groups to sample than the average engine."""
 STRAGGLER_START, SYNC_STRAGGLER_START = 0.4, 0.5
-"""How far into its batch's admission the decisive straggler starts."""
+"""The share of its batch that is admitted before the worst straggler starts."""
 CROWDED_KV_SHARE, CROWDING_COST = 0.75, 0.07
 PARKED_AGE_SHARE = 0.2
 BALANCE_LOSS = 0.07
 SPARE_QUEUE_STEPS = 0.8
 UNEVEN_ARRIVAL_LAG = 0.25
 COLOCATED_QUEUE_BATCHES = 0.85
-HELD_BACK_SLACK = 0.04
-"""Once the samplers have this much time to spare, the queue of ready groups fills up to admission's window."""
+THROTTLED_SLACK = 0.04
+"""Once the samplers are idle for this share of the time, ready groups queue up to the admission window."""
 
 
 class Settings(NamedTuple):
-    """Candidate values of the knobs, as arrays of one length."""
+    """Candidate values of the knobs, as arrays of equal length."""
 
     trainers: Array
     batch_groups: Array
@@ -48,9 +48,9 @@ class Settings(NamedTuple):
 class Prediction:
     step_s: Array
     trainer_s: Array
-    """The trainer's work for a step, its part of the sync included."""
+    """The time that the trainer works in a step, including publishing the weights."""
     sampler_s: Array
-    """The step time that the seats allow."""
+    """The time that the samplers take to produce a batch with every seat full. A seat runs one rollout."""
     token_s: Array
     """Wall time from one token of a rollout to the next."""
     lag: Array
@@ -96,16 +96,18 @@ class _Flow:
         self.sampler_s = np.where(lends, lent_s, alone_s)
         self.seats = (samplers + lends * lent_share * trainers) * (settings.concurrency + (work.group_size - 1) / 2)
         paused_s = np.where(self.colocated, self.trainer_s + costs.lend_s + again_s / slots, costs.load_s)
-        self.busy_s = variable_s / engines + paused_s  # the part of a step in which a straggler gains no token
+        self.busy_s = variable_s / engines + paused_s  # the time per step in which a straggler gets no token
         self.burst_s = np.where(self.colocated, self.busy_s, np.minimum(self.busy_s, self.sampler_s))
 
     def _lending(self, trainers: Array, samplers: Array, sampling_s: Array) -> tuple[Array, Array, Array]:
-        """The step time when trainers sample too, the slot-seconds of prefill done again, and the share of their
-        seats in use. Parked rollouts count as seated, and the fewer the other samplers, the more stay parked."""
+        """Model lending. Returns the step time, the slot-seconds of repeated prefill, and the share of lent seats used.
+
+        A rollout is parked while its slot trains, and still takes a seat. With fewer other samplers, more stay parked.
+        """
         costs, work, slots = self.costs, self.work, trainers + samplers
         away_s = self.trainer_s + costs.lend_s
         lent_s = np.maximum(0, sampling_s - samplers * (away_s - costs.load_s)) / slots
-        # Rollouts that return to a lent slot keep ageing there; with other samplers to take them, they are all young.
+        # Rollouts that return to a lent slot grow long there. If other samplers take them, it keeps only short ones.
         age = np.minimum(lent_s / self.full_latency_s * slots / np.maximum(samplers, 1e-9), work.lengths.mean_age)
         parked = np.minimum(self.running, self.limit * self.rollouts * work.lengths.mean / self.longest_mean / slots)
         again_s = trainers * parked * (work.prompt_tokens + PARKED_AGE_SHARE * age) * costs.prefill_token_s
@@ -113,21 +115,21 @@ class _Flow:
         return step_s, again_s, np.maximum(lent_s / step_s, (trainers / slots) ** 3)
 
     def token_s(self, step_s: Array) -> Array:
-        """Engines that are held back run smaller batches, and so run faster; full ones obey Little's law."""
+        """The time per token. Full engines obey Little's law, and throttled ones are faster with smaller batches."""
         full = self.seats * np.maximum(self.sampler_s, 1e-9) / (self.rollouts * self.work.lengths.mean)
         return np.minimum(full, self.base_s / np.maximum(1 - self.busy_s / step_s, 1e-6))
 
     def step_with_stragglers(self) -> Array:
-        """Solves `step = trainer + E[(straggler - limit * step)+]`, whose right side falls as the step grows."""
+        """Solve `step = trainer + E[(straggler - limit * step)+]` by bisection. The right side falls as step grows."""
         slowest = self.work.lengths.slowest_of(
             self.batch * np.where(self.limit > 0, RIVAL_BATCHES, 1), STRAGGLER_QUANTILES
         )
         own_s = self._own_group_s(slowest)
 
-        # Near balance each role sometimes waits for the other, as the queue between them is short.
+        # When the roles are nearly balanced, each sometimes waits for the other, as the queue between them is short.
         slower, faster = np.maximum(self.trainer_s, self.sampler_s), np.minimum(self.trainer_s, self.sampler_s)
         low = unhindered_s = slower * (1 + BALANCE_LOSS * (faster / slower) ** 10)
-        # A trainer with time to spare can make a short wait up. In a long one the samplers run out of work too.
+        # A trainer with spare time catches up after a short wait. In a long wait the samplers run out of work too.
         harmless_s = (
             unhindered_s - self.trainer_s + SPARE_QUEUE_STEPS * np.minimum(1, self.sampler_s / self.trainer_s) * low
         )
@@ -150,7 +152,7 @@ class _Flow:
         return low + (high - low) * at_low / np.maximum(at_low - at_high, 1e-12)
 
     def _own_group_s(self, tokens: Array) -> Array:
-        """A straggler's engine is busier than most: it also holds the straggler's own group, which is long."""
+        """The extra time that a straggler takes because its engine also runs the rest of its group, which is long."""
         curve, siblings = self.costs.latency, self.work.group_size - 1
         ratio = self.work.lengths.mean / self.longest_mean
         sequences, kv_tokens = tokens * (1 + siblings * ratio), tokens**2 / 2 * (1 + siblings * ratio**2)
@@ -158,7 +160,7 @@ class _Flow:
         return np.where(self.limit > 0, own_s, SYNC_EXTRA_GROUPS * self.group_s)
 
     def _ready_after(self, tokens: Array, step_s: Array) -> Array:
-        """From the end of the step before its admission until a group of this length is ready."""
+        """The time until a group of this length is ready, from the end of the step before its admission."""
         drain_s = self.work.lengths.mean * self.full_latency_s
         free_seats = self.seats * np.clip((step_s - self.sampler_s) / drain_s, self.limit == 0, 1)
         queued = np.where(self.limit == 0, SYNC_STRAGGLER_START, STRAGGLER_START) * np.maximum(
@@ -170,7 +172,7 @@ class _Flow:
         return ready + self.costs.reward_s - self.colocated * self.trainer_s
 
     def lag(self, step_s: Array) -> Array:
-        """While the seats bind it is `C M / R + rho`. Otherwise admission's window sets it, up to the limit."""
+        """The mean lag, up to the limit: as `queue_mean_lag` if seats are short, else set by the admission window."""
         burst_s = self.longest_mean * self.base_s + self.burst_s * np.minimum(1, self.seats / self.rollouts)
         full_s = self.longest_mean * self.token_s(self.sampler_s)
         group_s = (
@@ -178,5 +180,5 @@ class _Flow:
         )
         fed = UNEVEN_ARRIVAL_LAG + (group_s + np.where(self.colocated, 0, self.trainer_s)) / step_s
         windowed = np.where(self.colocated, COLOCATED_QUEUE_BATCHES + group_s / step_s, 1 + group_s / self.trainer_s)
-        held_back = np.clip((step_s / self.sampler_s - 1) / HELD_BACK_SLACK, 0, 1)
-        return np.minimum(fed + held_back * (windowed - fed), self.limit)
+        throttled = np.clip((step_s / self.sampler_s - 1) / THROTTLED_SLACK, 0, 1)
+        return np.minimum(fed + throttled * (windowed - fed), self.limit)

@@ -22,21 +22,20 @@ def settings_of(*candidates: Knobs) -> Settings:
 
 
 def search(objective: Objective, space: Space, start: Knobs | None = None) -> Knobs:
-    """Climbs from `start`. With none, it climbs from the best point of a coarse grid in each family of layouts."""
+    """Hill-climb from `start`. If that is None, climb from the best point of a coarse grid in each kind of layout."""
     if start is not None:
         return _climb(objective, space, start)[0]
     axes = {knob: _spread(*space[knob], knob) for knob in KNOBS}
     most = space["trainers"][1]
-    families: list[Any] = [
-        axes | {"trainers": [most]}
-    ]  # with every slot training, the neighbours say little about the rest
+    # The layout in which every slot trains is searched separately, because it behaves unlike its neighbours.
+    families: list[Any] = [axes | {"trainers": [most]}]
     families += [axes | {"trainers": axes["trainers"][:-1], "lending": [on]} for on in axes["lending"]]
     starts = [_best(objective, family)[0] for family in families if family["trainers"]]
     return max((_climb(objective, space, point) for point in starts), key=lambda found: found[1])[0]
 
 
 def _climb(objective: Objective, space: Space, point: Knobs) -> tuple[Knobs, float]:
-    """Tries all knobs at once: the optimum lies on a ridge, where moving any one alone makes things worse."""
+    """Hill-climb in all knobs at once. The optimum lies on a ridge, where moving one knob alone makes things worse."""
     score = -np.inf
     for _ in range(MAX_ROUNDS):
         best, best_score = _best(objective, {knob: _around(point.get(knob), *space[knob], knob) for knob in KNOBS})
@@ -63,7 +62,7 @@ def _spread(low: int, high: int, knob: Knob) -> list[int]:
 
 
 def _around(value: int, low: int, high: int, knob: Knob) -> list[int]:
-    """The value itself comes first, so that a tie changes nothing."""
+    """The values to try near `value`. It comes first itself, so that a tie changes nothing."""
     if knob in ("max_staleness", "lending"):
         offsets = [1]
     elif knob == "trainers":

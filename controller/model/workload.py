@@ -1,4 +1,4 @@
-"""What the model is being asked to generate, and how well its gradient can be trusted."""
+"""The workload: the lengths of prompts and responses, and the share of groups that training skips."""
 
 import math
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from controller.model.fitting import Array
 SAMPLED_GROUPS = 2**15
 TAIL_POINTS = 16
 TAIL_DAMPING = 0.8
-"""Lengths thin out faster than the power law that their last few points suggest."""
+"""Shrinks the tail's exponent, because long responses are rarer than a power law fitted to the tail suggests."""
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """Of responses, in tokens, after the cap."""
+    """The distribution of response lengths in tokens, after they are cut at `cap`."""
 
     mean: float
     mean_square: float
@@ -26,7 +26,7 @@ class Lengths:
 
     @property
     def mean_age(self) -> float:
-        """How far along a running rollout is on average. Long ones run for longer, so they count for more."""
+        """The mean length so far of a running rollout. Long rollouts run for longer, so they count for more."""
         return self.mean_square / (2 * self.mean)
 
     def slowest_of(self, groups: Array, quantiles: Array) -> Array:
@@ -34,7 +34,7 @@ class Lengths:
         count = len(self.longest)
         beyond = (1 - quantiles[:, None] ** (1 / groups)) * count  # how many of the sample would be longer
         seen = self.longest[np.maximum(count - 1 - beyond.astype(int), 0)]
-        # The rare stall matters most, and a sample holds too few of those: extend its tail (Hill's estimator).
+        # Rare stalls matter most, and the sample has too few of them, so extrapolate its tail (Hill's estimator).
         tail = self.longest[-max(1, min(TAIL_POINTS, count // 8)) :]
         exponent = TAIL_DAMPING * np.log(tail / tail[0]).mean()
         extended = np.minimum(tail[0] * (len(tail) / np.maximum(beyond, 1e-9)) ** exponent, self.cap)
@@ -42,7 +42,7 @@ class Lengths:
 
 
 def lognormal_lengths(mean: float, sigma: float, within_sigma: float, group_size: int, cap: int) -> Lengths:
-    """`mean` is before the cap; `sigma` is the deviation of log length, of which `within_sigma` is inside a group."""
+    """Lognormal lengths. `mean` is uncapped, and log length has deviation `sigma`, `within_sigma` of it in a group."""
     mu = math.log(mean) - sigma**2 / 2
     longest = np.exp(mu + sigma * _standard_longest(group_size, round(within_sigma / sigma, 3) if sigma else 0.0))
     capped_mean, mean_square = (capped_moment(power, mu, sigma, cap) for power in (1, 2))
@@ -66,7 +66,7 @@ def _standard_longest(group_size: int, within_share: float) -> Array:
 
 @cache
 def _standard_groups(group_size: int) -> tuple[Array, Array]:
-    """The same draws every time, so that predictions are smooth and repeatable."""
+    """Standard normal draws for each group and its longest response. A fixed seed keeps predictions repeatable."""
     draws = np.random.default_rng(0).standard_normal((SAMPLED_GROUPS, group_size + 1))
     return draws[:, 0], draws[:, 1:].max(axis=1)
 

@@ -1,1 +1,1 @@
-"""Turns observations into estimates. Each forgets old data, and knows its age and its sample count."""
+"""Turns observations into estimates. Each signal forgets old data, and knows its age and its number of readings."""

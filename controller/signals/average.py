@@ -1,4 +1,4 @@
-"""A moving average that knows its age and its sample count. Missing is never zero."""
+"""An exponential moving average that knows its age and its sample count. A missing reading is skipped, not zero."""
 
 import math
 from typing import NamedTuple
@@ -13,7 +13,7 @@ class Average(NamedTuple):
     squared_weight: float = 0.0
     samples: int = 0
     step: int = 0
-    """Of the newest reading."""
+    """The step of the newest reading."""
 
     def add(self, value: float | None, step: int, half_life_steps: float, weight: float = 1.0) -> "Average":
         if value is None or not abs(value) < 1e100:
@@ -26,7 +26,7 @@ class Average(NamedTuple):
         return Average(mean, max(0.0, variance), total, squared_weight, self.samples + 1, step)
 
     def tamed(self, value: float | None, size: float = 0.0) -> float | None:
-        """A wild reading, cut down to a few times the usual size. If it lasts, the average still gets there."""
+        """Clip an outlier to a few times the usual size. If such readings last, the average still reaches them."""
         usual = max(math.hypot(self.mean, math.sqrt(self.variance)), size)
         if value is None or not usual or not self.samples or not math.isfinite(value):
             return value

@@ -1,4 +1,4 @@
-"""The latency curve, the trainer's speed, and what syncing, lending and moving cost, all as measured."""
+"""Measures the latency curve, the trainer's speed, and the costs of weight sync, lending and role moves."""
 
 from dataclasses import dataclass, field, replace
 
@@ -13,11 +13,11 @@ from controller.signals.knee import KneeSearch
 from controller.signals.online_fit import OnlineFit
 
 DECODE_SHARES = (0.5, 0.2, 0.2, 0.1)
-"""A first guess at how an engine's time divides: fixed, by sequence, by KV token, and prefill."""
+"""A first guess at how an engine's time divides: a fixed part, per sequence, per KV token, and prefill."""
 TRAIN_SHARES = (0.1, 0.0, 0.9)
-"""And a training step's: fixed, for sharding, and by token."""
+"""A first guess at how a training step's time divides: a fixed part, sharding, and per token."""
 FULL_WEIGHT_STEPS = 20
-"""A decode reading of fewer engine steps counts for less."""
+"""A decode reading that covers fewer engine steps than this gets less weight."""
 LONGEST_S = 1e6
 
 
@@ -28,7 +28,7 @@ class CostSignals:
     knee: KneeSearch = field(default_factory=KneeSearch)
     train: OnlineFit = field(default_factory=lambda: OnlineFit(TRAIN_SHARES))
     log_sequences: Average = field(default_factory=Average)
-    """Its variance says whether the curve has been seen at more than one batch size."""
+    """The log of the decode batch size. Its variance shows whether latency was measured at more than one size."""
     publish_s: Average = field(default_factory=Average)
     load_s: Average = field(default_factory=Average)
     lend_s: Average = field(default_factory=Average)
@@ -54,7 +54,7 @@ class CostSignals:
             sane = seconds is not None and 0 <= seconds < LONGEST_S
             return average.add(average.tamed(seconds) if sane else None, seen.step, settings.half_life_steps)
 
-        if seen.moved:  # a new trainer group is cold, and engines are prefilling what was handed over
+        if seen.moved:  # skip the timings: new ranks are cold, and engines prefill the rollouts handed over
             return replace(self, move_s=averaged(self.move_s, seen.move_s))
         trainer, ranks = seen.trainer, seen.trainer_ranks
         half_lives = settings.half_life_steps, settings.shape_half_life_steps

@@ -1,4 +1,4 @@
-"""All signals together, and the model of the run that they add up to."""
+"""All the signals together, and the estimates of the run that the planner takes from them."""
 
 from dataclasses import dataclass, field
 
@@ -19,7 +19,7 @@ class Estimates:
     work: Workload
     learning: Learning
     noise_known: bool
-    """If not, `learning` holds a stand-in, and the batch size must stay as it is."""
+    """Whether the noise scale was measured. If not, `learning` has a stand-in, and the batch size must not change."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Signals:
         )
 
     def missing(self, step: int, settings: Estimation) -> list[str]:
-        """The signals that planning needs and doesn't have."""
+        """The names of the signals that planning needs, but that have too few readings or only old ones."""
         needed = {
             "decode latency": self.costs.decode.level,
             "trainer speed": self.costs.train.level,
@@ -70,7 +70,7 @@ class Signals:
         )
 
     def describe(self, step: int) -> dict[str, dict[str, float]]:
-        """For the record of a decision."""
+        """The value, sample count and age of each measured signal, for the record of a decision."""
         costs, lengths, learning = self.costs, self.lengths, self.learning
         averages = {
             "response_tokens": lengths.trained_mean,

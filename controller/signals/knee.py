@@ -1,4 +1,4 @@
-"""Looks for the batch size at which compute starts to bind. The online fit is linear, so it has to be told."""
+"""Finds the knee, the decode batch size past which compute is the bottleneck. The linear online fit can't find it."""
 
 from dataclasses import dataclass, field
 
@@ -11,13 +11,13 @@ KEPT_POINTS, FEWEST_POINTS = 96, 24
 SEARCH_EVERY_STEPS = 24
 KNEES_TRIED = 6
 MOVED_FACTOR = 1.25
-"""A new knee restarts the online fit, so one that is nearly the same isn't worth taking."""
+"""A new knee is used only if it differs by this factor, because it restarts the online fit."""
 
 
 @dataclass(frozen=True)
 class KneeSearch:
     points: Array = field(default_factory=lambda: np.zeros(0))
-    """Sequences, KV tokens and seconds of recent decode steps, one after another."""
+    """The sequences, KV tokens and seconds of each recent decode reading, flattened into one array."""
     sequences: float = np.inf
 
     def add(self, points: Array) -> "KneeSearch":
@@ -28,7 +28,7 @@ class KneeSearch:
         if step % SEARCH_EVERY_STEPS or len(self.points) < 3 * FEWEST_POINTS:
             return None
         sequences, kv_tokens, seconds = self.points.reshape(-1, 3).T
-        if sequences.max() < MOVED_FACTOR * self.sequences < np.inf:  # a run that keeps under a knee can't see past it
+        if sequences.max() < MOVED_FACTOR * self.sequences < np.inf:  # no reading is far enough past the known knee
             return None
         curve = fit_latency(sequences, kv_tokens, seconds, KNEES_TRIED)
         moved = not 1 / MOVED_FACTOR < curve.knee_sequences / self.sequences < MOVED_FACTOR

@@ -1,4 +1,4 @@
-"""Gradient noise, and how lag adds to it."""
+"""Estimates the gradient noise scale, and how lag adds to it by lowering the effective sample size (ESS)."""
 
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +12,7 @@ from controller.signals.average import Average
 LOWEST_ESS = 0.01
 MAX_STRETCH = 3.0
 ON_POLICY_WEIGHT = 0.01
-"""A faint reading of ESS 1 at lag 0, so that a run that only ever sees one lag still blames it for a poor ESS."""
+"""The weight of an assumed ESS of 1 at lag 0. With it, a run that sees only one lag blames a poor ESS on the lag."""
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,15 @@ class LearningSignals:
     signal: Average = field(default_factory=Average)
     variance: Average = field(default_factory=Average)
     lag_inflation: Average = field(default_factory=Average)
-    """How much of the measured noise is due to the lag that it was measured at."""
+    """The factor by which lag had inflated the noise when it was measured."""
     ess: Average = field(default_factory=Average)
     sequence_ess: Average = field(default_factory=Average)
     token_lag_share: Average = field(default_factory=Average)
-    """Mean token lag over mean group staleness, which goes by a group's oldest token."""
+    """The mean lag of tokens divided by the mean staleness of groups, which is that of each group's oldest token."""
     gram: Array = field(default_factory=lambda: np.zeros((3, 3)))
     moment: Array = field(default_factory=lambda: np.zeros(3))
     inverse_ess: tuple[float, float, float] = (1.0, 0.0, 0.0)
-    """`1 / ESS` as a polynomial in drift. The constant is the floor: sampler and trainer differ even at lag 0."""
+    """`1 / ESS` as a polynomial in lag times learning-rate scale. The constant is the mismatch left at lag 0."""
 
     def observe(self, seen: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
         signals = self._with_ess(seen, settings, rate_scale)
@@ -39,7 +39,7 @@ class LearningSignals:
         signal, variance = trainer.noise_signal, trainer.noise_variance
         if signal is None or variance is None or not (0 < variance < 1e100 and abs(signal) < 1e100):
             return signals
-        # A batch that is small beside the noise scale says less about it, and needs a longer memory.
+        # A batch far below the noise scale measures it poorly, so average over more steps.
         half_life = settings.noise_half_life_steps * min(max((self.noise_groups(groups) or 0) / groups, 1), MAX_STRETCH)
         inflation = max(1.0, 1 / (ess * signals.inverse_ess[0])) if ess else None
         return replace(
@@ -72,7 +72,10 @@ class LearningSignals:
         )
 
     def measured_noise_groups(self, batch_groups: int) -> float | None:
-        """`tr(Sigma) / |G|^2`. A `|G|^2` that can't be told from zero reads as at least the batch."""
+        """The noise scale, `tr(Sigma) / |G|^2`.
+
+        When the gradient is too faint to measure, the result is only a lower bound, and is at least the batch size.
+        """
         if self.signal.samples < 2:
             return None
         error = self.signal.standard_error
@@ -81,7 +84,7 @@ class LearningSignals:
         return max(float(batch_groups), self.variance.mean / error if error else 0)
 
     def noise_groups(self, batch_groups: int) -> float | None:
-        """On policy. Today's lag is in the measurement already, and the planner mustn't charge for it twice."""
+        """The noise scale with the effect of the current lag removed, so that the planner doesn't count lag twice."""
         measured = self.measured_noise_groups(batch_groups)
         return None if measured is None else measured / self.lag_inflation.otherwise(1.0)
 

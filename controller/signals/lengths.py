@@ -1,4 +1,4 @@
-"""Response lengths: their mean, their tail, and where they are heading."""
+"""Estimates the mean, the tail and the trend of response lengths."""
 
 import math
 from dataclasses import dataclass, field
@@ -19,15 +19,15 @@ MAX_CORRECTION = 4.0
 class LengthSignals:
     trained_mean: Average = field(default_factory=Average)
     square_ratio: Average = field(default_factory=Average)
-    """Mean square over squared mean."""
+    """The mean squared length divided by the square of the mean length."""
     relative_longest: Array = field(default_factory=lambda: np.zeros(0))
-    """The longest response of each recent group over the mean at the time, so that the tail survives a drift."""
+    """Each recent group's longest response, relative to the mean at the time, so it stays valid as lengths drift."""
     generated_tokens: Average = field(default_factory=Average)
     finished_rollouts: Average = field(default_factory=Average)
     prompt_tokens: Average = field(default_factory=Average)
     skipped_share: Average = field(default_factory=Average)
     trend: Average = field(default_factory=Average)
-    """The mean's relative growth a step. It is only recorded."""
+    """The relative growth of the mean per step. It is recorded, but the planner doesn't use it."""
 
     def observe(self, seen: Observation, settings: Estimation) -> "LengthSignals":
         batch, step, half_life = seen.batch, seen.step, settings.half_life_steps
@@ -51,8 +51,11 @@ class LengthSignals:
 
     @property
     def mean(self) -> float:
-        """Trained groups read short while responses grow, as the long ones are still running. Tokens made for each
-        rollout that ended counts those as censored, and reads long while seats are filling. Take the middle."""
+        """The mean response length, as the geometric mean of two estimates with opposite biases.
+
+        Trained groups are too short while responses grow, because the long ones are still running. Tokens generated per
+        finished rollout includes the running ones, but is too long while seats are filling.
+        """
         trained = self.trained_mean.mean
         if not (self.finished_rollouts.mean > 0 and self.generated_tokens.mean > 0):
             return trained

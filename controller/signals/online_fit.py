@@ -1,8 +1,8 @@
 """A linear model with no negative term, fitted as readings arrive.
 
-A steady run reads at almost one point, which fixes the total but not how it divides among the terms. So the fit has
-two parts. The shape has a long memory, and stays as it was in any direction that the data doesn't speak to. The level
-is one factor with a short memory, which follows a slowdown within a few steps.
+A steady run gives nearly the same reading each time, which fixes the total but not how it divides among the terms. So
+the fit has two parts. The shape has a long memory, and changes only where the readings vary. The level is one factor on
+the whole shape, with a short memory, so it follows a slowdown within a few steps.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,12 +13,12 @@ from controller.model.fitting import Array, solve_nonnegative
 from controller.signals.average import Average
 
 STIFFNESS = 0.002
-"""How firmly the shape is held where the readings don't vary."""
+"""How strongly the shape resists change in directions in which the readings don't vary."""
 SMALLEST_SHARE = 0.05
-"""Even a term at zero may grow."""
+"""Each term resists change as if it had at least this share of the total, so that a term at zero can still grow."""
 ABSURD_FACTOR = 20.0
 ABSURD_STEPS = 3
-"""Readings further than ABSURD_FACTOR from the fit are believed only once they have lasted this long."""
+"""Readings that miss the fit by more than ABSURD_FACTOR are ignored until they have lasted this many steps."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class OnlineFit:
     def add(
         self, features: Array, targets: Array, weights: Array, step: int, half_lives: tuple[float, float]
     ) -> "OnlineFit":
-        """`half_lives` are the level's and the shape's, in steps."""
+        """Refit with one step's readings. `half_lives` are those of the level and of the shape, in steps."""
         usable = np.isfinite(features).all(axis=1) & (features >= 0).all(axis=1) & (targets > 1e-9) & (targets < 1e9)
         if not usable.any():
             return self
@@ -57,8 +57,8 @@ class OnlineFit:
         gram = self.gram * kept + (rows.T * weights) @ rows * level**2
         moment, weight = self.moment * kept + mean_row * level, self.weight * kept + 1
         typical = moment / weight
-        hold = STIFFNESS * weight * typical**2 / np.maximum(shape * typical, SMALLEST_SHARE)
-        shape = np.where(typical > 0, solve_nonnegative(gram + np.diag(hold), moment + hold * shape), shape)
+        pull = STIFFNESS * weight * typical**2 / np.maximum(shape * typical, SMALLEST_SHARE)
+        shape = np.where(typical > 0, solve_nonnegative(gram + np.diag(pull), moment + pull * shape), shape)
         new_level = self.level.add(1 / max(float(mean_row @ shape), 1e-30), step, half_lives[0])
         return OnlineFit(self.guessed_shares, shape, new_level, gram, moment, weight)
 

@@ -144,7 +144,7 @@ def test_a_script_leaves_the_rest_of_the_policy_in_force():
     assert [(run.steps[index]["trainers"], run.steps[index]["lending"]) for index in (4, -1)] == [(16, 1), (8, 0)]
 
 
-def test_without_noise_readings_only_the_batch_is_held(tamper):
+def test_without_noise_readings_only_the_batch_stays_fixed(tamper):
     tamper(lambda seen: replace(seen, trainer=replace(seen.trainer, noise_signal=None)))
     run = Run(scenario(start={"trainers": 14}, target_progress=20))
     assert {step["batch_groups"] for step in run.steps} == {16}
@@ -178,10 +178,12 @@ def test_it_probes_when_latency_is_known_at_only_one_batch_size(tamper):
     assert (run.changes[0]["reason"], run.changes[0]["after"]["concurrency"]) == ("probe", 39)
 
 
-def test_either_way_it_beats_standing_still_and_a_profile_gives_a_better_start():
-    def hours(has_profile):
-        workload = load_scenario(ROOT / "examples/tuning/slow-moves.toml", [f"controller_has_profile={has_profile}"])
-        return sum(Run(workload, seed).hours for seed in range(3)), static(workload).hours
-
-    (informed, _), (blind, standing_still) = hours("true"), hours("false")
-    assert 1.02 * informed < blind < 3 * standing_still
+def test_it_beats_fixed_settings_on_every_seed_and_is_faster_still_with_a_profile():
+    path = ROOT / "examples/tuning/slow-moves.toml"
+    with_profile, without = (load_scenario(path, [f"controller_has_profile={given}"]) for given in ("true", "false"))
+    hours = [
+        (Run(with_profile, seed).hours, Run(without, seed).hours, static(without, seed).hours) for seed in range(3)
+    ]
+    assert all(informed < blind < fixed / 1.5 for informed, blind, fixed in hours)
+    informed, blind, _ = map(sum, zip(*hours, strict=True))
+    assert 1.02 * informed < blind

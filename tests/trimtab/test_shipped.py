@@ -1,6 +1,8 @@
 import pytest
 
+from controller.knobs import KNOBS
 from controller.policy import Policy
+from tests.scenarios import Run, scenario
 from trimtab.job import load_job
 from trimtab.profile import load_profile
 from trimtab.shipped import shipped_folder
@@ -16,9 +18,28 @@ def test_every_example_job_loads(path):
     assert job.data.path == str(path.parent / "train.jsonl")
 
 
+FREE_KNOBS = {
+    "default": set(KNOBS),
+    "conservative": {"trainers", "concurrency", "lending"},
+    "static": set(),
+    "sync": {"concurrency"},
+}
+
+
 @pytest.mark.parametrize("name", sorted(path.stem for path in shipped_folder("policies").glob("*.toml")))
-def test_every_policy_loads(name):
-    assert load_policy(name).format_version == 1
+def test_every_policy_changes_only_the_knobs_that_it_promises_to(name):
+    policy, free = load_policy(name), FREE_KNOBS[name]
+    assert {knob for knob in KNOBS if policy.mode(knob) == "auto"} == free
+    start = {"trainers": 14, "batch_groups": 4, "max_staleness": 1, "concurrency": 4}
+    steps = Run(scenario(start=start, target_progress=10), **policy.model_dump()).steps
+    changed = {key for key in (*KNOBS, "learning_rate") if len({step[key] for step in steps}) > 1}
+    assert changed - {"learning_rate"} <= free
+    assert changed >= free - {"lending"}  # a plan may have no use for lending
+    assert ("learning_rate" in changed) == (name == "default")
+    if name == "sync":
+        assert {(step["samplers"], step["lending"], step["staleness_max"]) for step in steps} == {(0, 1, 0)}
+    else:
+        assert {knob: steps[0][knob] for knob in start} == start
 
 
 def test_the_quickstart_is_under_2_mb(job):
