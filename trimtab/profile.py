@@ -1,4 +1,4 @@
-"""A profile: what one model costs on one kind of slot."""
+"""The schema of a profile: the time and memory that one model needs on one kind of slot."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -14,11 +14,11 @@ from trimtab.shipped import file_or_shipped
 
 
 class Decode(Section):
-    base_ms: float = Field(ge=0, description="A decode step's fixed time")
-    per_sequence_ms: float = Field(ge=0, description="Added for each running sequence")
-    per_kv_token_ms: float = Field(ge=0, description="Added for each token in the KV cache")
-    knee_sequences: float = Field(0.0, ge=0, description="The batch size at which compute starts to bind")
-    past_knee_ms: float = Field(0.0, ge=0, description="Added for each sequence beyond the knee")
+    base_ms: float = Field(ge=0, description="The fixed time of a decode step")
+    per_sequence_ms: float = Field(ge=0, description="The time that each running sequence adds to a decode step")
+    per_kv_token_ms: float = Field(ge=0, description="The time that each token in the KV cache adds to a decode step")
+    knee_sequences: float = Field(0.0, ge=0, description="The batch size at which decoding becomes compute-bound")
+    past_knee_ms: float = Field(0.0, ge=0, description="The extra time for each sequence beyond `knee_sequences`")
 
     @classmethod
     def of(cls, curve: LatencyCurve) -> "Decode":
@@ -41,7 +41,7 @@ class CurveFile(Section):
 
 
 class Memory(Section):
-    """The GPU and the model's shape, from which each role's memory follows."""
+    """The GPU's memory and the model's shape, from which the trainer's and the sampler's memory are predicted."""
 
     gpu_gb: float = Field(gt=0)
     layers: int = Field(ge=1)
@@ -63,20 +63,22 @@ class Memory(Section):
 
 class Profile(Section):
     format_version: Literal[1] = 1
-    gpus_per_slot: int = Field(1, ge=1, description="Every other value is for one slot of this many GPUs")
+    gpus_per_slot: int = Field(1, ge=1, description="The GPUs in one slot. All other values are for one slot")
     min_trainers: int = Field(1, ge=1, description="The fewest slots that the trainer's state fits on")
-    kv_capacity_tokens: int = Field(ge=1, description="The size of one sampler's KV cache")
-    prefill_tokens_per_s: float = Field(gt=0, description="One sampler's prefill speed")
-    train_tokens_per_s: float = Field(gt=0, description="One trainer slot's speed, over prompt and response tokens")
-    train_base_s: float = Field(0.0, ge=0, description="A training step's fixed time")
-    train_sharding_s: float = Field(0.0, ge=0, description="Added to a step when more than one slot trains")
-    publish_s: float = Field(0.0, ge=0, description="The trainer's pause to send new weights")
-    load_s: float = Field(0.0, ge=0, description="A sampler's pause to take them")
-    transport: Literal["broadcast", "object_store"] | None = Field(None, description="What those two times are for")
-    wake_s: float = Field(0.0, ge=0, description="To wake an engine, before it loads weights")
-    sleep_s: float = Field(0.0, ge=0, description="To hand rollouts over and put an engine to sleep")
-    move_s: float = Field(0.0, ge=0, description="The trainer's pause to change size")
-    reward_s: float = Field(0.0, ge=0, description="From a group's last token until it is scored")
+    kv_capacity_tokens: int = Field(ge=1, description="The capacity of one sampler's KV cache")
+    prefill_tokens_per_s: float = Field(gt=0, description="The prefill speed of one sampler")
+    train_tokens_per_s: float = Field(gt=0, description="Prompt and response tokens that one slot trains a second")
+    train_base_s: float = Field(0.0, ge=0, description="The fixed time of a training step")
+    train_sharding_s: float = Field(0.0, ge=0, description="The time added to a step when more than one slot trains")
+    publish_s: float = Field(0.0, ge=0, description="How long the trainer pauses to send new weights")
+    load_s: float = Field(0.0, ge=0, description="How long a sampler pauses to load new weights")
+    transport: Literal["broadcast", "object_store"] | None = Field(
+        None, description="The transport that `publish_s` and `load_s` assume"
+    )
+    wake_s: float = Field(0.0, ge=0, description="The time to wake an engine, not counting `load_s`")
+    sleep_s: float = Field(0.0, ge=0, description="The time for an engine to hand over its rollouts and go to sleep")
+    move_s: float = Field(0.0, ge=0, description="How long the trainer pauses to gain or lose slots")
+    reward_s: float = Field(0.0, ge=0, description="The time from a group's last token until it is scored")
     decode: Decode
     memory: Memory | None = None
     sources: dict[str, str] = Field({}, description="Where each value came from: fitted, published or assumed")
@@ -103,13 +105,13 @@ def load_profile(given: str, base: Path = Path()) -> Profile:
 
 
 def profile_from(values: dict[str, Any], source: str, folder: Path) -> Profile:
-    """`base` names a profile that supplies the keys left out, and `decode` may name a calibrated curve's file."""
+    """Builds a profile. Its `base` may name a profile that supplies missing keys, and `decode` a curve's file."""
     values = dict(values)
     if isinstance(values.get("decode"), str):
         values["decode"] = load_settings(CurveFile, folder / values["decode"]).decode
     if "base" in values:
         base = load_settings(Profile, file_or_shipped(str(values.pop("base")), "profiles", folder))
         sources = base.sources | dict.fromkeys(values, "set by the user")
-        memory = None if "min_trainers" in values else base.memory  # or it would overrule the user's figure
+        memory = None if "min_trainers" in values else base.memory  # [memory] would overrule the user's min_trainers
         values = base.model_dump() | {"sources": sources, "memory": memory} | values
     return validated(Profile, values, source)

@@ -7,14 +7,14 @@ from trimtab.errors import InputError
 
 
 def shipped_folder(kind: str) -> Path:
-    """Inside the package in a wheel, and beside it in a checkout."""
+    """The folder of shipped files of this kind: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parent
     in_wheel = package / "data" / kind
     return in_wheel if in_wheel.is_dir() else package.parent / kind
 
 
 def file_or_shipped(given: str, kind: str, base: Path = Path()) -> Path:
-    """A user's file, relative to `base`, or else the shipped file of that name."""
+    """The user's file at `base / given` if it exists, and otherwise the shipped file of that name."""
     shipped = {path.stem: path for path in shipped_folder(kind).glob("*.toml")}
     if (base / given).is_file():
         return base / given

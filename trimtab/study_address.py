@@ -1,4 +1,4 @@
-"""Where a study is kept. A password in its URL is never printed or saved."""
+"""The address of an Optuna study's database. A password in the URL is never printed or saved."""
 
 import os
 import re
@@ -17,7 +17,7 @@ class StudyAddress:
 
     @classmethod
     def of(cls, given: str) -> "StudyAddress":
-        """A URL, or the path of an SQLite file."""
+        """Parses a database URL, or the path of an SQLite file."""
         return cls(given if "://" in given else f"sqlite:///{Path(given).resolve()}")
 
     def __str__(self) -> str:
@@ -31,7 +31,7 @@ class StudyAddress:
         return [password for pattern in PASSWORDS for password in pattern.findall(self.url) if password]
 
     def scrubbed(self, text: str) -> str:
-        """A driver that misreads a password with `@` or `/` in it quotes the pieces as a host or a database."""
+        """Masks the passwords in `text`, and their pieces: a driver may misread a piece as a host name and quote it."""
         pieces = {piece for word in self.passwords for piece in (word, unquote(word), *re.split("[@/:?]", word))}
         for piece in sorted(filter(None, pieces), key=len, reverse=True):
             text = re.sub(rf"(?<!\w){re.escape(piece)}(?!\w)", "***", text)
@@ -39,7 +39,10 @@ class StudyAddress:
 
 
 def take_password_off_command_line() -> None:
-    """Starts this command again with the URL in its environment, since `ps`, Ray and wandb all record command lines."""
+    """Restarts this command with the study's URL in its environment, if the URL has a password.
+
+    `ps`, Ray and wandb all record command lines.
+    """
     arguments = list(sys.orig_argv)
     for index, argument in enumerate(arguments):
         option, equals, url = argument.partition("=")

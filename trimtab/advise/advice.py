@@ -1,4 +1,4 @@
-"""What `advise` answers, whatever it read."""
+"""The types of the result of `advise`, which are the same for every kind of input."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,13 +11,13 @@ class Advice:
     code: str
     change: str
     settings: tuple[str, ...]
-    """In the framework's own names."""
+    """The settings to change, in the framework's own names."""
     why: str
     """The evidence, and what the figures assume."""
     speedup: float | None = None
-    """Predicted speed over today's. None where the input can't support a figure."""
+    """The predicted speed relative to the current speed. None if the input can't support a figure."""
     speedup_limit: float | None = None
-    """The same, if the change removed all of the cost that it aims at."""
+    """The relative speed if the change removed all of the cost that it targets."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Report:
     findings: list[str]
     advice: list[Advice]
     unknown: list[str]
-    """What the input couldn't tell."""
+    """What could not be determined from the input."""
     steps: int = 0
     bottleneck: str | None = None
     seconds: dict[str, float | None] = field(default_factory=lambda: dict.fromkeys(PHASES))
@@ -40,7 +40,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user knows and a log may not say."""
+    """Facts from the command line that a log may not contain."""
 
     trainers: int | None = None
     samplers: int | None = None

@@ -1,4 +1,4 @@
-"""`trimtab advise`, from its arguments to its result."""
+"""Implements `trimtab advise`: opens the log or the servers, watches them, and returns the report."""
 
 import math
 import re
@@ -16,14 +16,14 @@ from trimtab.errors import InputError
 
 WATCH_SERVERS_S = 20.0
 REPORT_EVERY_S = 10.0
-"""For servers, which have news at every scrape."""
+"""The least time between two reports on servers, whose figures change at every scrape."""
 WITHOUT_SCHEME = re.compile(r"[^/]*:.*@|[\w.-]+:\d+(/|$)")
 
 
 def advise(
     names: list[str], hints: Hints, follow: bool, seconds: float | None, interval_s: float, show: Callable[[str], None]
 ) -> dict[str, Any]:
-    """`show` gets the reports along the way, when following."""
+    """Returns the final report. With `follow`, `show` also receives updates along the way."""
     if math.isnan(interval_s + (seconds or 0)):
         raise InputError("--seconds and --interval should be numbers")
     source = _open(names, hints)

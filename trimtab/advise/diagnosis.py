@@ -1,4 +1,4 @@
-"""From a run's timings to its report."""
+"""Builds the report on a run from its step timings."""
 
 from trimtab.advise import gains
 from trimtab.advise.advice import PHASES, Hints, Report
@@ -34,7 +34,7 @@ def _findings(step: Step) -> list[str]:
     if step.bottleneck == "weight_sync" and gains.is_starved(step):
         findings.append(
             f"The trainer also waits for {step.sampling / step.step_s:.0%} of a step, which looks like too little "
-            "sampling capacity. But no amount of it would save as much as the sync costs."
+            "sampling capacity. But more samplers could not save as much as the sync costs."
         )
     return findings
 
@@ -44,24 +44,24 @@ def _drift(steps: list[Step], overall: Step) -> list[str]:
     if count < FEW_STEPS or (lately := typical(steps[-count:]).bottleneck) == overall.bottleneck:
         return []
     now = f"the bottleneck is {NAMES[lately]}" if lately in NAMES else "the run is balanced"
-    return [f"In the last {count} steps {now}. For advice on those alone, pass --last {count}."]
+    return [f"In the last {count} steps {now}. For advice on those steps alone, pass --last {count}."]
 
 
 def _unknown(run: Run, step: Step, count: int) -> list[str]:
     separate = run.mode == "asynchronous"
     gaps = {
-        "What a usual step takes: the log has very few, and the first are often slow.": count < FEW_STEPS,
-        "What weight sync costs: the log doesn't time it apart.": step.weight_sync is None,
+        "How long a typical step takes: the log has very few steps, and early steps are often slow.": count < FEW_STEPS,
+        "What weight sync costs: the log doesn't time it separately.": step.weight_sync is None,
         f"Where {step.other_s:.3g} s of a step go: no phase accounts for them.": (
             step.other_s > UNEXPLAINED_SHARE * step.step_s
         ),
-        "How the GPUs are split. Pass --trainers and --samplers for a split and its gain.": (
+        "How the GPUs are split. Pass --trainers and --samplers to get a better split and its gain.": (
             separate and not (run.trainers and run.samplers)
         ),
-        "Whether the samplers have time to spare. While the trainer waits, they are taken to be busy.": (
+        "Whether the samplers have time to spare. They are assumed to be busy while the trainer waits.": (
             separate and step.sampler_idle_share is None and step.staleness != 0
         ),
-        "What going asynchronous gives on the same GPUs: the log has no response lengths.": (
+        "What going asynchronous would gain on the same GPUs: the log has no response lengths.": (
             run.mode == "synchronous" and step.seat_share is None
         ),
         "How a change affects learning: every gain here is in samples trained a second.": True,

@@ -1,4 +1,4 @@
-"""Numbers out of a log's lines, for the importers."""
+"""Extracts numbers from a log's lines, for the importers."""
 
 import json
 from typing import Any
@@ -7,7 +7,7 @@ LARGEST = 1e18
 
 
 def json_object(line: str) -> dict[str, Any]:
-    """The object on a line, behind any timestamp or prefix. Empty where there is none, or it is cut."""
+    """The JSON object on a line, after any timestamp or prefix. It is empty if there is none, or the line is cut."""
     try:
         found, _ = json.JSONDecoder().raw_decode(line, line.index("{"))
     except (ValueError, RecursionError):
@@ -16,12 +16,12 @@ def json_object(line: str) -> dict[str, Any]:
 
 
 def amounts(fields: dict[str, Any]) -> dict[str, float]:
-    """The fields that can be a time or a count. NaN, infinite and negative values are missing ones."""
+    """The fields that can be a time or a count. NaN, infinite and negative values are left out."""
     return {key: float(value) for key, value in fields.items() if type(value) in (int, float) and 0 <= value < LARGEST}
 
 
 def total(values: dict[str, float], *keys: str) -> float | None:
-    """None, not zero, where no key is there."""
+    """The sum of the values of these keys, or None if none of the keys is present."""
     present = [values[key] for key in keys if key in values]
     return sum(present) if present else None
 

@@ -1,13 +1,13 @@
-"""What a change would do to a step. Each role's throughput is taken as proportional to its GPUs."""
+"""Predicts what a change would do to a step. Each role's throughput is assumed proportional to its GPUs."""
 
 from trimtab.advise.timings import Step
 
 STARVED_SHARE = 0.05
-"""A trainer that waits for less of a step than this isn't held up by the samplers."""
+"""A trainer counts as starved of samples when it waits for at least this share of a step."""
 
 
 def without(step: Step, saved_s: float) -> float | None:
-    """The speedup from a step that is shorter by `saved_s`; None if nothing would be left of it."""
+    """The speedup if a step were shorter by `saved_s`. None if that would leave no time at all."""
     left_s = step.step_s - saved_s
     return step.step_s / left_s if left_s > 1e-9 * step.step_s else None
 
@@ -17,17 +17,17 @@ def is_starved(step: Step) -> bool:
 
 
 def sampler_work_s(step: Step) -> float | None:
-    """How long samplers on GPUs of their own take to make a batch. They stand still during a sync."""
+    """How long dedicated samplers take to generate a batch, or None if unknown. They pause during weight sync."""
     awake_s = step.step_s - step.sync_s
     if step.staleness == 0:
-        return step.sampling  # nothing was made ahead, so the wait is all of it
+        return step.sampling  # nothing was sampled ahead, so the trainer's wait is the whole sampling time
     if step.sampler_idle_share is not None:
         return min(awake_s, max(step.sampling, step.step_s * (1 - step.sampler_idle_share)))
     return awake_s if is_starved(step) else None
 
 
 def best_split(step: Step, trainer_gpu_s: float, sampler_gpu_s: float, gpus: int) -> tuple[int, float]:
-    """The trainers, of two or more GPUs, that make a pipelined step shortest, and the speedup.
+    """Splits two or more GPUs so that a pipelined step is shortest. Returns the number of trainers and the speedup.
 
     With `t` trainers a step takes `max(trainer_gpu_s / t + other, sampler_gpu_s / (gpus - t)) + sync`.
     """

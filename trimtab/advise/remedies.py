@@ -1,4 +1,4 @@
-"""The changes worth making to a run. Each rule returns its advice, or None where it doesn't apply."""
+"""The rules that suggest changes to a run. Each rule returns its advice, or None if it doesn't apply."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from trimtab.advise.timings import Run, Step
 WORTH_A_CHANGE = 1.03
 NOTICEABLE_SHARE = 0.05
 UNCOUNTED_GPUS = 100
-"""Stands in for a cluster of unknown size, so that a split reads as percentages."""
+"""The size assumed for a cluster of unknown size, so that a split reads as percentages."""
 
 
 def advice_for(run: Run, step: Step) -> list[Advice]:
-    """Advice on the bottleneck comes first."""
+    """All the advice that applies to a run, with advice on the bottleneck first."""
     rules = {
         "sampling": [_overlap, _keep_samples, _go_asynchronous, _move_gpus, _faster_sampling],
         "weight_sync": [_faster_sync, _sync_less_often],
@@ -32,7 +32,7 @@ def _advice(run: Run, code: str, change: str, why: str, split: tuple[str, str] =
 def _faster_sync(run: Run, step: Step) -> Advice | None:
     if step.sync_s < NOTICEABLE_SHARE * step.step_s or step.bottleneck == "balanced":
         return None
-    why = f"It takes {step.sync_s:.3g} s of every step, and no split of the GPUs shortens it."
+    why = f"Weight sync takes {step.sync_s:.3g} s of every step, and no split of the GPUs shortens it."
     limit = gains.without(step, step.sync_s)
     return _advice(run, "faster_sync", "Make the weight sync faster.", why, speedup_limit=limit)
 
@@ -40,7 +40,7 @@ def _faster_sync(run: Run, step: Step) -> Advice | None:
 def _sync_less_often(run: Run, step: Step) -> Advice | None:
     if not _faster_sync(run, step) or run.mode in ("synchronous", "colocated"):
         return None
-    why = "Twice the updates then share one sync. They train on older samples, at a cost that no timing shows."
+    why = "Twice as many updates then share one sync. They train on older samples, at a cost that timings don't show."
     speedup = gains.without(step, step.sync_s / 2)
     return _advice(run, "sync_less_often", "Sync the weights half as often.", why, speedup=speedup)
 
@@ -53,16 +53,16 @@ def _overlap(run: Run, step: Step) -> Advice | None:
     if speedup is None or speedup < WORTH_A_CHANGE:
         return None
     evidence = "No sample is stale, so the two roles take turns" if step.staleness == 0 else "Both roles stand idle"
-    why = f"{evidence}. Overlapped, a step takes only the slower of them, plus the sync."
+    why = f"{evidence}. If the roles overlap, a step takes only as long as the slower role, plus the sync."
     if run.mode is None:
-        why += " The figure holds if the samplers have GPUs of their own."
+        why += " The figure assumes that the samplers have GPUs of their own."
     return _advice(run, "overlap", "Let the samplers run ahead of the trainer.", why, speedup=speedup)
 
 
 def _keep_samples(run: Run, step: Step) -> Advice | None:
     if not step.dropped or not gains.is_starved(step):
         return None
-    why = f"The trainer waits, yet {step.dropped:.3g} samples a step are dropped for their age, long ones first."
+    why = f"The trainer waits, yet {step.dropped:.3g} samples a step are dropped as too stale, long ones first."
     limit = gains.without(step, step.sampling)
     return _advice(run, "keep_samples", "Stop dropping stale samples.", why, speedup_limit=limit)
 
@@ -72,7 +72,7 @@ def _go_asynchronous(run: Run, step: Step) -> Advice | None:
         return None
     gpus = (run.trainers or 0) + (run.samplers or 0)
     limit = gains.without(step, step.sampling)
-    why = "The limit is a trainer that never waits and is no slower than today, which may take more GPUs."
+    why = "The upper limit assumes a trainer that never waits and is no slower than now, which may take more GPUs."
     if step.seat_share is None or gpus == 1:
         change = "Go asynchronous, with the samplers on GPUs of their own."
         return _advice(run, "go_asynchronous", change, why, ("some GPUs", "the others"), speedup_limit=limit)
@@ -86,7 +86,7 @@ def _go_asynchronous(run: Run, step: Step) -> Advice | None:
         )
     why = (
         f"The engines are {step.seat_share:.0%} full on average while they wait for the longest response. "
-        f"The prediction keeps them full, on today's GPUs and with today's sync time. {why}"
+        f"The prediction assumes that they stay full, with the same GPUs and the same sync time. {why}"
     )
     return _advice(run, "go_asynchronous", change, why, split, speedup=speedup, speedup_limit=limit)
 
@@ -104,14 +104,14 @@ def _move_gpus(run: Run, step: Step) -> Advice | None:
     split = _in_words(trainers, gpus, counted=True)
     change = f"Train on {split[0]} of the GPUs and sample on {split[1]}, not {run.trainers} and {run.samplers}."
     why = (
-        f"A batch takes {work_s:.3g} s to sample and {step.training:.3g} s to train. The prediction has the two "
-        "overlap and each scale with its GPUs; round the split to what the model's memory and parallelism allow."
+        f"A batch takes {work_s:.3g} s to sample and {step.training:.3g} s to train. The prediction assumes that "
+        "the two overlap and scale with their GPUs; round the split to what memory and parallelism allow."
     )
     return _advice(run, "move_gpus", change, why, split, speedup=speedup)
 
 
 def _move_uncounted_gpus(run: Run, step: Step, work_s: float) -> Advice | None:
-    """No split makes a step shorter than the faster role's time today."""
+    """Advises only a direction, as the split is unknown. No split makes a step shorter than the faster role's time."""
     spare_s = step.training + step.other_s - work_s
     limit = gains.without(step, step.sampling + max(0.0, spare_s))
     if limit is None or abs(spare_s) < NOTICEABLE_SHARE * step.step_s:
@@ -133,8 +133,8 @@ def _faster_sampling(run: Run, step: Step) -> Advice | None:
 def _faster_training(run: Run, step: Step) -> Advice | None:
     if step.bottleneck not in ("training", "balanced") or not step.training:
         return None
-    why = f"It takes {step.training / step.step_s:.0%} of a step. The log doesn't show what each setting would save."
-    return _advice(run, "faster_training", "Make training faster, where these aren't set yet.", why)
+    why = f"Training takes {step.training / step.step_s:.0%} of a step. The log doesn't show what a setting would save."
+    return _advice(run, "faster_training", "Make training faster with any of these settings not yet in use.", why)
 
 
 def _in_words(trainers: int, gpus: int, counted: bool) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""A training run in terms that hold for every framework: what an importer hands over."""
+"""A run's step timings in a form that is the same for every framework. Importers produce these types."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -9,12 +9,12 @@ BALANCED_BELOW = 0.1
 """The share of a step that waiting and sync may take in a balanced run."""
 
 Mode = Literal["synchronous", "colocated", "asynchronous"]
-"""Only an asynchronous run has GPUs that do nothing but sample. A colocated one alternates, with partial rollouts."""
+"""How GPUs are shared. Only `asynchronous` has GPUs that only sample. `colocated` alternates, with partial rollouts."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """Times are in seconds. None is what the log doesn't have."""
+    """One step's figures. Times are in seconds, and None means that the log doesn't have the figure."""
 
     sampling: float
     """How long the trainer waited for samples."""
@@ -25,9 +25,9 @@ class Step:
     sampler_idle_share: float | None = None
     staleness: float | None = None
     dropped: float | None = None
-    """Samples thrown away for their age."""
+    """The number of samples dropped as too stale."""
     seat_share: float | None = None
-    """Mean over longest response: how full the engines are while they generate one batch to its end."""
+    """The mean response length over the longest: the share of seats in use while one batch is generated to its end."""
 
     @property
     def sync_s(self) -> float:
@@ -35,7 +35,7 @@ class Step:
 
     @property
     def step_s(self) -> float:
-        """Never less than its phases: some frameworks time the sync outside the step, and some time no step."""
+        """The step's duration, at least the sum of its phases. Some frameworks log none, or leave the sync out."""
         return max(self.logged_s or 0.0, self.sampling + self.training + self.sync_s)
 
     @property
@@ -63,7 +63,7 @@ class Run:
     steps: list[Step]
     mode: Mode | None
     settings: Mapping[str, tuple[str, ...]]
-    """For each advice code, how to say it in this framework. A code that is left out is never advised."""
+    """This framework's settings for each advice code. A code that is left out is never advised."""
     trainers: int | None = None
     samplers: int | None = None
     unknown: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The result of `advise`, in words."""
+"""Formats the result of `advise` for the terminal."""
 
 import textwrap
 from typing import Any
@@ -44,7 +44,7 @@ def _curve(model: dict[str, Any]) -> list[str]:
     return [
         f"Decode latency of {model['model']!r} in ms, for n running sequences:",
         f"  {latency_formula(curve['decode'])}",
-        "  from {points} windows at n = {sequences[0]:g} to {sequences[1]:g}; ".format_map(curve)
+        "  from {points} intervals at n = {sequences[0]:g} to {sequences[1]:g}; ".format_map(curve)
         + f"median error {curve['median_error']:.1%}",
     ]
 

@@ -41,5 +41,5 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may hold what the terminal can't show
+        sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may have characters that can't be encoded
     app(prog_name="trimtab")

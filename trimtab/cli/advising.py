@@ -1,4 +1,4 @@
-"""`advise`."""
+"""The `advise` command."""
 
 import signal
 import sys
@@ -23,7 +23,7 @@ def advise(
     seconds: Annotated[
         float | None, typer.Option(min=0, metavar="S", help="Watch for this long. Default for URLs: 20.")
     ] = None,
-    interval: Annotated[float, typer.Option(min=0.05, max=3600, metavar="S", help="Seconds between looks.")] = 1.0,
+    interval: Annotated[float, typer.Option(min=0.05, max=3600, metavar="S", help="Seconds between polls.")] = 1.0,
     as_json: AsJson = False,
 ) -> None:
     """Advise on a verl or prime-rl job from its log, or on vLLM servers from their /metrics."""

@@ -1,4 +1,4 @@
-"""The options that commands share, and how every command answers."""
+"""The options that commands share, and how a command prints its result and exits."""
 
 import json
 import os
@@ -23,13 +23,14 @@ Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The same seed gives
 StudyUrl = Annotated[
     str | None, typer.Option(metavar="URL", envvar="TRIMTAB_STUDY", help="An Optuna database's URL, or an SQLite file.")
 ]
-StudyName = Annotated[str, typer.Option(metavar="NAME", help="Which of the database's studies.")]
+StudyName = Annotated[str, typer.Option(metavar="NAME", help="The study's name in the database.")]
 
 Result = dict[str, Any]
 
 
 def answer(work: Callable[[], Result], describe: Callable[[Result], str], as_json: bool) -> None:
-    os.environ.pop("TRIMTAB_STUDY", None)  # it may hold a password, and is not for the processes that we start
+    """Runs `work`, prints its result as JSON or in words, and exits with the matching status."""
+    os.environ.pop("TRIMTAB_STUDY", None)  # it may contain a password, so child processes must not inherit it
     try:
         with redirect_stdout(sys.stderr):
             result = work()

@@ -1,4 +1,4 @@
-"""`plan`, `calibrate`, `simulate` and `compare`."""
+"""The `plan`, `calibrate`, `simulate` and `compare` commands."""
 
 from pathlib import Path
 from typing import Annotated
@@ -23,9 +23,9 @@ def plan(
 def calibrate(
     source: Annotated[Path, typer.Argument(metavar="RUN_OR_CSV")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the scenario or the curve.")],
-    batch_column: Annotated[str, typer.Option(help="A table's column of running sequences.")] = "batch",
-    latency_column: Annotated[str, typer.Option(help="Its column of step times, in ms.")] = "latency_ms",
-    kv_column: Annotated[str | None, typer.Option(help="Its column of KV tokens. Default: kv_tokens, if any.")] = None,
+    batch_column: Annotated[str, typer.Option(help="The table's column of running sequences.")] = "batch",
+    latency_column: Annotated[str, typer.Option(help="The table's column of step times, in ms.")] = "latency_ms",
+    kv_column: Annotated[str | None, typer.Option(help="The column of KV tokens. Default: kv_tokens.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Fit a scenario from a run, or a latency curve from a table."""
@@ -43,7 +43,7 @@ def simulate(
     seed: Seed = 0,
     out: OutFolder = None,
     overrides: Overrides = None,
-    port: Annotated[int | None, typer.Option(metavar="N", help="Serve /metrics on this port meanwhile.")] = None,
+    port: Annotated[int | None, typer.Option(metavar="N", help="Serve /metrics on this port.")] = None,
     host: Annotated[str | None, typer.Option(metavar="H", help="The address to serve on. Default: loopback.")] = None,
     speed: Annotated[
         float | None,

@@ -1,4 +1,4 @@
-"""Each command's result, in words."""
+"""Formats each command's result for the terminal."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def _memory(memory: dict[str, Any] | None) -> list[str]:
     if memory is None:
         return []
     each = f"each GPU's {memory['device_bytes'] / 1e9:.0f} GB" if memory["device_bytes"] else "host memory"
-    fewest = f"{memory['trainers']} training; the fewest that fit is {memory['min_trainers']}"
+    fewest = f"{memory['trainers']} training; the trainer needs at least {memory['min_trainers']}"
     lines = [f"\nPredicted use of {each}, in GB ({fewest}):"]
     for role in ("trainer", "sampler"):
         parts = ", ".join(f"{name} {size / 1e9:.3g}" for name, size in memory[role].items())
@@ -52,7 +52,7 @@ def summary(result: dict[str, Any]) -> str:
     if (study := result.get("study")) and study["score"] is not None:
         lines.append(f"  study        trial {study['trial']}: {study['score']:.2f} times the default policy, simulated")
     if result.get("checkpoint") and result["status"] != "finished":
-        lines.append(f"  checkpoint   {result['checkpoint']}; carry on with --resume")
+        lines.append(f"  checkpoint   {result['checkpoint']}; continue with --resume")
     if result.get("prompts_too_long"):
         lines.append(f"  left out     {result['prompts_too_long']} prompts longer than data.max_prompt_tokens")
     if result.get("model"):
@@ -69,13 +69,13 @@ BOTTLENECKS = {
 }
 BASELINES = {
     "controller": "this policy",
-    "clairvoyant": "knows the workload, and moves for free",
+    "clairvoyant": "knows the workload, and pays nothing for role moves",
     "best_static": "the best fixed settings, in hindsight",
     "launch_plan": "the best fixed settings for the first phase",
-    "even_split": "half the slots each, and the starting knobs",
-    "sync": "all slots alternate",
-    "colocated": "all slots alternate, with partial rollouts",
-    "lending": "the best fixed split, with lending",
+    "even_split": "half the slots train, with the starting knobs",
+    "sync": "all slots sample, then all train",
+    "colocated": "as sync, but with partial rollouts",
+    "lending": "the best fixed split, with idle trainers sampling",
 }
 
 
@@ -113,7 +113,10 @@ def comparison(result: dict[str, Any]) -> str:
         rows.append((name, duration(3600 * own), f"{hours['clairvoyant'] / own:.3f}", *map(str, knobs)))
     notes = ["", *(BASELINES[name] for name in hours)]
     lines = [f"{line}   {note}".rstrip() for line, note in zip(_table(rows), notes, strict=True)]
-    heading = f"Simulated, on seed {result['seed']}. Speed is relative to clairvoyant, and split counts the trainers.\n"
+    heading = (
+        f"Simulated, on seed {result['seed']}. Speed is relative to clairvoyant, and split is the number of trainers.\n"
+        "The simulator scores learning with the planner's own formula, so these speeds don't test that formula.\n"
+    )
     return "\n".join([heading, *lines, f"\n  The controller made {result['role_moves']} role moves."])
 
 
@@ -130,7 +133,7 @@ def bench(result: dict[str, Any]) -> str:
     lines = [f"Measured on {result['device'].upper()}:"]
     for check in result["checks"]:
         lines.append(f"  {'ok    ' if check['passed'] else 'FAILED'}  {check['what']:42}{check['detail']}".rstrip())
-    costs = "A slot trains {train_tokens_per_s:.0f} tokens/s. A load takes {load_s:.2g} s, and a move {move_s:.2g} s."
+    costs = "A slot trains {train_tokens_per_s:.0f} tokens/s. Weight load: {load_s:.2g} s. Role move: {move_s:.2g} s."
     fitted = calibration({"decode": result["profile"]["decode"], "notes": result["notes"], "out": result["out"]})
     return "\n".join([*lines, costs.format_map(result["profile"]), fitted])
 

@@ -1,4 +1,4 @@
-"""`tune`."""
+"""The `tune` command."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -16,9 +16,9 @@ def tune(
     policy: Annotated[str, typer.Option(metavar="P", help="The base policy: a file or a shipped name.")] = "default",
     study: StudyUrl = None,
     study_name: StudyName = "trimtab",
-    trials: Annotated[int, typer.Option(min=0, metavar="N", help="How many to add to the study.")] = 60,
+    trials: Annotated[int, typer.Option(min=0, metavar="N", help="How many trials to add to the study.")] = 60,
     seeds: Annotated[
-        int | None, typer.Option(min=1, max=1000, metavar="N", help="For each trial on each source. Default: 1 to 4.")
+        int | None, typer.Option(min=1, max=1000, metavar="N", help="Seeds per trial and source. Default: 1 to 4.")
     ] = None,
     jobs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Trials at once. Default: the cores, or 1 with a job file.")
@@ -26,7 +26,7 @@ def tune(
     address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster to simulate on.")] = None,
     trial_s: Annotated[float, typer.Option(min=1, metavar="S", help="The length of each real run of a job.")] = 300,
     objective: Annotated[
-        Literal["goodput", "eval"], typer.Option(help="What scores a real run; eval is the job's held-out reward.")
+        Literal["goodput", "eval"], typer.Option(help="How to score a real run; eval is the job's held-out reward.")
     ] = "goodput",
     as_json: AsJson = False,
 ) -> None:

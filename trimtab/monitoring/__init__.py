@@ -1,1 +1,1 @@
-"""Shows a run to the outside while it goes: Prometheus, TensorBoard and Weights & Biases."""
+"""Shows a run while it goes: on the terminal, and in Prometheus, TensorBoard and Weights & Biases."""

@@ -21,33 +21,33 @@ CODES = (
     "unknown",
 )
 RECENT_STEPS = 20
-"""How many steps to judge by, to say what limits a run now."""
+"""The number of recent steps from which the current bottleneck is judged."""
 NOTABLE_WAIT = 0.1
-"""Trainers that wait for less of their time than this are kept fed."""
+"""Trainers count as waiting when they have no batch for at least this share of the time."""
 NOTABLE_OVERHEAD = 0.2
-"""Every step has a sync, so it takes more for a sync, or for role moves, to be the limit."""
+"""The share of the time at which weight sync or role moves count as the bottleneck. Every step has some sync."""
 NOTABLE_IDLE = 0.25
-"""Samplers with this much of their time, or of their seats, unused have capacity to spare."""
+"""Samplers have spare capacity when at least this share of their time, or of their seats, is unused."""
 
 
 class Shares(NamedTuple):
-    """Where the time went. Those of the samplers are None if the records don't say."""
+    """Shares of a run's time. The last two describe the samplers, and are None if the records lack the data."""
 
     training: float
     waiting: float
-    """The trainers had no batch. Sampling while they are lent counts."""
+    """The trainers had no batch. This includes time in which they were lent to sampling."""
     deadlines: float
-    """The part of `waiting` in which they had a full batch, but a group had fallen due."""
+    """The part of `waiting` in which a full batch was ready, but a group at the staleness limit was unfinished."""
     syncing: float
     switching: float
     scoring: float
-    """How long a group waits for its rewards, against the length of a step."""
+    """How long a group waits for its rewards, as a share of a step."""
     samplers_idle: float | None
     seats_empty: float | None
 
 
 def bottleneck(steps: Sequence[dict[str, Any]]) -> tuple[str, str]:
-    """One of `CODES`, and a sentence with the evidence. Steps without timings are left out."""
+    """Returns one of `CODES`, and a sentence with the evidence. Steps without timings are left out."""
     shares = _shares(steps)
     if shares is None:
         return "unknown", "No step has been timed yet."
@@ -72,7 +72,7 @@ def _why_trainers_wait(shares: Shares, colocated: bool) -> tuple[str, str]:
         return "stragglers", f"Stragglers limit the run: {wait}, mostly for long responses at the staleness limit."
     if idle >= NOTABLE_IDLE:
         both = f"{wait} and the samplers {idle:.0%}"
-        return "staleness_limit", f"The roles take turns: {both}, since the samplers may not run further ahead."
+        return "staleness_limit", f"The staleness limit makes the roles take turns: {both}."
     return "sampling", f"Sampling limits the run: {wait} for rollouts."
 
 
@@ -101,7 +101,7 @@ def _shares(records: Sequence[dict[str, Any]]) -> Shares | None:
         return min(1.0, _sum(step.get(key) for step in steps) / wall_s)
 
     waiting = max(0.0, 1 - share("train_s") - share("publish_s") - share("move_s"))
-    # The samplers' pause to load weights only holds up a run that is short of samples.
+    # The samplers' pause to load weights delays a run only while the trainers are waiting for samples.
     syncing = min(1.0, share("publish_s") + min(share("load_s"), waiting))
     return Shares(
         share("train_s"),
@@ -115,7 +115,7 @@ def _shares(records: Sequence[dict[str, Any]]) -> Shares | None:
 
 
 def _unused_by_samplers(steps: Sequence[dict[str, Any]]) -> tuple[float | None, float | None]:
-    """The share of their time without a rollout, and the share of their seats without one."""
+    """The share of the samplers' time with no rollout, and the share of their seats that were empty."""
     up_s = idle_s = seat_s = taken_seat_s = 0.0
     for step in steps:
         states = step.get("slot_s") or {}
@@ -128,7 +128,7 @@ def _unused_by_samplers(steps: Sequence[dict[str, Any]]) -> tuple[float | None, 
 
 
 def _intervals_s(steps: Sequence[dict[str, Any]]) -> Iterable[float]:
-    """0 where a step's length can't be known."""
+    """Yields each step's duration, or 0 where the records don't give it."""
     for before, step in pairwise([{}, *steps]):
         start_s = 0.0 if step.get("step") == 1 else before.get("time_s")
         if _known(step.get("interval_s")):

@@ -1,4 +1,4 @@
-"""The metrics that come straight from a step's readings: their names, less `trimtab_`, and their meanings."""
+"""The names and help texts of the metrics that come straight from a step's readings. Names omit `trimtab_`."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,11 +10,11 @@ class Family(NamedTuple):
     name: str
     help: str
     sources: Mapping[str, str]
-    """For each value of the label, the reading that feeds it."""
+    """For each value of the label, the name of the reading that feeds the metric."""
     label: str | None = None
 
 
-def _plain(name: str, reading: str, help: str) -> Family:
+def _single(name: str, reading: str, help: str) -> Family:
     return Family(name, help, {"": reading})
 
 
@@ -31,10 +31,10 @@ def _ledger(*states: str) -> dict[str, str]:
 
 
 GAUGES = (
-    _plain("step", "step", "The last step; it goes back after a recovery from a checkpoint"),
-    _plain("last_step_duration_seconds", "interval_s", "How long the last step took"),
-    _plain("progress_ratio", "share", "The share of the run that is done"),
-    _plain("remaining_seconds", "remaining_s", "The time left, at the pace so far"),
+    _single("step", "step", "The last step; it goes back after a recovery from a checkpoint"),
+    _single("last_step_duration_seconds", "interval_s", "How long the last step took"),
+    _single("progress_ratio", "share", "The share of the run that is done"),
+    _single("remaining_seconds", "remaining_s", "The time left, at the pace so far"),
     _by(
         "source",
         "goodput_steps_per_second",
@@ -44,62 +44,62 @@ GAUGES = (
     ),
     _by("role", "slots", "Slots by role", trainer="trainers", sampler="samplers"),
     _knob("trainers", "wanted_trainers", "trainers", "Slots that train; the two differ during a role move"),
-    _knob("batch_groups", "batch_groups", "groups", "Groups in a step; one takes all that are due, even if more"),
-    _knob("max_staleness_versions", "max_staleness", "staleness_max", "The limit, and the last step's stalest group"),
+    _knob("batch_groups", "batch_groups", "groups", "The batch size, and the groups in the last step"),
+    _knob("max_staleness_versions", "max_staleness", "staleness_max", "The limit, and the last step's highest lag"),
     _knob("concurrency_rollouts", "concurrency", "decode/sequences", "A sampler's seats, and how many were taken"),
-    _knob("lending", "lending", "lent", "1 if trainers may sample, and 1 if they did"),
-    _plain("learning_rate", "learning_rate", "The learning rate of the last step"),
+    _knob("lending", "lending", "lent", "Whether trainers may sample, and whether they did in the last step"),
+    _single("learning_rate", "learning_rate", "The learning rate of the last step"),
     _by(
         "split",
         "reward_mean",
-        "Of the last step, and the last evaluation",
+        "The mean reward of the last step, and of the last evaluation",
         train="reward_mean",
         eval="eval_reward_mean",
     ),
-    _plain("reward_delay_seconds", "reward_s", "The mean time from a group's last token until it was scored"),
+    _single("reward_delay_seconds", "reward_s", "The mean time from a group's last token until it was scored"),
     _by("per", "ess_ratio", "Effective sample size of the untruncated weights", token="ess", sequence="sequence_ess"),
-    _plain("gradient_noise_scale_groups", "noise_scale_groups", "The batch at which noise and signal are equal"),
-    _plain("gradient_norm", "grad_norm", "The gradient's norm, before clipping"),
-    _by("stage", "weight_sync_seconds", "The trainers' part, and a sampler's", publish="publish_s", load="load_s"),
-    _plain("kv_cache_usage_ratio", "decode/kv_usage", "The mean share of a working sampler's KV cache in use"),
-    _plain("kv_cache_capacity_tokens", "kv_capacity_tokens", "The size of one sampler's KV cache"),
+    _single("gradient_noise_scale_groups", "noise_scale_groups", "The batch at which noise and signal are equal"),
+    _single("gradient_norm", "grad_norm", "The gradient's norm, before clipping"),
+    _by("stage", "weight_sync_seconds", "Each role's pause for weight sync", publish="publish_s", load="load_s"),
+    _single("kv_cache_usage_ratio", "decode/kv_usage", "The mean share of a working sampler's KV cache in use"),
+    _single("kv_cache_capacity_tokens", "kv_capacity_tokens", "The size of one sampler's KV cache"),
     _by(
         "source",
         "decode_mean_latency_seconds",
-        "An engine step, and the fitted curve at the same load; only the first includes prefill",
+        "The measured time of an engine step, with prefill, and the fitted time at the same load, without",
         measured="decode/latency_s",
         fitted="decode/fitted_latency_s",
     ),
-    _plain("latency_curve_base_seconds", "latency_curve/base_s", "The fitted time of an empty engine step"),
-    _plain("latency_curve_per_sequence_seconds", "latency_curve/per_sequence_s", "What each running sequence adds"),
-    _plain("latency_curve_per_kv_token_seconds", "latency_curve/per_kv_token_s", "What each cached token adds"),
-    _plain("latency_curve_knee_sequences", "latency_curve/knee_sequences", "Where compute starts to bind"),
-    _plain("latency_curve_past_knee_seconds", "latency_curve/past_knee_s", "What each sequence past the knee adds"),
-    _plain("ledger_issued_groups", "ledger/issued", "Groups issued, as the ledger stands"),
+    _single("latency_curve_base_seconds", "latency_curve/base_s", "The fitted time of an empty engine step"),
+    _single("latency_curve_per_sequence_seconds", "latency_curve/per_sequence_s", "Time added per running sequence"),
+    _single("latency_curve_per_kv_token_seconds", "latency_curve/per_kv_token_s", "Time added per cached token"),
+    _single("latency_curve_knee_sequences", "latency_curve/knee_sequences", "Where decoding gets compute-bound"),
+    _single("latency_curve_past_knee_seconds", "latency_curve/past_knee_s", "Time added per sequence past the knee"),
+    _single("ledger_issued_groups", "ledger/issued", "Groups issued, according to the ledger"),
     _by(
         "state",
         "ledger_groups",
-        "Where those groups are; the states sum to the groups issued",
+        "Issued groups by state; the states sum to the groups issued",
         **_ledger("trained", "dropped", "failed", "outstanding"),
     ),
 )
 
 SUMS = (
     _by("state", "slot_seconds_total", "Slot time by state", **{state: f"slot_s/{state}" for state in STATES}),
-    _plain("deadline_wait_seconds_total", "deadline_wait_s", "Time with a full batch, waiting for a group that is due"),
-    _plain("generated_tokens_total", "decode/generated_tokens", "Tokens that the samplers generated"),
-    _plain("prefill_tokens_total", "decode/prefill_tokens", "Tokens that the samplers prefilled"),
-    _plain("computed_tokens_total", "computed_tokens", "Prompt and response tokens that the trainers computed on"),
-    _plain("groups_trained_total", "groups", "Groups trained on"),
-    _plain("groups_skipped_total", "skipped_groups", "Those of them whose rewards were all equal"),
+    _single("deadline_wait_seconds_total", "deadline_wait_s", "Time that a full batch waited for a due group"),
+    _single("generated_tokens_total", "decode/generated_tokens", "Tokens that the samplers generated"),
+    _single("prefill_tokens_total", "decode/prefill_tokens", "Tokens that the samplers prefilled"),
+    _single("computed_tokens_total", "computed_tokens", "Prompt and response tokens that the trainers computed on"),
+    _single("groups_trained_total", "groups", "Groups trained on"),
+    _single("groups_skipped_total", "skipped_groups", "Trained groups whose rewards were all equal"),
 )
-"""Counters whose reading is one step's amount."""
+"""Counters whose reading is the amount added by one step."""
 
 TOTALS = (
-    _plain("groups_issued_total", "ledger/issued", "Groups admitted"),
-    _plain("groups_dropped_total", "ledger/dropped", "Groups given up or restarted"),
-    _plain("groups_failed_total", "ledger/failed", "Groups that could not be scored"),
-    _plain("role_moves_total", "role_moves", "Changes of the split between trainers and samplers"),
-    _plain("worker_faults_total", "faults", "Workers lost"),
+    _single("groups_issued_total", "ledger/issued", "Groups admitted"),
+    _single("groups_dropped_total", "ledger/dropped", "Groups given up or restarted"),
+    _single("groups_failed_total", "ledger/failed", "Groups that could not be scored"),
+    _single("role_moves_total", "role_moves", "Changes of the split between trainers and samplers"),
+    _single("worker_faults_total", "faults", "Workers lost"),
 )
 """Counters whose reading is the run's total so far, which a recovery from a checkpoint can set back."""

@@ -1,4 +1,4 @@
-"""A histogram that takes weighted values. The client library's own takes one call for each observation."""
+"""A Prometheus histogram that takes values with counts. The client library's needs one call for each observation."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Keeps a monitor's faults and delays away from training."""
+"""Keeps a monitor's errors and delays from affecting training."""
 
 import contextlib
 import threading
@@ -10,7 +10,7 @@ from typing import Any, Protocol
 BACKLOG_RECORDS = 2000
 CLOSE_TIMEOUT_S = 60.0
 FEED_EVERY_S = 5.0
-"""Records written in a burst take much less CPU time than each on its own, with cold caches."""
+"""Records are written in bursts this far apart. One at a time takes much more CPU time, because caches are cold."""
 
 
 class Sink(Protocol):
@@ -22,7 +22,7 @@ class Sink(Protocol):
 
 
 class Fuse:
-    """Swallows what is raised inside it, and reports the first fault only. Later records are still tried."""
+    """A context manager that suppresses exceptions, and warns of the first only. Later records are still tried."""
 
     def __init__(self, name: str, say: Callable[[str], None]) -> None:
         self._name, self._say = name, say
@@ -43,7 +43,7 @@ class Fuse:
 
 
 class Background:
-    """Feeds a sink from a thread, so that a slow disk or network loses records instead of holding up a step."""
+    """Feeds a sink from a thread, so that a slow disk or network loses records instead of delaying a step."""
 
     def __init__(self, sink: Sink, fuse: Fuse, backlog: int = BACKLOG_RECORDS, every_s: float = FEED_EVERY_S) -> None:
         self._sink, self._fuse, self._backlog, self._every_s = sink, fuse, backlog, every_s

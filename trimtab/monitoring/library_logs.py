@@ -8,11 +8,11 @@ from typing import Any
 
 class _LogFile(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk would otherwise put a traceback on the terminal for every record."""
+        """Ignores write errors. A full disk would otherwise put a traceback on the terminal for every record."""
 
 
 def send_to(path: Path) -> None:
-    """For the rest of the process, or until the next call."""
+    """Sends all logging and warnings to `path`, until the process ends or this is called again."""
     path.parent.mkdir(parents=True, exist_ok=True)
     file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
@@ -26,7 +26,7 @@ def send_to(path: Path) -> None:
 
 @functools.cache
 def _reroute_every_record() -> None:
-    """Ray, torch and transformers each add a handler of their own when imported, which may be later than now."""
+    """Removes terminal handlers whenever a record is made. Ray, torch and transformers add theirs on import."""
     make_record = logging.getLogRecordFactory()
 
     def rerouting(*arguments: Any, **options: Any) -> logging.LogRecord:
@@ -48,5 +48,5 @@ def _reroute(logger: logging.Logger | None) -> None:
 def _writes_to_terminal(handler: logging.Handler) -> bool:
     try:
         return isinstance(handler, logging.StreamHandler) and handler.stream.fileno() in (1, 2)
-    except (AttributeError, OSError, ValueError):  # a stream that is no file, or a closed one
+    except (AttributeError, OSError, ValueError):  # the stream is not a file, or is closed
         return False

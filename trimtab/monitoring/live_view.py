@@ -1,7 +1,7 @@
 """Keeps the run's status at the foot of a terminal, with other lines scrolling above it.
 
-Only its own thread draws, so a frozen or slow terminal doesn't hold up a step, and the cost doesn't grow with the
-number of steps a second.
+All drawing happens on a separate thread, so a frozen or slow terminal doesn't delay a step, and the cost doesn't grow
+with the number of steps a second.
 """
 
 import threading
@@ -18,7 +18,7 @@ from trimtab.monitoring.status import Status
 REDRAW_EVERY_S = 1.0
 BACKLOG_LINES = 10_000
 MARGIN = 3
-"""Room for the ^C that a terminal echoes. If that wrapped, a line of the view would be left behind."""
+"""Columns left free for the ^C that a terminal echoes. If the ^C wrapped, a line of the view would stay behind."""
 
 
 class LiveView:
@@ -29,7 +29,7 @@ class LiveView:
         self._closed = threading.Event()
         self._live = Live(console=console, auto_refresh=False, transient=True, vertical_overflow="crop")
         self._live.start()
-        console.show_cursor()  # a run that is killed or suspended has no chance to bring it back
+        console.show_cursor()  # a run that is killed or suspended can't restore a hidden cursor
         self._thread = threading.Thread(target=self._keep_drawing, name="trimtab-view", daemon=True)
         self._thread.start()
 
@@ -37,7 +37,7 @@ class LiveView:
         self._waiting.append(line)
 
     def close(self) -> None:
-        """Leaves every line on the terminal, and nothing of the view."""
+        """Erases the view, and prints the lines that are still waiting."""
         self._closed.set()
         self._thread.join()
         self._live.update("")
@@ -53,9 +53,9 @@ class LiveView:
         with self._fuse:
             options = self._console.options
             lines = self._status.lines(options.max_width - MARGIN, options.ascii_only)
-            # They fit already, and laying them out again would be most of a redraw's cost.
+            # The lines already fit. Passing segments skips rich's layout, which would be most of a redraw's cost.
             self._live.update(Segments(part for line in lines for part in line.render(self._console, end="\n")))
-        with self._console:  # one write for all, so that nothing flickers
+        with self._console:  # buffers everything into one write, so that nothing flickers
             self._print_waiting()
             self._live.refresh()
 

@@ -1,7 +1,7 @@
 """Turns a run's records into Prometheus metrics.
 
-A scrape sees whole steps only, so the ledger balances in each. A gauge is absent until its first reading, and then
-keeps its last. Counters count this process's work, and never go back.
+A scrape sees only whole steps, so the ledger balances in every scrape. A gauge is absent until its first reading, and
+then keeps its latest value. Counters count this process's work, and never decrease.
 """
 
 import threading
@@ -28,7 +28,7 @@ Kind = type[CounterMetricFamily] | type[GaugeMetricFamily]
 
 
 class Metrics:
-    """A listener on one side, and a Prometheus collector on the other."""
+    """Listens to a run's steps and decisions, and serves as a Prometheus collector."""
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self.run = ""
@@ -37,18 +37,18 @@ class Metrics:
         self._stepped_at: float | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
         self._latest: dict[str, float] = {}
-        # Counters start at 0, not absent, or `increase` would miss their first step.
+        # Counters start at 0. If they were absent, PromQL's `increase` would miss their first step.
         self._sums = dict.fromkeys(_sources(SUMS), 0.0)
         self._totals = dict.fromkeys(_sources(TOTALS), 0.0)
         self._steps = 0
         self._decisions: Counter[tuple[str, ...]] = Counter()
         self._guarded: Counter[tuple[str, ...]] = Counter()
         self._changes: Counter[tuple[str, ...]] = Counter({(knob, way): 0 for knob in KNOBS for way in ("up", "down")})
-        self._durations = Histogram("trimtab_step_duration_seconds", "From one step to the next", STEP_BOUNDS_S)
+        self._durations = Histogram("trimtab_step_duration_seconds", "The time between two steps", STEP_BOUNDS_S)
         self._decode = Histogram(
-            "trimtab_decode_latency_seconds", "Engine steps, each at the mean for its batch size", DECODE_BOUNDS_S
+            "trimtab_decode_latency_seconds", "Engine step times, averaged by batch size", DECODE_BOUNDS_S
         )
-        self._lengths = Histogram("trimtab_response_length_tokens", "Responses trained on", LENGTH_BOUNDS_TOKENS)
+        self._lengths = Histogram("trimtab_response_length_tokens", "Trained response lengths", LENGTH_BOUNDS_TOKENS)
         self._staleness = Histogram("trimtab_staleness_versions", "Groups trained on, by lag", STALENESS_BOUNDS)
 
     def step(self, record: dict[str, Any]) -> None:
@@ -108,13 +108,13 @@ class Metrics:
         yield GaugeMetricFamily("trimtab_start_time_seconds", "When the run started, in Unix time", self._started_at)
         yield GaugeMetricFamily("trimtab_last_step_timestamp_seconds", "When the last step ended", self._stepped_at)
         yield CounterMetricFamily(
-            "trimtab_steps_total", "Steps taken, those repeated after a recovery too", self._steps
+            "trimtab_steps_total", "Steps taken, including any repeated after a recovery", self._steps
         )
 
     def _of_the_controller(self) -> Iterator[Metric]:
         for name, help, labels, counts in (
             ("decisions_total", "Decisions, and whether they changed a knob", ["reason", "outcome"], self._decisions),
-            ("guarded_decisions_total", "Proposals that a guard held back or cut short", ["guard"], self._guarded),
+            ("guarded_decisions_total", "Proposals that a guard stopped or reduced", ["guard"], self._guarded),
             ("knob_changes_total", "Changes of each knob", ["knob", "direction"], self._changes),
         ):
             yield _family(CounterMetricFamily, name, help, labels, counts)

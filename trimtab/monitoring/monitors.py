@@ -1,4 +1,4 @@
-"""All that a job's `[monitor]` section asks for, as one listener. Each library is imported only if asked for."""
+"""Combines the monitors of a job's `[monitor]` section into one listener. A library is imported only if needed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class Monitors:
     def __init__(self, settings: Monitor, say: Callable[[str], None]) -> None:
-        """Raises InputError for a missing extra or a port that can't be had. No other method raises."""
+        """Raises InputError for a missing extra or an unavailable port. No other method raises."""
         self._settings, self._say = settings, say
         self._sinks: list[tuple[Sink, Fuse]] = []
         self._server: MetricsServer | None = None
@@ -38,7 +38,7 @@ class Monitors:
             self._sinks.append((self._server, fuse))
 
     def start(self, folder: Path, config: dict[str, Any]) -> None:
-        """`config` is the run's settings, for trackers that show them."""
+        """Starts logging for the run in `folder`. `config` is the run's settings, for trackers that show them."""
         if self._server:
             self._server.metrics.run = folder.name
             self._say(f"Serving {self._server.url}")
@@ -62,7 +62,7 @@ class Monitors:
                 sink.decision(record)
 
     def close(self) -> None:
-        """Frees the port, and waits a bounded time for the logs. It may be called again, and without `start`."""
+        """Frees the port, and waits a limited time for the logs. It is safe to call twice, or without `start`."""
         while self._sinks:
             sink, fuse = self._sinks.pop()
             with fuse:

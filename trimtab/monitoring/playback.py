@@ -1,4 +1,4 @@
-"""Holds a simulation to a chosen speed, so that it can be watched."""
+"""Slows a simulation to a chosen speed, so that it can be watched."""
 
 import math
 import time
@@ -8,11 +8,11 @@ from typing import Any
 from trimtab.errors import InputError
 
 LONGEST_SLEEP_S = 3600.0
-"""`sleep` overflows on the waits that a tiny speed gives."""
+"""The longest single sleep. A tiny speed gives waits that would overflow `time.sleep`."""
 
 
 class Playback:
-    """As the first listener, it makes the others see each step when it is due."""
+    """A listener that sleeps until each step is due. It must come first, so that it delays the other listeners."""
 
     def __init__(
         self,
@@ -20,7 +20,7 @@ class Playback:
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        """`speed` is simulated seconds for each real one, and None is no limit."""
+        """`speed` is simulated seconds for each real second. None means as fast as possible."""
         if speed is not None and not speed > 0:
             raise InputError(f"--speed is {speed:g}, but it must be above 0; 60 plays an hour in a minute")
         self.last_step: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""Reads the numbers out of a step's record. What wasn't measured is left out, never made zero."""
+"""Extracts the numbers from a step's record. A value that wasn't measured is left out, never reported as zero."""
 
 import math
 from typing import Any
@@ -9,14 +9,14 @@ NESTED = ("slot_s", "ledger", "latency_curve")
 
 
 def readings(record: dict[str, Any]) -> dict[str, float]:
-    """By their names in `steps.jsonl`, nested ones as `slot_s/starved`; and the samplers' load, under `decode/`."""
+    """A step's numbers by their names in `steps.jsonl`, such as `slot_s/starved`, plus sampler load as `decode/*`."""
     nested = {f"{key}/{name}": value for key in NESTED for name, value in (record.get(key) or {}).items()}
     values = record | nested | _decode(record)
     return {key: float(v) for key, v in values.items() if isinstance(v, int | float) and math.isfinite(v)}
 
 
 def _decode(record: dict[str, Any]) -> dict[str, float]:
-    """Each of the record's readings is a sum over engine steps at about one batch size."""
+    """The samplers' load. Each entry of the record's `decode` is a sum over engine steps of similar batch size."""
     pools = [pool for pool in record.get("decode") or () if pool["steps"] and pool["seconds"]]
     if not pools:
         return {}
@@ -47,7 +47,7 @@ def changed_knobs(decision: dict[str, Any]) -> dict[str, tuple[int, int]]:
 
 
 def describe_change(decision: dict[str, Any]) -> str | None:
-    """What changed and why, in the names of the job file. None for a hold."""
+    """Says which knobs a decision changed and why, using the job file's names. Returns None for a hold."""
     changes = ", ".join(f"{knob} {before} -> {after}" for knob, (before, after) in changed_knobs(decision).items())
     gain = decision["predicted_gain"]
     predicted = "" if gain is None else f"; predicted gain {gain:+.0%}"

@@ -26,7 +26,7 @@ class MetricsServer:
         registry.register(self)
         try:
             self._server, _ = start_http_server(port, host, registry)
-        except (OSError, UnicodeError) as error:  # the second is how a malformed host name fails
+        except (OSError, UnicodeError) as error:  # a malformed host name raises UnicodeError
             fix = FIXES.get(getattr(error, "errno", 0), "the host must be an address of this machine")
             cause = getattr(error, "strerror", None) or error
             raise InputError(f"can't serve /metrics on {address}: {cause}; {fix}") from error

@@ -1,4 +1,4 @@
-"""What the live view says: how far the run is, who does what, what limits it, and what the controller did."""
+"""The text of the live view: progress, the slots' roles, the bottleneck, and the controller's decisions."""
 
 import textwrap
 import time
@@ -18,7 +18,7 @@ LABEL_WIDTH = 12
 BAR_WIDTH = 24
 CHANGES_SHOWN = 3
 QUIET_S = 10
-"""After this long without a step, the view says how long it has been."""
+"""After this long without a step, the view shows the time since the last step."""
 KNOB_WORDS = {
     "trainers": "trainers",
     "batch_groups": "batch",
@@ -27,7 +27,7 @@ KNOB_WORDS = {
 }
 GUARD_WORDS = {
     "min_gain": "the gain is too small",
-    "persistence": "it has to hold for longer",
+    "persistence": "the gain has to persist for longer",
     "cooldown": "the last change was too recent",
     "payback": "the move would not yet pay for itself",
     "undone_recently": "such a move was just undone",
@@ -36,7 +36,7 @@ GUARD_WORDS = {
 
 
 class Status:
-    """One thread feeds it while another draws it, so its fields are replaced, never changed in place."""
+    """The live view's state. One thread updates it while another draws, so fields are replaced, never mutated."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -55,7 +55,7 @@ class Status:
             self._hold = record
 
     def lines(self, width: int, ascii_only: bool = False) -> list[Text]:
-        """None is wider than `width`."""
+        """The lines of the view, each at most `width` columns wide."""
         rule, full = ("-", "#") if ascii_only else ("─", "█")
         lines = [Text.assemble((rule * width, "dim"))]
         for label, content in self._rows(full, "." if ascii_only else "░"):
@@ -66,7 +66,7 @@ class Status:
         return lines
 
     def _rows(self, full: str, empty: str) -> Iterator[tuple[str, Text | str]]:
-        """A string is wrapped, and a Text is cut to one line."""
+        """Yields each row's label and content. The caller wraps a string, and cuts a `Text` to one line."""
         steps, hold, quiet_s = self._steps, self._hold, self._clock() - self._stepped_at
         if not steps:
             yield "starting", f"{duration(quiet_s)} so far; waiting for the first step"
@@ -80,7 +80,7 @@ class Status:
         if goodput := _goodput(steps):
             yield "goodput", goodput
         if hold:
-            yield "holding", _why_held(hold)
+            yield "holding", _why_holding(hold)
         for index, change in enumerate(self._changes):
             yield "" if index else "changes", Text(f"step {change['step']}: {_what_changed(change)}", "cyan")
             if index == 0:
@@ -121,7 +121,7 @@ def _slot_time(steps: Sequence[Record]) -> str:
 
 
 def _goodput(steps: Sequence[Record]) -> str | None:
-    """Weighted by time: a plain mean of rates would favour the short steps."""
+    """Describes the recent goodput. The mean is weighted by time, or short steps would count for too much."""
     keys = ("interval_s", "measured_goodput", "predicted_goodput")
     both = [step for step in steps if all(step.get(key) for key in keys)]
     if not both:
@@ -131,11 +131,11 @@ def _goodput(steps: Sequence[Record]) -> str | None:
     return f"{3600 * measured:,.1f} noise-free steps an hour, {measured / predicted:.0%} of the prediction"
 
 
-def _why_held(decision: Record) -> str:
+def _why_holding(decision: Record) -> str:
     if not (guard := decision["guard"]):
         return decision["message"]
     proposal = _what_changed(decision | {"after": decision["inputs"].get("proposed", decision["after"])})
-    return f"weighing {proposal}, but {GUARD_WORDS.get(guard, guard)}"
+    return f"considering {proposal}, but {GUARD_WORDS.get(guard, guard)}"
 
 
 def _what_changed(decision: Record) -> str:

@@ -23,10 +23,10 @@ class TensorBoardLog:
     def step(self, record: dict[str, Any]) -> None:
         step = record["step"]
         if self._last_step is None or step <= self._last_step:
-            # Makes TensorBoard forget what it has from this step on: the work lost to a crash or a recovery.
+            # A START event makes TensorBoard drop its data from this step on, which a crash or a recovery undid.
             self._writer.add_event(Event(wall_time=time.time(), step=step, session_log={"status": SessionLog.START}))
         self._last_step = step
-        event = Event(wall_time=time.time(), step=step)  # one event for all, at a fraction of the cost of one for each
+        event = Event(wall_time=time.time(), step=step)  # one event for all values is much cheaper than one for each
         for name, value in readings(record).items():
             event.summary.value.add(tag=name, simple_value=value)
         self._writer.add_event(event)

@@ -1,6 +1,6 @@
-"""One aligned line a step, one line for each change, and on a terminal a live view below them.
+"""Prints a line for each step and each change, and on a terminal keeps a live view below them.
 
-All goes to standard error, so that `--json` stays clean.
+Everything goes to standard error, so that standard output has only the result of `--json`.
 """
 
 import errno
@@ -31,12 +31,12 @@ COLUMNS = (
     ("ess", "ESS", 5, ".3f"),
     ("noise_scale_groups", "noise", 5, ".0f"),
 )
-"""Key, title, width and format. Together they fit in 80 columns."""
+"""The key, title, width and format of each column. Together they fit in 80 characters."""
 HEADER_EVERY_LINES = 30
 
 
 class _Forgiving:
-    """A stream that drops what it can't write: a run outlives the terminal or the pipe that showed its progress."""
+    """A stream that drops what it can't write, so that a run survives the loss of its terminal or pipe."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -49,12 +49,12 @@ class _Forgiving:
             self._stream.write(text)
             self._stream.flush()
         except OSError as error:
-            if error.errno in (errno.EPIPE, errno.EIO):  # gone for good, and Python's last flush would fail the run
+            if error.errno in (errno.EPIPE, errno.EIO):  # closed for good; Python's flush at exit would fail the run
                 with Path(os.devnull).open("w") as nowhere:
                     os.dup2(nowhere.fileno(), self._stream.fileno())
 
     def flush(self) -> None:
-        """Every write is flushed."""
+        """Does nothing, because `write` flushes."""
 
 
 class Terminal:
@@ -68,7 +68,7 @@ class Terminal:
         self._lines = 0
 
     def __enter__(self) -> Self:
-        # FORCE_COLOR makes rich take a log file for a terminal, so the file is asked too.
+        # With FORCE_COLOR, rich mistakes a log file for a terminal, so check `isatty` too.
         if self._console.is_interactive and self._console.file.isatty():
             self._view = LiveView(self._console, self._status)
         return self

@@ -1,4 +1,4 @@
-"""Sends a run's records to Weights & Biases. Its own variables, such as `WANDB_MODE` and `WANDB_ENTITY`, apply."""
+"""Sends a run's records to Weights & Biases. W&B's variables, such as `WANDB_MODE` and `WANDB_ENTITY`, apply."""
 
 import os
 import secrets
@@ -11,7 +11,7 @@ START_TIMEOUT_S = 30.0
 
 
 def prepare() -> None:
-    """Starts W&B's helper process. Started after the Ray cluster, it would be ended with it, before its last upload."""
+    """Starts W&B's service process. Call this before Ray starts, or Ray's shutdown ends it before its last upload."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -22,7 +22,7 @@ class WandbLog:
     def __init__(self, project: str, folder: Path, config: dict[str, Any]) -> None:
         import wandb
 
-        # It gets the records and the job's settings, and neither the terminal, the code nor facts about the machine.
+        # W&B gets the records and the job's settings, but no terminal output, code or facts about the machine.
         settings = wandb.Settings(
             silent=True,
             console="off",
@@ -33,7 +33,7 @@ class WandbLog:
             x_disable_machine_info=True,
             x_save_requirements=False,
             init_timeout=START_TIMEOUT_S,
-            login_timeout=START_TIMEOUT_S,  # on a terminal it asks for a missing key, and nobody may be there
+            login_timeout=START_TIMEOUT_S,  # on a terminal W&B prompts for a missing key, and nobody may answer
         )
         self._run = wandb.init(
             project=project,
@@ -45,8 +45,8 @@ class WandbLog:
             settings=settings,
         )
         if self._run.disabled:
-            raise RuntimeError("it is disabled, by WANDB_MODE or for want of `wandb login`")
-        # W&B drops rows whose own step goes back, as ours does after a recovery. So ours is a column, and the x axis.
+            raise RuntimeError("it is disabled, either by WANDB_MODE or because `wandb login` has not been run")
+        # W&B drops rows whose step decreases, as ours does after a recovery. So log ours as a column, used as x axis.
         self._run.define_metric("*", step_metric="step")
         self.place = str(folder / "wandb") if self._run.offline else str(self._run.url)
 
@@ -62,7 +62,7 @@ class WandbLog:
 
 
 def _run_id(folder: Path) -> str:
-    """Kept in the run folder, so that a resumed run goes on in the same W&B run."""
+    """The W&B run id. It is kept in the run folder, so that a resumed run continues the same W&B run."""
     path = folder / "wandb" / "run-id"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

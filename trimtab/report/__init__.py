@@ -1,1 +1,1 @@
-"""`trimtab report`: one HTML page, which works offline, on one run folder or several."""
+"""`trimtab report`: one offline HTML page about one or more run folders."""

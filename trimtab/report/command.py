@@ -1,4 +1,4 @@
-"""`trimtab report`, from the run folders to the file."""
+"""Implements `trimtab report`: reads the run folders and writes the page."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -16,7 +16,7 @@ from trimtab.report.run import load_runs
 
 
 def report(folders: Sequence[Path], out: Path) -> dict[str, Any]:
-    if out.suffix.lower() not in (".html", ".htm"):  # which also keeps a slip from overwriting a run's records
+    if out.suffix.lower() not in (".html", ".htm"):  # this also stops a typo from overwriting a run's records
         raise InputError(f"--out is {out}, but it should name a file that ends in .html")
     runs = load_runs(folders)
     panels, races = [panel_of(run, Budget.among(len(runs))) for run in runs], races_of(runs)
@@ -39,7 +39,7 @@ def describe(result: dict[str, Any]) -> str:
     for run in result["runs"]:
         lines += [run["name"], *(f"  {topic:<13} {text}" for topic, text in run["findings"].items()), ""]
     lines += [*(each["finding"] for each in result["comparisons"]), f"Wrote {result['out']}"]
-    # A run's error could hold a terminal's escape codes.
+    # A run's error message could contain terminal escape codes.
     return "\n".join("".join(each if each.isprintable() else " " for each in line) for line in lines)
 
 

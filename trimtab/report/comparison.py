@@ -1,4 +1,4 @@
-"""Which of several runs got furthest soonest. Real and simulated runs are never raced against each other."""
+"""Finds which of several runs first reached a common level. Real and simulated runs are compared separately."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,21 +20,21 @@ class Race:
     measure: str
     """`reward`, or for simulated runs `progress`."""
     level: float
-    """Where the run that got least far ended."""
+    """The lowest final value among the runs."""
     time_s: dict[str, float]
-    """When each run first got there, the soonest first. Empty if some run began there, so that there was no race."""
+    """When each run first reached `level`, fastest first. Empty if some run started at or above that level."""
 
     @property
     def finding(self) -> Finding:
         topic = "Simulated runs" if self.measure == "progress" else "Real runs"
         if not self.time_s:
-            return Finding(topic, "No reward is above where every run began and reached by all, so none is fastest.")
+            return Finding(topic, "The runs can't be ranked: the lowest final value is not above the highest start.")
         (winner, best_s), *others = self.time_s.items()
         rest = [f"{name} took {seconds / best_s:.2f} times as long" for name, seconds in others[:RUNS_NAMED]]
         return Finding(
             topic,
-            f"{winner} was first to {self.measure} {figure(self.level)}, which all reached, after {duration(best_s)}; "
-            f"{listed(rest)}. Each is one run, so a small difference may be the seed's.",
+            f"Every run reached {self.measure} {figure(self.level)}. {winner} was first, after {duration(best_s)}; "
+            f"{listed(rest)}. These are single runs, so a small difference may be due to the seed.",
         )
 
 
@@ -45,7 +45,7 @@ def races_of(runs: Sequence[Run]) -> list[Race]:
 
 
 def reward_curves(runs: Sequence[Run]) -> list[tuple[Run, Array]]:
-    """All smoothed alike: a noisier curve would touch any level sooner."""
+    """The real runs' reward curves, all smoothed alike, since a noisier curve would touch any level sooner."""
     real = [run for run in runs if not run.simulated and run.has("reward_mean")]
     groups = min(map(window_groups, real), default=0)
     return [(run, smoothed_reward(run, groups)) for run in real]

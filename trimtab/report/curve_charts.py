@@ -1,4 +1,4 @@
-"""A run's charts that aren't over time: the latency curve, and lag with its cost."""
+"""The charts of a run whose x axis is not time: the latency curve, the distribution of lag, and ESS against lag."""
 
 from collections import defaultdict
 
@@ -19,7 +19,7 @@ def latency_chart(run: Run, points: int) -> Chart | None:
     readings = [each for step in run.steps for each in step.decode or () if each.seconds > 0 and each.sequences > 0]
     if len(readings) < FEWEST_POINTS:
         return None
-    # Drawn at random: a step has one reading for each batch size, and a fixed stride could always hit the same one.
+    # Sample at random. A step has one reading for each batch size, so a fixed stride could always pick the same size.
     chosen = [readings[index] for index in np.random.default_rng(0).permutation(len(readings))[:points]]
     sums = np.array(
         [(each.steps, each.sequences, each.kv_tokens, each.prefill_tokens, each.seconds) for each in chosen]
@@ -36,8 +36,8 @@ def latency_chart(run: Run, points: int) -> Chart | None:
         fitted = line(name, numbers(span), 1e3 * curve(span, span * context), colour)
         traces += [cloud | {"showlegend": False, "legendgroup": colour}, fitted | {"legendgroup": colour}]
     error = np.median(np.abs(curve(sequences, kv_tokens) / seconds - 1))
-    caption = f"By context length. Fitted: {_formula(curve)} ms, with a median error of {error:.0%}."
-    # A few pauses would otherwise flatten the curve.
+    caption = f"Coloured by context length. The fit is {_formula(curve)} ms, with a median error of {error:.0%}."
+    # Cut the axis near the 98th percentile, or a few long pauses would flatten the curve.
     top_ms = 1.15e3 * float(max(np.quantile(seconds, 0.98), curve(sequences, kv_tokens).max()))
     layout = _axes("running sequences", ticksuffix=" ms", range=[0, top_ms])
     return Chart("Decode latency", caption, traces, layout, over_time=False)
@@ -63,13 +63,13 @@ def lag_charts(run: Run) -> list[Chart]:
     for axes in (share_axes, ess_axes):
         axes["xaxis"]["tickvals"] = [lags[index] for index in spaced(len(lags), 12)]
     return [
-        Chart("Lag", f"The share of all {unit} trained.", [bars], share_axes, over_time=False),
-        Chart("ESS against lag", "The mean over the run.", [cost], ess_axes, over_time=False),
+        Chart("Lag", f"The share of trained {unit} at each lag.", [bars], share_axes, over_time=False),
+        Chart("ESS against lag", "The mean effective sample size at each lag.", [cost], ess_axes, over_time=False),
     ]
 
 
 def _without_prefill(per_step: Array) -> Array:
-    """A reading's time includes the prompts that were prefilled meanwhile."""
+    """Each reading's time per engine step, less the fitted time of the prefill that it includes."""
     seconds = per_step[:, 4]
     prefill_token_s = fit_relative(per_step[:, :4], seconds)[3]
     return np.maximum(seconds - prefill_token_s * per_step[:, 3], 0.1 * seconds)

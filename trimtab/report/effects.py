@@ -1,7 +1,7 @@
-"""Whether a change helped: the goodput of the steps after it against that of the steps before.
+"""Judges whether a change helped, by comparing the goodput of the steps after it and before it.
 
-Goodput is worked out here with one noise scale for both sides. With each step's own estimate, a change would get the
-credit for every drift of that estimate.
+Both sides use the same gradient noise scale. If each step used its own estimate, any drift of the estimate would be
+credited to the change.
 """
 
 import math
@@ -18,7 +18,7 @@ from trimtab.report.run import Run
 
 WINDOW_STEPS = 20
 FEWEST_STEPS = 5
-"""Over fewer, a trainer that is using up its queue of ready groups looks like a gain."""
+"""The fewest steps on each side of a change. Over fewer, draining the queue of ready groups looks like a gain."""
 SMALLEST_EFFECT = 0.01
 
 Verdict = Literal["helped", "hurt", "unclear", "unmeasured"]
@@ -26,7 +26,7 @@ Verdict = Literal["helped", "hurt", "unclear", "unmeasured"]
 
 @dataclass(frozen=True)
 class Measurement:
-    """Each is a share: 0.1 is 10% more after than before."""
+    """The measured effect of a change. Each field is a share: 0.1 means 10% more after than before."""
 
     gain: float
     low: float
@@ -36,7 +36,10 @@ class Measurement:
 
     @property
     def verdict(self) -> Verdict:
-        """Longer responses slow a run by anything from nothing to all of their growth. It must hold for both."""
+        """The verdict, which must be true both as measured and after scaling by the change in response length.
+
+        Longer responses may slow a run in full proportion to their growth, or not at all.
+        """
         stretches = (1.0, 1 + self.length_change)
         if (1 + self.low) * min(stretches) > 1 + SMALLEST_EFFECT:
             return "helped"
@@ -46,7 +49,7 @@ class Measurement:
 @dataclass(frozen=True)
 class Effect:
     changes: list[Decision]
-    """More than one where they came too close together to be told apart."""
+    """The changes that are judged together. There are several if they were too close to be told apart."""
     measured: Measurement | None
 
     @property
@@ -55,7 +58,7 @@ class Effect:
 
     @property
     def predicted_gain(self) -> float | None:
-        """None for several changes: each one's prediction covers part of the next, if a rate limit cut it short."""
+        """The predicted gain of a single change. None for several, as a rate limit makes their predictions overlap."""
         return self.changes[0].predicted_gain if len(self.changes) == 1 else None
 
 
@@ -89,14 +92,14 @@ class _Steps:
         self._simulated_progress = np.diff(run.column("progress"), prepend=0)
 
     def between(self, start: int, end: int) -> list[int]:
-        """The settled steps after `start`, up to `end`. The first is left out: it fills the pipeline, or drains it."""
+        """The settled steps in `(start + 1, end]`. The first step after a change fills or drains the pipeline."""
         indices = range(bisect_right(self._numbers, start + 1), bisect_right(self._numbers, end))
         return [index for index in indices if self._settled[index]]
 
     def compare(self, before: list[int], after: list[int]) -> Measurement | None:
         if not before or not after:
             return None
-        # What came with a change in the cluster is not the controller's doing.
+        # Compare only steps with the same number of slots, since the controller doesn't resize the cluster.
         slots = self._slots[before[-1]]
         before, after = ([index for index in side if self._slots[index] == slots] for side in (before, after))
         if min(len(before), len(after)) < FEWEST_STEPS or (progress := self._progress(before + after)) is None:
@@ -122,7 +125,7 @@ class _Steps:
 
 
 def _rate(progress: Array, seconds: Array) -> tuple[float, float]:
-    """Progress a second, and the sum of the steps' squared deviations from it, each relative to a mean step."""
+    """Progress a second, and the sum of the steps' squared deviations from that rate, relative to a mean step."""
     rate = progress.sum() / seconds.sum()
     return float(rate), float((((progress - rate * seconds) / progress.mean()) ** 2).sum())
 

@@ -1,4 +1,4 @@
-"""The parts of a Plotly figure, as plain JSON: `plotly.graph_objects` would spend seconds on checking them."""
+"""Builds Plotly figures as JSON, because `plotly.graph_objects` would spend seconds validating them."""
 
 import html
 import math
@@ -23,7 +23,7 @@ class Chart:
     traces: list[Json]
     layout: Json
     over_time: bool = True
-    """Charts over time zoom together."""
+    """Whether the x axis is time. A run's charts over time zoom together."""
     wide: bool = False
     height: int = 250
 
@@ -53,12 +53,12 @@ class Clock(NamedTuple):
 
 
 def numbers(values: Iterable[float], digits: int = 4) -> list[float | None]:
-    """No more digits than a chart can show. What is missing leaves a gap."""
+    """Rounds values to the digits that a chart can show. A missing value becomes None."""
     return [float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in values]
 
 
 def label(*lines: str) -> str:
-    """Plotly reads its labels as a subset of HTML, links included, so users' text must be escaped for it too."""
+    """Wraps and escapes text for a Plotly label. Plotly reads labels as a subset of HTML that includes hyperlinks."""
     wrapped = (part for line in lines for part in textwrap.wrap(line, HOVER_COLUMNS))
     return "<br>".join(html.escape(part, quote=False) for part in wrapped)
 
@@ -82,7 +82,7 @@ def dots(name: str, x: list[float | None], y: Iterable[float], **marker: Any) ->
 
 
 def ess_range(values: Iterable[float]) -> list[float]:
-    """Never narrower than a tenth, or an ESS of 0.9998 would look like a collapse."""
+    """The range of an ESS axis. It spans at least 0.1, or an ESS of 0.9998 would look like a collapse."""
     lowest = min(0.9, min(values, default=1.0) - 0.02)
     return [lowest, 1 + (1 - lowest) / 20]
 

@@ -17,7 +17,7 @@ from trimtab.report.words import counted, figure, listed, percent, shortened, st
 
 LOW_ESS = 0.5
 NOTABLE_DRIFT = 1.25
-ENDINGS = {
+STATUS_SENTENCES = {
     "live": "Still running, after {}.",
     "finished": "Finished after {}.",
     "interrupted": "Interrupted after {}.",
@@ -52,7 +52,7 @@ def _bottleneck_of(steps: Sequence[Step]) -> tuple[str, str]:
 
 def _outcome(run: Run) -> Iterator[str]:
     span = f"{counted(run.last_step, 'step')} and {duration(run.elapsed_s)}" if run.steps else "no steps"
-    yield ENDINGS.get(run.status, "Ended after {}.").format(span + (" (simulated)" if run.simulated else ""))
+    yield STATUS_SENTENCES.get(run.status, "Ended after {}.").format(span + (" (simulated)" if run.simulated else ""))
     if run.summary and run.summary.error:
         yield f"The error: {shortened(run.summary.error, 400).rstrip('.')}."
     if reward := ends(smoothed_reward(run, window_groups(run))):
@@ -83,7 +83,7 @@ def _bottleneck(run: Run) -> Iterator[str]:
     if len(run.steps) > RECENT_STEPS:
         early, _ = _bottleneck_of(run.steps[1 : RECENT_STEPS + 1])
         moved = len(run.steps) > 2 * RECENT_STEPS and early not in (code, "unknown")
-        start = "the roles were in balance" if early == "balanced" else f"the limit was {early.replace('_', ' ')}"
+        start = "the roles were in balance" if early == "balanced" else f"the bottleneck was {early.replace('_', ' ')}"
         yield f"That is over the last {RECENT_STEPS} steps{f'; at the start {start}' if moved else ''}."
 
 
@@ -101,17 +101,17 @@ def _controller(run: Run) -> Iterator[str]:
         net = [
             f"{knob} from {first[knob]} to {last[knob]}" for knob in last if first.get(knob, last[knob]) != last[knob]
         ]
-        yield f"In all, it took {listed(net)}." if net else "Every knob ended where it began."
+        yield f"Overall, it moved {listed(net)}." if net else "Every knob ended where it began."
     elif any(decision.reason == "pinned" for decision in run.decisions):
         yield "It changed nothing: the policy pins every knob."
     else:
         yield "It changed nothing."
     reasons = Counter(change.reason for change in run.changes)
     if reasons["undo"]:
-        yield f"It took back {counted(reasons['undo'], 'move')} that lost goodput."
-    if held := [each for each in run.decisions if each.guard and not each.changed]:
-        ((guard, _),) = Counter(each.guard for each in held).most_common(1)
-        yield f"Guards held back {counted(len(held), 'proposal')}, most often by {guard}."
+        yield f"It undid {counted(reasons['undo'], 'move')} that lost goodput."
+    if stopped := [each for each in run.decisions if each.guard and not each.changed]:
+        ((guard, _),) = Counter(each.guard for each in stopped).most_common(1)
+        yield f"Guards stopped {counted(len(stopped), 'proposal')}; the most frequent guard was {guard}."
 
 
 def _help(run: Run, effects: Sequence[Effect]) -> Iterator[str]:
@@ -119,7 +119,7 @@ def _help(run: Run, effects: Sequence[Effect]) -> Iterator[str]:
         return
     measured = [(effect, effect.measured) for effect in effects if effect.measured]
     if not measured:
-        yield "That can't be told: no change has enough comparable steps before and after it."
+        yield "The run can't show that: no change has enough comparable steps before and after it."
         return
     verdicts = Counter[str](effect.verdict for effect, _ in measured)
     phrases = {"helped": "showed a gain", "hurt": "showed a loss", "unclear": "stayed within noise or drift"}
@@ -144,10 +144,10 @@ def _warnings(run: Run) -> Iterator[str]:
     if run.faults:
         recovery_s = [fault.recovery_s for fault in run.faults if fault.recovery_s is not None]
         cost = f", and recovery took {duration(sum(recovery_s))}" if recovery_s else ""
-        yield f"The run met {counted(len(run.faults), 'fault')}{cost}."
+        yield f"The run had {counted(len(run.faults), 'fault')}{cost}."
     if low := [(step.ess, step.step) for step in run.steps if step.ess is not None and step.ess < LOW_ESS]:
         ess, step = min(low)
-        yield f"ESS was under {LOW_ESS} in {counted(len(low), 'step')}, and {ess:.2f} at step {step}."
+        yield f"ESS was under {LOW_ESS} in {counted(len(low), 'step')}, and fell to {ess:.2f} at step {step}."
     ledger = run.summary.groups if run.summary else {}
     if lost := [f"{counted(ledger[fate], 'group')} {fate}" for fate in ("failed", "dropped") if ledger.get(fate)]:
         yield f"The ledger has {listed(lost)}."

@@ -35,7 +35,7 @@ def knob_chart(run: Run, clock: Clock, changes: Sequence[Explained], points: int
         suffix, top = "" if number == 1 else str(number), 1 - (number - 1) / len(knobs)
         domain = [max(0.0, top - 1 / len(knobs)), top - TITLE_SHARE / len(knobs)]
         marks = _marks(run, knob, clock, changes)
-        highest = max(*values[knob], *marks["y"], 0) or 1  # a live run's last change may not have taken effect yet
+        highest = max(*values[knob], *marks["y"], 0) or 1  # includes a live run's last change, which no step shows yet
         ticks = {"tickvals": [0, highest], "ticktext": ["0", figure(highest)]}
         layout[f"yaxis{suffix}"] = {"domain": domain, "range": [0, 1.15 * highest], "fixedrange": True, **ticks}
         place = {"xref": "paper", "yref": "paper", "x": 0, "y": domain[1], "xanchor": "left", "yanchor": "bottom"}
@@ -48,7 +48,7 @@ def knob_chart(run: Run, clock: Clock, changes: Sequence[Explained], points: int
 
 
 def _setting(run: Run, knob: str, clock: Clock, points: int) -> Json:
-    """Only the corners. A step's settings hold from the end of the step before."""
+    """A knob's line, with points only where its value changes. A step's value applies from the previous step's end."""
     values = run.column(knob)
     corners = np.flatnonzero(np.diff(values, prepend=np.nan) != 0)
     corners = corners[spaced(len(corners), 2 * points)]

@@ -10,15 +10,15 @@ from trimtab.report.run import Run
 from trimtab.report.series import Bins
 
 MEASURES = {
-    "response_tokens_mean": ("Response length", "In tokens."),
+    "response_tokens_mean": ("Response length", "The mean, in tokens."),
     "staleness_mean": ("Staleness", "The mean, in weight versions."),
-    "ess": ("Effective sample size", "By token."),
-    "noise_scale_groups": ("Gradient noise", "In groups."),
+    "ess": ("Effective sample size", "Over tokens. 1 is on policy."),
+    "noise_scale_groups": ("Gradient noise", "The noise scale, in groups."),
 }
 KNOBS = {
     "trainers": ("trainers", "Slots that train."),
     "batch_groups": ("batch_groups", "Groups in a step."),
-    "max_staleness": ("max_staleness", "In weight versions."),
+    "max_staleness": ("max_staleness", "The staleness limit, in weight versions."),
     "concurrency": ("concurrency", "Rollouts that a sampler runs at once."),
 }
 
@@ -28,7 +28,7 @@ def colours_of(runs: Sequence[Run]) -> dict[str, str]:
 
 
 def overlay_sections(runs: Sequence[Run], points: int) -> dict[str, list[Chart]]:
-    """Real and simulated runs get charts of their own, as their clocks have nothing to do with each other."""
+    """The charts that overlay the runs. Real and simulated runs get separate charts, as their clocks are unrelated."""
     colours, sections = colours_of(runs), {}
     for simulated, heading in ((False, "Real runs"), (True, "Simulated runs")):
         if alike := [run for run in runs if run.steps and run.simulated == simulated]:

@@ -1,4 +1,4 @@
-"""Puts the page together. Users' text is escaped, and the page's own policy lets it load and run nothing else."""
+"""Renders the page. Users' text is escaped, and a content security policy blocks all other scripts and requests."""
 
 import base64
 import hashlib

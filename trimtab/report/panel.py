@@ -1,4 +1,4 @@
-"""All that a page shows of one run."""
+"""Gathers everything that the page shows about one run."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from trimtab.report.words import figure
 
 
 class Budget(NamedTuple):
-    """The most that one run may put on a page, which keeps the page's size from following the length of its runs."""
+    """The most that one run may put on a page, so that the page's size doesn't grow with the length of its runs."""
 
     points: int
     changes: int
@@ -40,7 +40,7 @@ class Panel:
     figures: dict[str, str]
     effects: list[Effect]
     rows: list[tuple[Effect, list[Decision]]]
-    """The changes that are listed, under the effect that they share."""
+    """The changes to list, grouped under the effect that they share."""
     holds: list[tuple[str, int]]
     charts: dict[str, list[Chart]]
     steps_a_point: int
@@ -65,7 +65,7 @@ def panel_of(run: Run, budget: Budget) -> Panel:
 
 
 def _most_telling(effects: list[Effect], most: int) -> list[Explained]:
-    """Where not all fit: role moves and reflexes, then the changes with a clear effect, then the latest."""
+    """Picks `most` changes: first role moves, undos and ESS collapses, then clear effects, then the latest."""
 
     def rank(pair: Explained) -> tuple[bool, bool, int]:
         change, effect = pair

@@ -1,4 +1,4 @@
-"""The records of a run folder, as far as a report reads them. Nearly every field may be absent."""
+"""The schemas of the run folder's records, limited to what a report reads. Nearly every field may be absent."""
 
 import json
 from pathlib import Path
@@ -56,7 +56,7 @@ class Step(Record):
     @model_validator(mode="before")
     @classmethod
     def _without_bulk(cls, record: Any) -> Any:
-        """A length for every rollout of a long run would take gigabytes."""
+        """Drops the per-rollout fields, which would take gigabytes for a long run."""
         if isinstance(record, dict):
             return {key: value for key, value in record.items() if key not in ("response_tokens", "prompt_ids")}
         return record
@@ -72,7 +72,7 @@ class Decision(Record):
 
     @property
     def changed(self) -> list[str]:
-        """The knobs that it moved. None, for a hold."""
+        """The knobs that this decision changed. The list is empty for a hold."""
         return [knob for knob, value in self.after.items() if self.before.get(knob, value) != value]
 
 
@@ -107,7 +107,7 @@ Kind = TypeVar("Kind", bound=Record)
 
 
 def salvage_records(path: Path, kind: type[Kind]) -> tuple[list[Kind], list[str]]:
-    """The records, and what is wrong with each other line. A crash is when a report is needed most, so it reads on."""
+    """Returns a file's valid records and a note on each damaged line, so that a crashed run can still be reported."""
     records, damage = [], []
     try:
         with path.open("rb") as lines:
@@ -115,7 +115,7 @@ def salvage_records(path: Path, kind: type[Kind]) -> tuple[list[Kind], list[str]
                 try:
                     records.append(kind.model_validate(parse(line)))
                 except (ValueError, RecursionError) as error:
-                    if line.strip() and line.endswith(b"\n"):  # else its writer is, or was, in the middle of it
+                    if line.strip() and line.endswith(b"\n"):  # a line with no newline was cut, or is being written
                         damage.append(f"line {number} {problem(error)}")
     except FileNotFoundError:
         pass
@@ -125,7 +125,7 @@ def salvage_records(path: Path, kind: type[Kind]) -> tuple[list[Kind], list[str]
 
 
 def parse(text: bytes) -> Any:
-    """NaN and Infinity are readings that are missing."""
+    """Parses JSON, reading NaN and Infinity as None."""
     return json.loads(text, parse_constant=lambda _: None)
 
 

@@ -18,12 +18,12 @@ class Rollout(NamedTuple):
     row: int | None
     reward: float | None
     prompt: list[tuple[str, str]]
-    """Who speaks, and what they say."""
+    """The role and the text of each message."""
     response: str
 
 
 def chosen_rollouts(samples: Sequence[Sample], most_steps: int) -> dict[int, list[Rollout]]:
-    """The best and the worst of some steps, from the last to the first."""
+    """The best and the worst rollout of up to `most_steps` evenly spaced steps, latest first."""
     by_step = defaultdict(list)
     for sample in samples:
         by_step[sample.step].append(sample)

@@ -1,4 +1,4 @@
-"""One run folder, read whether its run is going, has ended or has crashed."""
+"""Reads one run folder, whether its run is still going, has ended or has crashed."""
 
 import fcntl
 import os
@@ -34,7 +34,7 @@ class Run:
     name: str
     path: Path
     status: str
-    """The summary's, or else `live` or `crashed`."""
+    """The status in `summary.json`, or else `live` or `crashed`."""
     summary: Summary | None
     steps: list[Step]
     """In order of step and of time."""
@@ -43,12 +43,12 @@ class Run:
     evaluations: list[Evaluation]
     faults: list[Fault]
     texts: dict[str, str]
-    """The end of each of `TEXT_FILES` that exists."""
+    """The last `TEXT_FILE_BYTES` of each of `TEXT_FILES` that exists."""
     notes: list[str]
-    """What couldn't be read."""
+    """Notes on the lines that could not be read."""
 
     def column(self, field: str) -> Array:
-        """One value a step. NaN is missing."""
+        """The field's value at each step, with NaN where it is missing."""
         return np.array([getattr(step, field) for step in self.steps], dtype=float)
 
     def has(self, field: str) -> bool:
@@ -66,13 +66,13 @@ class Run:
 
     @cached_property
     def interval_s(self) -> Array:
-        """NaN where the step before is missing."""
+        """Each step's duration, with NaN where the previous step's record is missing."""
         follows = np.diff(self.column("step"), prepend=0) <= 1
         return np.where(follows, np.diff(self.time_s, prepend=0), np.nan)
 
     @cached_property
     def groups(self) -> Array:
-        """A step takes every group that is due, which can be more than the batch."""
+        """The groups in each step. A step takes every group that is due, which can be more than the batch size."""
         return np.array([step.groups or step.batch_groups for step in self.steps], dtype=float)
 
     @cached_property
@@ -95,15 +95,15 @@ class Run:
 
 
 def load_runs(folders: Sequence[Path]) -> list[Run]:
-    paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))  # noqa: PTH100 (keeps a link's name)
+    paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))  # noqa: PTH100 (keeps symlinks)
     return [load_run(path, _name(path, paths)) for path in paths]
 
 
 def load_run(path: Path, name: str) -> Run:
     try:
         _check_is_run(path)
-        # The lock first: a run that ends between the two has a summary by then, and isn't taken for a crash.
-        # A resumed run may still have the summary of its last attempt.
+        # Check the lock first, so that a run that ends between the two checks isn't mistaken for a crash.
+        # Ignore a live run's summary: a resumed run may still have the summary of its last attempt.
         live = _locked(path / "lock")
         summary = None if live else _summary(path / "summary.json")
         texts = {file: _end_of(path / file) for file in TEXT_FILES if (path / file).is_file()}
@@ -139,7 +139,7 @@ def load_run(path: Path, name: str) -> Run:
 
 
 def _name(path: Path, paths: Sequence[Path]) -> str:
-    """As much of the end of the path as tells it from the others."""
+    """The shortest suffix of `path` that tells it from the other paths."""
     depth = 1
     while any(other != path and other.parts[-depth:] == path.parts[-depth:] for other in paths):
         depth += 1
@@ -156,7 +156,7 @@ def _check_is_run(path: Path) -> None:
 
 
 def _locked(path: Path) -> bool:
-    """A driver holds this lock for as long as it lives, however it ends."""
+    """Whether a driver is running. A driver holds this lock until its process ends, however it ends."""
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -182,7 +182,7 @@ def _end_of(path: Path) -> str:
 
 
 def _last_attempt(records: list[Kind], repeats: bool = False) -> list[Kind]:
-    """Steps that were taken again from a checkpoint replace those that were lost. `repeats` allows several a step."""
+    """Drops records of steps that were redone from a checkpoint. With `repeats`, a step may have several records."""
     kept: list[Kind] = []
     for record in records:
         if kept and kept[-1].step >= record.step + repeats:
@@ -193,7 +193,7 @@ def _last_attempt(records: list[Kind], repeats: bool = False) -> list[Kind]:
 
 
 def _on_one_clock(steps: list[Step]) -> list[Step]:
-    """Where the clock starts again, the time before is carried over."""
+    """Makes the steps' times increase: where the clock restarts, the time before the restart is added."""
     offset_s = last_s = 0.0
     for step in steps:
         if step.time_s + offset_s < last_s:

@@ -1,4 +1,4 @@
-"""Arithmetic on one value a step, where NaN is missing."""
+"""Arithmetic on series that have one value a step, with NaN for a missing value."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ WINDOWS_IN_A_RUN = 50
 
 
 class Bins:
-    """Pools neighbouring steps, so that a chart has at most `points` of them."""
+    """Pools neighbouring steps into at most `points` bins, one for each point of a chart."""
 
     def __init__(self, steps: int, points: int) -> None:
         self.width = max(1, -(-steps // points))
@@ -30,7 +30,7 @@ class Bins:
         return self.ratio(values, np.ones(len(values)))
 
     def ratio(self, top: Array, bottom: Array) -> Array:
-        """Of the sums over the steps that have both."""
+        """Each bin's sum of `top` over its sum of `bottom`, counting only the steps that have both."""
         known = np.isfinite(top + bottom)
         return _divided(*(np.add.reduceat(np.where(known, each, 0), self._starts) for each in (top, bottom)))
 
@@ -41,9 +41,9 @@ def window_groups(run: Run) -> int:
 
 
 def smoothed_reward(run: Run, groups: int) -> Array:
-    """Over the last steps that hold so many groups, so that the batch size doesn't change how noisy it is.
+    """The mean reward over the latest steps that contain `groups` groups, so its noise is the same at any batch size.
 
-    It is missing until there are that many, unless the run never gets there.
+    The value is NaN until that many groups are trained. A run that has fewer in all gets one value, at its end.
     """
     rewards = run.column("reward_mean")
     weights = np.where(np.isfinite(rewards), np.nan_to_num(run.groups, nan=1.0), 0)
@@ -53,13 +53,13 @@ def smoothed_reward(run: Run, groups: int) -> Array:
 
 
 def ends(values: Array) -> tuple[float, float] | None:
-    """The first and the last that are known."""
+    """The first and last values that are not missing."""
     known = values[np.isfinite(values)]
     return (float(known[0]), float(known[-1])) if len(known) else None
 
 
 def spaced(count: int, most: int) -> list[int]:
-    """Evenly spread indices, with the first and the last."""
+    """Up to `most` evenly spaced indices below `count`, including the first and the last."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 

@@ -1,4 +1,4 @@
-"""A run's charts over time. Each is None where the records lack what it shows."""
+"""A run's charts over time. A chart is None if the records lack its data."""
 
 import numpy as np
 
@@ -30,7 +30,7 @@ STATE_COLOURS = {
     "blocked": AMBER,
     "generating": TEAL,
 }
-"""From the bottom up: the trainers' states, those of both roles, and the samplers'."""
+"""In stacking order, from the bottom: the trainers' states, the states of both roles, and the samplers' states."""
 FAULTS_MARKED = 50
 
 
@@ -51,7 +51,7 @@ class TimeCharts:
                 line("smoothed", self._x, self._bins.last(smoothed_reward(run, groups)), BLUE, width=2.5),
                 *self._held_out(),
             ]
-            caption = f"Of the groups trained, and smoothed over the last {groups:,}."
+            caption = f"The mean of each step, and the mean of the last {groups:,} groups trained."
             return Chart("Reward", caption, traces, self._with_faults(self.clock.layout()))
         traces = [line("progress", self._x, self._bins.last(run.column("progress")), BLUE, width=2.5)]
         caption = "In noise-free steps. A simulation has no reward."
@@ -90,7 +90,7 @@ class TimeCharts:
             *self._mean("measured_goodput", "simulated" if self._run.simulated else "measured", BLUE, width=1.5),
             *self._mean("predicted_goodput", "predicted", AMBER),
         ]
-        return self._chart("Goodput", "Noise-free steps a second, against the model's.", traces, rangemode="tozero")
+        return self._chart("Goodput", "Learning progress, in noise-free steps a second.", traces, rangemode="tozero")
 
     def staleness(self) -> Chart | None:
         traces = [
@@ -98,7 +98,7 @@ class TimeCharts:
             *self._pooled("staleness_max", "oldest", faded(VIOLET, 0.4), "highest", width=1),
             *self._mean("staleness_mean", "mean", VIOLET),
         ]
-        return self._chart("Staleness", "Of the groups trained, in weight versions.", traces, rangemode="tozero")
+        return self._chart("Staleness", "The age of trained groups, in weight versions.", traces, rangemode="tozero")
 
     def ess(self) -> Chart | None:
         traces = [
@@ -106,14 +106,14 @@ class TimeCharts:
             *self._pooled("ess", "by token", TEAL, "lowest"),
         ]
         span = ess_range(value for trace in traces for value in trace["y"] if value is not None)
-        caption = "1 is on policy. Lower, each group teaches less."
+        caption = "1 is on policy. The lower it is, the less each group teaches."
         return self._chart("Effective sample size", caption, traces, range=span)
 
     def noise(self) -> Chart | None:
         if not (noise := self._mean("noise_scale_groups", "noise scale", AMBER)):
             return None
         traces = [*noise, *self._pooled("batch_groups", "batch", BLUE, "last", shape="vh")]
-        caption = "In groups. Far above the noise scale, a larger batch adds little."
+        caption = "Both are in groups. Once the batch is far above the noise scale, a larger batch adds little."
         return self._chart("Gradient noise against the batch", caption, traces, rangemode="tozero")
 
     def _chart(self, title: str, caption: str, traces: list[Json], **yaxis: object) -> Chart | None:
@@ -149,5 +149,5 @@ class TimeCharts:
 
 
 def _from_zero(values: Array) -> Array:
-    """A step's value holds from the end of the step before."""
+    """Repeats the first value for time 0, since a step's value applies from the previous step's end."""
     return np.concatenate([values[:1], values])

@@ -1,4 +1,4 @@
-"""Numbers and changes, as the page says them."""
+"""Formats numbers and changes for the page."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ def figure(value: float) -> str:
 
 
 def percent(share: float) -> str:
-    """With its sign, and never -0%."""
+    """Formats a share as a signed percentage, and never as -0%."""
     return f"{round(100 * share):+,}%" if round(100 * share) else "0%"
 
 
@@ -32,7 +32,7 @@ def steps_of(changes: Sequence[Decision]) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """Keeps both ends, since a response's answer comes last."""
+    """Cuts the middle out of a long text. Both ends are kept, since a response's answer comes last."""
     if len(text) <= most:
         return text
     return (

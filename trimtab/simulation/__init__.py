@@ -1,1 +1,1 @@
-"""Simulated runs: the real coordinator and controller, over workers that only keep time."""
+"""Simulated runs: the real coordinator and controller drive workers that only model how long work takes."""

@@ -1,4 +1,4 @@
-"""Runs that the controller is measured against. They are told the truth, which the controller never is."""
+"""The baselines that the controller is compared with. Unlike the controller, they see the scenario's true values."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -21,16 +21,18 @@ from trimtab.simulation.simulate import run_events
 REPLAN_STEPS = 2
 EXPLORE_STEPS = 20
 REPLAN_GAIN = 1.003
-"""Even a free move drains an engine, so it doesn't chase the last fraction of a percent."""
+"""The least gain for which `Clairvoyant` changes its plan. Even a free role move drains an engine."""
 
 
 class Lean(NamedTuple):
+    """Corrections to the planned knobs: an offset for `max_staleness`, and factors for the other three."""
+
     trainers: float = 1.0
     batch_groups: float = 1.0
     max_staleness: int = 0
     concurrency: float = 1.0
     family: str = "any"
-    """Or only `async`, `lending` or `colocated` layouts."""
+    """`any`, or the only kind of layout to plan for: `async`, `lending` or `colocated`."""
 
     def neighbours(self) -> Iterator[Callable[["Lean"], "Lean"]]:
         def move(name: str, change: float) -> Callable[[Lean], Lean]:
@@ -50,7 +52,7 @@ class Lean(NamedTuple):
 
 
 class Fixed:
-    """Holds its knobs. Its learning rate is always the best for its batch, within the default policy's bounds."""
+    """A baseline with fixed knobs, and the best learning rate for its batch within the default policy's bounds."""
 
     policy = Policy()
 
@@ -85,10 +87,9 @@ class Fixed:
 
 
 class Clairvoyant(Fixed):
-    """Plans from the true workload and costs, with no guard, and changes the split for nothing.
+    """A baseline that plans from the true workload and costs, has no guards, and pays nothing for a role move.
 
-    The model that it plans with is not exact, so `lean` lets a search correct it by simulation: factors on the planned
-    trainers, batch and concurrency, and an addition to the planned limit.
+    The performance model is not exact, so `compare` searches by simulation for the `lean` that corrects it best.
     """
 
     def __init__(self, scenario: Scenario, seed: int, lean: Lean) -> None:

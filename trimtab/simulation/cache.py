@@ -1,4 +1,4 @@
-"""Keeps slow results about a scenario, for as long as the code that made them stays the same."""
+"""Caches slow results on disk. An entry is reused only while the scenario and the source code are unchanged."""
 
 import contextlib
 import hashlib
@@ -22,7 +22,7 @@ def cached(scenario: Scenario, name: str, compute: Callable[[], dict[str, Any]])
     with contextlib.suppress(OSError, ValueError):
         return dict(json.loads(path.read_text()))
     result = compute()
-    with contextlib.suppress(OSError):  # with nowhere to keep it, the next call is just slow again
+    with contextlib.suppress(OSError):  # without a writable cache, the next call just computes it again
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(result))
     return result

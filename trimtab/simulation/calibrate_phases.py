@@ -1,4 +1,4 @@
-"""The workload of a run, as a scenario's phases."""
+"""Fits a scenario's phases to the workload that a run recorded."""
 
 import math
 from collections.abc import Callable
@@ -19,17 +19,17 @@ LAG_POWER: float = Scenario.model_fields["ess_lag_power"].default
 
 
 def fit_phases(steps: list[Step], longest: int, max_tokens: int, notes: list[str]) -> tuple[list[Step], float, int]:
-    """The phases, the progress that the run made by their account, and the cap on responses."""
+    """Returns the phases, the run's total progress under those phases, and the cap on response length."""
     groups = sum(step["groups"] for step in steps)
     count = max(1, min(MAX_PHASES, groups // GROUPS_A_PHASE, len(steps) // STEPS_A_PHASE))
     parts = [steps[len(steps) * index // count : len(steps) * (index + 1) // count] for index in range(count)]
-    # A task can bound its responses below the job's cap. A lognormal fits such lengths only if it is cut there too.
+    # A task may limit its responses to less than max_tokens. The lognormal fits only if it is capped there too.
     tops = [max(group) for step in steps for group in step["response_tokens"]]
     cap = longest if sum(top >= 0.95 * longest for top in tops) > max(4, 0.02 * groups) else max_tokens
     decay, overall_noise = _ess_decay(steps), noise_groups(steps)
     if overall_noise is None:
         notes.append("the run measured no gradient noise, so the noise scale is assumed to equal its batch")
-    notes.append("no run can show bias_per_lag, so it is left at 0")
+    notes.append("bias_per_lag can't be measured from a run, so it is left at 0")
     phases, progress = [], 0.0
     for part in parts:
         noise = noise_groups(part) or overall_noise or float(part[0]["batch_groups"])
@@ -53,7 +53,7 @@ def fit_phases(steps: list[Step], longest: int, max_tokens: int, notes: list[str
 
 
 def _lengths(lengths: np.ndarray, cap: int) -> dict[str, float]:
-    """The capped lognormal that has the same mean, mean square and mean longest-in-group: what the costs depend on."""
+    """Fits a capped lognormal to what the costs depend on: the mean, mean square and mean group maximum of lengths."""
     mean, mean_square = min(float(lengths.mean()), cap * 0.999), float((lengths**2).mean())
 
     def mu_for(sigma: float) -> float:
@@ -75,7 +75,7 @@ def _solve(rising: Callable[[float], float], low: float, high: float) -> float:
 
 
 def noise_groups(steps: list[Step]) -> float | None:
-    """On policy. A signal within its own error of zero is taken at that error."""
+    """The on-policy gradient noise scale, in groups. A signal below its standard error is raised to that error."""
     signal, variance = Average(), Average()
     for step in steps:
         if step["noise_variance"]:

@@ -1,4 +1,4 @@
-"""A scenario from the steps of a run, live or simulated."""
+"""Fits a scenario to the step records of a live or simulated run."""
 
 import math
 from pathlib import Path
@@ -22,7 +22,7 @@ KNOBS = ("batch_groups", "max_staleness", "concurrency")
 
 
 def scenario_of_run(path: Path) -> tuple[Scenario, list[str]]:
-    """The scenario, and notes on what the run couldn't show."""
+    """Returns the fitted scenario, and notes on what had to be assumed."""
     summary, steps = read_run(path)
     try:
         values, notes = _fit(summary, steps, path)
@@ -35,7 +35,10 @@ def _fit(summary: dict[str, Any], steps: list[Step], path: Path) -> tuple[dict[s
     limits, first = summary["limits"], steps[0]
     settled = [step for step in steps[1:] if not step["moved"]]  # the first step pays for warming up
     if sum(step["computed_tokens"] > 0 for step in settled) < FEWEST_STEPS:
-        raise InputError(f"{path} is too short to calibrate from: it needs {FEWEST_STEPS} settled steps that trained")
+        raise InputError(
+            f"{path} is too short to calibrate from: it needs {FEWEST_STEPS} steps that computed a gradient, "
+            "not counting the first step or steps with a role move"
+        )
     notes: list[str] = []
     longest = max(max(map(max, step["response_tokens"])) for step in steps)
     phases, target_progress, max_tokens = fit_phases(steps, longest, limits["max_tokens"], notes)
@@ -93,8 +96,8 @@ def _trainer(steps: list[Step], notes: list[str]) -> list[float]:
         [[step[key] for step in steps] for key in ("trainers", "computed_tokens", "train_s")]
     )
     if len(set(ranks)) == 1:
-        notes.append("the run used one split, so it can't show how well training scales with its slots")
-    # A step on one slot pays for no collectives. That only shows in a run that has both kinds.
+        notes.append("the number of trainers never changed, so the run can't show how training scales with it")
+    # A step on one slot needs no collectives. Their cost can be fitted only if the run has both kinds of step.
     sharded = (ranks > 1) & (ranks.min() == 1)
     return _unbiased(
         np.column_stack([np.ones(len(steps)), sharded, tokens / ranks]), seconds, np.ones(len(steps)), TRAIN_SHARES
@@ -111,10 +114,10 @@ def _sampler(steps: list[Step]) -> tuple[LatencyCurve, float]:
 
 
 def _unbiased(features: Array, seconds: Array, weights: Array, usual_shares: tuple[float, ...]) -> list[float]:
-    """A run that hardly varies fixes the total but not its parts, and a free fit would give it all to any one term.
-    So the parts are drawn toward their usual shares, the harder the noisier the timings are.
+    """Fits nonnegative coefficients such that `features @ coefficients` predicts `seconds`.
 
-    The result is scaled to give the right total: slow outliers are part of a run's cost.
+    A run that hardly varies determines the total time but not its terms, so the terms are pulled toward `usual_shares`,
+    more strongly when timings are noisy. The result is scaled to match the total, since slow outliers are a real cost.
     """
     rows, weights = features / seconds[:, None], weights / weights.sum()
     scatter = weights @ np.minimum((rows @ fit_relative(features, seconds, weights) - 1) ** 2, 0.25)

@@ -1,4 +1,4 @@
-"""A latency curve from a table of measurements."""
+"""Fits a decode latency curve to a table of measurements."""
 
 import math
 import re
@@ -25,9 +25,9 @@ def curve_of_table(path: Path, batch: str, latency: str, kv: str | None) -> tupl
     curve = fit_latency(sequences, kv_tokens, latency_ms / 1e3)
     fitted_ms, notes = 1e3 * curve(sequences, kv_tokens), []
     if len(set(sequences)) == 1:
-        notes.append("the table has only one batch size, so it says nothing of others")
+        notes.append("the table has only one batch size, so the curve is valid only at that size")
     if not kv_column:
-        notes.append("the table has no KV tokens, so the curve holds only at its context length")
+        notes.append("the table has no KV tokens, so the curve is valid only at the measured context length")
     decode = Decode.of(curve)
     return CurveFile(decode=decode), {
         "decode": decode.model_dump(),
@@ -39,12 +39,12 @@ def curve_of_table(path: Path, batch: str, latency: str, kv: str | None) -> tupl
 
 def _numbers(rows: list[Row], column: str, path: Path, positive: bool = False) -> Array:
     cells = [str(row.get(column, "")).strip() for row in rows]
-    # "1,234" is a thousand or so, unless the same column also has a comma that can only be a decimal one.
+    # The comma in "1,234" separates thousands, unless another cell of the column clearly has a decimal comma.
     decimal_comma = any("," in cell and not re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", cell) for cell in cells)
     unclear = next((cell for cell in cells if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell)), None)
     if positive and unclear and not decimal_comma and not any("." in cell for cell in cells):
         raise InputError(
-            f"{path}: {unclear!r} in {column!r} could be about 1 or about 1,000 times that; use a decimal point"
+            f"{path}: the comma of {unclear!r} in {column!r} could mark decimals or thousands; use a decimal point"
         )
     values = []
     for number, cell in enumerate(cells, 1):

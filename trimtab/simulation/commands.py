@@ -1,4 +1,4 @@
-"""The commands that need no GPU, from their files to their results."""
+"""Implements `plan`, `calibrate`, `simulate` and `compare`: reads their files and returns their results."""
 
 import sys
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ from trimtab.simulation.scenario import Scenario, load_scenario, scenario_from
 from trimtab.steering.policy_file import check_policy, load_policy
 
 SPEED_WHEN_SERVING = 60.0
-"""At full speed a simulation would be over before its first scrape."""
+"""The default playback speed with `--port`. At full speed a simulation would end before its first scrape."""
 
 
 def plan(source: Path, overrides: Iterable[str]) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def calibrate(source: Path, out: Path, batch: str, latency: str, kv_tokens: str 
         curve, result = curve_of_table(source, batch, latency, kv_tokens)
         text = "# Fitted from a table by `trimtab calibrate`. Use it as a profile's `decode`.\n" + as_toml(curve)
     if out.resolve() == source.resolve() or (source.resolve() in out.resolve().parents and out.exists()):
-        raise InputError(f"--out {out} would overwrite what is being read; choose another file")
+        raise InputError(f"--out {out} would overwrite the input; choose another file")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(text, encoding="utf-8")

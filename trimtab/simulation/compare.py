@@ -1,4 +1,4 @@
-"""`trimtab compare`: a policy against every baseline, each given its best shot, on the same seed."""
+"""`trimtab compare`: tunes each baseline, then simulates the baselines and a policy on the same seed."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
@@ -19,7 +19,7 @@ T = TypeVar("T")
 Say = Callable[[str], None]
 
 SEARCH_SEED = 1_000_003
-"""Baselines are tuned on a seed of their own, so that none is picked for its luck on the seed that scores it."""
+"""The seed that baselines are tuned on. It is not the scoring seed, so no baseline is chosen for its luck there."""
 SEARCH_GROUPS = 30_000
 SEARCH_MIN_STEPS = 80
 MAX_PASSES = 2
@@ -63,7 +63,7 @@ def _tune(scenario: Scenario) -> dict[str, Any]:
         return _fixed_hours(at_launch if case == "launch" else scenario, knobs, SEARCH_SEED)
 
     def best(space: Space, case: str = "whole", also: Iterable[Knobs] = ()) -> Knobs:
-        """Shortlisted by the model, and refined by simulation."""
+        """Finds good fixed knobs with the performance model, then refines them by simulation."""
         parts: list[Stretch] = stretches_of(at_launch) if case == "launch" else stretches
         start = min([best_fixed(parts, slots, space), *also], key=lambda knobs: hours_of(case, knobs))
         return _descend(start, lambda knobs: hours_of(case, knobs), lambda knobs: _neighbours(knobs, space))
@@ -87,7 +87,7 @@ def _tune(scenario: Scenario) -> dict[str, Any]:
         return _clairvoyant_hours(scenario, lean, SEARCH_SEED)
 
     start = min((Lean(family=family) for family in ("any", "async", "colocated")), key=leaning)
-    # Standing still is among the clairvoyant's choices. Where nothing drifts, it is the only one worth refining.
+    # The clairvoyant baseline may also keep fixed knobs. Without drift it can do no better, so skip refining `lean`.
     lean = _descend(start, leaning, Lean.neighbours) if drifts else start
     still = min(("best_static", "lending", "colocated"), key=lambda name: hours_of("whole", fixed[name]))
     stays = still if hours_of("whole", fixed[still]) < leaning(lean) else None
@@ -95,14 +95,14 @@ def _tune(scenario: Scenario) -> dict[str, Any]:
 
 
 def _shortened(scenario: Scenario) -> Scenario:
-    """The same drift over fewer steps, if the whole run would make the search slow."""
+    """Shortens a long scenario so that the search is quick. The workload drifts in the same way over fewer steps."""
     best = plan(scenario)["best"]
     share = max(SEARCH_GROUPS / (best["steps"] * best["batch_groups"]), SEARCH_MIN_STEPS / best["steps"])
     return scenario.model_copy(update={"target_progress": min(1.0, share) * scenario.target_progress})
 
 
 def _descend(start: T, cost: Callable[[T], float], neighbours: Callable[[T], Iterable[Callable[[T], T]]]) -> T:
-    """Follows each direction for as long as it helps, and goes round until none does."""
+    """Coordinate descent: repeats each move while it lowers the cost, for up to `MAX_PASSES` rounds of all moves."""
     point = start
     for _ in range(MAX_PASSES):
         before = point

@@ -1,4 +1,4 @@
-"""What a scenario holds true at any point of a run. The controller never sees it."""
+"""The true cluster size, costs and workload at any point of a scenario. The controller never sees them."""
 
 from bisect import bisect_right
 from dataclasses import replace
@@ -35,7 +35,7 @@ def conditions_at(scenario: Scenario, share: float) -> Conditions:
 
 
 def _phase_at(phases: list[Phase], share: float) -> Phase:
-    """Interpolated. Two phases with the same `at` make a jump."""
+    """Interpolates between the two phases around `share`. Two phases with the same `at` make a jump."""
     index = bisect_right([phase.at for phase in phases], share)
     if index in (0, len(phases)):
         return phases[max(0, index - 1)]

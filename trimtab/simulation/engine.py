@@ -10,7 +10,7 @@ from trimtab.simulation.events import Events
 from trimtab.simulation.rollouts import Group, Rollout
 
 KV_WATERMARK = 0.99
-"""A waiting rollout is seated only if it leaves this much room, or it would be preempted at once."""
+"""A waiting rollout starts only if the KV cache stays within this share. Otherwise it would be preempted at once."""
 
 
 class SimulatedEngine:
@@ -21,21 +21,24 @@ class SimulatedEngine:
         readings: list[list[float]],
         report: Callable[[int, list[Group]], None],
     ) -> None:
-        """`readings` is summed into, by the bit length of the batch. `report` gets freed seats and whole groups."""
+        """The engine adds its decode timings to `readings`, at the index of the batch size's bit length.
+
+        It calls `report` with the number of freed seats and the groups that have finished.
+        """
         self.version = 0
         self.concurrency = 1
         self.preemptions = 0
         self._events, self._readings, self._report = events, readings, report
-        self._queue, self._order = events.queue, events.order  # an alarm is set for every rollout: spare it a call
+        self._queue, self._order = events.queue, events.order  # skips a call to `events.at` for every rollout
         self._waiting: deque[Rollout] = deque()
-        self._running: dict[int, tuple[int, int, Group, int]] = {}  # by seat, so the newest is last
-        self._ending: list[tuple[int, int, Group, int]] = []  # a heap of (last step, seat, group, final tokens)
-        self._seats = self._step = self._kv = self._freed = 0
-        self._clock = 0.0  # the time that the state above is for
-        self._ahead = self._count = 0  # the decode steps until the next event, and the rollouts running in them
+        self._running: dict[int, tuple[int, int, Group, int]] = {}  # by serial number, so the newest is last
+        self._finishing: list[tuple[int, int, Group, int]] = []  # a heap of (last step, serial, group, final tokens)
+        self._serial = self._step = self._kv = self._freed = 0
+        self._clock = 0.0  # the simulated time that the fields above describe
+        self._ahead = self._count = 0  # decode steps until the next event, and rollouts running until then
         self._ahead_s = self._first_s = self._growth_s = 0.0
         self._reading = readings[0]
-        self._alarm = 0  # only the latest alarm counts
+        self._alarm = 0  # the number of the latest alarm; earlier alarms are ignored
         self.set_costs(costs)
 
     def set_costs(self, costs: Costs) -> None:
@@ -58,7 +61,7 @@ class SimulatedEngine:
         self._resume()
 
     def pause(self, seconds: float, version: int | None = None) -> float:
-        """Stand still, from the end of the current decode step. Returns the time at which it goes on."""
+        """Pauses the engine after its current decode step, and returns the time at which it resumes."""
         self._catch_up()
         self._clock += seconds
         done_at, self.version = self._clock, self.version if version is None else version
@@ -69,7 +72,7 @@ class SimulatedEngine:
         self._catch_up()
         running = [(group, tokens, max(1, last - self._step)) for last, _, group, tokens in self._running.values()]
         unfinished, self._waiting = [*running, *self._waiting], deque()
-        self._running, self._ending, self._kv = {}, [], 0
+        self._running, self._finishing, self._kv = {}, [], 0
         self._resume()
         return unfinished
 
@@ -88,7 +91,7 @@ class SimulatedEngine:
         self._kv += steps * count
 
     def _catch_up(self) -> None:
-        """Bring the state to the present, for an order that arrives between two events."""
+        """Advances the engine's state to the current time, for a call that arrives between two events."""
         behind_s = self._events.now - self._clock
         if behind_s > 0 and self._ahead:
             first_s, growth_s = self._first_s, self._growth_s
@@ -101,10 +104,10 @@ class SimulatedEngine:
         if alarm != self._alarm:
             return
         self._decode(self._ahead, self._ahead_s)
-        ending, running, step, whole = self._ending, self._running, self._step, []
-        while ending and ending[0][0] <= step:
-            _, seat, group, tokens = heappop(ending)
-            if running.pop(seat, None):  # else it was preempted
+        finishing, running, step, whole = self._finishing, self._running, self._step, []
+        while finishing and finishing[0][0] <= step:
+            _, serial, group, tokens = heappop(finishing)
+            if running.pop(serial, None):  # a preempted rollout is no longer there
                 self._kv -= tokens
                 self._freed += 1
                 group.left -= 1
@@ -113,12 +116,12 @@ class SimulatedEngine:
         while self._kv + self._count > self._capacity and len(running) > 1:
             self._preempt()
         self._resume()
-        # The scheduler needs the count only when a group is done, or when a full engine first has a seat.
+        # The scheduler needs a report only when a group finishes, or when a full engine first has a free seat.
         if whole or 0 < self.concurrency - self._count - len(self._waiting) <= self._freed:
             self._report(self.take_freed(), whole)
 
     def _preempt(self) -> None:
-        """As in vLLM, the newest rollout gives way, and is prefilled again later."""
+        """Evicts the newest rollout, as vLLM does. The rollout is prefilled again when it resumes."""
         _, (last, _, group, tokens) = self._running.popitem()
         self._kv -= tokens - (last - self._step)
         self._waiting.appendleft((group, tokens, last - self._step))
@@ -126,9 +129,9 @@ class SimulatedEngine:
         self.preemptions += 1
 
     def _resume(self) -> None:
-        """Fill the free seats, and set the alarm for the next rollout to end or for the cache to fill."""
+        """Fills the free seats, and sets an alarm for when the next rollout finishes or the KV cache fills."""
         if self._waiting:
-            self._seat()
+            self._fill_seats()
         self._alarm += 1
         self._count = count = len(self._running)
         if not count:
@@ -138,7 +141,7 @@ class SimulatedEngine:
         first_s = base_s + sequence_s * count + kv_token_s * self._kv
         if count > knee:
             first_s += past_knee_s * (count - knee)
-        steps = self._ending[0][0] - self._step
+        steps = self._finishing[0][0] - self._step
         if self._kv + steps * count > self._capacity:
             steps = max(1, (self._capacity - self._kv) // count)
         # Every running rollout grows by a token a step, so each step takes `growth_s` longer than the last.
@@ -149,8 +152,8 @@ class SimulatedEngine:
         self._reading = self._readings[count.bit_length()]
         heappush(self._queue, (self._clock + seconds, next(self._order), self._ring, self._alarm))
 
-    def _seat(self) -> None:
-        running, waiting, ending = self._running, self._waiting, self._ending
+    def _fill_seats(self) -> None:
+        running, waiting, finishing = self._running, self._waiting, self._finishing
         free, room, prefill_tokens = self.concurrency - len(running), KV_WATERMARK * self._capacity, 0
         while waiting and free > 0:
             group, tokens, left = waiting[0]
@@ -162,9 +165,9 @@ class SimulatedEngine:
                 prefill_tokens += context - group.prompt if group.prefilled_on is self else context
             if group.prefilled_on is not self:
                 group.prefilled_on, group.oldest_version = self, min(group.oldest_version, self.version)
-            self._seats = seat = self._seats + 1
-            running[seat] = entry = (self._step + left, seat, group, tokens)
-            heappush(ending, entry)
+            self._serial = serial = self._serial + 1
+            running[serial] = entry = (self._step + left, serial, group, tokens)
+            heappush(finishing, entry)
             self._kv += context
             free -= 1
         if prefill_tokens:

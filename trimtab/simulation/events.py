@@ -1,4 +1,4 @@
-"""Simulated time."""
+"""The event queue and clock of a simulation."""
 
 import gc
 import heapq
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Events:
-    """Events at the same time happen in the order in which they were scheduled, so a seed fixes the whole run."""
+    """Runs events in time order. Ties run in the order they were scheduled, so a seed determines the whole run."""
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -23,10 +23,10 @@ class Events:
         self._running = False
 
     def run(self) -> bool:
-        """Returns whether it was stopped, as opposed to running out of events."""
+        """Runs the events. Returns True if `stop` was called, and False if the queue ran empty."""
         queue, pop = self.queue, heapq.heappop
         collecting = gc.isenabled()
-        gc.disable()  # a run makes millions of tuples and no cycles of garbage, so collecting would only cost time
+        gc.disable()  # a run makes millions of tuples but no reference cycles, so collecting only costs time
         try:
             while queue and self._running:
                 self.now, _, action, argument = pop(queue)

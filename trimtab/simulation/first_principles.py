@@ -1,7 +1,7 @@
-"""A profile for any model on a named GPU, from its config and the GPU's data sheet.
+"""Derives a profile for any model on a named GPU, from the model's config and the GPU's data sheet.
 
-The efficiencies are those at which these formulas give the fitted `h100-qwen3-8b` profile. Everything that comes of
-them is an assumption, until `trimtab calibrate` replaces it with a measurement.
+The efficiencies are chosen so that these formulas reproduce the fitted `h100-qwen3-8b` profile. Every derived value is
+an assumption, until `trimtab calibrate` replaces it with a measurement.
 """
 
 import json
@@ -80,5 +80,5 @@ def _read_config(model: str, base: Path) -> dict[str, Any]:
 
             path = Path(hf_hub_download(model, "config.json"))
         return dict(json.loads(read_text(path)))
-    except Exception as error:  # the hub's client raises many kinds
+    except Exception as error:  # the hub's client raises many exception types
         raise InputError(f"profile.model: can't read a config from {model!r}: {str(error).splitlines()[0]}") from error

@@ -1,4 +1,4 @@
-"""How a simulated step turns into progress, and what a trainer would read while taking it.
+"""Models how much a simulated step learns, and what a real trainer would measure during that step.
 
 These are the simulator's assumptions about learning; docs/simulator.md states them.
 """
@@ -15,18 +15,18 @@ from trimtab.simulation.conditions import conditions_at
 from trimtab.simulation.scenario import Scenario
 
 ESS_READING_NOISE = 0.3
-"""The relative deviation of a reading of `1/ESS - 1`, from one group."""
+"""The relative standard deviation of `1/ESS - 1` when it is measured on one group."""
 
 
 class Learner:
-    """It is also the run's stop rule."""
+    """Tracks the progress of a simulated run, and stops the run at the scenario's `target_progress`."""
 
     def __init__(self, scenario: Scenario, seed: int) -> None:
         self.reached = False
         self.share: float | None = 0.0
         self.conditions = conditions_at(scenario, 0.0)
         self.overshoot_s = 0.0
-        """The part of the last step's time that the target didn't need."""
+        """The part of the last step's time that came after the target was reached."""
         self._scenario = scenario
         self._rng = np.random.default_rng([seed, 1])
         self._progress = self._gain = 0.0
@@ -67,7 +67,7 @@ class Learner:
         return {"progress": self._progress}
 
     def _rate_efficiency(self, rate_scale: float, groups: int) -> float:
-        """1 at the best learning rate for this batch; the job's rate is taken to be the best for its own batch."""
+        """The share of progress kept at this learning rate. The job's rate is assumed best for its starting batch."""
         noise = self.conditions.phase.noise_scale_groups
         ratio = rate_scale * math.sqrt((1 + noise / groups) / (1 + noise / self._scenario.start.batch_groups))
         return max(0.01, ratio * (2 - ratio))
@@ -77,7 +77,7 @@ class Learner:
         return 1 / (1 + excess * math.exp(ESS_READING_NOISE / math.sqrt(groups) * self._rng.standard_normal()))
 
     def _noise(self, noise: float, groups: int) -> tuple[float | None, float | None]:
-        """Draws the two half-batch gradients of a unit true gradient, and reads them as the trainer does."""
+        """Draws two half-batch gradients around a unit true gradient, and returns the signal and variance estimates."""
         if groups < 2:
             return None, None
         first, second, size = groups // 2, groups - groups // 2, self._scenario.noise_dimensions

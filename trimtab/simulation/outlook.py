@@ -1,4 +1,4 @@
-"""What the performance model expects of a scenario, given the truth about it."""
+"""Applies the performance model to a scenario's true workload and costs."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def true_estimates(scenario: Scenario, conditions: Conditions) -> Estimates:
     lengths = lognormal_lengths(
         phase.response_tokens, phase.length_sigma, phase.within_group_sigma, scenario.group_size, scenario.max_tokens
     )
-    # The model's quadratic, made to touch the scenario's power law at a typical drift.
+    # The model's ESS curve is a quadratic. Make it tangent to the scenario's power law at a typical drift.
     power = scenario.ess_lag_power
     slope = phase.ess_decay_per_lag * TYPICAL_DRIFT ** (power - 1)
     learning = Learning(
@@ -48,10 +48,10 @@ def true_estimates(scenario: Scenario, conditions: Conditions) -> Estimates:
 
 
 def stretches_of(scenario: Scenario) -> list[Stretch]:
-    """The run, cut into parts short enough to be taken as steady."""
+    """Cuts the run into stretches that are short enough to treat as steady."""
     changes = {phase.at for phase in scenario.phase} | {event.at for event in scenario.event}
     edges = sorted({*changes, *np.linspace(0, 1, STRETCHES + 1 if len(scenario.phase) > 1 else 2).tolist()})
-    if len(edges) > MAX_STRETCHES:  # an irregular grid, which a workload that oscillates can't fall in step with
+    if len(edges) > MAX_STRETCHES:  # use an irregular grid, so that an oscillating workload can't line up with it
         edges = sorted({1.0, *(np.arange(MAX_STRETCHES) * 0.618034 % 1).tolist()})
     conditions = [conditions_at(scenario, (start + end) / 2) for start, end in pairwise(edges)]
     return [
@@ -63,14 +63,14 @@ def stretches_of(scenario: Scenario) -> list[Stretch]:
 
 
 def carried_over(settings: Settings, slots: int, stretch: Stretch) -> Settings:
-    """Settings chosen for `slots`, on the cluster as it then is. Lost GPUs come out of the samplers, down to one."""
+    """Adapts settings chosen for `slots` to the stretch's cluster. Samplers are lost first, until one is left."""
     most = max(stretch.slots - 1, stretch.min_trainers)
     trainers = np.where(settings.trainers >= slots, stretch.slots, np.minimum(settings.trainers, most))
     return settings._replace(trainers=trainers, lending=np.maximum(settings.lending, trainers == stretch.slots))
 
 
 def seconds_at(stretches: list[Stretch], slots: int, settings: Settings) -> Array:
-    """The run's length with fixed knobs."""
+    """The predicted duration of the run for each of the fixed `settings`."""
     total = np.zeros(len(settings.trainers))
     for stretch in stretches:
         total += stretch.progress / goodput(stretch.truth, stretch.slots, carried_over(settings, slots, stretch))

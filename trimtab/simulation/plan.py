@@ -63,7 +63,7 @@ def _memory(scenario: Scenario, trainers: int) -> dict[str, Any] | None:
 
 
 def describe(scenario: Scenario, stretches: list[Stretch], knobs: Knobs) -> dict[str, Any]:
-    """Figures for the whole run: means are over its steps."""
+    """The predicted figures for a whole run with these knobs. Means are taken over its steps."""
     slots, settings = scenario.limits().slots, settings_of(knobs)
     sums = dict.fromkeys(("steps", "step_s", "trainer_s", "sampler_s", "sync_s", "lag", "slot_s"), 0.0)
     worst = 0.0

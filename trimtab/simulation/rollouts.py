@@ -1,4 +1,4 @@
-"""Simulated groups and rollouts, and where their lengths come from."""
+"""Simulated groups and rollouts, and the random draws of their lengths."""
 
 import math
 from collections import deque
@@ -22,22 +22,22 @@ class Group:
     oldest_version: int = 10**9
     prefilled_on: object = None
     moved_for_free: bool = False
-    """The clairvoyant baseline's role moves cost no prefill."""
+    """Whether the clairvoyant baseline moved this group. Its role moves cost no prefill."""
 
 
 Rollout = tuple[Group, int, int]
-"""Its group, the tokens that it will have in the end, and the tokens still to make. Both count from the prompt."""
+"""A rollout's group, its final length including the prompt, and the number of tokens still to generate."""
 
 
 class Prompts:
-    """The n-th group gets the same random draws under any policy, so comparisons on one seed are paired."""
+    """Draws groups. The n-th group gets the same draws under any policy, so comparisons on one seed are paired."""
 
     def __init__(self, seed: int, group_size: int, max_tokens: int) -> None:
         self._rng = np.random.default_rng([seed, 0])
         self._group_size, self._max_tokens = group_size, max_tokens
         self._block: deque[tuple[list[int], bool, float]] = deque()
         self.again: deque[float] = deque()
-        """The difficulties of prompts that were restarted. A long prompt is long the next time too."""
+        """The difficulties of restarted prompts, kept so that a prompt with long responses gets long ones again."""
 
     def take(self, group_id: int, phase: Phase) -> Group:
         if self.again:

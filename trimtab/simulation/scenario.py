@@ -19,15 +19,15 @@ from trimtab.simulation.first_principles import ModelOnGpu, derive_profile
 
 
 class Phase(Section):
-    at: float = Field(ge=0, le=1, description="The share of `target_progress` at which these values hold")
+    at: float = Field(ge=0, le=1, description="When these values apply, as a share of `target_progress`")
     prompt_tokens: float = Field(ge=1, description="The length of every prompt")
-    response_tokens: float = Field(ge=1, description="The mean response length, before the cap")
-    length_sigma: float = Field(0.8, ge=0, le=3, description="The standard deviation of log length, in all")
-    within_group_sigma: float = Field(0.5, ge=0, description="The part of it inside one prompt's group")
-    noise_scale_groups: float = Field(gt=0, description="The gradient noise scale on policy, skipped groups included")
-    zero_advantage_share: float = Field(0.0, ge=0, lt=1, description="Groups whose rewards are all equal")
-    ess_decay_per_lag: float = Field(0.02, ge=0, description="How fast 1/ESS grows with lag, at the starting rate")
-    bias_per_lag: float = Field(0.0, ge=0, description="Progress lost for each step of mean lag; no signal shows it")
+    response_tokens: float = Field(ge=1, description="The mean response length, before the cap at `max_tokens`")
+    length_sigma: float = Field(0.8, ge=0, le=3, description="The standard deviation of log response length")
+    within_group_sigma: float = Field(0.5, ge=0, description="The standard deviation of log length within a group")
+    noise_scale_groups: float = Field(gt=0, description="The on-policy gradient noise scale, counting skipped groups")
+    zero_advantage_share: float = Field(0.0, ge=0, lt=1, description="The share of groups whose rewards are all equal")
+    ess_decay_per_lag: float = Field(0.02, ge=0, description="How fast 1/ESS grows with lag at the job's learning rate")
+    bias_per_lag: float = Field(0.0, ge=0, description="Progress lost for each step of mean lag; it can't be measured")
 
     @model_validator(mode="before")
     @classmethod
@@ -46,32 +46,32 @@ class Phase(Section):
 
 
 class Event(Section):
-    at: float = Field(ge=0, le=1, description="The share of `target_progress` from which these values hold")
-    gpus: int | None = Field(None, ge=1, description="The size of the cluster")
+    at: float = Field(ge=0, le=1, description="When the event happens, as a share of `target_progress`")
+    gpus: int | None = Field(None, ge=1, description="The new number of GPUs in the cluster")
     decode_slowdown: float | None = Field(None, gt=0, description="A factor on the profile's sampling times")
-    train_slowdown: float | None = Field(None, gt=0, description="A factor on its training time")
-    sync_s: float | None = Field(None, ge=0, description="Replaces both its `publish_s` and its `load_s`")
+    train_slowdown: float | None = Field(None, gt=0, description="A factor on the profile's training times")
+    sync_s: float | None = Field(None, ge=0, description="Replaces the profile's `publish_s` and `load_s`")
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
         if self.model_dump(exclude_none=True).keys() == {"at"}:
-            raise ValueError("it changes nothing; give it gpus, decode_slowdown, train_slowdown or sync_s")
+            raise ValueError("this event changes nothing; give it gpus, decode_slowdown, train_slowdown or sync_s")
         return self
 
 
 class Scenario(Section):
     format_version: Literal[1] = 1
-    gpus: int = Field(ge=1, le=2**16, description="The size of the cluster")
-    group_size: int = Field(8, ge=1, le=1024, description="Rollouts for each prompt")
-    max_tokens: int = Field(16384, ge=1, description="The longest response")
-    max_concurrency: int = Field(512, ge=1, description="No policy may run more rollouts on one sampler")
-    staleness_ceiling: int = Field(8, ge=0, le=1024, description="No policy may set the staleness limit above this")
-    target_progress: float = Field(300.0, gt=0, description="The run's length, in noise-free steps")
-    ess_at_lag_0: float = Field(0.997, gt=0, le=1, description="Sampler and trainer differ even on the same weights")
+    gpus: int = Field(ge=1, le=2**16, description="The number of GPUs in the cluster")
+    group_size: int = Field(8, ge=1, le=1024, description="The number of rollouts for each prompt")
+    max_tokens: int = Field(16384, ge=1, description="The most tokens in one response")
+    max_concurrency: int = Field(512, ge=1, description="The highest concurrency that a policy may set")
+    staleness_ceiling: int = Field(8, ge=0, le=1024, description="The highest staleness limit that a policy may set")
+    target_progress: float = Field(300.0, gt=0, description="The progress at which the run ends, in noise-free steps")
+    ess_at_lag_0: float = Field(0.997, gt=0, le=1, description="The ESS when sampler and trainer have the same weights")
     ess_lag_power: float = Field(1.5, ge=1, le=2, description="1/ESS grows with lag to this power")
-    timing_noise: float = Field(0.03, ge=0, le=1, description="The relative deviation of timings")
-    noise_dimensions: int = Field(6, ge=1, le=10_000, description="Fewer make the noise-scale readings noisier")
-    controller_has_profile: bool = Field(False, description="Whether the controller starts from the profile")
+    timing_noise: float = Field(0.03, ge=0, le=1, description="The relative standard deviation of timings")
+    noise_dimensions: int = Field(6, ge=1, le=10_000, description="Gradient dimensions; fewer give noisier readings")
+    controller_has_profile: bool = Field(False, description="Whether the controller is told the profile's costs")
     start: Start = Start()
     profile: Profile
     phase: list[Phase] = Field(min_length=1)
@@ -138,7 +138,7 @@ def scenario_from(values: dict[str, Any], source: str, base: Path = Path()) -> S
     elif profile is None:
         raise InputError(f'{source}: profile is required, such as profile = "h100-qwen3-8b"')
     if isinstance(phases := values.get("phase"), list) and all(isinstance(phase, dict) for phase in phases):
-        inherited: dict[str, Any] = {}  # a phase keeps whatever it doesn't set, but must say when it is
+        inherited: dict[str, Any] = {}  # a phase inherits every key except `at` from the phase before
         values["phase"] = [inherited := {k: v for k, v in inherited.items() if k != "at"} | phase for phase in phases]
     scenario = validated(Scenario, values, source)
     if memory := scenario.profile.memory:

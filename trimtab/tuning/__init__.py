@@ -1,1 +1,1 @@
-"""Optuna chooses the numbers of a policy, over scenarios, past runs and real runs."""
+"""Tunes a policy's numbers with Optuna, on scenarios, past runs and real runs."""

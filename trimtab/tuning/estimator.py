@@ -1,4 +1,4 @@
-"""What a real run achieved. No key of any policy enters here, so no policy can flatter itself."""
+"""Scores a real run. The score uses no policy setting, so a policy can't raise its score by changing the measure."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +12,13 @@ from trimtab.simulation.scenario import Scenario
 from trimtab.simulation.simulate import simulate
 
 BIAS_PER_LAG = 0.01
-"""Charged on top of what ESS shows. No run can measure it, and without it tuning would learn to ride the ceiling."""
+"""The progress lost for each step of lag, beyond what ESS shows. No run can measure this bias, but without a charge
+for it tuning would always push staleness to its ceiling."""
 REFERENCE_SEEDS = range(3)
 
 
 def progress(step: Step, noise_groups: float) -> float:
-    """In noise-free steps. It goes by groups, so neither many small steps nor a few large ones count for more."""
+    """A step's progress, in noise-free steps. It depends on the number of groups, so batch sizes compare fairly."""
     groups: int = step["groups"]
     return groups / (groups + noise_groups / (step["ess"] or 1)) / (1 + BIAS_PER_LAG * step["staleness_mean"])
 
@@ -27,14 +28,14 @@ def goodput(steps: Sequence[Step], noise_groups: float) -> float:
 
 
 def workload_of(folder: Path) -> Scenario:
-    """The run as a scenario that charges for lag as this estimator does."""
+    """The scenario calibrated from a run, with `BIAS_PER_LAG` as its bias."""
     scenario = scenario_of_run(folder)[0]
     phases = [phase.model_copy(update={"bias_per_lag": BIAS_PER_LAG}) for phase in scenario.phase]
     return scenario.model_copy(update={"phase": phases})
 
 
 def speed_over_default(folder: Path) -> float:
-    """For a run with no twin: against the default policy, simulated on this run's own workload and starting knobs."""
+    """A run's speed relative to the default policy, which is simulated on this run's workload and starting knobs."""
     scenario, steps = workload_of(folder), read_run(folder)[1]
     groups = sum(step["groups"] for step in steps)
     lag = sum(step["staleness_mean"] * step["groups"] for step in steps) / groups

@@ -10,7 +10,7 @@ from controller.policy import Policy
 from trimtab.tuning.sources import Source
 
 STUDENT_T = {3: 4.303, 8: 2.365}
-"""For a mean of this many seeds: luck passes it one time in forty."""
+"""Student's t for a mean over this many seeds. Chance alone exceeds it one time in forty."""
 SMALLEST_GAIN = 1.002
 
 
@@ -31,11 +31,11 @@ class Judge:
         self._speeds: dict[tuple[str, int, int], Future[float]] = {}
 
     def score(self, policy: Policy, seeds: Sequence[int], may_prune: bool = False) -> float:
-        """Its speed over the default policy's, as a geometric mean over the sources and the seeds."""
+        """The policy's speed relative to the default policy, as a geometric mean over the sources and the seeds."""
         return math.exp(fmean(self._log_gains(policy, Policy(), seeds, may_prune, lambda: None)))
 
     def best(self, policies: Sequence[Policy], seeds: Sequence[int], tick: Callable[[], None]) -> Policy:
-        """The top of a study is partly luck, which other seeds don't repeat."""
+        """The fastest of the policies on these seeds. New seeds remove the luck that put a trial at the top."""
         return max(policies, key=lambda policy: fmean(self._log_gains(policy, policies[0], seeds, False, tick)))
 
     def verdict(self, policy: Policy, base: Policy, seeds: Sequence[int], tick: Callable[[], None]) -> Verdict:
@@ -46,7 +46,7 @@ class Judge:
     def _log_gains(
         self, policy: Policy, other: Policy, seeds: Sequence[int], may_prune: bool, tick: Callable[[], None]
     ) -> list[float]:
-        """One for each seed."""
+        """For each seed, the log of `policy`'s speed over `other`'s, averaged over the sources."""
         pairs = [
             [
                 (self._speed(other, index, seed, False), self._speed(policy, index, seed, may_prune))

@@ -1,4 +1,4 @@
-"""The tuned policy's file."""
+"""Writes the tuned policy's file."""
 
 import json
 import tempfile
@@ -14,7 +14,7 @@ HEADING = "# Written by `trimtab tune`."
 
 
 def check_writable(out: Path) -> None:
-    """Before the search, not after it. Only a file that tuning wrote is ever replaced."""
+    """Checks before the search that `out` can be written. Only a file that `tune` wrote may be replaced."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         existing = out.read_bytes() if out.exists() else b""

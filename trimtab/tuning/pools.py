@@ -24,7 +24,7 @@ def open_pool(jobs: int, address: str | None) -> Iterator[Pool]:
         with joined_cluster(address):
             yield _RayPool()
         return
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the arrays are small, and the cores are all taken
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the arrays are small, and the workers already use every core
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker)
     try:
         yield pool

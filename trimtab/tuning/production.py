@@ -1,4 +1,4 @@
-"""`trimtab run --study`: an ordinary run as one trial. Such runs are dear, so each stays near the best known policy."""
+"""`trimtab run --study`: an ordinary run as a trial. Runs are costly, so each stays near the best known policy."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from trimtab.tuning.study import Study
 
 KEYS_VARIED = 3
 STRIDE = 0.12
-"""The deviation of a key's change, as a share of its range."""
+"""The standard deviation of the change to a key, as a share of the key's range."""
 FEWEST_RUNS_TO_TRUST = 4
 ELITE_SHARE = 0.25
 
@@ -26,7 +26,7 @@ Summary = dict[str, Any]
 
 
 class NoScore(Exception):
-    """The trial has failed. The run itself may have done its job."""
+    """The run gives no score, so its trial fails. The training itself may have succeeded."""
 
 
 def run_as_trial(
@@ -56,7 +56,7 @@ def run_as_trial(
     try:
         with study.guarded():
             study.optuna.optimize(objective, 1, callbacks=[record])
-    except Exception as error:  # once there is a summary, no trouble with the study may cost the user it
+    except Exception as error:  # if the run has a summary, return it whatever went wrong with the study
         if not outcome:
             raise
         say(f"warning: the run counts as a failed trial: {study.address.scrubbed(str(error))}")
@@ -64,7 +64,7 @@ def run_as_trial(
 
 
 def next_values(study: Study) -> Values:
-    """The base policy first, and from then on the best known one with a few keys nudged."""
+    """The next run's values: the base policy until a trial is scored, then the best known with a few keys changed."""
     space, count = study.space, len(study.trials())
     values = space.values(space.base)
     if not study.ranked():
@@ -78,7 +78,7 @@ def next_values(study: Study) -> Values:
 
 
 def _best_known(study: Study) -> Values:
-    """One real run's score is mostly luck, so go by the middle of the best quarter; at first, by `tune`'s choice."""
+    """The mean of the best quarter of real runs, as one score is mostly luck. With too few runs, `tune`'s choice."""
     runs = [trial.user_attrs["values"] for trial in study.ranked() if trial.user_attrs.get("real_run")]
     if len(runs) < FEWEST_RUNS_TO_TRUST:
         chosen: Values = study.optuna.user_attrs.get("chosen", {})

@@ -1,4 +1,4 @@
-"""A job file as a source: each trial is a real run, and all get the same time."""
+"""A job file as a tuning source: each trial is a real run, and all runs get the same time."""
 
 import json
 import math
@@ -45,14 +45,14 @@ class RealRuns:
             raise InputError(f"--objective eval needs a held-out set, and {path} has no eval.path")
         self.path, self._seconds, self._objective = path, seconds, objective
         ends = {"steps": None, "max_groups": None, "target_reward": None, "max_time_s": seconds}
-        plain = {"monitor": Monitor(), "eval": job.eval if objective == "eval" else Eval()}
-        self._job = job.updated(train={**ends, "keep_checkpoints": 0}).model_copy(update=plain)
+        overrides = {"monitor": Monitor(), "eval": job.eval if objective == "eval" else Eval()}
+        self._job = job.updated(train={**ends, "keep_checkpoints": 0}).model_copy(update=overrides)
         self.identity = f"{self._job.model_dump_json(exclude_defaults=True)} {objective}"
         self._references: dict[int, Reference] = {}
         self._making_reference = threading.Lock()
 
     def speed(self, policy: Policy, seed: int, may_prune: bool) -> Future[float]:
-        """Runs here and now, in the trial's own thread."""
+        """Runs the job in the calling thread, and returns a future that is already done."""
         with self._making_reference:
             if seed not in self._references:
                 steps, reward = self._run(Policy(), seed, None)
@@ -63,14 +63,14 @@ class RealRuns:
         if policy.model_copy(update={"tune": {}}) != Policy():
             steps, reward = self._run(policy, seed, reference if may_prune else None)
         result: Future[float] = Future()
-        if self._objective == "eval":  # a reward may be zero or negative, so it has no ratio of its own
+        if self._objective == "eval":  # a reward may be zero or negative, so score the difference, not the ratio
             result.set_result(math.exp((reward - reference.eval_reward) / max(abs(reference.eval_reward), 0.1)))
         else:
             result.set_result(goodput(steps, reference.noise_groups))
         return result
 
     def _run(self, policy: Policy, seed: int, rival: Reference | None) -> tuple[list[Step], float]:
-        # Beside the job, and not in /tmp: on a cluster of several machines a run folder has to be shared.
+        # The folder is beside the job, not in /tmp, because all machines of a cluster must share a run folder.
         with tempfile.TemporaryDirectory(prefix=".trial-", dir=self.path.parent) as scratch:
             job_file, policy_file, out = (Path(scratch).resolve() / name for name in ("job.toml", "policy.toml", "run"))
             job_file.write_text(as_toml(self._job.updated(train={"seed": seed})), encoding="utf-8")

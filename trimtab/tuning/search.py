@@ -1,4 +1,4 @@
-"""The search itself: trials on shared seeds, a final among the best, and a check on seeds that neither saw."""
+"""The search: trials on shared seeds, a final round among the best, and a check of the winner on held-out seeds."""
 
 import warnings
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from trimtab.tuning.space import Values
 from trimtab.tuning.study import FINISHED, Study
 
 FINAL_SEEDS, HELD_OUT_SEEDS = 100_000, 200_000
-"""Where each range of seeds starts. The search's starts at 0."""
+"""The first seeds of the final round and of the held-out check. The trials' seeds start at 0."""
 FEWEST_TRIALS_TO_RANK_KEYS = 10
 
 
@@ -30,13 +30,13 @@ SIMULATED, REAL = Effort(5, 3, 8), Effort(1, 0, 3)
 
 class Search:
     def __init__(self, study: Study, judge: Judge, seeds: int, workload: str, progress: Progress) -> None:
-        """`workload` marks this search's trials. Others in the study guide it, but can't be ranked beside its own."""
+        """`workload` tags this search's trials. Trials with another tag guide the search, but are not ranked."""
         self._workload = workload
         self._study, self._space, self._judge, self._progress = study, study.space, judge, progress
         self._seeds = range(seeds)
 
     def run(self, trials: int, jobs: int, starts: list[Policy]) -> None:
-        """The base policy goes first, then `starts`, unless the study has scored them already."""
+        """Adds `trials` trials. The base policy and `starts` go first, unless the study has scored them already."""
         bar, added = self._bar("Trials", trials), 0
         given = [self._space.values(self._space.base), *(self._space.inside(self._space.values(p)) for p in starts)]
         for values in given:
@@ -50,7 +50,7 @@ class Search:
         study.optimize(self._objective, trials - added, n_jobs=jobs, catch=RunError, callbacks=[lambda *_: bar()])
 
     def winner(self) -> tuple[Policy, Verdict | None]:
-        """With no verdict, the base policy itself came first."""
+        """The best policy and its held-out verdict. The verdict is None if the best policy is the base policy."""
         effort, base = SIMULATED if self._judge.simulated else REAL, self._space.base
         known = self._space.values(base)
         ranked = [self._space.policy(known | values) for values in self._ranked()]
@@ -61,7 +61,7 @@ class Search:
             best = self._judge.best(finalists, seeds, self._bar("Final", len(finalists) * len(seeds)))
         if best == base:
             return base, None
-        # Fresh seeds each time the study is continued, or trying again would be one more search.
+        # Use new seeds each time the study is continued. Otherwise repeated tries would overfit the held-out seeds.
         first = HELD_OUT_SEEDS + effort.held_out_seeds * len(self._study.trials())
         seeds = range(first, first + effort.held_out_seeds)
         return best, self._judge.verdict(best, base, seeds, self._bar("Held out", len(seeds)))
@@ -93,9 +93,10 @@ class Search:
             raise
 
     def _add(self, values: Values) -> None:
-        """Stored only once it is scored, so that trial 0 is the base policy whoever is killed or runs beside us.
+        """Scores `values`, and only then stores the trial.
 
-        Optuna's parameters must lie in their ranges and the base's need not, so `values` is what was really tried.
+        That keeps the base policy as trial 0, even if a process is killed or another runs beside this one.
+        Optuna's parameters must lie in their ranges, but the base policy's need not, so `values` records what ran.
         """
         trial = optuna.trial.create_trial(
             params=self._space.inside(values),

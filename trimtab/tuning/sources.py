@@ -1,4 +1,4 @@
-"""What policies are tried on. A source gives a policy's speed on a seed, in units of its own."""
+"""The workloads that policies are tried on. A source gives a policy's speed on a seed, in the source's own units."""
 
 from concurrent.futures import Future
 from pathlib import Path
@@ -15,16 +15,16 @@ from trimtab.steering.policy_file import check_policy
 from trimtab.tuning.pools import Pool
 
 PERTURBATION = 0.15
-"""The deviation of the log of each factor: about the error of a calibration."""
+"""The standard deviation of the log of each factor in `perturbed`. It is about the error of a calibration."""
 
 
 class Source(Protocol):
     identity: str
-    """The same for two sources whose scores can be ranked together."""
+    """Equal for two sources whose scores can be ranked together."""
     simulated: bool
 
     def speed(self, policy: Policy, seed: int, may_prune: bool) -> Future[float]:
-        """With `may_prune`, the future may raise `optuna.TrialPruned`."""
+        """Starts measuring the policy's speed. With `may_prune`, this may raise `optuna.TrialPruned`."""
 
 
 class Simulated:
@@ -44,12 +44,12 @@ class Simulated:
 
 
 def simulated_speed(scenario: Scenario, policy: Policy, seed: int) -> float:
-    """Every policy has to reach the same progress, by the simulator's account."""
+    """The inverse of the simulated hours that the policy takes to reach the scenario's target progress."""
     return 1 / simulate(scenario, policy, seed)["hours"]
 
 
 def perturbed(scenario: Scenario, seed: int) -> Scenario:
-    """A run that might have been, so that the result isn't fitted to the one that was."""
+    """Scales the workload and costs by random factors, so that tuning doesn't overfit the one recorded run."""
     factors = np.exp(PERTURBATION * np.random.default_rng([seed, 2]).standard_normal(7)).tolist()
     length, noise, decay, decode, train, sync, move = factors
     profile = scenario.profile

@@ -1,4 +1,4 @@
-"""What a study may vary. It comes from the marks in the policy's schema, and from the policy's `[tune]` section."""
+"""The search space: the numbers marked `Tunable` in the policy's schema, as changed by its `[tune]` section."""
 
 import math
 from collections.abc import Mapping
@@ -34,12 +34,12 @@ class Range(NamedTuple):
         return self.nearest(trial.suggest_float(key, self.low, self.high, log=self.log))
 
     def nearest(self, value: float) -> float:
-        """Inside the range, and short enough to read: what is scored is exactly what gets written."""
+        """Rounds a value to be readable and clips it to the range, so that the value scored is the value written."""
         value = min(max(round(value) if self.whole else float(f"{value:.3g}"), self.low), self.high)
         return int(value) if self.whole else float(value)
 
     def position(self, value: float) -> float:
-        """From 0 at the low end to 1 at the high one."""
+        """Where a value lies in the range, from 0 at the low end to 1 at the high end."""
         low, value, high = (math.log(x) if self.log else x for x in (self.low, self.nearest(value), self.high))
         return (value - low) / (high - low) if high > low else 0.0
 
@@ -73,7 +73,7 @@ class Space:
         return Policy.model_validate(sections)
 
     def outline(self) -> dict[str, Any]:
-        """All that trials have in common: each searched key's range, and every other key's value."""
+        """What all trials of a study share: each searched key's range, and every other key's value."""
         outline: dict[str, Any] = {"script": [move.model_dump() for move in self.base.script]}
         for name, section in self.base.model_dump(exclude={"script", "tune", "format_version"}).items():
             outline |= {f"{name}.{key}": value for key, value in section.items()}

@@ -1,4 +1,4 @@
-"""A study in Optuna's own storage, with the search space that it was made for."""
+"""Opens an Optuna study, and checks that it was made for the same search space."""
 
 import contextlib
 import time
@@ -18,16 +18,16 @@ from trimtab.tuning.space import Space
 
 FORMAT_VERSION = 1
 HEARTBEAT_S, GRACE_S = 20, 300
-"""A trial whose process has been silent for the second is marked as failed, by the next process to start one."""
+"""A trial with no heartbeat for `GRACE_S` is marked as failed by the next process that starts a trial."""
 OPENING_TRIES = 4
 FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
 class Study:
-    """A trial's value is its speed over the default policy's on the same workload, so that workloads can be mixed."""
+    """An Optuna study. A trial's value is its speed relative to the default policy, so workloads can be mixed."""
 
     def __init__(self, address: StudyAddress, name: str, base: Policy | None) -> None:
-        """With no `base`, it takes the study's own, or the default policy if the study is new."""
+        """Without `base`, the base policy is the one stored in the study, or the default policy in a new study."""
         self.address, self.name = address, name
         self.optuna = _open(address, name)
         with self.guarded():
@@ -70,7 +70,7 @@ class Study:
         return validated(Policy, record["base"], f"the base policy of the study {self}")
 
     def _check_space(self) -> None:
-        """A key that the study doesn't know came with a later release, and is no reason to refuse it."""
+        """Refuses a study made for another space. A key that the study lacks is from a later release, and allowed."""
         theirs, ours = self.optuna.user_attrs["trimtab"]["space"], self.space.outline()
         if changed := [key for key in theirs if theirs[key] != ours.get(key)]:
             key, more = changed[0], f" (and {len(changed) - 1} more keys differ)" if changed[1:] else ""
@@ -83,7 +83,7 @@ class Study:
 def _open(address: StudyAddress, name: str) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
-    if any("@" in password for password in address.passwords):  # the rest of it would be looked up as a host
+    if any("@" in password for password in address.passwords):  # the text after the @ would be looked up as a host
         raise InputError(f"the password in {address} has an @ in it; write that as %40")
     for tries_left in reversed(range(OPENING_TRIES)):
         try:
@@ -94,7 +94,7 @@ def _open(address: StudyAddress, name: str) -> optuna.Study:
         except ImportError as error:
             hint = "install Trimtab with its `postgres` extra" if address.url.startswith("postgres") else "install it"
             raise InputError(f"the study {address} needs a database driver ({error.__cause__}); {hint}") from None
-        except Exception as error:  # SQLAlchemy, Alembic and the drivers raise many kinds
+        except Exception as error:  # SQLAlchemy, Alembic and the drivers raise many exception types
             # Two processes that open a new database together both try to create its tables.
             racing = isinstance(error, IntegrityError) or not isinstance(error, SQLAlchemyError | ValueError | OSError)
             if not (tries_left and (racing or "already exists" in str(error))):
@@ -105,7 +105,7 @@ def _open(address: StudyAddress, name: str) -> optuna.Study:
 
 def _engine_options(address: StudyAddress) -> dict[str, object]:
     if not address.url.startswith("sqlite"):
-        return {"pool_pre_ping": True}  # a connection may have idled through a week-long run
+        return {"pool_pre_ping": True}  # the connection may have been idle for a week-long run
     if file := address.url.partition(":///")[2]:
         Path(file).parent.mkdir(parents=True, exist_ok=True)
     return {"connect_args": {"timeout": 60}}

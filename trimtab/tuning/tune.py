@@ -1,4 +1,4 @@
-"""`trimtab tune`, from its sources to the policy file."""
+"""Implements `trimtab tune`: opens the sources, runs the search and writes the policy file."""
 
 import hashlib
 import os
@@ -28,7 +28,7 @@ from trimtab.tuning.sources import Simulated, Source
 from trimtab.tuning.study import Study
 
 MOST_DEFAULT_JOBS = 8
-"""Trials that run together can't learn from each other."""
+"""A cap on the default number of parallel trials, since trials that run together can't learn from each other."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Options:
     trial_s: float = 300.0
     objective: Objective = "goodput"
     try_default: bool = True
-    """Whether the default policy's numbers are tried straight after the base's."""
+    """Whether the default policy's numbers are tried right after the base policy's."""
 
 
 def tune(paths: Sequence[Path], out: Path, options: Options) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def _finding(verdict: Verdict | None, simulated: bool) -> str:
     if verdict.reliable:
         return f"Held-out gain: {verdict.gain:.3f} over the base, and at least {verdict.lowest_gain:.3f}, {figures}."
     return (
-        f"Held-out gain: 1.000. The best trial scored {verdict.gain:.3f}, and perhaps only {verdict.lowest_gain:.3f}, "
+        f"Held-out gain: 1.000. The best trial scored {verdict.gain:.3f} (lower bound {verdict.lowest_gain:.3f}) "
         f"{figures}. That is not reliably better, so this is the base policy."
     )
 

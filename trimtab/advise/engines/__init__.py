@@ -1,1 +1,1 @@
-"""What vLLM's Prometheus metrics say about its engines."""
+"""Reads and diagnoses the Prometheus metrics of vLLM's engines."""

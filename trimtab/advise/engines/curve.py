@@ -1,4 +1,4 @@
-"""A model's decode latency curve, from the windows that its engines were watched for."""
+"""Fits a model's decode latency curve to the intervals between scrapes of its engines."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from trimtab.profile import Decode
 
 MIN_POINTS = 5
 MIN_SPREAD = 1.5
-"""Of the highest load to the lowest. Over a narrower range, the slope is noise."""
+"""The least ratio of the highest load to the lowest. Over a narrower range, the fitted slope is noise."""
 MAX_POINTS = 5000
 
 
@@ -36,7 +36,7 @@ class Fit:
 
 
 def fit(points: list[Point]) -> Fit | None:
-    """None where the load didn't vary enough to show a curve."""
+    """Fits a curve. Returns None if there are too few points, or the load didn't vary enough."""
     points = points[:: 1 + len(points) // MAX_POINTS]
     sequences = np.array([point.sequences for point in points])
     if len(points) < MIN_POINTS or sequences.max() < MIN_SPREAD * sequences.min():

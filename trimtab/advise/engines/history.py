@@ -1,4 +1,4 @@
-"""Each engine's recent readings, and what happened between them."""
+"""Keeps each engine's recent readings. A window is the interval between two successive readings."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from trimtab.advise.engines.scrape import Reading, Scrape
 
 READINGS_KEPT = 3600
 STEADY_WITHIN = 0.25
-"""Where the load at a window's two ends differs by more, its mean latency belongs to neither."""
+"""The most that the load may change in a window. Beyond this, the mean latency describes neither end's load."""
 
 
 class Engine(NamedTuple):
@@ -39,7 +39,7 @@ class History:
 
 
 def restarted(before: Reading, after: Reading) -> bool:
-    """A busy engine's counters may pass their old values before the next scrape, so its start time is checked too."""
+    """Whether the engine restarted. Its start time is checked too, as reset counters may have caught up already."""
     counters = (_growth(before, after, name) for name in ("token_gaps", "token_gaps_s", "preemptions"))
     return any(growth < 0 for growth in counters) or _growth(before, after, "started_at") != 0
 

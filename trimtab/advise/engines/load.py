@@ -1,4 +1,4 @@
-"""From the engines' readings to a report. Engines that serve one model are taken to be alike, and pooled."""
+"""Builds a report from the engines' readings. Engines that serve one model are assumed alike, and pooled."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -14,13 +14,13 @@ KV_FULL = 0.9
 IDLE_SHARE = 0.2
 UNEVEN_RATIO = 2.0
 MAX_GROWTH = 2.0
-"""No advice goes further than this from the load that was seen."""
+"""Advice never raises an engine's load by more than this factor."""
 WORTH_A_CHANGE = 1.05
 
 
 @dataclass(frozen=True)
 class Load:
-    """`running` to `context_tokens` are an engine's means while it had requests."""
+    """The load on a model's engines. `running` to `context_tokens` are means for one engine while it had requests."""
 
     model: str
     engines: int
@@ -29,7 +29,7 @@ class Load:
     kv_share: float | None
     context_tokens: float | None
     idle_share: float
-    """Of the readings."""
+    """The share of readings in which an engine had no request."""
     latency_ms: float | None
     preemptions: float
     restarts: int
@@ -56,14 +56,14 @@ def _load(model: str, engines: list[list[Reading]]) -> Load:
     gaps, gaps_s, preemptions = (
         sum(increase(each, counter) for each in engines) for counter in ("token_gaps", "token_gaps_s", "preemptions")
     )
-    running, held_tokens = _mean(reading.running for reading in busy), _mean(map(kv_tokens, busy))
+    running, cached_tokens = _mean(reading.running for reading in busy), _mean(map(kv_tokens, busy))
     return Load(
         model,
         len(engines),
         running=running or 0.0,
         waiting=_mean(reading.waiting for reading in busy) or 0.0,
         kv_share=_mean(reading.kv_share for reading in busy),
-        context_tokens=held_tokens / running if running and held_tokens is not None else None,
+        context_tokens=cached_tokens / running if running and cached_tokens is not None else None,
         idle_share=1 - len(busy) / len(readings),
         latency_ms=1e3 * gaps_s / gaps if gaps else None,
         preemptions=preemptions,
@@ -88,7 +88,7 @@ def _findings(load: Load) -> list[str]:
     if load.latency_ms is not None:
         findings.append(f"A token takes {load.latency_ms:.3g} ms on average.")
     if load.restarts:
-        findings.append(f"The windows in which an engine's counters were reset are left out: {load.restarts}.")
+        findings.append(f"Intervals left out because an engine's counters were reset: {load.restarts}.")
     return findings
 
 
@@ -98,14 +98,14 @@ def _unknown(load: Load, curve: Fit | None, watched: bool) -> list[str]:
         return [f"How latency grows with context for {load.model!r}: the KV cache's size isn't exposed."] * blind
     reason = "one scrape can't show it; give the server's URL"
     if watched:
-        reason = "it takes several steady loads; watch for longer, with --seconds or --follow"
+        reason = "fitting it needs several different steady loads; watch for longer, with --seconds or --follow"
     return [f"The latency curve of {load.model!r}: {reason}."]
 
 
 def _idle(load: Load) -> Advice | None:
     if load.idle_share < IDLE_SHARE:
         return None
-    why = f"They had no request in {load.idle_share:.0%} of the scrapes, so something else holds the job up."
+    why = f"The engines had no request in {load.idle_share:.0%} of the scrapes, so something else limits the job."
     return Advice("idle_engines", "Don't add engines. Run `trimtab advise` on the trainer's log.", (), why)
 
 
@@ -129,7 +129,7 @@ def _concurrency(load: Load, curve: Fit | None) -> Advice | None:
     speedup = curve.tokens_per_s(wanted, context) / curve.tokens_per_s(load.running, context) if curve else None
     if (speedup or gain) < WORTH_A_CHANGE:
         return None
-    why = "The KV cache has room at today's lengths. The gain is in a busy engine's tokens a second."
+    why = "The KV cache has room at the current lengths. The gain is in a busy engine's tokens a second."
     if curve and wanted > curve.most_sequences:
         why += f" It extrapolates: the highest steady load seen was {curve.most_sequences:.0f}."
     if queued:
@@ -141,8 +141,8 @@ def _concurrency(load: Load, curve: Fit | None) -> Advice | None:
 
 
 def _cache_is_full(load: Load) -> Advice:
-    why = f"It is {load.kv_share:.0%} full." if load.kv_share is not None else "It fills up."
+    why = f"The cache is {load.kv_share:.0%} full." if load.kv_share is not None else "The cache fills up."
     if load.preemptions:
-        why = f"It ran out {load.preemptions:.0f} times, and each time a request had to compute its context again."
+        why = f"The cache ran out {load.preemptions:.0f} times, and each time a request had to recompute its context."
     settings = ("raise --gpu-memory-utilization", f"or lower --max-num-seqs below {load.running:.0f}")
     return Advice("kv_cache_full", "Give the KV cache more memory, or fewer requests.", settings, why)

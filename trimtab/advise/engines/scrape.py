@@ -1,4 +1,4 @@
-"""One scrape of a vLLM server, in either generation of its metric names."""
+"""Parses one scrape of a vLLM server, under either the current or the older metric names."""
 
 import re
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ NAMES = {
     "preemptions": ("num_preemptions_total",),
     "started_at": ("inter_token_latency_seconds_created", "time_per_output_token_seconds_created"),
 }
-"""Newest name first. A server may expose both, with the same values."""
+"""The metric names behind each field of a `Reading`, newest first. A server may expose both, with equal values."""
 CACHE_INFO = "cache_config_info"
 SERIES = re.compile(rf"vllm[:_](?:{'|'.join([CACHE_INFO, *(n for names in NAMES.values() for n in names)])})[{{\s].*")
 
 
 @dataclass(frozen=True)
 class Reading:
-    """One engine at one moment. The token gaps and the preemptions count up from its start."""
+    """One engine's metrics at one moment. Token gaps and preemptions are totals since the engine started."""
 
     running: float | None
     waiting: float | None
@@ -37,7 +37,7 @@ class Reading:
 
 
 def sample_on(line: str) -> Sample | None:
-    """Lines are parsed one by one, so that a damaged one costs only itself."""
+    """Parses one line of a scrape, so that a damaged line loses only itself. Returns None for any other line."""
     if "vllm" not in line or not (series := SERIES.search(line)) or "#" in line[: series.start()]:
         return None
     try:
@@ -63,7 +63,7 @@ class Scrape:
             self._values.setdefault(_engine(sample), {})[sample.name] = float(sample.value)
 
     def readings(self) -> dict[tuple[str, str], Reading]:
-        """By model and engine: a data-parallel server has several."""
+        """The readings by model and engine. A data-parallel server has several engines."""
         return {
             (model, engine): Reading(
                 **{field: first(values, *names) for field, names in NAMES.items()},

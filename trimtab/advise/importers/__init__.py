@@ -1,4 +1,4 @@
-"""One module a framework. Each has a class `Reader`, and is found by being in this folder."""
+"""The log readers, one module for each framework. Every module in this folder must define a class `Reader`."""
 
 import importlib
 import pkgutil
@@ -9,13 +9,13 @@ from trimtab.advise.advice import Hints, Report
 
 class Importer(Protocol):
     formats: str
-    """What it reads, for the message about an unknown file."""
+    """The formats that this importer reads, for the error message about an unknown file."""
 
     def feed(self, line: str) -> None:
-        """Sees every line of every log, so it should turn down the lines of others quickly."""
+        """Reads one line. Every importer gets every line, so it should reject other frameworks' lines quickly."""
 
     def report(self, hints: Hints) -> Report | None:
-        """On the lines so far, or None if none was its own. More lines may follow."""
+        """Reports on the lines so far, or returns None if it recognised none. More lines may follow."""
 
 
 def new_importers() -> list[Importer]:

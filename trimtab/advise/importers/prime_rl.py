@@ -1,4 +1,4 @@
-"""prime-rl's `metrics.jsonl`: several rows a step, from the trainer and from the orchestrator."""
+"""Reads prime-rl's `metrics.jsonl`, which has several rows a step, from the trainer and from the orchestrator."""
 
 from trimtab.advise.advice import Hints, Report
 from trimtab.advise.diagnosis import diagnose
@@ -8,7 +8,7 @@ from trimtab.advise.timings import Run, Step
 TRAINER_KEYS = ("time/wait_for_batch", "time/forward_backward", "time/load_data", "time/broadcast_weights")
 ORCHESTRATOR_KEYS = ("time/wait_for_policy", "off_policy/mean", "off_policy/dropped")
 SHARED_KEYS = ("time/step", "time/save_ckpt")
-"""Both write these, so the other keys of the row say whose they are."""
+"""Keys that both the trainer and the orchestrator write. A row's other keys show which of the two wrote it."""
 
 SETTINGS = {
     "faster_sync": ('weight_broadcast.type = "nccl" or "nixl", not "filesystem" (which LoRA needs)',),
@@ -29,7 +29,7 @@ SETTINGS = {
     ),
 }
 ON_POLICY_SETTINGS = {"overlap": ("orchestrator.max_off_policy_steps: 1 or more",)}
-"""Beyond that, how far the orchestrator runs ahead is not a setting."""
+"""Advice for an on-policy run only. Once a run is off policy, no setting lets the orchestrator run further ahead."""
 
 
 class Reader:
@@ -59,13 +59,13 @@ class Reader:
 
 
 def _step(trainer: dict[str, float], orchestrator: dict[str, float]) -> Step:
-    held_s, step_s = orchestrator.get("time/wait_for_policy"), orchestrator.get("time/step")
+    idle_s, step_s = orchestrator.get("time/wait_for_policy"), orchestrator.get("time/step")
     return Step(
         sampling=trainer["time/wait_for_batch"],
         training=total(trainer, "time/load_data", "time/forward_backward", "time/save_ckpt") or 0.0,
         weight_sync=trainer.get("time/broadcast_weights"),
         logged_s=trainer.get("time/step"),
-        sampler_idle_share=min(1.0, held_s / step_s) if held_s is not None and step_s else None,
+        sampler_idle_share=min(1.0, idle_s / step_s) if idle_s is not None and step_s else None,
         staleness=orchestrator.get("off_policy/mean"),
         dropped=orchestrator.get("off_policy/dropped"),
     )

@@ -1,4 +1,4 @@
-"""verl's console log, `step:N - key:value - ...`, and its file logger's `{"step": N, "data": {...}}`."""
+"""Reads verl's console log, `step:N - key:value - ...`, and its file logger's `{"step": N, "data": {...}}`."""
 
 import re
 from itertools import pairwise
@@ -17,7 +17,7 @@ OCCASIONAL = re.compile(r"val[-/]|/testing|/save_checkpoint")
 WAITING = ("gen", "gen_max", "switch_wait", "wait_for_enough_samples")
 TRAINING = ("reward", "old_log_prob", "ref", "RefPolicy", "values", "adv", "update_critic", "update_actor")
 SAVING = ("save_checkpoint", "dump_rollout_generations")
-SYNC = ("param_sync", "sync_rollout_weights", "update_weights")  # not to be summed: one may hold the next
+SYNC = ("param_sync", "sync_rollout_weights", "update_weights")  # not summed: one timer may include the next
 IDLE = ("fully_async/rollouter/idle_ratio", "rollouter/idle_ratio")
 STALENESS = "training/off_policy/trajectory_staleness_worst/mean"
 DROPPED = "training/off_policy/evicted_samples"
@@ -75,7 +75,7 @@ class Line(NamedTuple):
     step: int
     values: Values
     keys: tuple[str, ...]
-    """Those that every step logs, in order: how a cut line is told from a whole one."""
+    """The line's keys in order, less those that only some steps log. They tell a cut line from a whole line."""
 
 
 class Reader:
@@ -110,12 +110,12 @@ class Reader:
         values = amounts({name: fields[key] for key, name in names.items()})
         if "gen" in values:
             self._lines.append(Line(step, values, regular if may_be_cut else ()))
-        else:  # the fully asynchronous trainer gives its sync time and its samplers' idle share lines of their own
+        else:  # the fully asynchronous trainer logs its sync time and its samplers' idle share on separate lines
             self._extras.setdefault(step, {}).update(values)
 
 
 def _whole(lines: list[Line]) -> list[Line]:
-    """A cut line has only the first keys of another, and is the last of its process: no later step comes next."""
+    """Drops cut lines. A cut line has only the first keys of another line, and is never followed by a later step."""
     shapes = sorted({line.keys for line in lines})
     short = {keys for keys, longer in pairwise(shapes) if keys and longer[: len(keys)] == keys}
     cut = short - {line.keys for line, following in pairwise(lines) if following.step > line.step}
@@ -159,7 +159,10 @@ def _mode(steps: list[Step], keys: set[str], hints: Hints, all_gpus_train: bool)
 
 
 def _gpus_and_ranks(row: Values) -> tuple[int | None, int | None]:
-    """`perf/throughput` is for one GPU of either role, and `global_seqlen/mean` for one data-parallel trainer rank."""
+    """Infers the number of GPUs of both roles, and the number of data-parallel trainer ranks.
+
+    `perf/throughput` is logged for one GPU, and `global_seqlen/mean` for one rank.
+    """
     tokens, seconds, per_gpu, per_rank = (row.get(key, 0.0) for key in COUNTS)
 
     def whole(share: float) -> int | None:

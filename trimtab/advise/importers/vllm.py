@@ -1,4 +1,4 @@
-"""A saved scrape of vLLM's `/metrics`, or several appended to one file."""
+"""Reads a saved scrape of vLLM's `/metrics`, or several scrapes appended to one file."""
 
 from trimtab.advise.advice import Hints, Report
 from trimtab.advise.engines.history import History
@@ -15,7 +15,7 @@ class Reader:
     def feed(self, line: str) -> None:
         if (sample := sample_on(line)) is None:
             return
-        if sample in self._scrape:  # no scrape has a series twice
+        if sample in self._scrape:  # a repeated series means that the next scrape has begun
             self._history.add("", self._scrape)
             self._scrape = Scrape()
         self._scrape.add(sample)
