@@ -23,7 +23,7 @@ class StudyAddress:
     def __str__(self) -> str:
         shown = self.url
         for pattern in PASSWORDS:
-            shown = pattern.sub(lambda found: found[0][: found.start(1) - found.start()] + _stars(found), shown)
+            shown = pattern.sub(_masked, shown)
         return shown
 
     @property
@@ -52,5 +52,5 @@ def take_password_off_command_line() -> None:
             os.execve(sys.executable, arguments, os.environ | {STUDY_VARIABLE: url})
 
 
-def _stars(found: re.Match[str]) -> str:
-    return "***" + found[0][found.end(1) - found.start() :]
+def _masked(found: re.Match[str]) -> str:
+    return found.string[found.start() : found.start(1)] + "***" + found.string[found.end(1) : found.end()]

@@ -26,10 +26,6 @@ def _knob(name: str, wanted: str, actual: str, help: str) -> Family:
     return _by("kind", f"knob_{name}", help, wanted=wanted, actual=actual)
 
 
-def _ledger(*states: str) -> dict[str, str]:
-    return {state: f"ledger/{state}" for state in states}
-
-
 GAUGES = (
     _single("step", "step", "The last step; it goes back after a recovery from a checkpoint"),
     _single("last_step_duration_seconds", "interval_s", "How long the last step took"),
@@ -80,7 +76,7 @@ GAUGES = (
         "state",
         "ledger_groups",
         "Issued groups by state; the states sum to the groups issued",
-        **_ledger("trained", "dropped", "failed", "outstanding"),
+        **{state: f"ledger/{state}" for state in ("trained", "dropped", "failed", "outstanding")},
     ),
 )
 

@@ -39,9 +39,8 @@ def plan(source: Path, overrides: Iterable[str]) -> dict[str, Any]:
 def calibrate(source: Path, out: Path, batch: str, latency: str, kv_tokens: str | None) -> dict[str, Any]:
     if source.is_dir():
         scenario, notes = scenario_of_run(source)
-        text = "".join(f"# {line}.\n" for line in ["Fitted from a run by `trimtab calibrate`", *notes]) + as_toml(
-            scenario
-        )
+        heading = "".join(f"# {line}.\n" for line in ["Fitted from a run by `trimtab calibrate`", *notes])
+        text = heading + as_toml(scenario)
         result = {"decode": scenario.profile.decode.model_dump(), "phases": len(scenario.phase), "notes": notes}
     else:
         curve, result = curve_of_table(source, batch, latency, kv_tokens)
