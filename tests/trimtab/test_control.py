@@ -41,9 +41,7 @@ def folders(tmp_path):
 
 @pytest.mark.parametrize(("kind", "name"), [("module", "controller"), ("package", "controller.state")])
 @pytest.mark.parametrize("imported_first", [False, True])
-def test_the_example_runs_without_torch_or_ray_beside_a_users_own_controller(
-    folders, kind, name, imported_first
-):
+def test_the_example_runs_without_torch_or_ray_beside_a_users_own_controller(folders, kind, name, imported_first):
     check = f"import {name}; assert {name}.MINE and not {{'torch', 'ray'}} & set(sys.modules)"
     assert "'trainers':" in python(f"import {name}\n" * imported_first + EXAMPLE + check, folders / kind)
 

@@ -47,12 +47,12 @@ def csv_rows(path: Path, usual_delimiter: str) -> Iterator[Row]:
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
-    number = 1
-    while line := file.readline(MAX_ROW_BYTES + 1):
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), 1):
         if len(line) > MAX_ROW_BYTES:
             raise too_large(f"{path}: line {number}", MAX_ROW_BYTES)
+        if "\0" in line:
+            raise InputError(f"{path}: line {number} has a NUL character, so the file is damaged")
         yield line
-        number += 1
 
 
 def _header(cells: list[str], path: Path) -> list[str]:

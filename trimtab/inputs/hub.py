@@ -65,8 +65,8 @@ def _read_here(files: list[str], config: Any, local: bool) -> bool:
     Parquet from the hub is left to `datasets`, which keeps its types and caches it for offline runs.
     """
     readable = [suffix for suffix in SUFFIXES if local or suffix != ".parquet"]
-    plain = not any(getattr(config, option, None) for option in READER_OPTIONS)
-    return plain and all(Path(file).suffix.lower() in readable for file in files)
+    no_options = not any(getattr(config, option, None) for option in READER_OPTIONS)
+    return no_options and all(Path(file).suffix.lower() in readable for file in files)
 
 
 def _file_rows(files: list[str], source: str) -> Iterator[Row]:

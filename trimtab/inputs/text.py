@@ -1,22 +1,21 @@
-"""Reads text in UTF-8, UTF-16, UTF-32 or Windows-1252, and turns every line end into a newline.
+"""Reads text files in the encoding that chardet detects, and turns every line end into a newline."""
 
-Statistical detectors such as charset_normalizer don't fit here. They judge a file by samples, and so read some valid
-UTF-8 ("£5 and €3") and much Windows-1251 as Windows-1252, which would change the prompts without a warning.
-"""
-
-import codecs
 import contextlib
 import io
-import json
-import re
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
+import chardet
+
 from trimtab.errors import InputError
 from trimtab.inputs.limits import MIB, WHOLE_TABLE, too_large
 
-codecs.register_error("trimtab_nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+READABLE = ["ascii", *UNICODE, "cp1252"]
+REFUSED_IN_DATA = ["cp1251"]
+"""Prompts in another alphabet resemble this code page more than Windows-1252, as which they would be garbled."""
 
 
 def read_text(path: Path, max_bytes: int = WHOLE_TABLE.max_bytes) -> str:
@@ -24,14 +23,20 @@ def read_text(path: Path, max_bytes: int = WHOLE_TABLE.max_bytes) -> str:
         # A pipe's size is known only by reading it.
         if path.stat().st_size > max_bytes or len(raw := file.read(max_bytes + 1)) > max_bytes:
             raise too_large(path, max_bytes)
-    return _decoded(io.BytesIO(raw), path).read()
+        return io.TextIOWrapper(io.BytesIO(raw), _encoding(raw, READABLE, path)).read()
 
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Opens a file that may not fit in memory, after checking that all of it is text."""
-    with _opened(path) as file, _decoded(file, path) as text:
-        yield text
+    """Opens a data file that may not fit in memory. Its first block beyond ASCII stands for all of it."""
+    with _opened(path) as file:
+        sample = file.read(MIB)
+        while sample.isascii() and (block := file.read(MIB)):
+            sample = sample[-1024:] + block
+        encoding = _encoding(sample + file.read(4), READABLE + REFUSED_IN_DATA, path)  # complete the last character
+        file.seek(0)
+        with io.TextIOWrapper(file, encoding) as text:
+            yield text
 
 
 @contextlib.contextmanager
@@ -41,30 +46,15 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 30) : error.end + 30]
+        raise InputError(f"{path} is not text in {error.encoding} near {near!r}; save it as UTF-8") from None
 
 
-def _decoded(file: BinaryIO, path: Path) -> TextIO:
-    # Bytes that can't be decoded come out as NULs, which no text contains, so one search finds both faults.
-    text, line = io.TextIOWrapper(file, json.detect_encoding(file.read(4)), "trimtab_nul"), 1
-    text.seek(0)
-    while (chunk := text.read(MIB)) and "\0" not in chunk:
-        line += chunk.count("\n")
-    text.seek(0)
-    if not chunk:
-        return text
-    if text.encoding == "utf-8" and _is_windows_1252(file):
-        file.seek(0)
-        return io.TextIOWrapper(text.detach(), "cp1252")
-    line += chunk.count("\n", 0, chunk.index("\0"))
-    raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252 (see line {line}); save it as UTF-8")
-
-
-def _is_windows_1252(file: BinaryIO) -> bool:
-    """Tells Windows-1252 from damaged UTF-8, and from other alphabets, which look like whole words of accents."""
-    in_long_runs = accents = 0
-    while block := file.read(MIB) + file.readline(MIB):
-        if "\0" in block.decode("cp1252", "trimtab_nul") or not block.decode("utf-8", "ignore").isascii():
-            return False
-        runs = [len(run) for run in re.findall(rb"[\xc0-\xff]+", block)]
-        in_long_runs, accents = in_long_runs + sum(run for run in runs if run > 2), accents + sum(runs)
-    return in_long_runs <= accents / 2
+def _encoding(raw: bytes, candidates: list[str], path: Path) -> str:
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=candidates, compat_names=False)["encoding"]
+    if encoding is None or encoding not in READABLE:
+        raise InputError(f"{path} doesn't look like text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    if encoding == "cp1252":
+        logging.getLogger(__name__).warning("warning: %s is not valid UTF-8, so it is read as Windows-1252", path)
+    return encoding
