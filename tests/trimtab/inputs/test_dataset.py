@@ -107,7 +107,8 @@ def test_a_bad_file_names_the_cause(tmp_path, name, content, cause):
 
 
 def test_windows_1251_is_refused(tmp_path):
-    (tmp_path / "a.tsv").write_bytes("prompt\nСколько будет два плюс два?\nНайдите x, если 2x = 4\n".encode("cp1251"))
+    rows = ["prompt", "Сколько будет два плюс два?", "Найдите x, если 2x = 4"]
+    (tmp_path / "a.tsv").write_bytes("\n".join(rows).encode("cp1251"))
     with pytest.raises(InputError, match="save it as UTF-8"):
         read_rows(tmp_path / "a.tsv")
 
