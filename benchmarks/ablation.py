@@ -7,12 +7,12 @@ from statistics import geometric_mean
 from typing import Any
 
 from benchmarks.baselines import scenario_files
+from benchmarks.records import Records
 from benchmarks.tables import print_table
 from controller.knobs import KNOBS
 from controller.policy import Policy
 from trimtab.simulation.scenario import load_scenario
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.control_loop import Records
 
 
 def row_for(path: Path) -> list[Any]:

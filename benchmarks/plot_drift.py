@@ -5,10 +5,10 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
+from benchmarks.records import Records
 from controller.policy import Policy
 from trimtab.simulation.scenario import load_scenario
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.control_loop import Records
 
 PANELS = {
     "response tokens": ["response_tokens_mean"],

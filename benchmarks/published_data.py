@@ -15,7 +15,6 @@ import pandas as pd
 from benchmarks.steady_state import Recorded, scenario_with
 from benchmarks.tables import print_table
 from controller.knobs import Knobs
-from controller.model.lag import queue_mean_lag
 from controller.model.latency import fit_latency
 from controller.model.workload import lognormal_lengths
 from trimtab.scheduling.ledger import Outcome, Ticket
@@ -75,6 +74,17 @@ class DropOldest(Scheduler):
 
     def _room(self) -> int:
         return 10**9
+
+
+def queue_mean_lag(in_flight: float, per_batch: float, queue_batches: float, rho: float, tail_factor: float) -> float:
+    """The mean lag when samplers never stop, and feed a queue that drops its oldest entry when it is full.
+
+    This is Applied Compute's closed form (Garg and Li, 2025; Dong, Goel and Yu, 2026).
+    `in_flight` and `per_batch` count rollouts. `rho` is sampling throughput divided by training throughput.
+    `tail_factor` is the mean length of a group's longest response divided by the mean length of all responses.
+    """
+    generating = in_flight * tail_factor / per_batch
+    return generating + rho if rho < 1 else generating / rho + (2 * queue_batches + rho - 1) / (2 * rho)
 
 
 def simulated_queue_lag(run: Any) -> float:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import trimtab
+from benchmarks.records import Records
 from benchmarks.steady_state import POOL_MODES, colocated_policy
 from benchmarks.tables import print_table
 from controller.policy import Policy
@@ -21,7 +22,6 @@ from trimtab.shipped import shipped_folder
 from trimtab.simulation.calibrate_run import scenario_of_run
 from trimtab.simulation.outlook import stretches_of
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.control_loop import Records
 from trimtab.steering.policy_file import load_policy
 
 SEEDS = range(5)

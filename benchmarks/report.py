@@ -11,12 +11,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.records import Records
 from benchmarks.speed import SCENARIOS, command_s
 from benchmarks.tables import print_table
 from controller.policy import Policy
 from trimtab.simulation.scenario import load_scenario
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.control_loop import Records
 
 STEPS = 10_000
 TARGET_S, TARGET_MB = 10, 10

@@ -1,9 +1,9 @@
 """Small scenarios, and simulated runs of them with their records kept."""
 
+from benchmarks.records import Records
 from controller.policy import Policy
 from trimtab.simulation.scenario import scenario_from
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.control_loop import Records
 
 PHASE = {"at": 0.0, "prompt_tokens": 300, "response_tokens": 1000, "noise_scale_groups": 16}
 PINNED = {knob: {"mode": "pinned"} for knob in ("trainers", "batch_groups", "max_staleness", "concurrency", "lending")}

@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from trimtab import __version__
-from trimtab.cli.advising import advise
 from trimtab.cli.planning import calibrate, compare, plan, simulate
-from trimtab.cli.reporting import report
+from trimtab.cli.reporting import advise, report
 from trimtab.cli.training import bench, init, run
 from trimtab.cli.tuning import tune
 from trimtab.own_packages import prefer_own_packages

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from trimtab.cli import results
 from trimtab.cli.common import AsJson, OutFolder, Overrides, PolicyOption, ScenarioFile, Seed, answer
 
 
@@ -14,7 +15,6 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Predict the best fixed settings, the bottleneck, and the gain over synchronous RL."""
-    from trimtab.cli import results
     from trimtab.simulation import commands
 
     answer(lambda: commands.plan(source, overrides or []), results.plan, as_json)
@@ -29,7 +29,6 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Fit a scenario from a run, or a latency curve from a table."""
-    from trimtab.cli import results
     from trimtab.simulation import commands
 
     answer(
@@ -52,7 +51,6 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Simulate one run, and write its run folder."""
-    from trimtab.cli import results
     from trimtab.simulation import commands
 
     answer(
@@ -70,7 +68,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Simulate a policy against every baseline."""
-    from trimtab.cli import results
     from trimtab.simulation import commands
 
     answer(lambda: commands.compare(scenario, overrides or [], policy, seed), results.comparison, as_json)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from trimtab.cli import results
 from trimtab.cli.common import AsJson, OutFolder, Overrides, Result, StudyName, StudyUrl, answer
 
 
@@ -42,7 +43,6 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Train a model, while the controller tunes the run."""
-    from trimtab.cli import results
     from trimtab.live import launch
 
     def train() -> Result:
@@ -70,6 +70,5 @@ def bench(
 ) -> None:
     """Check every GPU path on a short run of a job, and write a profile for `plan`."""
     from trimtab import bench as benching
-    from trimtab.cli import results
 
     answer(lambda: benching.bench(job, overrides or [], out, run_folder), results.bench, as_json)

@@ -21,15 +21,12 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
-class Fuse:
+class Fuse(contextlib.AbstractContextManager["Fuse"]):
     """A context manager that suppresses exceptions, and warns of the first only. Later records are still tried."""
 
     def __init__(self, name: str, say: Callable[[str], None]) -> None:
         self._name, self._say = name, say
         self._unwarned = threading.Lock()
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         if isinstance(error, Exception):

@@ -40,7 +40,7 @@ class Monitors:
     def start(self, folder: Path, config: dict[str, Any]) -> None:
         """Starts logging for the run in `folder`. `config` is the run's settings, for trackers that show them."""
         if self._server:
-            self._server.metrics.run = folder.name
+            self._server.run = folder.name
             self._say(f"Serving {self._server.url}")
         if self._settings.tensorboard:
             from trimtab.monitoring.tensorboard_log import TensorBoardLog

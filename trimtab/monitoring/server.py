@@ -2,8 +2,6 @@
 
 import errno
 import logging
-from collections.abc import Iterable
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 
@@ -17,9 +15,10 @@ FIXES = {
 }
 
 
-class MetricsServer:
+class MetricsServer(Metrics):
     def __init__(self, host: str, port: int, fuse: Fuse) -> None:
-        self.metrics, self._fuse = Metrics(), fuse
+        super().__init__()
+        self._fuse = fuse
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self.url = f"http://{address}/metrics"
         registry = CollectorRegistry()
@@ -33,16 +32,10 @@ class MetricsServer:
         # By default, each client that hangs up puts a traceback on the terminal.
         self._server.handle_error = _log_failed_request  # type: ignore[method-assign]
 
-    def step(self, record: dict[str, Any]) -> None:
-        self.metrics.step(record)
-
-    def decision(self, record: dict[str, Any]) -> None:
-        self.metrics.decision(record)
-
-    def collect(self) -> Iterable[Metric]:
+    def collect(self) -> list[Metric]:
         with self._fuse:
-            return self.metrics.collect()
-        return ()
+            return super().collect()
+        return []
 
     def close(self) -> None:
         self._server.shutdown()

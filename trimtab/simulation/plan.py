@@ -3,7 +3,6 @@
 from typing import Any
 
 from controller.knobs import Knobs
-from controller.model.lag import worst_lag
 from controller.model.memory import ENGINE_SHARE, sampler_budget, trainer_budget
 from controller.model.pipeline import predict
 from controller.model.search import Space, search, settings_of
@@ -75,7 +74,7 @@ def describe(scenario: Scenario, stretches: list[Stretch], knobs: Knobs) -> dict
         means = {"trainer_s": each.trainer_s[0], "sampler_s": each.sampler_s[0], "lag": each.lag[0]}
         means |= {"steps": 1, "step_s": step_s, "sync_s": costs.publish_s, "slot_s": step_s * stretch.slots}
         sums = {name: total + steps * float(means[name]) for name, total in sums.items()}
-        worst = max(worst, worst_lag(scenario.max_tokens, float(each.token_s[0]), step_s))
+        worst = max(worst, scenario.max_tokens * float(each.token_s[0]) / step_s)  # steps that a response can span
     return {
         **knobs._asdict(),
         "samplers": slots - knobs.trainers,

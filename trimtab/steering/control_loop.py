@@ -28,20 +28,6 @@ class Listener(Protocol):
     def decision(self, record: dict[str, Any]) -> None: ...
 
 
-class Records:
-    """A listener that keeps everything in memory."""
-
-    def __init__(self) -> None:
-        self.steps: list[dict[str, Any]] = []
-        self.decisions: list[dict[str, Any]] = []
-
-    def step(self, record: dict[str, Any]) -> None:
-        self.steps.append(record)
-
-    def decision(self, record: dict[str, Any]) -> None:
-        self.decisions.append(record)
-
-
 class ControlLoop:
     def __init__(
         self,

@@ -7,44 +7,30 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any, Protocol
 
 from trimtab.own_packages import prefer_own_packages
 
-
-class Pool(Protocol):
-    def submit(self, work: Callable[..., float], /, *arguments: Any) -> Future[float]: ...
+Submit = Callable[..., Future[float]]
+"""Starts a function on its arguments, as `Executor.submit` does."""
 
 
 @contextlib.contextmanager
-def open_pool(jobs: int, address: str | None) -> Iterator[Pool]:
+def open_pool(jobs: int, address: str | None) -> Iterator[Submit]:
     if address:
         from trimtab.cluster.ray_cluster import joined_cluster
 
         with joined_cluster(address):
-            yield _RayPool()
+            import ray
+
+            call = ray.remote(lambda work, *arguments: work(*arguments))
+            yield lambda *work: call.remote(*work).future()
         return
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the arrays are small, and the workers already use every core
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker)
     try:
-        yield pool
+        yield pool.submit
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-class _RayPool:
-    def __init__(self) -> None:
-        import ray
-
-        self._call = ray.remote(_call)
-
-    def submit(self, work: Callable[..., float], /, *arguments: Any) -> Future[float]:
-        future: Future[float] = self._call.remote(work, *arguments).future()
-        return future
-
-
-def _call(work: Callable[..., float], *arguments: Any) -> float:
-    return work(*arguments)
 
 
 def _start_worker() -> None:

@@ -12,7 +12,7 @@ from trimtab.profile import Decode
 from trimtab.simulation.scenario import Scenario
 from trimtab.simulation.simulate import simulate
 from trimtab.steering.policy_file import check_policy
-from trimtab.tuning.pools import Pool
+from trimtab.tuning.pools import Submit
 
 PERTURBATION = 0.15
 """The standard deviation of the log of each factor in `perturbed`. It is about the error of a calibration."""
@@ -30,17 +30,17 @@ class Source(Protocol):
 class Simulated:
     simulated = True
 
-    def __init__(self, path: Path, scenario: Scenario, perturb: bool, base: Policy, pool: Pool) -> None:
+    def __init__(self, path: Path, scenario: Scenario, perturb: bool, base: Policy, submit: Submit) -> None:
         try:
             check_policy(base, scenario.limits())
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        self._scenario, self._perturb, self._pool = scenario, perturb, pool
+        self._scenario, self._perturb, self._submit = scenario, perturb, submit
         self.identity = f"{scenario.model_dump_json(exclude_defaults=True)} {perturb}"
 
     def speed(self, policy: Policy, seed: int, may_prune: bool) -> Future[float]:
         scenario = perturbed(self._scenario, seed) if self._perturb else self._scenario
-        return self._pool.submit(simulated_speed, scenario, policy, seed)
+        return self._submit(simulated_speed, scenario, policy, seed)
 
 
 def simulated_speed(scenario: Scenario, policy: Policy, seed: int) -> float:

@@ -21,7 +21,7 @@ from trimtab.study_address import StudyAddress
 from trimtab.tuning.estimator import workload_of
 from trimtab.tuning.judge import Judge, Verdict
 from trimtab.tuning.output import check_writable, write_policy
-from trimtab.tuning.pools import Pool, open_pool
+from trimtab.tuning.pools import Submit, open_pool
 from trimtab.tuning.real_trials import Objective, RealRuns
 from trimtab.tuning.search import Search
 from trimtab.tuning.sources import Simulated, Source
@@ -49,8 +49,8 @@ class Options:
 def tune(paths: Sequence[Path], out: Path, options: Options) -> dict[str, Any]:
     base = load_policy(options.policy)
     processes = options.jobs or min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS)
-    with open_pool(processes, options.address) as pool:
-        judge = Judge(sources := [_source(path, base, pool, options) for path in paths])
+    with open_pool(processes, options.address) as submit:
+        judge = Judge(sources := [_source(path, base, submit, options) for path in paths])
         check_writable(out)
         study = Study(StudyAddress.of(options.study or f"{out.with_suffix('')}.db"), options.study_name, base)
         seeds = options.seeds or (max(2, 4 // len(paths)) if judge.simulated else 1)
@@ -83,11 +83,11 @@ def tune(paths: Sequence[Path], out: Path, options: Options) -> dict[str, Any]:
     }
 
 
-def _source(path: Path, base: Policy, pool: Pool, options: Options) -> Source:
+def _source(path: Path, base: Policy, submit: Submit, options: Options) -> Source:
     if path.is_dir():
-        return Simulated(path, workload_of(path), True, base, pool)
+        return Simulated(path, workload_of(path), True, base, submit)
     if not {"model", "data"} & read_settings(path).keys():
-        return Simulated(path, load_scenario(path), False, base, pool)
+        return Simulated(path, load_scenario(path), False, base, submit)
     check_inputs(job := load_job(path))
     return RealRuns(path, job, options.trial_s, options.objective)
 

@@ -44,10 +44,6 @@ class ObjectStore:
         return manifest.stored_weights()
 
 
-def put_part(part: Tensor) -> Any:
-    return ray.put(_stored(part))
-
-
 class StoredShard(Mapping[str, Tensor]):
     """A rank's state in the object store during a resize. Each new rank fetches only the buckets that it needs."""
 
@@ -62,7 +58,7 @@ class StoredShard(Mapping[str, Tensor]):
             while shard and (not bucket or size + shard[next(iter(shard))].nbytes <= 2 * BUCKET_ELEMENTS):
                 key = next(iter(shard))
                 size += shard[key].nbytes
-                bucket[key], self._bucket_of[key] = _stored(shard.pop(key)), len(self._buckets)
+                bucket[key], self._bucket_of[key] = as_stored(shard.pop(key)), len(self._buckets)
             self._buckets.append(ray.put(bucket))
 
     def __getitem__(self, key: str) -> Tensor:
@@ -86,7 +82,7 @@ def confirm(loaded: NamedWeights, fingerprints: Mapping[str, int]) -> None:
         raise RuntimeError(f"after an update, {len(wrong)} weights differ from the trainer's, such as {wrong[0]}")
 
 
-def _stored(tensor: Tensor) -> tuple[Any, torch.dtype, tuple[int, ...]]:
+def as_stored(tensor: Tensor) -> tuple[Any, torch.dtype, tuple[int, ...]]:
     """Return a tensor as raw bytes in a numpy array, which Ray reads back without a copy. numpy has no bfloat16.
 
     Storage that numpy has seen can never be resized again, so this is not for a tensor that may yet be offloaded.

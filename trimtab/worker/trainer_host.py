@@ -15,7 +15,7 @@ from trainer.buckets import fingerprint, pieces
 from trainer.config import TrainerConfig
 from trimtab.heavy_imports import heavy_imports
 from trimtab.weights.broadcast import Broadcast, Channel
-from trimtab.weights.object_store import Manifest, StoredShard, put_part
+from trimtab.weights.object_store import Manifest, StoredShard, as_stored
 from trimtab.worker.cpu_slots import Pacer, give_back_memory
 
 
@@ -69,7 +69,7 @@ class TrainerHost:
         for layout in self.rank.layouts:
             part = self.rank.part(layout)
             fingerprints |= {name: fingerprint(rows) for name, rows in pieces(layout, part, self._ranks)}
-            references.append(put_part(part))
+            references.append(ray.put(as_stored(part)))
             del part
         return Manifest(self.rank.layouts, self.rank.dtype, [ray.put(references)], fingerprints)
 
