@@ -38,9 +38,8 @@ def decide(policy: Policy, seen: Observation, state: State) -> Turn:
 
     estimates = signals.estimates(policy, seen, state.start_batch_groups)
     undo, review = state.review.verdict(estimates.learning, policy.guards)
-    lend_groups = (
-        policy.lending.payback_factor * estimates.costs.lend_s * seen.batch.groups / max(seen.interval_s, 1e-9)
-    )
+    payback_s = policy.lending.payback_factor * estimates.costs.lend_s
+    lend_groups = payback_s * seen.batch.groups / max(seen.interval_s, 1e-9)
     state = replace(state, review=review, planned_at=seen.step, min_lend_groups=lend_groups)
     if undo and policy.mode("trainers") == "auto":
         return _undo(policy, undo, seen, state)
@@ -57,9 +56,8 @@ def _plan_is_due(policy: Policy, seen: Observation, state: State) -> bool:
 
 def _plan(policy: Policy, seen: Observation, estimates: Estimates, state: State) -> Turn:
     explore = seen.step - state.explored_at >= min(policy.planner.explore_every_steps, seen.step / 2) or seen.moved
-    found = plan(
-        policy, seen, estimates, _space(policy, seen, estimates, state, "auto"), None if explore else state.best
-    )
+    start = None if explore else state.best
+    found = plan(policy, seen, estimates, _space(policy, seen, estimates, state, "auto"), start)
     state = replace(state, best=found.moving, explored_at=seen.step if explore else state.explored_at)
     verdicts, state = _guard(policy, found, seen, state, estimates)
     for proposal, guard in verdicts:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import add
 from typing import Any, NamedTuple
 
 from controller.knobs import Knobs, Limits
@@ -17,13 +18,7 @@ class DecodeReading(NamedTuple):
     seconds: float
 
     def plus(self, other: "DecodeReading") -> "DecodeReading":
-        return DecodeReading(
-            self.steps + other.steps,
-            self.sequences + other.sequences,
-            self.kv_tokens + other.kv_tokens,
-            self.prefill_tokens + other.prefill_tokens,
-            self.seconds + other.seconds,
-        )
+        return DecodeReading(*map(add, self, other))
 
 
 @dataclass(frozen=True)

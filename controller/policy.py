@@ -45,8 +45,7 @@ class KnobPolicy(Section):
 class LendingPolicy(Section):
     mode: Mode = Field("auto", description=MODES)
     use: Literal["never", "when_starved", "always"] = Field(
-        "never",
-        description="Pinned lending: never, when_starved (no batch is ready), or always (every slot does both)",
+        "never", description="Pinned lending: never, when_starved (no batch is ready), or always (every slot does both)"
     )
     payback_factor: Annotated[float, Tunable(0.1, 10)] = Field(
         2.0, ge=0, description="Lend only if the trainer's expected wait exceeds this multiple of lending's cost"

@@ -25,9 +25,8 @@ def _enforced(policy: Policy, seen: Observation) -> Proposal | None:
         scripted.add("lending")
     changes = seen.knobs.differences(policy.enforced(seen.knobs, seen.limits))
     target = seen.limits.made_workable(seen.knobs.changed({k: v for k, v in changes.items() if k not in scripted}))
-    return (
-        Proposal(target, "policy", "the policy's pinned values or bounds require it") if target != seen.knobs else None
-    )
+    message = "the policy's pinned values or bounds require it"
+    return Proposal(target, "policy", message) if target != seen.knobs else None
 
 
 def _ess_collapse(policy: Policy, seen: Observation, expected_ess: float) -> Proposal | None:

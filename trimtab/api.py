@@ -46,9 +46,7 @@ def command(
     resume: bool = False,
 ) -> list[str]:
     arguments = [sys.executable, "-P", "-m", "trimtab", "run", "--json", *(["--resume"] if resume else [])]
-    arguments += [
-        f"--{name}={os.fspath(path)}" for name, path in (("policy", policy), ("out", out)) if path is not None
-    ]
+    arguments += [f"--{key}={os.fspath(path)}" for key, path in (("policy", policy), ("out", out)) if path is not None]
     for key, value in (overrides or {}).items():
         if value is None:
             raise InputError(f"the override of {key} is None, which a job file can't hold; leave it out")

@@ -57,13 +57,10 @@ def script(start: Knobs, limits: Limits) -> list[dict[str, Any]]:
     """Return a script that varies each knob, moves a slot each way, trains at lag 0, and ends colocated."""
     movable = range(limits.min_trainers, limits.slots)
     other = next((each for each in (start.trainers + 1, start.trainers - 1) if each in movable), start.trainers)
+    more_seats = min(2 * start.concurrency, limits.max_concurrency)
     return [
         {"step": 4, "concurrency": max(1, start.concurrency // 2)},
-        {
-            "step": 7,
-            "concurrency": min(2 * start.concurrency, limits.max_concurrency),
-            "batch_groups": 2 * start.batch_groups,
-        },
+        {"step": 7, "concurrency": more_seats, "batch_groups": 2 * start.batch_groups},
         {"step": 10, "trainers": other},
         {"step": 14, "concurrency": start.concurrency, "batch_groups": start.batch_groups},
         {"step": 18, "trainers": start.trainers, "max_staleness": 0},
@@ -89,24 +86,18 @@ def _checks(checked: CheckedJob, summary: dict[str, Any], steps: list[dict[str, 
     gaps = [step["logprob_gap"] for step in steps[1:] if step["staleness_max"] == 0 and step["updated"]]
     agree = bool(gaps) and max(gaps) < LARGEST_GAP[job.model.dtype]
     undone = (Path(summary["run_folder"]) / "logs" / "undone-steps.jsonl").exists()
+    updates, apart = sum(step["updated"] for step in steps), f"{max(gaps):.2g} apart" if gaps else "never compared"
     checks = [
-        Check(
-            "Training steps",
-            any(step["updated"] for step in steps),
-            f"{sum(step['updated'] for step in steps)} updates",
-        ),
-        Check(
-            "The same log-probabilities in both roles", agree, f"{max(gaps):.2g} apart" if gaps else "never compared"
-        ),
+        Check("Training steps", updates > 0, f"{updates} updates"),
+        Check("The same log-probabilities in both roles", agree, apart),
         Check("Sleep, wake and offload while lent", any(step["lent"] and step["updated"] for step in steps)),
         Check("A checkpoint, and a resume from it", summary["steps"] == STEPS and not undone),
     ]
     if limits.slots > limits.min_trainers:
         checks.append(Check("Role moves", summary["role_moves"] > 0, str(summary["role_moves"])))
         if job.cluster.weight_sync == "broadcast":
-            checks.append(
-                Check("Weights by broadcast", summary["broadcasts"] > STEPS / 3, f"{summary['broadcasts']} times")
-            )
+            sent = summary["broadcasts"]
+            checks.append(Check("Weights by broadcast", sent > STEPS / 3, f"{sent} times"))
     return checks
 
 

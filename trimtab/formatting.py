@@ -1,6 +1,10 @@
 """Formats the figures that several commands show."""
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 600:
         return f"{seconds:.0f} s"

@@ -54,9 +54,7 @@ class Eval(Section):
     subset: str | None = Field(None, description="The subset of a Hugging Face dataset")
     split: str | None = Field(None, description="The split of a Hugging Face dataset, such as `test`")
     every_steps: int = Field(20, ge=1, description="Steps between evaluations; the start and end are scored too")
-    max_prompts: int = Field(
-        256, ge=1, description="The size of the fixed random sample of prompts, each answered once"
-    )
+    max_prompts: int = Field(256, ge=1, description="How many prompts to score, as a fixed random sample")
 
 
 class Reward(Section):
@@ -111,9 +109,7 @@ class Train(Section):
         None, description="Recompute activations in the backward pass to save memory; by default on for GPUs"
     )
     offload: bool = Field(True, description="Move a trainer's state to host memory while its GPU is lent to sampling")
-    checkpoint_every_steps: int | None = Field(
-        None, ge=1, description="If set, write a checkpoint at this interval too"
-    )
+    checkpoint_every_steps: int | None = Field(None, ge=1, description="Also write a checkpoint at this interval")
     checkpoint_every_s: float = Field(1800.0, gt=0, description="Write a checkpoint this often, and when the run stops")
     keep_checkpoints: int = Field(2, ge=0, description="How many checkpoints to keep; with 0, none is written")
     noise_every_steps: int = Field(1, ge=1, description="Steps between measurements of gradient noise")
@@ -137,14 +133,9 @@ class Start(Section):
                 f"{limits.min_trainers} to {most}; to have every slot both train and sample, use the sync policy "
                 'or set lending.use = "always" in your own policy'
             )
-        if (self.max_staleness or 0) > limits.staleness_ceiling:
-            raise ValueError(
-                f"start.max_staleness is {self.max_staleness}, above staleness_ceiling ({limits.staleness_ceiling})"
-            )
-        if (self.concurrency or 0) > limits.max_concurrency:
-            raise ValueError(
-                f"start.concurrency is {self.concurrency}, above max_concurrency ({limits.max_concurrency})"
-            )
+        for key, limit in (("max_staleness", "staleness_ceiling"), ("concurrency", "max_concurrency")):
+            if (value := getattr(self, key) or 0) > (highest := getattr(limits, limit)):
+                raise ValueError(f"start.{key} is {value}, above {limit} ({highest})")
 
     def knobs(self, limits: Limits) -> Knobs:
         limit = DEFAULT_MAX_STALENESS if self.max_staleness is None else self.max_staleness
@@ -154,9 +145,7 @@ class Start(Section):
 
 class Cluster(Section):
     address: str | None = Field(None, min_length=1, description="A Ray cluster to join; by default a private one")
-    device: Literal["auto", "cuda", "cpu"] = Field(
-        "auto", description="The device type; auto is CUDA if there is a GPU"
-    )
+    device: Literal["auto", "cuda", "cpu"] = Field("auto", description="The device; auto is CUDA if there is a GPU")
     slots: int | None = Field(None, ge=1, description="How many slots to use; by default all GPUs, or 2 to 4 on CPU")
     gpus_per_slot: int = Field(
         1, ge=1, description="The GPUs in a slot, which run one tensor-parallel vLLM engine or one trainer rank each"
@@ -212,10 +201,8 @@ class Job(Section):
 
     def limits(self, slots: int) -> Limits:
         """The limits on the knobs for this many slots. Raises InputError if the job can't run on them."""
-        if slots < self.cluster.min_trainers:
-            raise InputError(
-                f"the trainer needs {self.cluster.min_trainers} slots (cluster.min_trainers), and there are {slots}"
-            )
+        if slots < (fewest := self.cluster.min_trainers):
+            raise InputError(f"the trainer needs {fewest} slots (cluster.min_trainers), and there are {slots}")
         limits = Limits(
             slots=slots,
             min_trainers=self.cluster.min_trainers,

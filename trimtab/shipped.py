@@ -28,9 +28,7 @@ def write_example(name: str, folder: Path) -> None:
     if name not in examples:
         raise InputError(f"there is no example {name!r}; choose from {', '.join(sorted(examples))}")
     skipped = ("__pycache__", "runs")
-    taken = [
-        path.name for path in examples[name].iterdir() if path.name not in skipped and (folder / path.name).exists()
-    ]
+    taken = [one.name for one in examples[name].iterdir() if one.name not in skipped and (folder / one.name).exists()]
     if taken:
         raise InputError(f"{folder} already has {', '.join(sorted(taken))}; choose another folder")
     try:

@@ -96,9 +96,8 @@ def trainer_budget(shape: ModelShape, training: Training, ranks: int) -> Budget:
     trained = shape.adapter_parameters(rank) if rank else shape.parameters
     gathered_layers = 2 if training.on_gpu or training.checkpointing else shape.layers
     # A layer saves two norms' float32 inputs and results, the attention's operands, and four MLP activations.
-    layer = 4 * (2 + size) * shape.hidden + size * (
-        shape.attention_width + 4 * shape.active_experts * shape.intermediate
-    )
+    mlp_width = 4 * shape.active_experts * shape.intermediate
+    layer = 4 * (2 + size) * shape.hidden + size * (shape.attention_width + mlp_width)
     logits, embeddings = 2 * size * shape.vocabulary, 0 if rank else shape.embedding_parameters
     if training.checkpointing:
         starting = tokens * (shape.layers * size * shape.hidden + max(layer, logits))
@@ -116,11 +115,8 @@ def trainer_budget(shape: ModelShape, training: Training, ranks: int) -> Budget:
 def sampler_budget(shape: ModelShape, engine_bytes: float, devices: int, compute_bytes: int = WEIGHT_BYTES) -> Budget:
     """An engine's memory on one GPU. The KV cache gets what is left, which is negative if the weights don't fit."""
     weights = compute_bytes * shape.parameters / devices
-    return {
-        "weights": weights,
-        "KV cache": engine_bytes - weights - ENGINE_OVERHEAD_BYTES,
-        "engine": ENGINE_OVERHEAD_BYTES,
-    }
+    cache = engine_bytes - weights - ENGINE_OVERHEAD_BYTES
+    return {"weights": weights, "KV cache": cache, "engine": ENGINE_OVERHEAD_BYTES}
 
 
 def kv_capacity_tokens(shape: ModelShape, device_bytes: float, devices: int) -> int:

@@ -82,9 +82,8 @@ class _Flow:
         prefill_s = self.batch * work.prompt_tokens * costs.prefill_token_s
         variable_s = tokens * (self.full_latency_s - costs.latency.base_s) / self.running + prefill_s
         # Near a full cache, rollouts get preempted and prefilled again, and queue on one engine while another idles.
-        crowding = np.maximum(
-            0, settings.concurrency * work.context_tokens / costs.kv_capacity_tokens - CROWDED_KV_SHARE
-        )
+        kv_share = settings.concurrency * work.context_tokens / costs.kv_capacity_tokens
+        crowding = np.maximum(0, kv_share - CROWDED_KV_SHARE)
         variable_s = variable_s * (1 + CROWDING_COST * crowding)
         sampling_s = variable_s + tokens * self.base_s / self.running  # slot-seconds for a batch, with full seats
 
@@ -121,18 +120,16 @@ class _Flow:
 
     def step_with_stragglers(self) -> Array:
         """Solve `step = trainer + E[(straggler - limit * step)+]` by bisection. The right side falls as step grows."""
-        slowest = self.work.lengths.slowest_of(
-            self.batch * np.where(self.limit > 0, RIVAL_BATCHES, 1), STRAGGLER_QUANTILES
-        )
+        rivals = self.batch * np.where(self.limit > 0, RIVAL_BATCHES, 1)
+        slowest = self.work.lengths.slowest_of(rivals, STRAGGLER_QUANTILES)
         own_s = self._own_group_s(slowest)
 
         # When the roles are nearly balanced, each sometimes waits for the other, as the queue between them is short.
         slower, faster = np.maximum(self.trainer_s, self.sampler_s), np.minimum(self.trainer_s, self.sampler_s)
         low = unhindered_s = slower * (1 + BALANCE_LOSS * (faster / slower) ** 10)
         # A trainer with spare time catches up after a short wait. In a long wait the samplers run out of work too.
-        harmless_s = (
-            unhindered_s - self.trainer_s + SPARE_QUEUE_STEPS * np.minimum(1, self.sampler_s / self.trainer_s) * low
-        )
+        spare_steps = SPARE_QUEUE_STEPS * np.minimum(1, self.sampler_s / self.trainer_s)
+        harmless_s = unhindered_s - self.trainer_s + spare_steps * low
 
         def excess(step_s: Array) -> Array:
             late = self._ready_after(slowest, step_s) + own_s - self.limit * step_s
@@ -163,9 +160,8 @@ class _Flow:
         """The time until a group of this length is ready, from the end of the step before its admission."""
         drain_s = self.work.lengths.mean * self.full_latency_s
         free_seats = self.seats * np.clip((step_s - self.sampler_s) / drain_s, self.limit == 0, 1)
-        queued = np.where(self.limit == 0, SYNC_STRAGGLER_START, STRAGGLER_START) * np.maximum(
-            0, 1 - free_seats / self.rollouts
-        )
+        unseated = np.maximum(0, 1 - free_seats / self.rollouts)
+        queued = np.where(self.limit == 0, SYNC_STRAGGLER_START, STRAGGLER_START) * unseated
         steady = queued * self.sampler_s + tokens * self.token_s(step_s)
         burst = self.burst_s + queued * (self.sampler_s - self.burst_s) + tokens * self.base_s
         ready: Array = np.where(self.limit == 0, burst, np.maximum(steady, burst))
@@ -175,9 +171,8 @@ class _Flow:
         """The mean lag, up to the limit: as `queue_mean_lag` if seats are short, else set by the admission window."""
         burst_s = self.longest_mean * self.base_s + self.burst_s * np.minimum(1, self.seats / self.rollouts)
         full_s = self.longest_mean * self.token_s(self.sampler_s)
-        group_s = (
-            np.minimum(full_s, np.maximum(self.longest_mean * self.token_s(step_s), burst_s)) + self.costs.reward_s
-        )
+        sampling_s = np.minimum(full_s, np.maximum(self.longest_mean * self.token_s(step_s), burst_s))
+        group_s = sampling_s + self.costs.reward_s
         fed = UNEVEN_ARRIVAL_LAG + (group_s + np.where(self.colocated, 0, self.trainer_s)) / step_s
         windowed = np.where(self.colocated, COLOCATED_QUEUE_BATCHES + group_s / step_s, 1 + group_s / self.trainer_s)
         throttled = np.clip((step_s / self.sampler_s - 1) / THROTTLED_SLACK, 0, 1)

@@ -66,6 +66,5 @@ class LengthSignals:
         mean = min(max(self.mean, 1), max_tokens)
         longest = np.minimum(np.sort(self.relative_longest) * mean, max_tokens)
         lengths = Lengths(mean, self.square_ratio.mean * mean**2, longest, max_tokens)
-        return Workload(
-            group_size, max(0.0, self.prompt_tokens.mean), lengths, min(max(self.skipped_share.mean, 0), 0.99)
-        )
+        skipped_share = min(max(self.skipped_share.mean, 0), 0.99)
+        return Workload(group_size, max(0.0, self.prompt_tokens.mean), lengths, skipped_share)

@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 from trimtab.advise.diagnosis import NAMES
-from trimtab.formatting import latency_formula
+from trimtab.formatting import counted, latency_formula
 
 WIDTH = 110
 
@@ -29,9 +29,7 @@ def one_line(result: dict[str, Any]) -> str:
 
 def _timings(result: dict[str, Any]) -> list[str]:
     run = ", ".join(filter(None, [result["framework"], result["mode"]]))
-    lines = [
-        f"{run}, {result['steps']} step{'s' * (result['steps'] > 1)}. A typical one takes {result['step_s']:.1f} s:"
-    ]
+    lines = [f"{run}, {counted(result['steps'], 'step')}. A typical one takes {result['step_s']:.1f} s:"]
     for name, value in result["seconds"].items():
         figures = "not logged" if value is None else f"{value:8.1f} s {value / result['step_s']:5.0%}"
         lines.append(f"  {NAMES[name]:<20}{figures}")

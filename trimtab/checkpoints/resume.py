@@ -17,9 +17,7 @@ def folder_to_resume(job_file: Path, out: Path | None, name: str) -> Path | None
         found = own or list(Path("runs").glob(f"{glob.escape(name)}-[0-9]*"))
         if not found:
             raise InputError(f"there is no run of {job_file} under runs/ to resume; name its folder with --out")
-        out = max(
-            found, key=lambda path: (path / "steps.jsonl").stat().st_mtime if (path / "steps.jsonl").exists() else 0
-        )
+        out = max(found, key=lambda path: steps.stat().st_mtime if (steps := path / "steps.jsonl").exists() else 0)
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return None
     if not (out / "lock").exists():

@@ -1,5 +1,6 @@
 """The `plan`, `calibrate`, `simulate` and `compare` commands."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -31,9 +32,8 @@ def calibrate(
     """Fit a scenario from a run, or a latency curve from a table."""
     from trimtab.simulation import commands
 
-    answer(
-        lambda: commands.calibrate(source, out, batch_column, latency_column, kv_column), results.calibration, as_json
-    )
+    columns = batch_column, latency_column, kv_column
+    answer(lambda: commands.calibrate(source, out, *columns), results.calibration, as_json)
 
 
 def simulate(
@@ -53,11 +53,8 @@ def simulate(
     """Simulate one run, and write its run folder."""
     from trimtab.simulation import commands
 
-    answer(
-        lambda: commands.simulate(scenario, overrides or [], policy, seed, out, port=port, host=host, speed=speed),
-        results.summary,
-        as_json,
-    )
+    run = partial(commands.simulate, scenario, overrides or [], policy, seed, out, port=port, host=host, speed=speed)
+    answer(run, results.summary, as_json)
 
 
 def compare(

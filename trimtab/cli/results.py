@@ -4,6 +4,8 @@ from typing import Any
 
 from trimtab.formatting import duration, latency_formula
 
+Table = list[tuple[str, ...]]
+
 
 def dry_run(result: dict[str, Any]) -> str:
     lines = [
@@ -83,9 +85,7 @@ def plan(result: dict[str, Any]) -> str:
     best, per_slot = result["best"], result["gpus_per_slot"]
     named = [("best", best), *(("", option) for option in result["runners_up"])]
     named += [(name, result[name]) for name in ("lending", "colocated", "sync") if result[name]]
-    rows: list[tuple[str, ...]] = [
-        ("", "trainers", "samplers", "batch", "limit", "concurrency", "lag", "time", "GPU-hours")
-    ]
+    rows: Table = [("", "trainers", "samplers", "batch", "limit", "concurrency", "lag", "time", "GPU-hours")]
     for name, each in named:
         knobs = (each[key] for key in ("trainers", "samplers", "batch_groups", "max_staleness", "concurrency"))
         figures = (f"{each['staleness_mean']:.1f}", duration(3600 * each["hours"]), f"{each['gpu_hours']:.4g}")
@@ -96,9 +96,7 @@ def plan(result: dict[str, Any]) -> str:
             *_table(rows),
             f"\n  bottleneck   {BOTTLENECKS[best['bottleneck']]}",
             f"  steps        {best['steps']}, of {best['step_s']:.3g} s each",
-            "  staleness    {staleness_mean:.1f} on average; a response may span {worst_lag:.1f} steps".format_map(
-                best
-            ),
+            f"  staleness    {best['staleness_mean']:.1f} on average; a response spans up to {best['worst_lag']:.1f}",
             f"  gain         {result['gain_over_sync']:.2f} times the speed of synchronous RL at its own best batch",
             *_memory(result["memory"]),
         ]
@@ -107,7 +105,7 @@ def plan(result: dict[str, Any]) -> str:
 
 def comparison(result: dict[str, Any]) -> str:
     hours = result["hours"]
-    rows: list[tuple[str, ...]] = [("", "time", "speed", "split", "batch", "limit", "concurrency")]
+    rows: Table = [("", "time", "speed", "split", "batch", "limit", "concurrency")]
     for name, own in hours.items():
         knobs = list(result["settings"].get(name, {}).values())[:4] or [""] * 4
         rows.append((name, duration(3600 * own), f"{hours['clairvoyant'] / own:.3f}", *map(str, knobs)))
@@ -123,9 +121,7 @@ def comparison(result: dict[str, Any]) -> str:
 def calibration(result: dict[str, Any]) -> str:
     lines = [f"Decode latency in ms, for n running sequences: {latency_formula(result['decode'])}"]
     if "median_error" in result:
-        lines.append(
-            f"Its median error on the table's {len(result['fitted_ms'])} rows is {result['median_error']:.1%}."
-        )
+        lines.append(f"Its median error on the {len(result['fitted_ms'])} rows is {result['median_error']:.1%}.")
     return "\n".join([*lines, *(f"Note: {note}." for note in result["notes"]), f"Wrote {result['out']}"])
 
 
@@ -138,7 +134,7 @@ def bench(result: dict[str, Any]) -> str:
     return "\n".join([*lines, costs.format_map(result["profile"]), fitted])
 
 
-def _table(rows: list[tuple[str, ...]]) -> list[str]:
+def _table(rows: Table) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  " + "  ".join([name.ljust(widths[0]), *(cell.rjust(w) for cell, w in zip(cells, widths[1:], strict=True))])

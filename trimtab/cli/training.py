@@ -35,9 +35,7 @@ def run(
     resume: Annotated[
         bool, typer.Option("--resume", help="Resume the run in --out, or this job's latest run, from its checkpoint.")
     ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the job, data, reward and memory; load no weights.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the job without loading weights.")] = False,
     study: StudyUrl = None,
     study_name: StudyName = "trimtab",
     as_json: AsJson = False,

@@ -53,9 +53,7 @@ class SlotPool:
             if self._cant_start:
                 raise RunError(f"{self._cant_start}; see logs/ in the run folder")
             if time.monotonic() > deadline:
-                raise RunError(
-                    f"the run needs {needed} slots, and has had only {len(self.active)} for cluster.timeout_s"
-                )
+                raise RunError(f"the run needs {needed} slots, but had only {len(self.active)} for cluster.timeout_s")
             if not told and self._cluster.address:
                 self._say(f"Waiting for the cluster: the trainer needs {needed} slots, and has {len(self.active)}.")
             told = True

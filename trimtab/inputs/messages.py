@@ -47,9 +47,8 @@ def canonical(prompt: Prompt) -> bytes:
     try:
         return (prompt if isinstance(prompt, str) else "".join(map(_turn_text, prompt))).encode()
     except UnicodeEncodeError as error:
-        raise BadPrompt(
-            f"has {error.object[error.start]!r}, half of a character (a lone surrogate); remove it"
-        ) from None
+        found = error.object[error.start]
+        raise BadPrompt(f"has {found!r}, half of a character (a lone surrogate); remove it") from None
 
 
 def _turn_text(turn: dict[str, Any]) -> str:

@@ -42,9 +42,7 @@ def read_model_info(name: str) -> ModelInfo:
     stops = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None)]
     with contextlib.suppress(OSError):
         stops.append(GenerationConfig.from_pretrained(name).eos_token_id)
-    stop_tokens = {
-        token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])
-    }
+    stop_tokens = {token for stop in stops for token in (stop if isinstance(stop, list) else [stop])} - {None}
     shape = None
     with contextlib.suppress(KeyError, TypeError):
         shape = shape_of(config.to_dict())

@@ -10,18 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import InputError
+from trimtab.inputs import limits
 from trimtab.inputs.columns import Row
-from trimtab.inputs.limits import (
-    GIB,
-    MAX_DEPTH,
-    MAX_ROW_BYTES,
-    MIB,
-    TableLimit,
-    check_columns,
-    in_units,
-    too_deep,
-    too_large,
-)
+from trimtab.inputs.limits import GIB, MAX_DEPTH, MAX_ROW_BYTES, MIB, TableLimit
 
 MAX_EXPANSION = 1000
 ALWAYS_ALLOWED_BYTES = GIB
@@ -37,13 +28,13 @@ def parquet_rows(path: Path, limit: TableLimit) -> Iterator[Row]:
             yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         if "deeply nested" in str(error):
-            raise too_deep(path) from None
+            raise limits.too_deep(path) from None
         raise InputError(f"{path} is not a readable Parquet file: {error}") from error
 
 
 def _batches(path: Path, limit: TableLimit) -> Iterator[Any]:
     allowed_bytes = min(limit.max_bytes, max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * path.stat().st_size))
-    bomb = InputError(f"{path} unpacks to more than {in_units(allowed_bytes)}, the limit for a file of its size")
+    bomb = InputError(f"{path} unpacks to more than {limits.in_units(allowed_bytes)}, the limit for a file of its size")
     with _open(path) as file:
         _check_shape(file, path, limit)
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
@@ -55,7 +46,7 @@ def _batches(path: Path, limit: TableLimit) -> Iterator[Any]:
             if not group.num_rows:
                 continue
             if (mean_bytes := declared[index] // group.num_rows) > MAX_ROW_BYTES:
-                raise too_large(f"{path}: a row", MAX_ROW_BYTES)
+                raise limits.too_large(f"{path}: a row", MAX_ROW_BYTES)
             if (widest_bytes := mean_bytes + _dictionary_bytes(path, file.metadata, index)) > allowed_bytes:
                 raise bomb
             batch_rows = max(1, min(BATCH_ROWS, BATCH_BYTES // (widest_bytes + 1)))
@@ -75,17 +66,17 @@ def _open(path: Path, **options: Any) -> Any:
 
 def _check_shape(file: Any, path: Path, limit: TableLimit) -> None:
     limit.check(path, rows=file.metadata.num_rows)
-    check_columns(path, file.metadata.num_columns)
+    limits.check_columns(path, file.metadata.num_columns)
     level = list(file.schema_arrow.types)
     for _ in range(MAX_DEPTH):
         level = [kind.field(index).type for kind in level for index in range(kind.num_fields)]
     if level:
-        raise too_deep(path)
+        raise limits.too_deep(path)
 
 
 def _check_rows(batch: Any, path: Path) -> None:
     if batch.nbytes > MAX_ROW_BYTES and any(batch.slice(row, 1).nbytes > MAX_ROW_BYTES for row in range(len(batch))):
-        raise too_large(f"{path}: a row", MAX_ROW_BYTES)
+        raise limits.too_large(f"{path}: a row", MAX_ROW_BYTES)
 
 
 def _declared_bytes(group: Any, schema: Any) -> int:

@@ -64,10 +64,8 @@ def _why_trainers_wait(shares: Shares, colocated: bool) -> tuple[str, str]:
     if idle >= NOTABLE_IDLE and shares.scoring > shares.waiting / 2:
         return "rewards", f"Rewards limit the run: {wait}, and scoring a group takes {shares.scoring:.0%} of a step."
     if colocated:
-        return (
-            "sampling",
-            f"Sampling limits the run: the slots take turns, and sample {shares.waiting:.0%} of the time.",
-        )
+        turns = f"the slots take turns, and sample {shares.waiting:.0%} of the time"
+        return "sampling", f"Sampling limits the run: {turns}."
     if shares.deadlines > shares.waiting / 2:
         return "stragglers", f"Stragglers limit the run: {wait}, mostly for long responses at the staleness limit."
     if idle >= NOTABLE_IDLE:

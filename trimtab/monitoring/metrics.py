@@ -45,9 +45,7 @@ class Metrics:
         self._guarded: Counter[tuple[str, ...]] = Counter()
         self._changes: Counter[tuple[str, ...]] = Counter({(knob, way): 0 for knob in KNOBS for way in ("up", "down")})
         self._durations = Histogram("trimtab_step_duration_seconds", "The time between two steps", STEP_BOUNDS_S)
-        self._decode = Histogram(
-            "trimtab_decode_latency_seconds", "Engine step times, averaged by batch size", DECODE_BOUNDS_S
-        )
+        self._decode = Histogram("trimtab_decode_latency_seconds", "Mean step times by batch size", DECODE_BOUNDS_S)
         self._lengths = Histogram("trimtab_response_length_tokens", "Trained response lengths", LENGTH_BOUNDS_TOKENS)
         self._staleness = Histogram("trimtab_staleness_versions", "Groups trained on, by lag", STALENESS_BOUNDS)
 
@@ -66,9 +64,7 @@ class Metrics:
             self._decisions[record["reason"], "changed" if changes else "held"] += 1
             if record["guard"]:
                 self._guarded[record["guard"],] += 1
-            self._changes.update(
-                (knob, "up" if after > before else "down") for knob, (before, after) in changes.items()
-            )
+            self._changes.update((knob, "up" if new > old else "down") for knob, (old, new) in changes.items())
 
     def collect(self) -> list[Metric]:
         with self._lock:
@@ -102,14 +98,10 @@ class Metrics:
 
     def _of_the_run(self) -> Iterator[Metric]:
         names: dict[tuple[str, ...], float] = {(self.run, __version__): 1} if self.run else {}
-        yield _family(
-            GaugeMetricFamily, "run_info", "The run folder's name, and the release", ["run", "version"], names
-        )
+        yield _family(GaugeMetricFamily, "run_info", "The run folder's name and the release", ["run", "version"], names)
         yield GaugeMetricFamily("trimtab_start_time_seconds", "When the run started, in Unix time", self._started_at)
         yield GaugeMetricFamily("trimtab_last_step_timestamp_seconds", "When the last step ended", self._stepped_at)
-        yield CounterMetricFamily(
-            "trimtab_steps_total", "Steps taken, including any repeated after a recovery", self._steps
-        )
+        yield CounterMetricFamily("trimtab_steps_total", "Steps taken, with those redone after a recovery", self._steps)
 
     def _of_the_controller(self) -> Iterator[Metric]:
         for name, help, labels, counts in (

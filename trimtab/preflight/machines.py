@@ -57,16 +57,12 @@ def joined_machines(cluster: Cluster) -> Machine:
     on_cuda = cluster.device == "cuda" or (cluster.device == "auto" and "GPU" in ray.cluster_resources())
     if not (slots := slots_in_cluster(on_cuda, cluster.gpus_per_slot)):
         kind = "GPUs and CPUs" if on_cuda else "CPUs"
-        raise InputError(
-            f"no node of the Ray cluster at {cluster.address} has the {cluster.gpus_per_slot} {kind} of a slot"
-        )
+        raise InputError(f"no Ray node at {cluster.address} has the {cluster.gpus_per_slot} {kind} of a slot")
     survey = ray.remote(num_cpus=1, num_gpus=int(on_cuda), max_calls=1)(this_machine)
     try:
         machine: Machine = ray.get(survey.remote("cuda" if on_cuda else "cpu"), timeout=SURVEY_TIMEOUT_S)
     except ray.exceptions.GetTimeoutError:
-        raise InputError(
-            f"the Ray cluster at {cluster.address} has had no free slot for {SURVEY_TIMEOUT_S:g} s"
-        ) from None
+        raise InputError(f"the Ray cluster at {cluster.address} had no free slot for {SURVEY_TIMEOUT_S:g} s") from None
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]
         raise InputError(f"every node needs the same Trimtab installed, and one can't run it: {cause}") from None

@@ -60,14 +60,12 @@ class MemoryBudget:
 
     def _remedies(self, fewest: float, slots: int, have: int) -> list[str]:
         training, offload = self._training, self._job.train.offload
+        halved = self._longest - self._job.rollout.max_tokens // 2
         changes = {
             "set train.offload = true": (training, True),
             "set train.activation_checkpointing = true": (replace(training, checkpointing=True), offload),
             f"lower train.micro_batch_tokens to {self._longest}": (replace(training, tokens=self._longest), offload),
-            "halve rollout.max_tokens": (
-                replace(training, tokens=self._longest - self._job.rollout.max_tokens // 2),
-                offload,
-            ),
+            "halve rollout.max_tokens": (replace(training, tokens=halved), offload),
             f"set model.lora_rank = {TRIED_LORA_RANK}": (replace(training, lora_rank=TRIED_LORA_RANK), offload),
         }
         more = f"raise start.trainers to {fewest}" if fewest <= slots else f"use {fewest} slots or more"

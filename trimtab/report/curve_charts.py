@@ -21,9 +21,7 @@ def latency_chart(run: Run, points: int) -> Chart | None:
         return None
     # Sample at random. A step has one reading for each batch size, so a fixed stride could always pick the same size.
     chosen = [readings[index] for index in np.random.default_rng(0).permutation(len(readings))[:points]]
-    sums = np.array(
-        [(each.steps, each.sequences, each.kv_tokens, each.prefill_tokens, each.seconds) for each in chosen]
-    )
+    sums = np.array([(one.steps, one.sequences, one.kv_tokens, one.prefill_tokens, one.seconds) for one in chosen])
     per_step = sums / sums[:, :1]
     sequences, kv_tokens, seconds = per_step[:, 1], per_step[:, 2], _without_prefill(per_step)
     curve, contexts = fit_latency(sequences, kv_tokens, seconds), kv_tokens / sequences

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.formatting import duration
+from trimtab.formatting import counted, duration
 from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
 from trimtab.report.effects import Effect
 from trimtab.report.records import Setting, Step
 from trimtab.report.run import Run
 from trimtab.report.series import ends, smoothed_reward, window_groups
-from trimtab.report.words import counted, figure, listed, percent, shortened, steps_of
+from trimtab.report.words import figure, listed, percent, shortened, steps_of
 
 LOW_ESS = 0.5
 NOTABLE_DRIFT = 1.25
@@ -98,9 +98,7 @@ def _controller(run: Run) -> Iterator[str]:
         for change in reversed(run.changes):
             first |= change.before
             last = change.after | last
-        net = [
-            f"{knob} from {first[knob]} to {last[knob]}" for knob in last if first.get(knob, last[knob]) != last[knob]
-        ]
+        net = [f"{knob} from {first[knob]} to {end}" for knob, end in last.items() if first.get(knob, end) != end]
         yield f"Overall, it moved {listed(net)}." if net else "Every knob ended where it began."
     elif any(decision.reason == "pinned" for decision in run.decisions):
         yield "It changed nothing: the policy pins every knob."

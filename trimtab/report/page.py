@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from trimtab import __version__
-from trimtab.formatting import duration
+from trimtab.formatting import counted, duration
 from trimtab.report import words
 from trimtab.report.comparison import Race
 from trimtab.report.overlay_charts import colours_of, overlay_sections
@@ -45,7 +45,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    filters = (duration, words.counted, words.differences, words.figure, words.percent, words.shortened)
+    filters = (duration, counted, words.differences, words.figure, words.percent, words.shortened)
     environment.filters.update({function.__name__: function for function in filters})
     return environment
 

@@ -87,10 +87,9 @@ def _figures(run: Run) -> dict[str, str]:
     if run.has("staleness_mean"):
         figures["Mean staleness"] = f"{np.nanmean(run.column('staleness_mean')):.1f}"
     figures |= {"Changes": f"{len(run.changes):,}", "Role moves": f"{run.role_moves:,}"}
-    code, _ = recent_bottleneck(run)
-    return figures | (
-        {} if code == "unknown" else {"Bottleneck": "none" if code == "balanced" else code.replace("_", " ")}
-    )
+    if (code := recent_bottleneck(run)[0]) != "unknown":
+        figures["Bottleneck"] = "none" if code == "balanced" else code.replace("_", " ")
+    return figures
 
 
 def _charts(run: Run, changes: list[Explained], points: int) -> dict[str, list[Chart]]:

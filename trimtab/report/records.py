@@ -106,7 +106,7 @@ class Summary(BaseModel):
 Kind = TypeVar("Kind", bound=Record)
 
 
-def salvage_records(path: Path, kind: type[Kind]) -> tuple[list[Kind], list[str]]:
+def salvage(path: Path, kind: type[Kind]) -> tuple[list[Kind], list[str]]:
     """Returns a file's valid records and a note on each damaged line, so that a crashed run can still be reported."""
     records, damage = [], []
     try:

@@ -11,18 +11,7 @@ import numpy as np
 
 from controller.model.fitting import Array
 from trimtab.errors import InputError
-from trimtab.report.records import (
-    Decision,
-    Evaluation,
-    Fault,
-    Kind,
-    Sample,
-    Step,
-    Summary,
-    parse,
-    problem,
-    salvage_records,
-)
+from trimtab.report.records import Decision, Evaluation, Fault, Kind, Sample, Step, Summary, parse, problem, salvage
 from trimtab.run_folder import FORMAT_VERSION
 
 TEXT_FILES = ("error.txt", "job.toml", "policy.toml")
@@ -112,7 +101,7 @@ def load_run(path: Path, name: str) -> Run:
     notes: list[str] = []
 
     def read(file: str, kind: type[Kind]) -> list[Kind]:
-        records, damage = salvage_records(path / file, kind)
+        records, damage = salvage(path / file, kind)
         if damage and not records and kind is Step:
             raise InputError(f"{path / file} holds no step that Trimtab wrote: {damage[0]}")
         if damage:
@@ -127,9 +116,7 @@ def load_run(path: Path, name: str) -> Run:
         status="live" if live else summary.status if summary else "crashed",
         summary=summary,
         steps=steps,
-        decisions=[
-            each for each in _last_attempt(read("decisions.jsonl", Decision), repeats=True) if each.step <= last
-        ],
+        decisions=[one for one in _last_attempt(read("decisions.jsonl", Decision), repeats=True) if one.step <= last],
         samples=read("samples.jsonl", Sample),
         evaluations=_last_attempt(read("evals.jsonl", Evaluation)),
         faults=read("faults.jsonl", Fault),

@@ -3,22 +3,8 @@
 import numpy as np
 
 from controller.model.fitting import Array
-from trimtab.report.figures import (
-    AMBER,
-    BLUE,
-    GREY,
-    RED,
-    TEAL,
-    VIOLET,
-    Chart,
-    Clock,
-    Json,
-    dots,
-    ess_range,
-    faded,
-    label,
-    line,
-)
+from trimtab.report import figures
+from trimtab.report.figures import AMBER, BLUE, GREY, RED, TEAL, VIOLET, Chart, Clock, Json, faded, label, line
 from trimtab.report.run import Run
 from trimtab.report.series import Bins, smoothed_reward, spaced, window_groups
 
@@ -105,7 +91,7 @@ class TimeCharts:
             *self._pooled("sequence_ess", "by sequence", faded(TEAL, 0.4), "lowest", width=1),
             *self._pooled("ess", "by token", TEAL, "lowest"),
         ]
-        span = ess_range(value for trace in traces for value in trace["y"] if value is not None)
+        span = figures.ess_range(value for trace in traces for value in trace["y"] if value is not None)
         caption = "1 is on policy. The lower it is, the less each group teaches."
         return self._chart("Effective sample size", caption, traces, range=span)
 
@@ -133,7 +119,7 @@ class TimeCharts:
             return []
         time_s, rewards = np.array(scores)[spaced(len(scores), self._points)].T
         return [
-            dots("held out", self.clock.x(time_s), rewards, color=AMBER, size=8, symbol="diamond")
+            figures.dots("held out", self.clock.x(time_s), rewards, color=AMBER, size=8, symbol="diamond")
             | {"cliponaxis": False}
         ]
 

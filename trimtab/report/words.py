@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 
+from trimtab.formatting import counted
 from trimtab.report.records import Decision
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(items: Sequence[str]) -> str:
@@ -35,6 +32,5 @@ def shortened(text: str, most: int) -> str:
     """Cuts the middle out of a long text. Both ends are kept, since a response's answer comes last."""
     if len(text) <= most:
         return text
-    return (
-        f"{text[: most // 2]} [… {counted(len(text) - most // 2 * 2, 'character')} left out …] {text[-(most // 2) :]}"
-    )
+    half = most // 2
+    return f"{text[:half]} [… {counted(len(text) - 2 * half, 'character')} left out …] {text[-half:]}"

@@ -45,9 +45,7 @@ def _scores(reward: Reward, results: list[Any], responses: int) -> list[float | 
         except TypeError:
             results = []
         if len(results) != responses:
-            raise BadReward(
-                f"it returned {batch!r:.100}, but should return a list of {responses}, one for each response"
-            )
+            raise BadReward(f"it returned {batch!r:.100}, but should return a list of {responses}, one per response")
     return [None if result is None and reward.convention is TRL else _number(result) for result in results]
 
 

@@ -104,9 +104,7 @@ class Scheduler:
     def scored(self, group_id: int, outcome: Outcome, now: float) -> None:
         ticket = self.ledger.outstanding[group_id]
         if outcome.oldest_version < ticket.version:
-            raise RuntimeError(
-                f"group {group_id} was sampled from version {outcome.oldest_version}, not {ticket.version}"
-            )
+            raise RuntimeError(f"group {group_id} began at version {outcome.oldest_version}, not {ticket.version}")
         ticket.outcome = outcome
         self._settle(ticket)
         heapq.heappush(self._ready, (ticket.deadline, ticket.id, ticket))
@@ -136,10 +134,8 @@ class Scheduler:
         """Return the next step's groups, or none if it must wait. Every due group goes, even beyond the batch size."""
         if not self.can_step:
             return []
-        ready, restarts = self._ready, self.batching.restarts
-        while ready and (
-            len(self.training) < self.knobs.batch_groups or (ready[0][0] <= self.version and not restarts)
-        ):
+        ready, restarts, size = self._ready, self.batching.restarts, self.knobs.batch_groups
+        while ready and (len(self.training) < size or (ready[0][0] <= self.version and not restarts)):
             self.training.append(heapq.heappop(ready)[2])
         return self.training
 

@@ -46,9 +46,8 @@ def fit_phases(steps: list[Step], longest: int, max_tokens: int, notes: list[str
             }
         )
         progress += made
-    rounded = [
-        {key: float(f"{v:.4g}") for key, v in (phase | {"at": phase["at"] / progress}).items()} for phase in phases
-    ]
+    phases = [phase | {"at": phase["at"] / progress} for phase in phases]
+    rounded = [{key: float(f"{value:.4g}") for key, value in phase.items()} for phase in phases]
     return rounded, float(f"{progress:.4g}"), cap
 
 
@@ -61,9 +60,8 @@ def _lengths(lengths: np.ndarray, cap: int) -> dict[str, float]:
 
     sigma = _solve(lambda sigma: capped_moment(2, mu_for(sigma), sigma, cap) - mean_square, 0.001, 2)
     uncapped, longest = math.exp(mu_for(sigma) + sigma**2 / 2), lengths.max(axis=1).mean()
-    within = _solve(
-        lambda s: lognormal_lengths(uncapped, sigma, s, lengths.shape[1], cap).longest.mean() - longest, 0, sigma
-    )
+    size = lengths.shape[1]
+    within = _solve(lambda s: lognormal_lengths(uncapped, sigma, s, size, cap).longest.mean() - longest, 0, sigma)
     return {"response_tokens": max(1.0, uncapped), "length_sigma": sigma, "within_group_sigma": within}
 
 

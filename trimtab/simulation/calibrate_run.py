@@ -92,24 +92,20 @@ def _profile(
 
 
 def _trainer(steps: list[Step], notes: list[str]) -> list[float]:
-    ranks, tokens, seconds = np.array(
-        [[step[key] for step in steps] for key in ("trainers", "computed_tokens", "train_s")]
-    )
+    ranks, tokens, seconds = np.array([[one["trainers"], one["computed_tokens"], one["train_s"]] for one in steps]).T
     if len(set(ranks)) == 1:
         notes.append("the number of trainers never changed, so the run can't show how training scales with it")
     # A step on one slot needs no collectives. Their cost can be fitted only if the run has both kinds of step.
     sharded = (ranks > 1) & (ranks.min() == 1)
-    return _unbiased(
-        np.column_stack([np.ones(len(steps)), sharded, tokens / ranks]), seconds, np.ones(len(steps)), TRAIN_SHARES
-    )
+    ones = np.ones(len(steps))
+    return _unbiased(np.column_stack([ones, sharded, tokens / ranks]), seconds, ones, TRAIN_SHARES)
 
 
 def _sampler(steps: list[Step]) -> tuple[LatencyCurve, float]:
     readings = np.array([DecodeReading(**reading) for step in steps for reading in step["decode"]], dtype=float)
     readings = readings[readings[:, 4] > 0]
-    base_s, sequence_s, kv_token_s, prefill_s = _unbiased(
-        readings[:, :4], readings[:, 4], np.sqrt(readings[:, 0]), DECODE_SHARES
-    )
+    features, seconds, weights = readings[:, :4], readings[:, 4], np.sqrt(readings[:, 0])
+    base_s, sequence_s, kv_token_s, prefill_s = _unbiased(features, seconds, weights, DECODE_SHARES)
     return LatencyCurve(base_s, sequence_s, kv_token_s), prefill_s
 
 

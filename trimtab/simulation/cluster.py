@@ -48,9 +48,8 @@ class SimulatedCluster:
 
     def load_weights(self, slot: int, version: int) -> None:
         if slot not in self._engines:
-            self._engines[slot] = SimulatedEngine(
-                self._events, self._costs, self._readings, partial(self._report, slot)
-            )
+            report = partial(self._report, slot)
+            self._engines[slot] = SimulatedEngine(self._events, self._costs, self._readings, report)
             self._engines[slot].set_concurrency(self._concurrency)
         seconds = self._costs.load_s
         if slot not in self._awake:
@@ -140,8 +139,7 @@ class SimulatedCluster:
         for sums in self._readings:
             if sums[0]:
                 steps, sequences, kv_tokens, prefill_tokens, seconds = sums
-                taken.append(
-                    DecodeReading(int(steps), sequences, kv_tokens, prefill_tokens, seconds * self._learner.jitter())
-                )
+                seconds *= self._learner.jitter()
+                taken.append(DecodeReading(int(steps), sequences, kv_tokens, prefill_tokens, seconds))
                 sums[:] = [0.0] * 5
         return taken

@@ -15,11 +15,7 @@ KV_WATERMARK = 0.99
 
 class SimulatedEngine:
     def __init__(
-        self,
-        events: Events,
-        costs: Costs,
-        readings: list[list[float]],
-        report: Callable[[int, list[Group]], None],
+        self, events: Events, costs: Costs, readings: list[list[float]], report: Callable[[int, list[Group]], None]
     ) -> None:
         """The engine adds its decode timings to `readings`, at the index of the batch size's bit length.
 

@@ -38,11 +38,8 @@ def derive_profile(wanted: ModelOnGpu, base: Path) -> Profile:
     except KeyError as error:
         raise InputError(f"the config of {wanted.model} has no {error}; write a profile for it by hand") from None
     gpu, count = GPUS[wanted.gpu], wanted.gpus_per_slot
-    weight_bytes, flops, bandwidth = (
-        WEIGHT_BYTES * shape.parameters,
-        count * gpu.bfloat16_flops,
-        count * gpu.bytes_per_s,
-    )
+    weight_bytes = WEIGHT_BYTES * shape.parameters
+    flops, bandwidth = count * gpu.bfloat16_flops, count * gpu.bytes_per_s
     if not (capacity := kv_capacity_tokens(shape, gpu.memory_bytes, count)):
         raise InputError(
             f"the {weight_bytes / 1e9:.0f} GB of weights of {wanted.model} don't fit on {count} {wanted.gpu}; "

@@ -49,13 +49,10 @@ class Learner:
         tokens = sum(each.prompt_tokens * len(each.response_tokens) + sum(each.response_tokens) for each in learnt)
         fixed_s = costs.train_base_s + (costs.train_sharding_s if trainers > 1 else 0)
         train_s = (fixed_s + tokens * costs.train_token_s / trainers) * self.jitter()
-        ess_by_lag = {
-            lag: (count * self._scenario.group_size, self._ess(growth[lag], count)) for lag, count in lags.items()
-        }
+        ess_by_lag = {lag: (n * self._scenario.group_size, self._ess(growth[lag], n)) for lag, n in lags.items()}
         ess = groups / sum(lags[lag] / ess for lag, (_, ess) in ess_by_lag.items())
-        return TrainerReading(
-            train_s, costs.publish_s * self.jitter(), tokens, ess, ess_by_lag, *self._noise(noise, groups)
-        )
+        publish_s = costs.publish_s * self.jitter()
+        return TrainerReading(train_s, publish_s, tokens, ess, ess_by_lag, *self._noise(noise, groups))
 
     def account(self, seen: Observation) -> dict[str, Any]:
         self._progress += self._gain

@@ -54,12 +54,9 @@ def stretches_of(scenario: Scenario) -> list[Stretch]:
     if len(edges) > MAX_STRETCHES:  # use an irregular grid, so that an oscillating workload can't line up with it
         edges = sorted({1.0, *(np.arange(MAX_STRETCHES) * 0.618034 % 1).tolist()})
     conditions = [conditions_at(scenario, (start + end) / 2) for start, end in pairwise(edges)]
-    return [
-        Stretch(
-            width * scenario.target_progress, each.slots, scenario.profile.min_trainers, true_estimates(scenario, each)
-        )
-        for width, each in zip(np.diff(edges).tolist(), conditions, strict=True)
-    ]
+    parts = zip((np.diff(edges) * scenario.target_progress).tolist(), conditions, strict=True)
+    fewest = scenario.profile.min_trainers
+    return [Stretch(progress, each.slots, fewest, true_estimates(scenario, each)) for progress, each in parts]
 
 
 def carried_over(settings: Settings, slots: int, stretch: Stretch) -> Settings:

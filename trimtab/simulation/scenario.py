@@ -39,9 +39,7 @@ class Phase(Section):
     @model_validator(mode="after")
     def _part_within_whole(self) -> Self:
         if self.within_group_sigma > self.length_sigma:
-            raise ValueError(
-                f"within_group_sigma ({self.within_group_sigma}) is above length_sigma ({self.length_sigma})"
-            )
+            raise ValueError(f"within_group_sigma {self.within_group_sigma} is above length_sigma {self.length_sigma}")
         return self
 
 
@@ -88,9 +86,7 @@ class Scenario(Section):
         profile = self.profile
         for gpus in (self.gpus, *(event.gpus for event in self.event if event.gpus)):
             if gpus < (fewest := profile.min_trainers * profile.gpus_per_slot):
-                raise ValueError(
-                    f"the model doesn't fit: its trainer needs at least {fewest} GPUs, and there are {gpus}"
-                )
+                raise ValueError(f"the model doesn't fit: its trainer needs at least {fewest} GPUs, not {gpus}")
             if gpus % profile.gpus_per_slot:
                 raise ValueError(f"{gpus} GPUs don't divide into the profile's slots of {profile.gpus_per_slot}")
         if (longest := self.max_tokens + max(phase.prompt_tokens for phase in self.phase)) > profile.kv_capacity_tokens:
@@ -143,9 +139,7 @@ def scenario_from(values: dict[str, Any], source: str, base: Path = Path()) -> S
     scenario = validated(Scenario, values, source)
     if memory := scenario.profile.memory:
         if not (ranks := fewest_ranks(memory.shape, scenario.training(), 1e9 * memory.gpu_gb)):
-            raise InputError(
-                f"{source}: the model doesn't fit: one response's activations fill a GPU; lower max_tokens"
-            )
+            raise InputError(f"{source}: the model doesn't fit: a response's activations fill a GPU; lower max_tokens")
         fewest = max(scenario.profile.min_trainers, math.ceil(ranks / scenario.profile.gpus_per_slot))
         values["profile"] = scenario.profile.model_copy(update={"min_trainers": fewest})
     return validated(Scenario, values, source)

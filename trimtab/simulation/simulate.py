@@ -40,9 +40,7 @@ def run_events(
     coordinator = cluster.coordinator = Coordinator(scheduler, scenario.limits(), cluster, steering)
     coordinator.start()
     if not events.run():
-        raise RunError(
-            f"the simulation stalled in step {scheduler.version + 1}, waiting for {coordinator.waiting_for()}"
-        )
+        raise RunError(f"the simulation stalled: step {scheduler.version + 1} waits for {coordinator.waiting_for()}")
     return {
         "status": "finished",
         "simulated": True,

@@ -17,9 +17,8 @@ def load_policy(given: str) -> Policy:
 def check_policy(policy: Policy, limits: Limits) -> None:
     """Refuse values that the job doesn't allow, instead of quietly running with others."""
     asked = [(f"{knob}.value", knob, getattr(policy, knob).value) for knob in KNOBS[:-1]]
-    asked += [
-        (f"script, at step {move.step}, {knob}", knob, v) for move in policy.script for knob, v in move.values.items()
-    ]
+    for move in policy.script:
+        asked += [(f"script, at step {move.step}, {knob}", knob, value) for knob, value in move.values.items()]
     for key, knob, value in asked:
         lowest, highest = limits.bounds(knob)
         if value is not None and not lowest <= value <= highest:

@@ -78,9 +78,8 @@ class RealRuns:
             summary = self._watch(api.command(job_file, policy=policy_file, out=out), out / "steps.jsonl", rival)
             if summary.get("status") != "finished" or summary.get("faults"):
                 cause = summary.get("error") or summary.get("status") or "its process died"
-                raise RunError(
-                    f"a run of {self.path} gave no score: {'it lost a worker' if cause == 'finished' else cause}"
-                )
+                cause = "it lost a worker" if cause == "finished" else cause
+                raise RunError(f"a run of {self.path} gave no score: {cause}")
             if self._objective == "eval" and summary.get("eval_reward_last") is None:
                 raise RunError(f"a run of {self.path} gave no score: its last evaluation failed")
             return read_records(out / "steps.jsonl"), summary.get("eval_reward_last") or 0.0

@@ -112,7 +112,6 @@ def _engine_options(address: StudyAddress) -> dict[str, object]:
 
 
 def _cause(error: BaseException, address: StudyAddress) -> str:
-    error = (
-        error.__cause__ if isinstance(error, DBAPIError | optuna.exceptions.OptunaError) and error.__cause__ else error
-    )
+    if isinstance(error, DBAPIError | optuna.exceptions.OptunaError):
+        error = error.__cause__ or error
     return address.scrubbed(str(error).strip().partition("\n")[0])

@@ -9,6 +9,7 @@ from trimtab.advise.advice import Advice, Report
 from trimtab.advise.engines.curve import Fit, fit
 from trimtab.advise.engines.history import History, increase, kv_tokens, points, restarted
 from trimtab.advise.engines.scrape import Reading
+from trimtab.formatting import counted
 
 KV_FULL = 0.9
 IDLE_SHARE = 0.2
@@ -77,7 +78,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def _findings(load: Load) -> list[str]:
-    name = f"{load.model!r} ({load.engines} engine{'s' * (load.engines > 1)})"
+    name = f"{load.model!r} ({counted(load.engines, 'engine')})"
     if load.idle_share < 1:
         cache = "" if load.kv_share is None else f", with {load.kv_share:.0%} of its KV cache in use"
         findings = [f"{name}: a busy engine has {load.running:.1f} running and {load.waiting:.1f} waiting{cache}."]
@@ -135,9 +136,8 @@ def _concurrency(load: Load, curve: Fit | None) -> Advice | None:
     if queued:
         change = f"Let each engine run {wanted} requests at once, since they queue."
         return Advice("raise_max_num_seqs", change, (f"--max-num-seqs: {wanted} or more",), why, speedup, gain)
-    return Advice(
-        "send_more_requests", f"Keep about {wanted} requests in flight on each engine.", (), why, speedup, gain
-    )
+    change = f"Keep about {wanted} requests in flight on each engine."
+    return Advice("send_more_requests", change, (), why, speedup, gain)
 
 
 def _cache_is_full(load: Load) -> Advice:

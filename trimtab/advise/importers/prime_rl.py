@@ -19,10 +19,7 @@ SETTINGS = {
         "deployment.num_infer_gpus: {samplers}",
         "on several nodes, deployment.num_train_nodes and deployment.num_infer_nodes",
     ),
-    "faster_sampling": (
-        "raise orchestrator.concurrency.max_inflight",
-        "raise inference.vllm.gpu_memory_utilization",
-    ),
+    "faster_sampling": ("raise orchestrator.concurrency.max_inflight", "raise inference.vllm.gpu_memory_utilization"),
     "faster_training": (
         'where memory allows, trainer.model.ac.mode = "selective" (for its custom model implementations)',
         'where memory allows, trainer.model.ac_offloading = "None"',
