@@ -79,7 +79,7 @@ def test_a_shipped_policy_keeps_its_name(name):
 
 @pytest.mark.parametrize("name", pinned("shipped")["profiles"])
 def test_a_shipped_profile_keeps_its_name(copy, name):
-    changes = f"--set=profile={name} --set=gpus=64 --set=start.trainers=32"
+    changes = f"--set=profile={name} --set=gpus=64 --set=start.trainers=16"
     assert copy.answer(f"plan scenario.toml {changes}")["best"]["trainers"] >= 1
 
 

@@ -43,9 +43,12 @@ def run(request, copy):
 def test_a_run_goes_on_from_its_stored_step_and_keeps_its_records(run):
     assert (run.summary["status"], run.summary["steps"] > run.step) == ("finished", True)
     assert [step["step"] for step in run.steps] == list(range(1, run.summary["steps"] + 1))
-    for name in ("steps", "decisions", "samples", "evals"):
+    for name in ("steps", "decisions", "samples"):
         assert (run.new / f"{name}.jsonl").read_bytes().startswith((run.old / f"{name}.jsonl").read_bytes())
-    assert [*run.new.glob("checkpoints/*damaged*"), *run.new.glob("logs/undone-*")] == []
+    # An evaluation that ended after the checkpoint was written moves to logs/.
+    kept = records(run.new / "evals.jsonl") + records(run.new / "logs" / "undone-evals.jsonl")
+    assert all(each in kept for each in records(run.old / "evals.jsonl"))
+    assert [*run.new.glob("checkpoints/*damaged*"), *run.new.glob("logs/undone-steps*")] == []
 
 
 def test_the_clocks_and_totals_carry_on(run):

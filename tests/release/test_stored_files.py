@@ -56,7 +56,8 @@ def test_a_run_calibrates_to_a_scenario_of_its_own_size_and_lengths(copy, run):
     scenario, limits = toml(copy.path / f"{run}.toml"), summary_of(run)["limits"]
     assert (scenario["gpus"], scenario["group_size"]) == (limits["slots"], limits["group_size"])
     lengths = [step["response_tokens_mean"] for step in records(FROZEN / run / "steps.jsonl")]
-    assert all(min(lengths) / 2 < phase["response_tokens"] < 2 * max(lengths) for phase in scenario["phase"])
+    capped = [min(phase["response_tokens"], scenario["max_tokens"]) for phase in scenario["phase"]]
+    assert min(lengths) / 2 < min(capped) <= max(capped) < 2 * max(lengths)
 
 
 @pytest.mark.parametrize("run", RUNS)

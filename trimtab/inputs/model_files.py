@@ -42,14 +42,14 @@ def read_model_info(name: str) -> ModelInfo:
     stops = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None)]
     with contextlib.suppress(OSError):
         stops.append(GenerationConfig.from_pretrained(name).eos_token_id)
-    stop_tokens = {token for stop in stops for token in (stop if isinstance(stop, list) else [stop])} - {None}
+    tokens = [token for stop in stops for token in (stop if isinstance(stop, list) else [stop])]
     shape = None
     with contextlib.suppress(KeyError, TypeError):
         shape = shape_of(config.to_dict())
     sizes = (getattr(text_config, key, "?") for key in ("num_hidden_layers", "hidden_size", "vocab_size"))
     return ModelInfo(
         tokenizer,
-        frozenset(stop_tokens),
+        frozenset(token for token in tokens if token is not None),
         getattr(text_config, "max_position_embeddings", None),
         shape,
         "{}, {} layers of {}, {} tokens".format(config.model_type, *sizes),

@@ -33,7 +33,7 @@ def test_a_proposal_that_a_guard_holds_back_is_put_in_words(simulated):
     status, held = Status(), next(each for each in simulated.decisions if each["guard"] == "persistence")
     status.step(simulated.steps[0])
     status.decision(held)
-    assert re.search(r"holding +weighing .* to \d+.*predicted\), but it has to hold for longer", shown(status))
+    assert re.search(r"holding +considering .* to \d+.*predicted\), but the gain has to persist", shown(status))
 
 
 def test_the_view_tells_of_start_up_silence_and_a_run_with_no_known_end(simulated):

@@ -79,7 +79,7 @@ def test_the_charts_agree_with_the_run(simulated, tmp_path):
     marks = [text for trace in page.charts["The knobs"]["data"] for text in trace.get("text", [])]
     assert {int(re.search(r"Step (\d+)", text)[1]) for text in marks} == {each["step"] for each in changes} != set()
     assert all(each["message"] in page.text for each in changes)
-    base_ms = float(re.search(r"Fitted: ([\d.]+)", page.text)[1])
+    base_ms = float(re.search(r"The fit is ([\d.]+)", page.text)[1])
     assert base_ms == pytest.approx(7.64, rel=0.05)  # the profile's
 
 
@@ -129,7 +129,7 @@ def test_the_optional_files_and_fields_are_shown(marked_up, tmp_path):
     assert page.trace("Reward", "held out")["y"] == [0, 0.4, 0.8]
     assert page.trace("Goodput", "measured")["y"][:3] == [None, None, 0.4]
     assert "On held-out prompts, reward went from 0.000 to 0.800." in run["findings"]["Outcome"]
-    assert run["findings"]["Warnings"] == "The run met 1 fault, and recovery took 4 s."
+    assert run["findings"]["Warnings"] == "The run had 1 fault, and recovery took 4 s."
     assert all(text in page.text for text in ("in parts", "and 数学", "row 2"))
 
 

@@ -113,7 +113,7 @@ def test_first_principles_come_close_to_the_fitted_profile(path):
             "phase=[{at = 0.5, prompt_tokens = 1, response_tokens = 1, noise_scale_groups = 1}, {at = 0.2}]",
             "out of order",
         ),
-        ("event=[{at = 0.5}]", "event[1]: it changes nothing"),
+        ("event=[{at = 0.5}]", "event[1]: this event changes nothing"),
         ("gpu=8", "did you mean gpus?"),
         ("profile=h100", "h100-qwen3-8b"),
         ("start.trainers=8", "from 3 to 7"),
