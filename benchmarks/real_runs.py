@@ -24,7 +24,7 @@ from trimtab.simulation.outlook import stretches_of
 from trimtab.simulation.simulate import simulate
 from trimtab.steering.policy_file import load_policy
 
-SEEDS = range(5)
+SEEDS = range(3)
 TASK = {
     "train.learning_rate": 3e-5,
     "train.target_reward": 0.9,
