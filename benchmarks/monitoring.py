@@ -48,7 +48,7 @@ Turn = tuple[dict[str, Any], dict[str, Any] | None]
 class Cost(NamedTuple):
     cpu_s: float
     """A step's share of all CPU time, scrapes and redraws included."""
-    held_s: float
+    delay_s: float
     """How long the training loop itself spent in the monitors, each step."""
     step_s: float
 
@@ -59,7 +59,7 @@ def cpu_s() -> float:
 
 
 def play(turns: list[Turn], listeners: list[Listener]) -> Cost:
-    started, cpu_before, held_s = time.perf_counter(), cpu_s(), []
+    started, cpu_before, delay_s = time.perf_counter(), cpu_s(), []
     for step, decision in turns:
         time.sleep(step["interval_s"])
         entered = time.perf_counter()
@@ -67,10 +67,10 @@ def play(turns: list[Turn], listeners: list[Listener]) -> Cost:
             listener.step(step)
             if decision:
                 listener.decision(decision)
-        held_s.append(time.perf_counter() - entered)
+        delay_s.append(time.perf_counter() - entered)
         if time.perf_counter() - started > PLAY_S:
             break
-    return Cost((cpu_s() - cpu_before) / len(held_s), fmean(held_s), (time.perf_counter() - started) / len(held_s))
+    return Cost((cpu_s() - cpu_before) / len(delay_s), fmean(delay_s), (time.perf_counter() - started) / len(delay_s))
 
 
 @contextlib.contextmanager
@@ -126,7 +126,7 @@ def main() -> None:
     }
     costs = {name: cost(turns, **keys) for name, keys in setups.items()}
     rows = [
-        [name, f"{1e3 * each.held_s:.2f} ms", f"{1e3 * each.cpu_s:.2f} ms", f"{each.cpu_s / each.step_s:.2%}"]
+        [name, f"{1e3 * each.delay_s:.2f} ms", f"{1e3 * each.cpu_s:.2f} ms", f"{each.cpu_s / each.step_s:.2%}"]
         for name, each in costs.items()
     ]
     print(f"A step takes {1e3 * fmean(each.step_s for each in costs.values()):.0f} ms.")

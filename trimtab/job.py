@@ -54,7 +54,9 @@ class Eval(Section):
     subset: str | None = Field(None, description="The subset of a Hugging Face dataset")
     split: str | None = Field(None, description="The split of a Hugging Face dataset, such as `test`")
     every_steps: int = Field(20, ge=1, description="Steps between evaluations; the start and end are scored too")
-    max_prompts: int = Field(256, ge=1, description="How many prompts to score, as a fixed random sample")
+    max_prompts: int = Field(
+        256, ge=1, description="The size of the fixed random sample of prompts, each answered once"
+    )
 
 
 class Reward(Section):

@@ -162,9 +162,9 @@ def test_after_sleep_it_samples_only_once_it_has_weights_again(engine):
 def test_loaded_weights_can_be_read_back(engine):
     load(engine, NEW)
     sent = dict(NEW.named_parameters())
-    held = {name: weight for name, weight in engine.read_back_weights() if name in sent}
-    assert {"model.embed_tokens.weight", "model.norm.weight"} <= held.keys()
-    for name, weight in held.items():
+    read_back = {name: weight for name, weight in engine.read_back_weights() if name in sent}
+    assert {"model.embed_tokens.weight", "model.norm.weight"} <= read_back.keys()
+    for name, weight in read_back.items():
         assert torch.equal(weight[: len(sent[name])], sent[name])
         assert not weight[len(sent[name]) :].any()
 

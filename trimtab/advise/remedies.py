@@ -81,7 +81,7 @@ def _go_asynchronous(run: Run, step: Step) -> Advice | None:
     split = _in_words(trainers, size, counted=bool(gpus))
     change = f"Go asynchronous: train on {split[0]} of the GPUs and sample on {split[1]}."
     if speedup < WORTH_A_CHANGE:
-        change = f"Go asynchronous only with more GPUs: even a split of {split[0]} to {split[1]} gains nothing."
+        change = f"Go asynchronous only with more GPUs: the best split, {split[0]} to {split[1]}, gains nothing."
     why = (
         f"The engines are {step.seat_share:.0%} full on average while they wait for the longest response. "
         f"The prediction assumes that they stay full, with the same GPUs and the same sync time. {why}"

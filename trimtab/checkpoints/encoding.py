@@ -56,4 +56,6 @@ def decode(stored: Stored, source: object) -> Progress:
         return _converter.structure(stored | {"controller": state}, Progress)
     except BaseValidationError as error:
         causes = "; ".join(transform_error(error, "progress"))
-        raise InputError(f"this release of Trimtab can't resume from {source}: {causes}") from None
+        if "extra fields" in causes:
+            raise InputError(f"this release of Trimtab can't resume from {source}: {causes}") from None
+        raise ValueError(causes) from None  # the file is damaged, so the checkpoint before it is used

@@ -26,8 +26,10 @@ def report(
 
 def advise(
     sources: Annotated[list[str], typer.Argument(metavar="LOG_OR_URL...")],
-    trainers: Annotated[int | None, typer.Option(min=1, max=MOST_GPUS, metavar="N", help="Training GPUs.")] = None,
-    samplers: Annotated[int | None, typer.Option(min=0, max=MOST_GPUS, metavar="N", help="Sampling GPUs.")] = None,
+    trainers: Annotated[int | None, typer.Option(min=1, max=MOST_GPUS, metavar="N", help="GPUs that train.")] = None,
+    samplers: Annotated[
+        int | None, typer.Option(min=0, max=MOST_GPUS, metavar="N", help="GPUs that only sample.")
+    ] = None,
     last: Annotated[int | None, typer.Option(min=1, metavar="N", help="Use only the log's last N steps.")] = None,
     follow: Annotated[bool, typer.Option("--follow", help="Keep watching and reporting, until Ctrl-C.")] = False,
     seconds: Annotated[

@@ -96,7 +96,7 @@ def plan(result: dict[str, Any]) -> str:
             *_table(rows),
             f"\n  bottleneck   {BOTTLENECKS[best['bottleneck']]}",
             f"  steps        {best['steps']}, of {best['step_s']:.3g} s each",
-            f"  staleness    {best['staleness_mean']:.1f} on average; a response spans up to {best['worst_lag']:.1f}",
+            "  staleness    {staleness_mean:.1f} on average; a response may span {worst_lag:.1f} steps".format(**best),
             f"  gain         {result['gain_over_sync']:.2f} times the speed of synchronous RL at its own best batch",
             *_memory(result["memory"]),
         ]

@@ -56,5 +56,6 @@ def _encoding(raw: bytes, candidates: list[str], path: Path) -> str:
     if encoding is None or encoding not in READABLE:
         raise InputError(f"{path} doesn't look like text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     if encoding == "cp1252":
-        logging.getLogger(__name__).warning("warning: %s is not valid UTF-8, so it is read as Windows-1252", path)
+        warning = "warning: %s is not valid UTF-8, so it is read as Windows-1252; check that its accents look right"
+        logging.getLogger(__name__).warning(warning, path)
     return encoding

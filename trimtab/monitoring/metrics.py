@@ -45,7 +45,9 @@ class Metrics:
         self._guarded: Counter[tuple[str, ...]] = Counter()
         self._changes: Counter[tuple[str, ...]] = Counter({(knob, way): 0 for knob in KNOBS for way in ("up", "down")})
         self._durations = Histogram("trimtab_step_duration_seconds", "The time between two steps", STEP_BOUNDS_S)
-        self._decode = Histogram("trimtab_decode_latency_seconds", "Mean step times by batch size", DECODE_BOUNDS_S)
+        self._decode = Histogram(
+            "trimtab_decode_latency_seconds", "Engine step times, averaged by batch size", DECODE_BOUNDS_S
+        )
         self._lengths = Histogram("trimtab_response_length_tokens", "Trained response lengths", LENGTH_BOUNDS_TOKENS)
         self._staleness = Histogram("trimtab_staleness_versions", "Groups trained on, by lag", STALENESS_BOUNDS)
 

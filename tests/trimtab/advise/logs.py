@@ -35,12 +35,12 @@ def verl_log(fields, steps=6):
     return "".join(verl_line(number, fields) for number in range(1, steps + 1))
 
 
-def prime_log(wait, train, sync, held=0.0, dropped=0.0, lag=1.5, steps=6):
+def prime_log(wait, train, sync, blocked=0.0, dropped=0.0, lag=1.5, steps=6):
     rows = []
     for step in range(steps):
         trainer = {"wait_for_batch": wait, "load_data": 1, "forward_backward": train - 1, "broadcast_weights": sync}
         trainer |= {"step": wait + train + sync, "save_ckpt": 0}
-        orchestrator = {"time/step": 1000, "time/save_ckpt": 500, "time/wait_for_policy": 1000 * held}
+        orchestrator = {"time/step": 1000, "time/save_ckpt": 500, "time/wait_for_policy": 1000 * blocked}
         rows += [
             {"step": step, "time": 1.7e9, "perf/mfu": 30.0},
             {"step": step, "time": 1.7e9} | {f"time/{name}": value for name, value in trainer.items()},

@@ -39,7 +39,7 @@ def test_without_the_split_there_is_a_direction_and_a_limit_but_no_prediction(sa
 
 
 def test_idle_samplers_give_gpus_to_the_trainer_and_busy_ones_keep_them(saved):
-    idle, busy = (advise(saved(prime_log(0, 90, 0, held)), trainers=4, samplers=4) for held in (2 / 3, 0))
+    idle, busy = (advise(saved(prime_log(0, 90, 0, blocked)), trainers=4, samplers=4) for blocked in (2 / 3, 0))
     assert by_code(idle)["move_gpus"]["settings"][0] == "deployment.num_train_gpus: 6"
     assert by_code(idle)["move_gpus"]["speedup"] == pytest.approx(1.5)
     assert "move_gpus" not in by_code(busy)

@@ -52,6 +52,12 @@ def test_a_stored_field_that_no_class_knows_is_refused_by_name(stored, path):
         decode(stored, "run.json")
 
 
+def test_a_missing_field_counts_as_damage(stored):
+    del stored["knobs"]
+    with pytest.raises(ValueError, match="knobs"):
+        decode(stored, "run.json")
+
+
 def test_a_migration_applies_to_an_older_state_and_only_once(stored, monkeypatch):
     stored["controller"]["half_the_lag"] = 3
 

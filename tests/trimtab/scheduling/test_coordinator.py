@@ -26,8 +26,8 @@ def test_the_laws_hold_under_any_order_of_completions_knob_changes_lending_pools
     assert chaos.slot_s == pytest.approx(sum(max(0, chaos.ended_s - joined_s) for joined_s in chaos.joined_s))
 
 
-@pytest.mark.parametrize(("refill_s", "held"), [(0, 8), (2, 8 + 4), (60, 8 + 8)])
-def test_a_sampler_gets_a_queue_of_what_it_finishes_during_a_refill(refill_s, held):
+@pytest.mark.parametrize(("refill_s", "assigned"), [(0, 8), (2, 8 + 4), (60, 8 + 8)])
+def test_a_sampler_gets_a_queue_of_what_it_finishes_during_a_refill(refill_s, assigned):
     class Steady(Chaos):
         def random_knobs(self):
             return Knobs(trainers=1, batch_groups=8, max_staleness=4, concurrency=8)
@@ -45,4 +45,4 @@ def test_a_sampler_gets_a_queue_of_what_it_finishes_during_a_refill(refill_s, he
         scheduler.scored(group, Outcome(0, 5, [1], False), now=3.0)
     scheduler.take_batch()
     coordinator.stepped(TrainerReading(1.0, 0.0, 1), now=4.0)
-    assert scheduler.samplers[1].rollouts == held
+    assert scheduler.samplers[1].rollouts == assigned
