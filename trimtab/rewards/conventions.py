@@ -1,6 +1,8 @@
 """Builds a reward function's arguments in Trimtab's, verl's or TRL's convention, chosen by its parameter names."""
 
 import copy
+import dis
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +28,7 @@ class Request:
     responses: list[str]
     response_ids: list[list[int]]  # empty unless a reward takes `completion_ids`
     progress: dict[str, Any]
+    prompt_text: str = ""  # empty unless a reward takes it
 
 
 def _own(request: Request) -> list[Arguments]:
@@ -77,7 +80,7 @@ class Convention:
 
 
 TRL_RESERVED = ("prompt", "completion", "completion_ids")
-OWN = Convention(_own, ("prompt", "response", "answer", "row"))
+OWN = Convention(_own, ("prompt", "response", "answer", "row", "prompt_text"))
 VERL = Convention(_verl, ("data_source", "solution_str", "ground_truth", "extra_info"))
 VERL_BATCH = Convention(_verl_batch, tuple(f"{name}s" for name in VERL.names), batched=True)
 TRL = Convention(_trl, ("prompts", "completions", "completion_ids"), batched=True)
@@ -100,17 +103,23 @@ class Reward:
             )
 
     def arguments(self) -> list[str]:
-        """Lists the arguments that the function takes. The expected answer is called "answer" in every convention."""
+        """Lists the arguments that the function takes. The expected answer is called "answer" in every convention,
+        and is listed only if the function reads it."""
         answers = ("answer",) if self.convention is TRL else ("answer", "ground_truth", "ground_truths")
         names = self._names if self.convention is TRL else [n for n in self.convention.names if n in self._names]
         unnamed = ["completion_ids"] if self.convention is TRL and self._takes_all else []
-        return ["answer" if name in answers else name for name in (*names, *unnamed)]
+        only_if_read = {*answers, *ANSWER_PARAMETERS}
+        used = [name for name in (*names, *unnamed) if name not in only_if_read or _may_read(self.function, name)]
+        return ["answer" if name in answers else name for name in used]
 
     def calls(self, request: Request) -> list[Arguments]:
         """Returns the arguments of each call. They are copies, so a reward that edits them can't affect the next."""
         calls = self.convention.calls(request)
         if self.convention is TRL:
             calls[0] |= {name: _column(name, request) for name in self._required if name not in calls[0]}
+        elif self.convention is OWN:  # these are given only to a function that names them
+            named = {"answer": request.answer, "prompt_text": request.prompt_text}
+            calls = [call | {name: value for name, value in named.items() if name in self._names} for call in calls]
         return [copy.deepcopy({k: v for k, v in call.items() if self._takes_all or k in self._names}) for call in calls]
 
     def _recognise(self) -> Convention:
@@ -120,6 +129,17 @@ class Reward:
             if set(convention.names) & set(self._names):
                 return convention
         return VERL if not self._names and getattr(self.function, "__name__", "") == "compute_score" else OWN
+
+
+def _may_read(function: Function, parameter: str) -> bool:
+    """Says whether a function's code mentions a parameter. verl's signature has the answer, used or not."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+        return True
+    mentioned = [each.argval for each in dis.get_instructions(function)]
+    names = {name for value in mentioned for name in (value if isinstance(value, tuple) else [value])}
+    return bool(names & {parameter, "locals", "vars"})
 
 
 def _column(name: str, request: Request) -> list[Any]:

@@ -2,13 +2,17 @@
 
 import importlib.util
 import inspect
+import os
+import re
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 DEFAULT_NAMES = ("compute_score", "score")
+MODULE_NAME, FILE_VARIABLE = "trimtab.rewards.users_module", "TRIMTAB_REWARD_FILE"
 
 Function = Callable[..., Any]
 
@@ -26,7 +30,7 @@ def load_functions(name: str) -> list[Function]:
     file, _, function = (name, "", "") if name.endswith(".py") else name.rpartition(":")
     if not file.endswith(".py"):
         raise BadReward("it should be 'math', or a file and a function such as 'rewards.py:score'")
-    module, names = _import(Path(file)), (function,) if function else DEFAULT_NAMES
+    module, names = import_file(Path(file)), (function,) if function else DEFAULT_NAMES
     for candidate in names:
         found = getattr(module, candidate, None)
         functions: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
@@ -36,12 +40,32 @@ def load_functions(name: str) -> list[Function]:
     raise BadReward(f"{file} has no function {' or '.join(map(repr, names))}; it has {defined or 'none'}")
 
 
-def _import(file: Path) -> ModuleType:
+def import_file(file: Path) -> ModuleType:
     if not file.is_file():
         raise BadReward(f"there is no file {file}")
-    sys.path.insert(0, str(file.parent))  # so that the reward can import the files beside it
-    spec = importlib.util.spec_from_file_location("trimtab_reward", file)
+    os.environ[FILE_VARIABLE] = str(file)
+    sys.path.append(str(file.parent))
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Neighbours(file))
+    spec = importlib.util.spec_from_file_location(MODULE_NAME, file)
     assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[MODULE_NAME] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+class _Neighbours:
+    """Lets the files beside a reward come before installed packages, as they would for a script.
+
+    The reward's own file doesn't, nor does a file that imports its own name: verl has a `math_verify.py` that means the
+    installed `math_verify`. Those files are found last, through `sys.path`.
+    """
+
+    def __init__(self, reward: Path) -> None:
+        self._reward = reward
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        spec = None if path else PathFinder.find_spec(name, [str(self._reward.parent)])
+        if not (spec and spec.origin) or (file := Path(spec.origin)) == self._reward:
+            return None
+        own_import = re.compile(rf"^\s*(from|import)\s+{re.escape(name)}\b".encode(), re.MULTILINE)
+        return None if file.name == f"{name}.py" and own_import.search(file.read_bytes()) else spec

@@ -30,7 +30,7 @@ class RewardWorker:
     def __init__(self, function: str, log: IO[bytes] | None) -> None:
         self._function, self._log = function, log
         self._process: asyncio.subprocess.Process | None = None
-        self._lifeline = -1
+        self._lifeline, self._request_id = -1, 0
 
     async def start(self) -> list[str]:
         """Starts the process, and returns the names of the arguments that the reward takes."""
@@ -46,7 +46,7 @@ class RewardWorker:
                 limit=2**26,
                 start_new_session=True,  # Ctrl-C doesn't reach it, and its children can be killed with it
             )
-            arguments: list[str] = (await self._exchange(b"", START_TIMEOUT_S))["arguments"]
+            arguments: list[str] = (await self._exchange(0, b"", START_TIMEOUT_S))["arguments"]
         except BaseException as error:
             await self.stop()
             if isinstance(error, OSError):
@@ -56,10 +56,12 @@ class RewardWorker:
             os.close(theirs)
         return arguments
 
-    async def score(self, request: bytes, timeout_s: float) -> list[float]:
+    async def score(self, request: dict[str, Any], timeout_s: float) -> list[float]:
         if self._process is None or self._process.returncode is not None:
             await self.start()
-        rewards: list[float] = (await self._exchange(request, timeout_s))["rewards"]
+        self._request_id += 1
+        line = f"{json.dumps(request | {'id': self._request_id}, default=str)}\n".encode()
+        rewards: list[float] = (await self._exchange(self._request_id, line, timeout_s))["rewards"]
         return rewards
 
     async def stop(self) -> None:
@@ -72,19 +74,18 @@ class RewardWorker:
             with contextlib.suppress(TimeoutError):  # a daemon that the reward started may keep the pipes open
                 await asyncio.wait_for(process.wait(), STOP_TIMEOUT_S)
 
-    async def _exchange(self, request: bytes, timeout_s: float) -> dict[str, Any]:
+    async def _exchange(self, request_id: int, request: bytes, timeout_s: float) -> dict[str, Any]:
         assert self._process and self._process.stdin and self._process.stdout
         self._process.stdin.write(request)
+        reply: dict[str, Any] = {}
         try:
             async with asyncio.timeout(timeout_s):
-                line = await self._process.stdout.readline()
-        except TimeoutError:
+                while reply.get("id") != request_id:  # a reward that forks can answer an earlier request twice
+                    reply = json.loads(await self._process.stdout.readline())
+        except (TimeoutError, ValueError) as error:
             await self.stop()
-            raise RewardError(f"it gave no answer in {timeout_s:g} s") from None
-        if not line.endswith(b"\n"):
-            await self.stop()
-            raise RewardError("its process died")
-        reply: dict[str, Any] = json.loads(line)
+            late = isinstance(error, TimeoutError)
+            raise RewardError(f"it gave no answer in {timeout_s:g} s" if late else "its process died") from None
         if "error" in reply:
             raise (RewardDeclined if reply.get("declined") else RewardError)(reply["error"])
         return reply
@@ -95,7 +96,9 @@ class RewardPool:
         self._workers = [RewardWorker(function, log) for _ in range(workers)]
         self._idle: asyncio.Queue[RewardWorker] = asyncio.Queue()
         self._busy: set[asyncio.Task[Any]] = set()
-        self._timeout_s, self._stopped, self._takes_ids = timeout_s, False, False
+        self._timeout_s, self._stopped = timeout_s, False
+        self.arguments: list[str] = []
+        """The names of the arguments that the reward takes, once the pool has started."""
         self.set_progress(step=0, max_steps=1, epoch=0.0)
 
     def set_progress(self, step: int, max_steps: int | None, epoch: float) -> None:
@@ -105,19 +108,23 @@ class RewardPool:
     async def start(self) -> list[str]:
         """Starts the workers, and returns the reward's argument names. They include "answer" if it needs answers."""
         starts = [self._tracked(worker.start()) for worker in self._workers]
-        arguments = await asyncio.gather(*starts)
-        self._takes_ids = "completion_ids" in arguments[0]
+        self.arguments, *_ = await asyncio.gather(*starts)
         for worker in self._workers:
             self._idle.put_nowait(worker)
-        return arguments[0]
+        return self.arguments
 
     async def score(
-        self, dataset: Dataset, row: int, responses: list[str], response_ids: Tokens | None = None
+        self,
+        dataset: Dataset,
+        row: int,
+        responses: list[str],
+        response_ids: Tokens | None = None,
+        prompt_text: str = "",
     ) -> list[float]:
         """Scores one group. Without `response_ids`, as in the check before a run, each byte stands for a token."""
         worker = await self._idle.get()
-        # Finish the exchange even if the caller is cancelled. Otherwise the next group would get this group's reply.
-        exchange = self._tracked(self._score_on(worker, dataset, row, responses, response_ids))
+        # Finish the exchange even if the caller is cancelled, or its work would count against the next group's time.
+        exchange = self._tracked(self._score_on(worker, dataset, row, responses, response_ids, prompt_text))
         exchange.add_done_callback(lambda _: self._idle.put_nowait(worker))
         await asyncio.wait([exchange])
         if exchange.cancelled():
@@ -132,7 +139,7 @@ class RewardPool:
         await asyncio.gather(*(worker.stop() for worker in self._workers))
 
     async def _score_on(
-        self, worker: RewardWorker, dataset: Dataset, row: int, responses: list[str], ids: Tokens | None
+        self, worker: RewardWorker, dataset: Dataset, row: int, responses: list[str], ids: Tokens | None, text: str
     ) -> list[float]:
         if self._stopped:
             raise RewardError("the pool has stopped")
@@ -143,10 +150,11 @@ class RewardPool:
             "answer": dataset.answer(row),
             "row": dataset.row(row),
             "responses": responses,
-            "response_ids": list(map(list, ids)) if self._takes_ids else [],
+            "response_ids": list(map(list, ids)) if "completion_ids" in self.arguments else [],
+            "prompt_text": text,
             "progress": self._progress,
         }
-        return await worker.score(f"{json.dumps(request, default=str)}\n".encode(), self._timeout_s)
+        return await worker.score(request, self._timeout_s)
 
     def _tracked(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         task = asyncio.create_task(work)

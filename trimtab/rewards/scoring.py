@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import math
+import os
 from collections.abc import Awaitable, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ class Declined(BadReward):
 def score_group(rewards: list[Reward], request: Request, loop: asyncio.Runner) -> list[float]:
     """Returns each response's score, summed over the reward functions."""
     # Synchronous functions run in the main thread and outside the loop, so `asyncio.run` and `signal.alarm` work.
-    results = [[reward.function(**call) for call in reward.calls(request)] for reward in rewards]
+    results = [[_call(reward, call) for call in reward.calls(request)] for reward in rewards]
     if any(inspect.isawaitable(result) for some in results for result in some):
         try:
             results = loop.run(_together(results))
@@ -26,6 +27,13 @@ def score_group(rewards: list[Reward], request: Request, loop: asyncio.Runner) -
             raise errors.exceptions[0] from None
     scores = [_scores(reward, some, len(request.responses)) for reward, some in zip(rewards, results, strict=True)]
     return [_total(parts) for parts in zip(*scores, strict=True)]
+
+
+def _call(reward: Reward, arguments: dict[str, Any]) -> Any:
+    caller, result = os.getpid(), reward.function(**arguments)
+    if os.getpid() != caller:
+        raise BadReward("it returned, where it should have called os._exit")
+    return result
 
 
 async def _together(results: list[list[Any]]) -> list[list[Any]]:

@@ -1,4 +1,7 @@
-"""A scoring process: `python -m trimtab.rewards.worker FUNCTION LIFELINE`. It answers each JSON line with another."""
+"""A scoring process: `python -m trimtab.rewards.worker FUNCTION LIFELINE`.
+
+It answers each JSON line with another that has the same `id`. Its first line, with id 0, says what the reward takes.
+"""
 
 import asyncio
 import contextlib
@@ -10,7 +13,7 @@ import sys
 import threading
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from trimtab.rewards.conventions import Request, Reward
 from trimtab.rewards.loading import BadReward, load_functions
@@ -48,11 +51,22 @@ def _die_with_pool(lifeline: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _reply(rewards: list[Reward], line: str, loop: asyncio.Runner) -> dict[str, Any]:
+def _reply(rewards: list[Reward], line: str, loop: asyncio.Runner, replies: TextIO) -> None:
+    """Answers one request. A process that the reward forked may come back here too, and must never serve another."""
+    request, worker = json.loads(line), os.getpid()
+    reply: dict[str, Any] = {"id": request.pop("id")}
     try:
-        return {"rewards": score_group(rewards, Request(**json.loads(line)), loop)}
+        reply["rewards"] = score_group(rewards, Request(**request), loop)
     except BaseException as error:
-        return {"error": describe(error), "declined": isinstance(error, Declined)}
+        if os.getpid() != worker and isinstance(error, SystemExit):
+            os._exit(error.code if isinstance(error.code, int) else bool(error.code))
+        reply |= {"error": describe(error), "declined": isinstance(error, Declined)}
+    if os.getpid() == worker:
+        print(json.dumps(reply), file=replies)
+    else:
+        cause = reply.get("error", "it returned, where it should have called os._exit")
+        print(json.dumps({"id": reply["id"], "error": f"in a process that it forked: {cause}"}), file=replies)
+        os._exit(1)
 
 
 def main(name: str, lifeline: int) -> None:
@@ -64,14 +78,14 @@ def main(name: str, lifeline: int) -> None:
     try:
         rewards = [Reward(function) for function in load_functions(name)]
     except BaseException as error:
-        print(json.dumps({"error": describe(error)}), file=replies)
+        print(json.dumps({"id": 0, "error": describe(error)}), file=replies)
         return
     arguments = {argument: None for reward in rewards for argument in reward.arguments()}
-    print(json.dumps({"arguments": list(arguments)}), file=replies)
+    print(json.dumps({"id": 0, "arguments": list(arguments)}), file=replies)
     # Keep one event loop, because a reward's HTTP client or semaphore is tied to the loop that first used it.
     with asyncio.Runner() as loop:
         for line in requests:
-            print(json.dumps(_reply(rewards, line, loop)), file=replies)
+            _reply(rewards, line, loop, replies)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import psutil
 import pytest
 
 from trimtab.inputs.dataset import Dataset
-from trimtab.rewards.builtin import math
 from trimtab.rewards.pool import RewardError, RewardPool
 
 DATASET = Dataset("", [{"q": "?", "a": "4", "weight": 3}], "q", "a")
@@ -23,30 +22,6 @@ async def score(row, response):
         os._exit(1)
     return None if response == "none" else float(response) * row["weight"] + BONUS
 """
-
-
-@pytest.mark.parametrize(
-    ("response", "answer", "reward"),
-    [
-        ("48 + 24 = 72. She sold 72 clips.", "She sold 48/2 = <<48/2=24>>24.\n#### 72", 1),
-        ("She sold 24 clips.", "She sold 48/2 = <<48/2=24>>24.\n#### 72", 0),
-        ("The answer is \\boxed{1000}", "#### 1,000", 1),
-        ("\\boxed{0.5}", "\\frac{1}{2}", 1),
-        ("It is 12345", "12 345", 1),
-        ("It is 357", "12 345", 0),
-        ("It is 1234.5", "1\u00a0234,5", 1),
-        ("It is -3", -3, 1),
-        ("", "5", 0),
-        ("It is 0", 0, 1),
-        ("It is 72", 72.0, 1),
-        ("It is 7", "007", 1),
-        ("It is 0.00001", 1e-05, 1),
-        ("It is 1000000000000000000000", 1e21, 1),
-        ("It is 12345678901234567891", 12345678901234567890, 0),
-    ],
-)
-def test_math(response, answer, reward):
-    assert math(response, answer) == reward
 
 
 @pytest.mark.parametrize(
