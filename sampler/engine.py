@@ -9,8 +9,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from sampler.rollout import Rollout
 
@@ -32,6 +32,8 @@ class EngineConfig:
     cpu_kv_cache_gb: float = 1.0
     devices: int = 1
     """The tensor-parallel size. Only the vLLM engine supports more than 1."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """Values that replace those in the model's config. Only the torch engine needs them."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ class Engine(ABC):
         return EngineStep(finished, count, kv_tokens, prefill_tokens)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
-        """Replace every weight. Running rollouts keep their KV cache, but new ones never reuse an older prefix."""
+        """Replace every weight, and any buffers given. Running rollouts keep their KV cache, but new ones never reuse
+        an older prefix."""
         if self.asleep:
             raise RuntimeError("the engine is asleep: wake it before loading weights")
         self.version = None

@@ -23,7 +23,9 @@ class TorchEngine(Engine):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         self._device = torch.device(config.device)
-        model: Any = AutoModelForCausalLM.from_pretrained(config.model, dtype=config.dtype, use_safetensors=True)
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            config.model, dtype=config.dtype, use_safetensors=True, **config.overrides
+        )
         self._model = model.to(self._device).eval().requires_grad_(False)
         cpu_attention.use_where_faster(self._model)
         self._shapes = {name: weight.shape for name, weight in self._model.named_parameters()}
@@ -92,11 +94,11 @@ class TorchEngine(Engine):
 
     def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._decoder.forget_prefixes()
-        missing = dict(self._model.named_parameters())
+        missing, buffers = dict(self._model.named_parameters()), dict(self._model.named_buffers())
         for name, weight in weights:
-            if name not in missing:
+            if (target := missing.pop(name, buffers.get(name))) is None:
                 raise ValueError(f"the update has a weight that the model lacks, or has it twice: {name}")
-            missing.pop(name).copy_(weight)
+            target.copy_(weight)
         if missing:
             raise ValueError(f"the update lacks {len(missing)} weights, such as {next(iter(missing))}")
 

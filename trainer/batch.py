@@ -31,6 +31,11 @@ def teaches(group: Group) -> bool:
     return any(sample.reward != group[0].reward for sample in group)
 
 
+def longest_sequence(group: Group) -> int:
+    """The most tokens that one pass must hold for this group, which is none if it is skipped."""
+    return max(len(sample.tokens) for sample in group) if teaches(group) else 0
+
+
 def advantages(group: Group) -> list[float]:
     """Each reward minus the group's mean. Dividing by the deviation would favour very easy and very hard prompts."""
     mean = sum(sample.reward for sample in group) / len(group)
@@ -80,3 +85,5 @@ class StepResult:
     logprob_gap: float | None
     """Mean absolute difference between the trainer's log-probabilities and the sampler's."""
     noise: NoiseEstimate | None
+    on_policy_gap: float | None = None
+    """`logprob_gap` over the responses that these very weights sampled, where only rounding should cause one."""

@@ -1,5 +1,6 @@
 """Saves and loads the trainer's state with `torch.distributed.checkpoint`, so it loads on any number of ranks."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,17 @@ def load(shard: Shard, weights: dict[str, Any], folder: str) -> int:
     """Load the state and return its checksum. Raises ValueError for damaged files, or OSError if a retry may work."""
     _collectively("load", _as_distributed(shard, weights), folder)
     return _checksum(shard)
+
+
+def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each weight in a checkpoint, or nothing if its index can't be read."""
+    from torch.distributed.checkpoint import FileSystemReader
+
+    try:
+        tensors: dict[str, Any] = FileSystemReader(folder).read_metadata().state_dict_metadata
+    except Exception:  # the index is a pickle, so damage can raise anything; `load` reports it
+        return {}
+    return {key.removeprefix("weight/"): tuple(each.size) for key, each in tensors.items() if key.startswith("weight/")}
 
 
 def _collectively(action: str, state: dict[str, Tensor], folder: str) -> None:

@@ -1,6 +1,7 @@
 """The trainer's settings. This module doesn't import torch, so the driver can use it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -35,3 +36,5 @@ class TrainerConfig:
     timeout_s: float = 1800.0
     activation_checkpointing: bool = False
     lora: Lora | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """Values that replace those in the model's config."""

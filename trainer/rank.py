@@ -21,7 +21,7 @@ from trainer.buckets import Layout, layouts_of, pack, part_sizes, unpack
 from trainer.config import TrainerConfig
 from trainer.ess import pooled, sequence_ess
 from trainer.noise import NoiseEstimate
-from trainer.pretrained import pretrained
+from trainer.pretrained import persistent_buffers, pretrained
 from trainer.roll_call import roll_call
 from trainer.shards import ShardSource, local, shard, skeleton_of
 from trainer.step import Drift, GradientPass
@@ -41,6 +41,7 @@ class TrainerRank:
         use_trees_if_possible(self.skeleton)
         self.layouts = layouts_of(item for item in self.skeleton.named_parameters() if item[1].requires_grad)
         """The buckets of the trained weights. Frozen weights are never sent or saved."""
+        self.buffers = persistent_buffers(self.skeleton)
         self._model: Any = None
         self._optimizer: Any = None
         self._weights: dict[str, Any] = {}
@@ -201,6 +202,7 @@ def _result(grad_norm: float, computed_tokens: int, noise: NoiseEstimate | None,
     lags = sorted({lag for part in parts for lag in part})
     token_weights = {lag: pooled(part[lag] for part in parts if lag in part) for lag in lags}
     tokens = sum(sums.tokens for sums in token_weights.values())
+    on_policy = sum(drift.on_policy_tokens for drift in drifts)
     return StepResult(
         updated=True,
         grad_norm=grad_norm,
@@ -209,4 +211,5 @@ def _result(grad_norm: float, computed_tokens: int, noise: NoiseEstimate | None,
         sequence_ess=sequence_ess([weight for drift in drifts for weight in drift.sequence_log_weights]),
         logprob_gap=sum(drift.absolute_gap for drift in drifts) / tokens if tokens else None,
         noise=noise,
+        on_policy_gap=sum(drift.on_policy_gap for drift in drifts) / on_policy if on_policy else None,
     )

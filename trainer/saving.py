@@ -2,27 +2,31 @@
 
 import copy
 import json
+import re
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from trainer.buckets import NamedWeights
 from trainer.config import Lora
-from trainer.pretrained import adapter_config
+from trainer.pretrained import adapter_config, has_fused_experts, persistent_buffers
 
 FILE_BYTES = 2 * 2**30
 
 
 def save_model(model: Any, weights: NamedWeights, folder: Path) -> None:
     """Write the weights in float32, because RL's updates are often too small for bfloat16. `model` supplies only the
-    config, so its own weights may be on the meta device."""
+    config and the buffers, so its own weights may be on the meta device."""
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = "float32", [type(model).__name__]
     config.save_pretrained(folder)
     model.generation_config.to_json_file(folder / "generation_config.json")
-    file_of, total = _write_files(weights, folder)
+    tensors = chain(weights, persistent_buffers(model).items())
+    file_of, total = _write_files(_as_published(model, tensors) if has_fused_experts(model) else tensors, folder)
     if len(set(file_of.values())) == 1:
         (folder / _file_name(1)).rename(folder / "model.safetensors")
     else:
@@ -30,14 +34,21 @@ def save_model(model: Any, weights: NamedWeights, folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def save_adapter(lora: Lora, base: str, weights: NamedWeights, folder: Path) -> None:
+def save_adapter(model: Any, lora: Lora, base: str, weights: NamedWeights, folder: Path) -> None:
     """Write a LoRA adapter in peft's layout. `base` is the model's name as the user gave it."""
     tensors = {f"base_model.model.{name.replace('.default.', '.')}": weight.cpu().clone() for name, weight in weights}
-    config = adapter_config(lora)
+    modules = sorted({name.removeprefix("base_model.model.").rsplit(".", 2)[0] for name in tensors})
+    # A short name such as `up_proj` would make peft adapt the stacked experts too.
+    config = adapter_config(lora, modules if has_fused_experts(model) else [name.split(".")[-1] for name in modules])
     config.base_model_name_or_path, config.inference_mode = base, True
-    config.target_modules = sorted({name.split(".")[-3] for name in tensors})
     config.save_pretrained(folder)
     _save(tensors, folder / "adapter_model.safetensors")
+
+
+def _as_published(model: Any, tensors: NamedWeights) -> NamedWeights:
+    """Give the tensors the names and shapes that the model's files had, with a matrix for each expert."""
+    for _, layer in groupby(tensors, key=lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
+        yield from revert_weight_conversion(model, dict(layer)).items()
 
 
 def _write_files(weights: NamedWeights, folder: Path) -> tuple[dict[str, str], int]:

@@ -28,6 +28,8 @@ class Drift:
     token_weights: list[dict[int, WeightSums]] = field(default_factory=list)
     sequence_log_weights: list[float] = field(default_factory=list)
     absolute_gap: float = 0.0
+    on_policy_gap: float = 0.0
+    on_policy_tokens: int = 0
 
 
 class GradientPass:
@@ -83,6 +85,9 @@ class GradientPass:
         self.drift.token_weights.append(sums_by_lag(log_weights, lags))
         self.drift.sequence_log_weights += [float(part.sum()) for part in np.split(log_weights, counts.cumsum()[:-1])]
         self.drift.absolute_gap += float(np.abs(log_weights).sum())
+        on_policy = np.repeat([sample.versions[0] == self._batch.version for sample in samples], counts)
+        self.drift.on_policy_gap += float(np.abs(log_weights[on_policy]).sum())
+        self.drift.on_policy_tokens += int(on_policy.sum())
 
     def _backward_nothing(self) -> None:
         """Run a dummy pass with zero gradient, so that this rank takes part in the other ranks' collectives."""

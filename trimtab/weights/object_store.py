@@ -22,12 +22,17 @@ class Manifest(NamedTuple):
     indexes: list[Any]
     """For each rank, a reference to the list of its parts."""
     fingerprints: dict[str, int]
+    buffers: dict[str, Any]
+    """The model's few saved tensors that aren't weights, as `as_stored` gives them. vLLM loses them when it sleeps."""
 
     @classmethod
     def joined(cls, of_ranks: list["Manifest"]) -> "Manifest":
         first = of_ranks[0]
         sums = {name: sum(each.fingerprints[name] for each in of_ranks) % 2**64 for name in first.fingerprints}
-        return cls(first.layouts, first.dtype, [index for each in of_ranks for index in each.indexes], sums)
+        return first._replace(indexes=[index for each in of_ranks for index in each.indexes], fingerprints=sums)
+
+    def stored_buffers(self) -> NamedWeights:
+        return [(name, _tensor(*stored)) for name, stored in self.buffers.items()]
 
     def stored_weights(self, first_bucket: int = 0) -> NamedWeights:
         """Fetch every rank's part of each bucket from that one on, and yield the whole weights."""

@@ -1,6 +1,7 @@
 """The sampling half of a worker. It carries out the driver's orders on an engine, and reports what happened."""
 
 import threading
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -122,7 +123,7 @@ class SamplerHost:
             adapter = dict(weights)
             confirm(adapter.items(), expected)
             weights = _fingerprinted(self._base.merged(adapter, manifest.dtype), expected := {})
-        self.engine.load_weights(weights, version)
+        self.engine.load_weights(chain(weights, manifest.stored_buffers()), version)
         confirm(self.engine.read_back_weights(), expected)
         self._fingerprints = manifest.fingerprints
 

@@ -13,6 +13,7 @@ import torch
 from trainer.batch import Batch, StepResult
 from trainer.buckets import fingerprint, pieces
 from trainer.config import TrainerConfig
+from trimtab.errors import InputError
 from trimtab.heavy_imports import heavy_imports
 from trimtab.weights.broadcast import Broadcast, Channel
 from trimtab.weights.object_store import Manifest, StoredShard, as_stored
@@ -30,11 +31,16 @@ class TrainerHost:
     def __init__(self, config: TrainerConfig, device: int, pacer: Pacer) -> None:
         """`device` is an index into the slot's own GPUs, and is set for the calling thread."""
         with heavy_imports():
+            from trainer.pretrained import IncompleteModel
             from trainer.rank import TrainerRank
 
         if config.device == "cuda":
             torch.cuda.set_device(device)
-        self.rank, self._pacer, self._channel = TrainerRank(config), pacer, Channel(config.device)
+        try:
+            self.rank = TrainerRank(config)
+        except IncompleteModel as error:
+            raise InputError(f"model.name: {error}") from None
+        self._pacer, self._channel = pacer, Channel(config.device)
         self._first, self._ranks = False, 0
 
     def join(self, rendezvous_file: str, rank: int, ranks: int, shards: list[StoredShard]) -> None:
@@ -71,7 +77,8 @@ class TrainerHost:
             fingerprints |= {name: fingerprint(rows) for name, rows in pieces(layout, part, self._ranks)}
             references.append(ray.put(as_stored(part)))
             del part
-        return Manifest(self.rank.layouts, self.rank.dtype, [ray.put(references)], fingerprints)
+        buffers = {name: as_stored(buffer) for name, buffer in self.rank.buffers.items() if self._first}
+        return Manifest(self.rank.layouts, self.rank.dtype, [ray.put(references)], fingerprints, buffers)
 
     def broadcast(self, sender: Broadcast) -> bool:
         """Send the weights and return whether that worked. Every rank joins every gather, even after a failure."""
@@ -108,6 +115,6 @@ class TrainerHost:
                 merged = BaseWeights(config.model, config.lora, "cpu").merged(dict(weights), torch.float32)
                 save_model(self.rank.skeleton, merged, folder)
             else:
-                save_adapter(config.lora, base, weights, folder)
+                save_adapter(self.rank.skeleton, config.lora, base, weights, folder)
         finally:
             deque(weights, maxlen=0)  # the other ranks wait for this rank's gathers, even after a full disk
