@@ -5,23 +5,33 @@ The seed fixes what is done, to whom and at which step. The machine's timing dec
 
 import contextlib
 import random
+import re
+import signal
 import sys
 import time
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import psutil
+from safetensors.torch import load_file
 
+from benchmarks.mishaps import contents, narrower_model, tear
 from benchmarks.tables import print_table
 from benchmarks.watched_run import WatchedRun
+from trimtab.run_folder import read_summary
 
 EPOCHS, BATCH_GROUPS, LIMIT, SLOTS, MOVE_EVERY_STEPS = 2, 4, 2, 3, 5
-STEPS_A_FAULT = 6
-REWARD_FAULTS = ("raise", "nan", "hang", "die")
-KINDS = ("kill",) * 12 + ("freeze",) * 6 + REWARD_FAULTS + ("raise", "nan", "driver")
+STEPS_A_FAULT, STEPS_WITHOUT_A_RAYLET = 6, 40
+"""A run goes on training for some seconds after its raylet is killed, so it needs steps to spare."""
+HANG_S, QUICK_STOP_S = 300, 30
+REWARD_FAULTS = ("raise", "nan", "hang", "die", "fork")
+GENTLE_STOPS = ("hangup", "terminate-all", "wrong-model")
+HARD_STOPS = ("driver", "torn", "raylet")
+KINDS = ("kill",) * 9 + ("freeze",) * 3 + REWARD_FAULTS + ("fork", "raise") + GENTLE_STOPS + HARD_STOPS
 MOMENTS = ("any", "move", "sync", "checkpoint")
 
 
@@ -37,12 +47,15 @@ class Outcome(NamedTuple):
     recoveries: list[tuple[str, float]]
 
 
-def survive(folder: Path, faults: list[Fault], seed: int) -> Outcome:
-    rows = (len(faults) + 2) * STEPS_A_FAULT * BATCH_GROUPS // EPOCHS
+def survive(folder: Path, faults: list[Fault], seed: int, poisoned: bool = False) -> Outcome:
+    """Every other seed keeps no checkpoints. If `poisoned`, one prompt also crashes each sampler that takes it."""
+    lengths = [STEPS_WITHOUT_A_RAYLET if fault.kind == "raylet" else STEPS_A_FAULT for fault in faults]
+    rows = (sum(lengths) + 2 * STEPS_A_FAULT) * BATCH_GROUPS // EPOCHS
     script = [{"step": MOVE_EVERY_STEPS * n, "trainers": 1 + n % 2} for n in range(1, rows)]
     keys = {
         "train.max_groups": EPOCHS * rows,
         "train.checkpoint_every_steps": 4,
+        "train.keep_checkpoints": 0 if seed % 2 else 2,
         "train.seed": seed,
         "rollout.max_tokens": 24,
         "reward.timeout_s": 2,
@@ -54,38 +67,50 @@ def survive(folder: Path, faults: list[Fault], seed: int) -> Outcome:
         "cluster.hang_timeout_s": 5,
         "cluster.timeout_s": 120,
     }
-    run, rng = WatchedRun(folder, rows, script, keys), random.Random(seed)
-    injected, orphans, resumes_s = [], [], []
+    run, rng = WatchedRun(folder, rows, script, keys, poisoned), random.Random(seed)
+    injected, broken, resumes_s = [], [], []
     try:
         for number, fault in enumerate(faults):
-            _wait(run, lambda number=number: run.step() > (number + 0.5) * STEPS_A_FAULT)
+            _wait(run, lambda number=number: run.step() > sum(lengths[:number]) + STEPS_A_FAULT / 2)
             _wait_for_moment(run, fault.moment, rng)
             if not run.running:
                 break
             injected.append(fault)
-            if fault.kind == "driver":
-                orphans += _kill_and_resume(run, resumes_s)
+            if fault.kind in GENTLE_STOPS + HARD_STOPS:
+                broken += _stop(run, fault.kind)
+                resumes_s.append(_resume(run))
             else:
                 _inject(run, fault)
+        started = run.descendants()
+        _wait(run, lambda: False)
         summary = run.summary()
     finally:
         run.process.kill()
     steps = run.records("steps")
     trained = Counter(row for step in steps for row in step["prompt_ids"])
+    after_first_checkpoint = (folder / "terminal.log").read_text().partition("\n    5 ")[2]
     laws = {
         f"it finishes ({summary.get('error')})": summary.get("status") == "finished",
         "each step is recorded once": [step["step"] for step in steps] == list(range(1, summary.get("steps", 0) + 1)),
         "each prompt is trained once an epoch": trained == dict.fromkeys(range(rows), EPOCHS),
         "the staleness limit holds": all(step["staleness_max"] <= LIMIT for step in steps),
-        "no process outlives the driver": not orphans,
+        "each score is that of its own response": all(
+            each["reward"] == zlib.crc32(each["response"].encode()) % 100 / 100 for each in run.records("samples")
+        ),
+        "the trained model is saved": _is_trained(run),
+        "it never starts again": not re.search("from step 0,|starts again", after_first_checkpoint),
+        "no process outlives the driver": not _survivors(started),
     }
     recoveries = [(_kind_of(each["what"]), each["recovery_s"]) for each in run.records("faults") if each["recovery_s"]]
-    recoveries += [("driver killed, then `--resume`", seconds) for seconds in resumes_s]
-    return Outcome(injected, [law for law, holds in laws.items() if not holds], recoveries)
+    recoveries += [("the run, until a step after `--resume`", seconds) for seconds in resumes_s]
+    return Outcome(injected, broken + [law for law, holds in laws.items() if not holds], recoveries)
 
 
 def _wait(run: WatchedRun, condition: Callable[[], object], interval_s: float = 0.01) -> None:
+    deadline = time.monotonic() + HANG_S
     while run.running and not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the run in {run.folder} hangs")
         time.sleep(interval_s)
 
 
@@ -113,20 +138,63 @@ def _inject(run: WatchedRun, fault: Fault) -> None:
         victim.kill() if fault.kind == "kill" else victim.suspend()
 
 
-def _kill_and_resume(run: WatchedRun, resumes_s: list[float]) -> list[psutil.Process]:
-    """Returns the processes that outlived the driver."""
-    started = run.descendants()
-    run.process.kill()
-    run.process.communicate()
-    _, alive = psutil.wait_procs(started, timeout=15)
-    alive = [each for each in alive if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+def _stop(run: WatchedRun, kind: str) -> list[str]:
+    """End the run in this way, and return the laws that it broke."""
+    started, began, driver = run.descendants(), time.monotonic(), psutil.Process(run.process.pid)
+    raylet = [each for each in driver.children() if each.name() == "raylet"]
+    victims = {"terminate-all": [driver, *started], "raylet": raylet}.get(kind, [driver])
+    number = signal.SIGKILL if kind in HARD_STOPS else signal.SIGHUP if kind == "hangup" else signal.SIGTERM
+    for victim in victims:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            victim.send_signal(number)
+    _wait(run, lambda: False)
+    run.summary()
+    laws = {"it stops quickly": time.monotonic() - began < QUICK_STOP_S, "no process is left": not _survivors(started)}
+    summary = read_summary(run.out)
+    if kind in GENTLE_STOPS:
+        saved = (run.out / f"checkpoints/step-{summary.get('steps', 0):06}").exists()
+        laws["its last step is saved"] = summary.get("status") == "interrupted" and saved
+    if kind == "raylet":
+        laws["it leaves a summary"] = summary.get("status") == "failed"
+    if kind == "torn":
+        tear(run.out)
+    if kind == "wrong-model":
+        before = contents(run.out)
+        run.start(**{"model.name": narrower_model(run.folder / "model", run.folder / "narrower")})
+        refused = "another architecture" in run.summary().get("error", "") and run.process.returncode == 2
+        laws["the resume is refused, and changes nothing"] = refused and contents(run.out) == before
+    return [f"after {kind}, {law}" for law, holds in laws.items() if not holds]
+
+
+def _resume(run: WatchedRun) -> float:
+    began, written = time.monotonic(), run.records("steps")
+    run.start()
+    _wait(run, lambda: (steps := run.records("steps")) and steps[-1] not in written, 0.1)
+    return time.monotonic() - began
+
+
+def _survivors(started: list[psutil.Process]) -> list[psutil.Process]:
+    """Return those that are still running after a while, and end them."""
+
+    def running() -> Iterator[psutil.Process]:
+        for process in started:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                yield from [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+
+    deadline = time.monotonic() + 15
+    while (alive := list(running())) and time.monotonic() < deadline:
+        time.sleep(0.1)
     for process in alive:
         process.kill()
-    began, written = time.monotonic(), run.records("steps")[-1]
-    run.start()
-    _wait(run, lambda: (steps := run.records("steps")) and steps[-1] != written, 0.1)
-    resumes_s.append(time.monotonic() - began)
     return alive
+
+
+def _is_trained(run: WatchedRun) -> bool:
+    if not (run.out / "model/model.safetensors").exists():
+        return False
+    start, end = (load_file(folder / "model/model.safetensors") for folder in (run.folder, run.out))
+    name = "lm_head.weight"
+    return start.keys() == end.keys() and bool(end[name].isfinite().all()) and not end[name].equal(start[name])
 
 
 def _kind_of(what: str) -> str:
@@ -140,7 +208,7 @@ def main(folder: Path, runs: int) -> None:
     for seed in range(runs):
         rng = random.Random(seed)
         faults = [Fault(kind, rng.choice(MOMENTS), rng.randrange(SLOTS)) for kind in rng.sample(KINDS, len(KINDS))]
-        outcomes.append(outcome := survive(folder / f"seed-{seed}", faults, seed))
+        outcomes.append(outcome := survive(folder / f"seed-{seed}", faults, seed, poisoned=True))
         print(f"seed {seed}: {len(outcome.injected)} faults; broken: {outcome.broken_laws or 'nothing'}", flush=True)
     injected = [fault for outcome in outcomes for fault in outcome.injected]
     print(dict(Counter(fault.kind for fault in injected)), dict(Counter(fault.moment for fault in injected)))
@@ -152,4 +220,4 @@ def main(folder: Path, runs: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 4)
+    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 8)

@@ -31,6 +31,7 @@ from trainer.rank import TrainerRank
 from trimtab.inputs.model_files import local_weights
 from trimtab.inputs.prompt_order import Position, PromptOrder
 from trimtab.inputs.settings import as_toml
+from trimtab.inputs.suspects import Suspects
 from trimtab.job import load_job
 from trimtab.live.group_store import GroupStore
 from trimtab.live.launch import checked_job
@@ -48,7 +49,7 @@ def endless_groups(checked: CheckedJob, weights: str) -> Iterator[tuple[Group, f
     """From a bare engine whose seats are always full, each with its tokens a second so far."""
     job, engine = checked.job, TorchEngine(engine_config(checked, weights, 0))
     engine.concurrency, tokens = job.start.concurrency, 0
-    prompts = PromptOrder(checked.train, 0, False, Position())
+    prompts = PromptOrder(checked.train, 0, False, Position(), Suspects((), print))
     groups = GroupStore(job.rollout.group_size, job.rollout.max_tokens)
     for group_id in range(1000):
         groups.add(group_id, *prompts.take())
@@ -77,7 +78,7 @@ def bare_parts(keys: list[str]) -> tuple[float, dict[str, list[float]], int]:
     groups, engine_speeds = zip(*islice(endless_groups(checked, weights), BARE_STEPS * size), strict=True)
     batches = [Batch(list(groups[start : start + size]), 0, 1e-6, False) for start in range(0, len(groups), size)]
 
-    rank, seconds = TrainerRank(trainer_config(checked.job, weights)), defaultdict(list)
+    rank, seconds = TrainerRank(trainer_config(checked, weights)), defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         neighbour.start()
         rank.join(f"{scratch}/rendezvous", 0, 1)

@@ -103,7 +103,7 @@ class StandIns:
             call.arguments[0].mkdir(exist_ok=True)
         if call.method not in (TrainerHost.publish, TrainerHost.step):
             return None
-        manifest = Manifest([list(WEIGHTS.items())], torch.bfloat16, [ray.put([])], dict.fromkeys(WEIGHTS, 2**60))
+        manifest = Manifest([list(WEIGHTS.items())], torch.bfloat16, [ray.put([])], dict.fromkeys(WEIGHTS, 2**60), {})
         if call.method is TrainerHost.publish:
             return manifest
         await asyncio.sleep(self._step_s)

@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.mishaps import POISON, add_poison
 from controller.policy import Policy
 from trimtab import api
 from trimtab.inputs.settings import as_toml
@@ -33,24 +34,36 @@ def score(response):
             time.sleep(1000)
         if order.name == "fault-die":
             os._exit(1)
+        if order.name == "fault-fork":
+            if child := os.fork():
+                os.waitpid(child, 0)
+                break
+            raise ValueError("an injected fault, in a child")
         return float("nan")
     return zlib.crc32(response.encode()) % 100 / 100
 """
 
 
 class WatchedRun:
-    def __init__(self, folder: Path, rows: int, script: list[dict[str, Any]], keys: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, rows: int, script: list[dict[str, Any]], keys: dict[str, Any], poisoned: bool = False
+    ) -> None:
+        """If `poisoned`, one more row follows the others, and crashes any engine that takes it."""
         self.folder, self.out, self._keys = folder, folder / "run", keys
         write_example("quickstart", folder)
         (folder / "rewards.py").write_text(REWARD)
         (folder / "train.jsonl").write_text("".join((folder / "train.jsonl").read_text().splitlines(True)[:rows]))
+        if poisoned:
+            add_poison(folder / "model")
+            with (folder / "train.jsonl").open("a") as data:
+                data.write(json.dumps({"prompt": f"1+{POISON}=", "answer": "1"}) + "\n")
         policy = Policy.model_validate(load_policy("static").model_dump() | {"script": script})
         (folder / "policy.toml").write_text(as_toml(policy))
         self.start()
 
-    def start(self) -> None:
+    def start(self, **changes: Any) -> None:
         job, policy = self.folder / "job.toml", self.folder / "policy.toml"
-        command = api.command(job, policy=policy, out=self.out, overrides=self._keys, resume=True)
+        command = api.command(job, policy=policy, out=self.out, overrides=self._keys | changes, resume=True)
         with (self.folder / "terminal.log").open("a") as terminal:
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, text=True)
 

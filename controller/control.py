@@ -11,7 +11,7 @@ from controller.model.search import Space
 from controller.observation import Observation
 from controller.planner import Plan, free_space, plan
 from controller.policy import Policy
-from controller.reflexes import reflex
+from controller.reflexes import reflex, scripted_sections
 from controller.review import Review
 from controller.signals.estimates import Estimates
 from controller.state import State
@@ -25,7 +25,9 @@ def decide(policy: Policy, seen: Observation, state: State) -> Turn:
     signals = state.signals.observe(seen, policy.estimation, state.learning_rate_scale)
     state = replace(state, signals=signals, review=state.review.after_step(seen, policy.guards))
     state = state.with_batch(policy, seen.knobs.batch_groups, policy.learning_rate.tolerance)
-    if proposal := reflex(policy, seen, expected_ess):
+    if sections := scripted_sections(policy, seen.step, state.scripted_under):
+        state = replace(state, scripted_under=state.scripted_under | sections)
+    if proposal := reflex(policy, seen, expected_ess, state.scripted_under):
         if proposal.reason == "ess_collapse":
             state = replace(state, collapsed_at=seen.step, collapsed_lag=seen.batch.staleness_max, review=Review())
         return _act(policy, proposal, seen, state)

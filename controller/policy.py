@@ -23,6 +23,9 @@ class Tunable:
     high: float
 
 
+LARGEST = 10**12
+"""The upper bound of a number that is multiplied by others, which would otherwise overflow."""
+
 Mode = Literal["auto", "advise", "pinned"]
 MODES = "auto lets the controller set this knob, advise only logs its choice, and pinned keeps it fixed"
 
@@ -98,7 +101,7 @@ class Planner(Section):
         0.01, ge=0, lt=1, description="Choose the lowest staleness limit whose goodput is within this share of the best"
     )
     bias_per_lag: Annotated[float, Tunable(0.001, 0.04)] = Field(
-        0.005, ge=0, description="The share of progress assumed lost to bias for each step of mean lag"
+        0.005, ge=0, le=LARGEST, description="The share of progress assumed lost to bias for each step of mean lag"
     )
     probe_share: Annotated[float, Tunable(0.05, 0.5)] = Field(
         0.2, ge=0, lt=1, description="The share by which a probe changes concurrency; 0 turns probes off"
@@ -123,7 +126,10 @@ class Guards(Section):
     )
     cooldown_steps: Annotated[int, Tunable(1, 20)] = Field(4, ge=0, description="Steps to wait between two changes")
     max_change_factor: Annotated[float, Tunable(1.25, 10)] = Field(
-        5.0, gt=1, description="The largest factor by which the batch size or concurrency changes in one decision"
+        5.0,
+        gt=1,
+        le=LARGEST,
+        description="The largest factor by which the batch size or concurrency changes in one decision",
     )
     payback_factor: Annotated[float, Tunable(0.1, 10)] = Field(
         2.0, ge=0, description="A role move must save this multiple of the time that it costs"

@@ -1,12 +1,26 @@
 """Reflexes are changes that take effect at once, with no plan and no guard."""
 
+from collections.abc import Mapping
+
 from controller.decision import Proposal
+from controller.knobs import Knob
 from controller.observation import Observation
 from controller.policy import Policy
 
 
-def reflex(policy: Policy, seen: Observation, expected_ess: float) -> Proposal | None:
-    return _scripted(policy, seen) or _enforced(policy, seen) or _ess_collapse(policy, seen, expected_ess)
+def reflex(policy: Policy, seen: Observation, expected_ess: float, sections: Mapping[str, str]) -> Proposal | None:
+    """`sections` is the state's `scripted_under`."""
+    return _scripted(policy, seen) or _enforced(policy, seen, sections) or _ess_collapse(policy, seen, expected_ess)
+
+
+def scripted_sections(policy: Policy, step: int, known: Mapping[str, str]) -> dict[str, str]:
+    """The policy's section for each knob that its script sets after this step, or set earlier with none `known`."""
+    knobs = ((move.step, knob) for move in policy.script if move.step <= step for knob in move.values)
+    return {knob: _section(policy, knob) for when, knob in knobs if when == step or knob not in known}
+
+
+def _section(policy: Policy, knob: Knob) -> str:
+    return str(getattr(policy, knob).model_dump_json(include={"mode", "value", "min", "max", "use"}))
 
 
 def _scripted(policy: Policy, seen: Observation) -> Proposal | None:
@@ -18,9 +32,19 @@ def _scripted(policy: Policy, seen: Observation) -> Proposal | None:
     return Proposal(seen.limits.made_workable(seen.knobs.changed(wanted)), "scripted", "the policy's script sets this")
 
 
-def _enforced(policy: Policy, seen: Observation) -> Proposal | None:
-    """Reapply pinned values and bounds after the policy or the slots change. Knobs that a script has set are exempt."""
-    scripted = {knob for move in policy.script if move.step <= seen.step for knob in move.values}
+def _enforced(policy: Policy, seen: Observation, sections: Mapping[str, str]) -> Proposal | None:
+    """Reapply pinned values and bounds after the policy or the slots change.
+
+    A knob is exempt while it has the value that a script gave it, unless its section has been edited since.
+    """
+    past = sorted((move for move in policy.script if move.step <= seen.step), key=lambda move: move.step)
+    given = {knob: value for move in past for knob, value in move.values.items()}
+    workable = seen.limits.made_workable(seen.knobs.changed(given))
+    scripted = {
+        knob
+        for knob in given
+        if workable.get(knob) == seen.knobs.get(knob) and sections.get(knob) in (None, _section(policy, knob))
+    }
     if "trainers" in scripted and seen.knobs.trainers == seen.limits.slots:
         scripted.add("lending")
     changes = seen.knobs.differences(policy.enforced(seen.knobs, seen.limits))

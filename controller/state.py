@@ -29,6 +29,8 @@ class State:
     collapsed_at: int = NEVER
     collapsed_lag: int = 0
     """The staleness at which ESS last collapsed. The limit stays below it for `guards.undo_rest_steps`."""
+    scripted_under: dict[str, str] = field(default_factory=dict)
+    """For each knob that a script has set, the policy's section for that knob at the time, as JSON."""
 
     def with_batch(self, policy: Policy, batch_groups: int, tolerance: float = 0.0) -> "State":
         """Rescale the learning rate for this batch size, unless its relative change would be less than `tolerance`."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from controller.knobs import Knobs, Limits
 from controller.policy import Section
@@ -47,6 +47,29 @@ class Data(Section):
     system_prompt: str | None = Field(None, description="A system message for every prompt that has none")
     max_prompt_tokens: int = Field(1024, ge=1, description="Longer prompts are skipped and counted, never truncated")
     shuffle: bool = Field(True, description="Take the rows in a new random order each epoch")
+    prompt_format: str | None = Field(
+        None, min_length=1, description="Build each prompt from several columns, as in `{Body} {Question}`"
+    )
+    apply_chat_template: Literal["auto"] | bool = Field(
+        "auto", description="Whether text goes through the chat template; auto leaves templated text as it is"
+    )
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        None, description="Arguments for the chat template, such as `{ enable_thinking = false }`"
+    )
+    keep_unanswered: bool = Field(False, description="Train on rows with no answer, even if the reward reads answers")
+
+    @field_validator("apply_chat_template", mode="before")
+    @classmethod
+    def _is_a_switch(cls, given: object) -> object:
+        if given != "auto" and not isinstance(given, bool):
+            raise ValueError(f'it is {given!r:.100}, but it should be "auto", or true or false without quotes')
+        return given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.prompt_format and self.prompt_column:
+            raise ValueError("prompt_format and prompt_column both say where the prompts are; remove one")
+        return self
 
 
 class Eval(Section):
@@ -113,7 +136,9 @@ class Train(Section):
     offload: bool = Field(True, description="Move a trainer's state to host memory while its GPU is lent to sampling")
     checkpoint_every_steps: int | None = Field(None, ge=1, description="Also write a checkpoint at this interval")
     checkpoint_every_s: float = Field(1800.0, gt=0, description="Write a checkpoint this often, and when the run stops")
-    keep_checkpoints: int = Field(2, ge=0, description="How many checkpoints to keep; with 0, none is written")
+    keep_checkpoints: int = Field(
+        2, ge=0, description="How many checkpoints to keep; with 0, the run keeps one only until it finishes"
+    )
     noise_every_steps: int = Field(1, ge=1, description="Steps between measurements of gradient noise")
     staleness_ceiling: int = Field(8, ge=0, description="No policy may set the staleness limit above this")
     seed: int = Field(0, ge=0, lt=2**31, description="The seed for the order of prompts and for sampling")

@@ -1,25 +1,28 @@
 """Writes and reads the folder of a live or simulated run: its settings, records, summary and lock."""
 
 import contextlib
+import fcntl
 import json
 import math
+import mmap
 import os
-import shutil
 from collections.abc import Mapping
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from pydantic import BaseModel
 
 from trimtab.errors import InputError, RunError
-from trimtab.files import write_whole
+from trimtab.files import keep_copy, write_whole
+from trimtab.inputs.limits import WHOLE_TABLE
 from trimtab.inputs.settings import as_toml
-from trimtab.inputs.tables import read_rows
+from trimtab.inputs.text import read_text
 
 FORMAT_VERSION = 1
 REWOUND = ("steps", "decisions", "samples", "evals")
+UPDATED = b'"updated": true'
 LOCK_WAIT_S = 1.0  # `trimtab report` takes the lock for an instant, to see whether the run is live
 
 
@@ -44,6 +47,8 @@ class RunFolder:
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = lock(path)
+            for name in (*REWOUND, "faults") if resume else ():
+                self._cut(name, None)
             for name in ("steps", "decisions"):
                 self._files[name] = (path / f"{name}.jsonl").open("a" if resume else "x", buffering=1)
             (path / "summary.json").unlink(missing_ok=True)
@@ -77,34 +82,51 @@ class RunFolder:
     def rewind(self, mark: Mapping[str, int]) -> None:
         """Cuts the record files back to a checkpoint. Later records describe lost weights, and move to `logs/`."""
         for name in REWOUND:
-            if (file := self.path / f"{name}.jsonl").exists() and file.stat().st_size > mark.get(name, 0):
-                if name in self._files:
-                    self._files.pop(name).close()
-                with file.open("r+b") as records, (self.path / "logs" / f"undone-{name}.jsonl").open("ab") as undone:
-                    records.seek(mark.get(name, 0))
-                    shutil.copyfileobj(records, undone)
-                    records.truncate(mark.get(name, 0))
+            self._cut(name, mark.get(name, 0))
+
+    def count_updates(self) -> int:
+        """Counts the recorded steps whose update was applied. Searching the text is far faster than parsing it."""
+        with (self.path / "steps.jsonl").open("rb") as steps:
+            return sum(UPDATED in line for line in steps)
 
     def close(self, summary: dict[str, Any]) -> dict[str, Any]:
-        summary = {"format_version": FORMAT_VERSION, **summary, "run_folder": str(self.path)}
         for file in self._files.values():
             with contextlib.suppress(OSError):  # `append` has already reported the failed write
                 file.close()
-        try:
-            write_whole(self.path / "summary.json", f"{json.dumps(summary, indent=2)}\n".encode())
-        except OSError as error:
-            summary = {"error": f"can't write summary.json in {self.path}: {error.strerror}", **summary}
-            summary["status"] = "failed"
+        summary = _write_summary(self.path, summary)
         self._lock.close()
         return summary
+
+    def _cut(self, name: str, size: int | None) -> None:
+        """Shortens a record file to `size`, and then to its last whole record, so that the next one starts a line."""
+        if not (file := self.path / f"{name}.jsonl").exists():
+            return
+        with file.open("r+b") as records:
+            if (end := _end_of_records(records, size)) < file.stat().st_size:
+                if name in self._files:
+                    self._files.pop(name).close()
+                (self.path / "logs").mkdir(exist_ok=True)
+                with (self.path / "logs" / f"undone-{name}.jsonl").open("ab") as undone:
+                    records.seek(end)
+                    undone.writelines(line.rstrip(b"\n") + b"\n" for line in records)
+                records.truncate(end)
 
     def _replace_settings(self, name: str, text: str) -> None:
         """Writes a settings file. If a resumed run changes it, the old one is kept as `job.1.toml` and so on."""
         path = self.path / name
         if path.exists() and path.read_bytes() != text.encode():
-            kept = (path.with_suffix(f".{number}.toml") for number in count(1))
-            shutil.copy(path, next(each for each in kept if not each.exists()))
+            keep_copy(path)
         write_whole(path, text.encode())
+
+
+def close_abandoned(path: Path, error: str) -> None:
+    """Writes the summary of a run whose driver has died, unless a resume has taken the folder already."""
+    with contextlib.suppress(InputError, OSError):
+        if (path / "steps.jsonl").exists():
+            with lock(path), (path / "steps.jsonl").open("rb") as steps:
+                updated = [UPDATED in line for line in steps if line.endswith(b"\n")]
+                figures = {"steps": len(updated), "updates": sum(updated), "warnings": []}
+                _write_summary(path, {"status": "failed", "simulated": False, **figures, "error": error})
 
 
 def lock(path: Path) -> contextlib.ExitStack:
@@ -119,22 +141,71 @@ def lock(path: Path) -> contextlib.ExitStack:
     return release
 
 
+def is_locked(path: Path) -> bool:
+    """Says whether a run is using the folder. A run holds its lock until its process ends, however it ends."""
+    try:
+        with (path / "lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def read_run(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """Returns the summary and the steps of a run that has ended."""
-    if not (path / "summary.json").is_file():
-        raise InputError(f"{path} is not the folder of a run that has ended: it has no summary.json")
-    (summary, *_) = read_rows(path / "summary.json")
-    if summary.get("format_version") != FORMAT_VERSION:
+    """Returns the summary and the steps of a run that has ended. If a crash tore or lost the summary, it is empty."""
+    if not (path / "steps.jsonl").is_file():
+        raise InputError(f"{path} is not the folder of a run: it has no steps.jsonl")
+    if not (path / "summary.json").is_file() and is_locked(path):
+        raise InputError(f"{path} is not the folder of a run that has ended: it is still going")
+    summary = read_summary(path)
+    if summary and summary.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{path} has format_version {summary.get('format_version')!r}; upgrade Trimtab to read it")
-    return summary, read_rows(path / "steps.jsonl")
+    if not (steps := read_records(path / "steps.jsonl")):
+        raise InputError(f"{path / 'steps.jsonl'} has no rows")
+    return summary, steps
+
+
+def read_summary(path: Path) -> dict[str, Any]:
+    """Returns a run's summary, or nothing if it is missing or torn."""
+    try:
+        return dict(json.loads(read_text(path / "summary.json")))
+    except (InputError, ValueError, TypeError, RecursionError):
+        return {}
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """Reads the complete lines of a record file, which may be missing or still growing."""
+    """Reads a record file, which may be missing or still growing. A last line that is torn is left out."""
     if not path.exists():
         return []
     try:
-        with path.open("rb") as file:
-            return [json.loads(line) for line in file if line.endswith(b"\n") and line.strip()]
-    except (OSError, ValueError) as error:
+        WHOLE_TABLE.check(path, size_bytes=path.stat().st_size)
+        *lines, last = path.read_bytes().rstrip().split(b"\n")
+        return [json.loads(line) for line in lines if line.strip()] + ([json.loads(last)] if _is_record(last) else [])
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"can't read {path}: {error}") from error
+
+
+def _write_summary(path: Path, summary: dict[str, Any]) -> dict[str, Any]:
+    summary = {"format_version": FORMAT_VERSION, **summary, "run_folder": str(path)}
+    try:
+        write_whole(path / "summary.json", f"{json.dumps(summary, indent=2)}\n".encode())
+    except OSError as error:
+        return {"error": f"can't write summary.json in {path}: {error.strerror}", **summary, "status": "failed"}
+    return summary
+
+
+def _end_of_records(file: BinaryIO, size: int | None) -> int:
+    """Returns where the last whole line of the file's first `size` bytes ends. A torn one may have a line end too."""
+    if not os.fstat(file.fileno()).st_size:
+        return 0
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        end = content.rfind(b"\n", 0, len(content) if size is None else size) + 1
+        start = content.rfind(b"\n", 0, max(0, end - 1)) + 1
+        return end if _is_record(content[start:end]) else start
+
+
+def _is_record(line: bytes) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False

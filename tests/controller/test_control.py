@@ -7,6 +7,7 @@ import pytest
 import trimtab.steering.control_loop
 from controller.model.latency import LatencyCurve
 from controller.observation import DecodeReading, SamplerReading
+from controller.policy import KnobPolicy
 from tests.scenarios import PINNED, Run, scenario, static
 from tests.trimtab.commands import ROOT
 from trimtab.profile import Decode
@@ -142,6 +143,18 @@ def test_a_script_leaves_the_rest_of_the_policy_in_force():
     script = [{"step": 2, "trainers": 16}, {"step": 6, "trainers": 8}]
     run = static(scenario(target_progress=10), script=script)
     assert [(run.steps[index]["trainers"], run.steps[index]["lending"]) for index in (4, -1)] == [(16, 1), (8, 0)]
+
+
+def test_a_value_that_is_pinned_after_a_scripted_move_takes_effect(monkeypatch):
+    decide, pinned = trimtab.steering.control_loop.decide, KnobPolicy(mode="pinned", value=12)
+
+    def edited_at_step_5(policy, seen, state):
+        return decide(policy.model_copy(update={"batch_groups": pinned}) if seen.step >= 5 else policy, seen, state)
+
+    monkeypatch.setattr(trimtab.steering.control_loop, "decide", edited_at_step_5)
+    script, first = [{"step": 2, "batch_groups": 4}], {"mode": "pinned", "value": 8}
+    run = static(scenario(target_progress=10), script=script, batch_groups=first)
+    assert [step["batch_groups"] for step in run.steps[:7]] == [8, 8, 4, 4, 4, 12, 12]
 
 
 def test_without_noise_readings_only_the_batch_stays_fixed(tamper):

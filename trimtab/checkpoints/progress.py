@@ -10,6 +10,8 @@ from trimtab.inputs.prompt_order import Position
 from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.worker_configs import lora_of
 
+BASE_WEIGHTS = "the fingerprint of the LoRA adapter's base model"
+
 
 @dataclass(frozen=True)
 class Rewards:
@@ -65,8 +67,10 @@ def identity_of(checked: CheckedJob) -> dict[str, Any]:
     job, dataset, lora = checked.job, checked.train.dataset, lora_of(checked.job)
     return {
         "the model": checked.model.fingerprint,
+        **{f"the model's {key}": value for key, value in checked.model.beyond_shapes.items()},
         "model.lora_rank": lora and lora.rank,
         "model.lora_alpha": lora and lora.alpha,
+        BASE_WEIGHTS: checked.base_fingerprint,
         "the data": f"{len(dataset)} prompts with fingerprint {dataset.fingerprint()}",
         "data.shuffle": job.data.shuffle,
         "train.seed": job.train.seed,

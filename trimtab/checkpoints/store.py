@@ -1,5 +1,6 @@
 """The run's `checkpoints/` folder. A checkpoint is written as a draft and then renamed, so it is whole or absent."""
 
+import contextlib
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from trimtab.errors import InputError, RunError
 
 FORMAT_VERSION = 1
 STATE_FILE = "run.json"
+DAMAGE = (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError)
 
 
 class Checkpoint(NamedTuple):
@@ -33,25 +35,41 @@ class Damaged(Exception):
 
 class CheckpointStore:
     def __init__(self, run_folder: Path, keep: int, say: Callable[[str], None]) -> None:
-        self._folder, self._keep, self._say = run_folder / "checkpoints", keep, say
+        self._folder, self._keep, self._say = run_folder / "checkpoints", max(keep, 1), say
 
     def paths(self) -> list[Path]:
         """Return the checkpoints' folders, oldest first."""
         found = [path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
         return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
+    def peek(self) -> Checkpoint | None:
+        """Return what `latest` would, but change nothing."""
+        for path in reversed(self.paths()):
+            with contextlib.suppress(*DAMAGE):
+                return _read(path)
+        return None
+
     def latest(self) -> Checkpoint | None:
         """Return the newest checkpoint whose files look whole. Its tensors are checked later, as they load."""
         for path in reversed(self.paths()):
             try:
                 return _read(path)
-            except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+            except DAMAGE as error:
                 self.set_aside(path, str(error))
-            except OSError as error:
-                raise InputError(f"can't read the checkpoint {path}: {error.strerror}") from error
         if len(list(self._folder.glob("*.damaged-*"))) > 1:  # so many points to a fault in the storage
             raise InputError(f"every checkpoint in {self._folder} is damaged; to start the run again, remove them")
         return None
+
+    def leaves_no_room_for_a_model(self) -> bool:
+        """The weights are a third of a checkpoint, and the rest is Adam's state."""
+        stored = sum(file.stat().st_size for path in self.paths()[-1:] for file in path.iterdir())
+        return shutil.disk_usage(self._folder.parent).free < stored / 2
+
+    def remove_all(self) -> None:
+        for path in self.paths():
+            shutil.rmtree(path.rename(path.with_suffix(".part")), ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self._folder.rmdir()
 
     def set_aside(self, path: Path, cause: str) -> None:
         names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
@@ -100,7 +118,12 @@ def _sync(path: Path) -> None:
 
 
 def _read(path: Path) -> Checkpoint:
-    state = json.loads((path / STATE_FILE).read_text())
+    try:
+        state = json.loads((path / STATE_FILE).read_text())
+    except OSError as error:
+        if isinstance(error, FileNotFoundError):
+            raise
+        raise InputError(f"can't read the checkpoint {path}: {error.strerror}") from error
     if state["format_version"] != FORMAT_VERSION:
         raise InputError(f"{path} has format_version {state['format_version']!r}; upgrade Trimtab to resume from it")
     for name, size in state["files"].items():

@@ -4,20 +4,44 @@ from typing import Any
 
 from trimtab.formatting import duration, latency_formula
 
+SHOWN_ENDS = 1500
+
 Table = list[tuple[str, ...]]
 
 
 def dry_run(result: dict[str, Any]) -> str:
+    warnings, shown = result["warnings"], result["rendered_prompt"]
+    shown = shown if len(shown) <= 2 * SHOWN_ENDS else f"{shown[:SHOWN_ENDS]}\n[...]\n{shown[-SHOWN_ENDS:]}"
     lines = [
-        "The job, its data and its reward are in order.",
+        "The job can run, but see the warnings below."
+        if warnings
+        else "The job, its data and its reward are in order.",
         "  data     {rows} rows; prompts in {prompt_column!r}, answers in {answer_column!r}".format_map(result),
-        f"  prompt   {result['first_prompt']!r:.200}",
         f"  answer   {result['first_answer']!r:.200}",
     ]
     if count := result["prompts_too_long"]:
         about = "" if result["prompts_too_long_exact"] else "about "
         lines.append(f"  left out {about}{count} prompts longer than data.max_prompt_tokens")
-    return "\n".join([*lines, f"  layout   {result['layout']}", *_memory(result["memory"])])
+    if others := result["rows_left_out"] - count:
+        lines.append(f"  left out {others} rows that have no answer or can't be used")
+    lines += [f"  layout   {result['layout']}", "\nThe model will see row 0 as:"]
+    lines += [f"  | {line if line.isprintable() else repr(line)[1:-1]}" for line in shown.split("\n")]
+    return "\n".join([*lines, *_memory(result["memory"]), *_warnings(warnings)])
+
+
+def scores(result: dict[str, Any]) -> str:
+    cells = ["failed" if score is None else f"{score:g}" for score in result["scores"]]
+    rows: Table = [("row", "score"), *zip(map(str, result["rows"]), cells, strict=True)]
+    lines = [
+        f"{line}  {error or ''}".rstrip() for line, error in zip(_table(rows), ["", *result["errors"]], strict=True)
+    ]
+    scored = [score for score in result["scores"] if score is not None]
+    mean = f", with a mean of {sum(scored) / len(scored):.3g}" if scored else ""
+    return "\n".join([*lines, f"{len(scored)} of {len(cells)} responses were scored{mean}."])
+
+
+def _warnings(warnings: list[str]) -> list[str]:
+    return ["\nWarnings:", *(f"  - {warning}" for warning in warnings)] if warnings else []
 
 
 def _memory(memory: dict[str, Any] | None) -> list[str]:
@@ -34,10 +58,13 @@ def _memory(memory: dict[str, Any] | None) -> list[str]:
 
 def summary(result: dict[str, Any]) -> str:
     groups = ", ".join(f"{count} {fate}" for fate, count in result["groups"].items() if count)
+    unchanged = result["status"] == "finished" and not result["updates"]
+    outcome = "Ended with the model unchanged" if unchanged else result["status"].capitalize()
     lines = [
-        f"{result['status'].capitalize()} after {result['steps']} steps and {duration(result['wall_s'])}"
+        f"{outcome} after {result['steps']} steps and {duration(result['wall_s'])}"
         + (" (simulated)." if result["simulated"] else "."),
         f"  groups       {groups or 'none'}",
+        f"  updates      {result['updates']}",
         f"  role moves   {result['role_moves']}",
     ]
     if result.get("bubble_ratio") is not None:
@@ -50,7 +77,7 @@ def summary(result: dict[str, Any]) -> str:
     if result.get("faults"):
         lines.append(f"  faults       {result['faults']}; see faults.jsonl")
     if result.get("prompts_failed"):
-        lines.append(f"  given up     {result['prompts_failed']} prompts on which the reward kept failing")
+        lines.append(f"  given up     {result['prompts_failed']} prompts that kept failing")
     if (study := result.get("study")) and study["score"] is not None:
         lines.append(f"  study        trial {study['trial']}: {study['score']:.2f} times the default policy, simulated")
     if result.get("checkpoint") and result["status"] != "finished":
@@ -59,7 +86,7 @@ def summary(result: dict[str, Any]) -> str:
         lines.append(f"  left out     {result['prompts_too_long']} prompts longer than data.max_prompt_tokens")
     if result.get("model"):
         lines.append(f"  model        {result['model']}")
-    return "\n".join([*lines, f"  run folder   {result['run_folder']}"])
+    return "\n".join([*lines, f"  run folder   {result['run_folder']}", *_warnings(result["warnings"])])
 
 
 BOTTLENECKS = {

@@ -1,4 +1,4 @@
-"""The commands `init`, `run` and `bench`."""
+"""The commands `init`, `run`, `score` and `bench`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -35,7 +35,9 @@ def run(
     resume: Annotated[
         bool, typer.Option("--resume", help="Resume the run in --out, or this job's latest run, from its checkpoint.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the job without loading weights.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the job and show a prompt, with no weights.")
+    ] = False,
     study: StudyUrl = None,
     study_name: StudyName = "trimtab",
     as_json: AsJson = False,
@@ -57,6 +59,19 @@ def run(
         answer(lambda: launch.dry_run(job, policy, overrides or []), results.dry_run, as_json)
     else:
         answer(train, results.summary, as_json)
+
+
+def score(
+    job: Annotated[Path, typer.Argument(metavar="JOB.toml")],
+    responses: Annotated[Path, typer.Argument(metavar="RESPONSES.jsonl")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score given responses with the job's reward. Each line has a `row` of the data, from 0, and a `response`."""
+    from trimtab.job import load_job
+    from trimtab.preflight.preview import score_responses
+
+    answer(lambda: score_responses(load_job(job, overrides or []), responses, print), results.scores, as_json)
 
 
 def bench(

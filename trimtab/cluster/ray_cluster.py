@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -25,8 +26,11 @@ CONNECT_TIMEOUT_S = 10.0
 
 
 @contextlib.contextmanager
-def private_cluster(cpus: int, gpus: int) -> Iterator[None]:
-    """Start Ray on loopback. When the context exits, every process that Ray started has ended."""
+def private_cluster(cpus: int, gpus: int, run_folder: Path | None = None) -> Iterator[None]:
+    """Start Ray on loopback. When the context exits, every process that Ray started has ended.
+
+    If this process dies first, they end too, and `run_folder` gets a summary that says so.
+    """
     if "ray" in sys.modules:
         raise RunError("Ray was imported before its loopback settings were made")
     os.environ.update(
@@ -42,10 +46,12 @@ def private_cluster(cpus: int, gpus: int) -> Iterator[None]:
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_SCRATCH_PARENT else "/tmp"
     earlier = set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory(prefix="trimtab-", dir=parent, ignore_cleanup_errors=True) as scratch:
-        command = [sys.executable, "-P", "-m", "trimtab.cluster.reaper", scratch]
-        reaper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+        command = [sys.executable, "-P", "-m", "trimtab.cluster.reaper", scratch, str(run_folder or "")]
+        with _children_deaf_to_stop_signals():
+            reaper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
         try:
-            _start(Path(scratch), cpus, gpus)
+            with _children_deaf_to_stop_signals():
+                _start(Path(scratch), cpus, gpus)
             yield
         finally:
             _stop(earlier)
@@ -69,6 +75,19 @@ def joined_cluster(address: str) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def _children_deaf_to_stop_signals() -> Iterator[None]:
+    """Processes started here inherit a mask that blocks SIGTERM and SIGHUP, as Ray itself arranges for SIGINT.
+
+    Slurm, Kubernetes and a closing terminal signal every process at once, and the driver needs Ray for its checkpoint.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _check_reachable(address: str) -> None:
@@ -123,6 +142,9 @@ def _stop(earlier: set[psutil.Process]) -> None:
     import ray
 
     ours = list(set(psutil.Process().children(recursive=True)) - earlier)  # before they lose their parents
+    if node := ray._private.worker._global_node:  # `shutdown` would first send each one SIGTERM, and wait in vain
+        kill = node.kill_all_processes
+        vars(node)["kill_all_processes"] = lambda **options: kill(**options | {"allow_graceful": False})
     ray.shutdown()
     for process in ours:
         with contextlib.suppress(psutil.NoSuchProcess):

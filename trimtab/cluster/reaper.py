@@ -1,19 +1,22 @@
-"""Ends whatever a driver started, if the driver is killed: `python -m trimtab.cluster.reaper SCRATCH`.
+"""Cleans up after a driver that dies: `python -m trimtab.cluster.reaper SCRATCH [RUN_FOLDER]`.
 
 Most of Ray's processes go by themselves, but its agents linger for a minute, and a frozen worker would keep its GPU.
+This process also writes the run's summary, because Ray ends a driver on the spot when the raylet has died.
 """
 
 import contextlib
 import select
 import shutil
 import sys
+from pathlib import Path
 
 import psutil
 
 LOOK_INTERVAL_S = 1.0
+CAUSE = "the run ended abruptly, because its driver or Ray's raylet was killed or crashed; continue it with --resume"
 
 
-def main(scratch: str) -> None:
+def main(scratch: str, run_folder: str | None = None) -> None:
     """Standard input is a pipe from the driver, which closes when the driver dies."""
     driver = psutil.Process().parent()
     started: set[psutil.Process] = set()  # these know their start times, so a reused id is never mistaken for one
@@ -24,7 +27,12 @@ def main(scratch: str) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     shutil.rmtree(scratch, ignore_errors=True)
+    if run_folder:
+        from trimtab.run_folder import close_abandoned
+
+        close_abandoned(Path(run_folder), CAUSE)
+        print(f"error: {CAUSE}", file=sys.stderr)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -58,7 +58,7 @@ class Slot:
             await asyncio.gather(*(rank.prepare.remote(setup, name, node.gpus, attempt) for rank, name in pairs))
         if self._gpus:  # vLLM measures free memory as it starts, and a rank's new context would upset that
             await started
-        config = trainer_config(job, node.weights)
+        config = trainer_config(self._checked, node.weights)
         ranks = [rank.start_trainer.remote(config, device) for device, rank in enumerate(self.ranks)]
         self.kv_capacity_tokens, _ = await asyncio.gather(started, asyncio.gather(*ranks))
 

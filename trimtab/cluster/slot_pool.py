@@ -72,6 +72,12 @@ class SlotPool:
             self._say(f"The cluster has grown to {len(self.active)} slots.")
         return range(len(self.active) - len(new), len(self.active))
 
+    def shrink(self, dead: int) -> None:
+        """Drop a dead slot. The last slot takes its number."""
+        self.active[dead] = self.active[-1]
+        self.active.pop()
+        self._say(f"The cluster has shrunk to {len(self.active)} slots.")
+
     def client(self, number: int) -> SamplerClient:
         """Connect to a slot's sampler, for the current attempt."""
         return SamplerClient(self.active[number], number, self.attempt, self._cluster.hang_timeout_s, len(self.active))

@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from controller.observation import TrainerReading
-from trainer.batch import Batch, OutOfMemory, StepResult
+from trainer.batch import Batch, OutOfMemory, StepResult, longest_sequence
 from trainer.ess import pooled
 from trimtab.checkpoints.store import Checkpoint, Damaged
 from trimtab.cluster.faults import TrainerLost, cause_of
@@ -29,6 +29,10 @@ Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
 
+class SequenceTooLong(RunError):
+    """The trainer can't fit one sequence in its memory. It is unharmed, and can take another step."""
+
+
 class TrainerClient:
     manifest: "ray.ObjectRef[Manifest]"
     """A Ray reference to the manifest of the newest weights. It is stored once, because every sampler is sent it."""
@@ -42,31 +46,41 @@ class TrainerClient:
         self._slots, self._job, self._rendezvous, self._say = slots, job, rendezvous, say
         self._ranks: list[WorkerHandle] = []
         self._size = 0
+        self.version: int | None = None
+        """The step that the trainer's state has reached. It is None while the state is changing, or in doubt."""
+
+    @property
+    def alive(self) -> bool:
+        return not any(slot.retired for slot in self._slots.active[: self.slots_in_use])
 
     async def start(self, trainers: int, checkpoint: Checkpoint | None) -> None:
         """Form the trainer on this many slots from the checkpoint, or else from the pretrained weights."""
-        self._ranks, self.slots_in_use = [], trainers
+        self._ranks, self.slots_in_use, self.version = [], trainers, None
         await self._form(trainers)
         if checkpoint:
             await self._load(checkpoint)
         await self.publish()
+        self.version = checkpoint.progress.step if checkpoint else 0
 
     async def resize(self, trainers: int) -> None:
         """Move the weights and the optimizer's state to this many slots."""
+        version, self.version = self.version, None
         try:
             await self._form(trainers)
             await self.publish()  # the old ranks own the last published copy, which would die with any of them
         except RayError as error:
             raise TrainerLost(f"the trainer failed while resizing: {cause_of(error)}") from error
+        self.version = version
 
     async def step(self, batch: Batch) -> tuple[StepResult, TrainerReading]:
         """Take one optimizer step and publish the new weights. If memory runs out, try again in smaller passes."""
+        self.version = None
         while True:
             started = time.monotonic()
             if stepped := await self._try_step(replace(batch, micro_batch_tokens=self.micro_batch_tokens)):
                 break
         result, publish_s = stepped[0].result, max(each.publish_s for each in stepped)
-        self.weights_changed = result.updated
+        self.version, self.weights_changed = batch.version + 1, result.updated
         if result.updated:
             self.manifest = ray.put(Manifest.joined([each.manifest for each in stepped if each.manifest]))
         weights = result.token_weights
@@ -137,18 +151,20 @@ class TrainerClient:
         except RayTaskError as error:
             if not isinstance(error.cause, OutOfMemory):
                 raise
-            self._shrink_micro_batches(batch, error.cause)
+            cause = error.cause
         try:  # the other ranks are still waiting in a collective that the failed rank has left
             await asyncio.gather(*(rank.abort.remote() for rank in self._ranks))
             await asyncio.wait_for(self._form(self._size), self._job.cluster.hang_timeout_s)
         except TimeoutError:
             raise TrainerLost("the trainer's ranks didn't reconnect after one ran out of memory") from None
+        self._shrink_micro_batches(batch, cause)
         return None
 
     def _shrink_micro_batches(self, batch: Batch, cause: OutOfMemory) -> None:
-        longest = max(len(sample.tokens) for group in batch.groups for sample in group)
-        if self.micro_batch_tokens <= longest:
-            raise RunError(
+        longest = max((longest_sequence(group) for group in batch.groups), default=0)
+        if self.micro_batch_tokens <= max(longest, 1):
+            self.version = batch.version
+            raise SequenceTooLong(
                 f"the trainer runs out of memory on a single sequence of {longest} tokens ({cause}); raise "
                 "cluster.min_trainers, lower rollout.max_tokens, or set train.activation_checkpointing"
             )

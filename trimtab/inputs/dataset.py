@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import json
 import re
 from array import array
 from collections.abc import Iterable, Iterator
@@ -14,11 +15,18 @@ from trimtab.inputs.columns import Keys, Row, cell, dotted_columns, find_column,
 from trimtab.inputs.hub import hub_rows
 from trimtab.inputs.limits import PROMPT_DATA, check_columns
 from trimtab.inputs.messages import BadPrompt, Kind, Prompt, as_prompt, canonical, kind_of
+from trimtab.inputs.prompt_format import PromptFormat
 from trimtab.inputs.row_store import RowStore
 from trimtab.inputs.tables import SUFFIXES, stream_rows
+from trimtab.inputs.template_arguments import TEMPLATE_COLUMNS, template_arguments
 
 PROMPT_NAMES = ("prompt", "question", "problem", "messages", "instruction", "query", "input")
-ANSWER_NAMES = ("reward_model.ground_truth", "answer", "ground_truth", "solution", "target", "label", "output")
+FINAL_ANSWER_NAMES = ("final_answer", "expected_answer", "reference_answer", "correct_answer", "gt_answer")
+ANSWER_NAMES = (
+    *("reward_model.ground_truth", "answer", "ground_truth", *FINAL_ANSWER_NAMES),
+    *("solution", "target", "label", "output"),
+)
+MOST_UNANSWERED_SHARE = 0.25  # more blanks than this suggest the wrong column
 HEAD_ROWS = 100  # the prompt and answer columns are looked for in this many rows
 MAX_KINDS = 200
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -26,20 +34,30 @@ FILE_ENDINGS = [suffix[1:] for suffix in SUFFIXES] + ["arrow", "gz", "txt", "xls
 
 
 class Dataset:
-    def __init__(self, source: str, rows: Iterable[Row], prompt_column: str | None, answer_column: str | None) -> None:
+    def __init__(
+        self,
+        source: str,
+        rows: Iterable[Row],
+        prompt_column: str | None,
+        answer_column: str | None,
+        prompt_format: str | None = None,
+    ) -> None:
         self.source, rows = source, iter(rows)
         if not (head := list(islice(rows, HEAD_ROWS))):
             raise InputError(f"{source} has no rows")
         self._names = {name: None for row in head for name in row}
         check_columns(source, len(self._names))
         self._fields = dotted_columns(head)
-        if (prompts := self._choose(prompt_column, PROMPT_NAMES)) is None:
+        self.format = PromptFormat(prompt_format, self._fields, source) if prompt_format else None
+        if (prompts := prompt_format or self._choose(prompt_column, PROMPT_NAMES)) is None:
             raise self.unclear("prompt")
         self.prompt_column: str = prompts
+        """The column's name, or the `prompt_format` that joins several."""
+        self._prefill = "prompt" in prompts.casefold()  # under `messages`, the assistant's last turn is the answer
         self.answer_column = self._choose(answer_column, ANSWER_NAMES)
         self.prompt_bytes = array("I")
         self.examples: dict[Kind, int] = {}  # the first row with each kind of prompt
-        self.first_unanswered: int | None = None
+        self.unanswered = array("q")  # the rows with a blank answer
         self._hash = hashlib.sha256()
         self._rows = RowStore(self._checked(chain(head, rows)), source)
 
@@ -47,7 +65,12 @@ class Dataset:
         return len(self._rows)
 
     def prompt(self, row: int) -> Prompt:
-        return as_prompt(cell(self._rows[row], self._fields[self.prompt_column]))
+        return self._prompt_of(self._rows[row])
+
+    def template_input(self, row: int) -> tuple[Prompt, dict[str, Any]]:
+        """Returns a row's prompt, and the tools and other arguments that the row gives to the chat template."""
+        values = self._rows[row]
+        return self._prompt_of(values), template_arguments(values)
 
     def answer(self, row: int) -> Any:
         """Returns the answer with the type that the file gives it. Parquet's decimals and dates become text."""
@@ -72,25 +95,35 @@ class Dataset:
         columns = list(self._fields)
         return require_column(columns, given, self.source) if given else find_column(columns, usual)
 
+    def _prompt_of(self, row: Row) -> Prompt:
+        value = self.format.filled(row) if self.format else cell(row, self._fields[self.prompt_column])
+        return as_prompt(value, self._prefill)
+
     def _checked(self, rows: Iterable[Row]) -> Iterator[Row]:
-        prompts = self._fields[self.prompt_column]
         answers: Keys | None = self._fields[self.answer_column] if self.answer_column else None
         for number, row in enumerate(rows):
             try:
-                text = canonical(prompt := as_prompt(cell(row, prompts)))
+                text = canonical(prompt := self._prompt_of(row))
             except BadPrompt as fault:
                 where = f"column {self.prompt_column!r} of row {number} (counting from 0)"
                 raise InputError(f"{self.source}: {where} {fault}") from None
+            arguments = None if TEMPLATE_COLUMNS.isdisjoint(row) else self._arguments_of(row, number)
             self._hash.update(text + b"\xff")  # a byte that UTF-8 never uses
-            self.prompt_bytes.append(len(text))
+            self.prompt_bytes.append(len(text) + (len(json.dumps(arguments, default=str)) if arguments else 0))
             if len(self.examples) < MAX_KINDS:
-                self.examples.setdefault(kind_of(prompt), number)
+                self.examples.setdefault((*kind_of(prompt), *(arguments or ())), number)
             if answers and _is_missing(cell(row, answers)):
-                self.first_unanswered, answers = number, None
+                self.unanswered.append(number)
             if not row.keys() <= self._names.keys():
                 self._names |= dict.fromkeys(row)
                 check_columns(self.source, len(self._names))
             yield row
+
+    def _arguments_of(self, row: Row, number: int) -> dict[str, Any]:
+        try:
+            return template_arguments(row)
+        except BadPrompt as fault:
+            raise InputError(f"{self.source}: row {number} (counting from 0) {fault}") from None
 
 
 def resolve_source(given: str, base: Path) -> str:
@@ -111,16 +144,22 @@ def load_dataset(
     answer_column: str | None,
     subset: str | None = None,
     split: str | None = None,
+    prompt_format: str | None = None,
 ) -> Dataset:
     """Loads `source`, which is the absolute path of a file or a folder, or a name on the Hugging Face hub."""
-    return Dataset(source, _rows(source, subset, split), prompt_column, answer_column)
+    return Dataset(source, _rows(source, subset, split), prompt_column, answer_column, prompt_format)
 
 
 def require_answers(dataset: Dataset) -> None:
+    """Refuses data in which more than a few rows have no answer."""
+    escape = "if the reward can score a row that has no answer, set data.keep_unanswered = true"
     if dataset.answer_column is None:
-        raise InputError(f"the reward needs answers, but Trimtab {dataset.unclear('answer')}")
-    if (row := dataset.first_unanswered) is not None:
-        raise InputError(f"{dataset.source}: row {row} (counting from 0) has nothing in {dataset.answer_column!r}")
+        raise InputError(f"the reward needs answers, but Trimtab {dataset.unclear('answer')}; {escape}")
+    if (count := len(dataset.unanswered)) > MOST_UNANSWERED_SHARE * len(dataset):
+        raise InputError(
+            f"{dataset.source}: row {dataset.unanswered[0]} (counting from 0) has nothing in "
+            f"{dataset.answer_column!r}, which is blank in {count:,} of {len(dataset):,} rows; {escape}"
+        )
 
 
 def _rows(source: str, subset: str | None, split: str | None) -> Iterator[Row]:
@@ -146,4 +185,6 @@ def _is_hub_name(given: str) -> bool:
 
 def _is_missing(answer: Any) -> bool:
     """Says whether an answer is blank, None or NaN, which pandas writes for an empty cell. 0 and false are answers."""
+    if isinstance(answer, list):
+        return all(map(_is_missing, answer))
     return not answer.strip() if isinstance(answer, str) else answer is None or answer != answer

@@ -19,7 +19,8 @@ class BadPrompt(Exception):
     pass
 
 
-def as_prompt(value: Any) -> Prompt:
+def as_prompt(value: Any, prefill: bool = False) -> Prompt:
+    """With `prefill`, the last message may be the assistant's, which the model is to continue."""
     if isinstance(value, str) and value.strip():
         if not (value.startswith("[") and (messages := _parse_messages(value))):
             return value
@@ -30,8 +31,11 @@ def as_prompt(value: Any) -> Prompt:
         turn if len(turn) == 2 and turn["role"] in ROLES and type(turn["content"]) is str else _tidy(turn)
         for turn in value
     ]
-    if turns[-1]["role"] == "assistant":
-        raise BadPrompt("ends with the assistant's answer; remove that turn")
+    if turns[-1]["role"] == "assistant" and not prefill:
+        raise BadPrompt(
+            "ends with the assistant's answer; remove that turn, or, if the model is to continue it, call the column "
+            "'prompt'"
+        )
     if not turns[-1]["content"] and not any(turn["content"] for turn in turns):
         raise BadPrompt("has only empty messages")
     return turns

@@ -20,6 +20,27 @@ class ModelInfo:
     """None for a model that isn't Llama-like, whose memory can't be predicted."""
     fingerprint: str
     """A description of the architecture, which stays the same when the model's folder is moved."""
+    config: Any
+    """The text model's config."""
+
+    @property
+    def beyond_shapes(self) -> dict[str, Any]:
+        """The parts of the architecture that neither `fingerprint` nor the shapes of the weights show."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        keys = ("num_attention_heads", "hidden_act", "num_experts_per_tok")
+        return {key: getattr(self.config, key, None) for key in keys} | {"rope_theta": rope.get("rope_theta")}
+
+    def overrides(self, context_tokens: int) -> dict[str, Any]:
+        """Return the changes to the config under which a token's probability depends only on the tokens before it.
+
+        LongRoPE has two sets of factors, and `transformers` picks one for each pass, by the longest sequence in it. As
+        in vLLM, a run whose sequences can pass the original length uses the long set throughout.
+        """
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") != "longrope" or context_tokens <= rope["original_max_position_embeddings"]:
+            return {}
+        long = {f"short_{key}": rope[f"long_{key}"] for key in ("factor", "mscale") if f"long_{key}" in rope}
+        return {"rope_parameters": rope | long}
 
 
 def check_model_folder(name: str) -> None:
@@ -53,6 +74,7 @@ def read_model_info(name: str) -> ModelInfo:
         getattr(text_config, "max_position_embeddings", None),
         shape,
         "{}, {} layers of {}, {} tokens".format(config.model_type, *sizes),
+        text_config,
     )
 
 

@@ -1,26 +1,40 @@
-"""Tokenizes a dataset's prompts. A prompt that is too long is left out and counted, never truncated."""
+"""Tokenizes a dataset's prompts. A row that can't be used is left out and counted. None is ever truncated."""
 
 import contextlib
 import time
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from trimtab.errors import InputError
+from trimtab.inputs.chat_template import ChatTemplate, Rendered
 from trimtab.inputs.dataset import Dataset
 
 COUNT_BUDGET_S = 2.0
 PROBE_ROWS = 50
+FEW_UNUSABLE, FEW_UNUSABLE_SHARE = 10, 0.01
 MAX_TOKEN_BYTES = 256
 ALWAYS_TOKENIZED_BYTES = 100_000
 
 
 class Prompts:
-    def __init__(self, dataset: Dataset, tokenizer: Any, system_prompt: str | None, max_prompt_tokens: int) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        template: ChatTemplate,
+        max_prompt_tokens: int,
+        unanswered: Iterable[int] = (),
+        vocabulary: int | None = None,
+    ) -> None:
+        """The `unanswered` rows are left out. `vocabulary` is the number of tokens that the model can take."""
         self.too_long: set[int] = set()
-        """The rows that `fitting` has turned down."""
-        self.dataset, self._tokenizer, self._system = dataset, tokenizer, system_prompt
-        self._limit, self._sizes = max_prompt_tokens, np.asarray(dataset.prompt_bytes)
+        """The rows that `fitting` has turned down for their length."""
+        self.unusable: dict[int, str] = {}
+        """The rows that `fitting` has turned down because the template or the model can't take them, and why."""
+        self.dataset, self.template, self.unanswered = dataset, template, frozenset(unanswered)
+        self._limit, self._sizes, self._vocabulary = max_prompt_tokens, np.asarray(dataset.prompt_bytes), vocabulary
         self._prepared: tuple[dict[int, list[int]], ...] = ({},)
         """The tokens from the last two calls of `prepare`, by row."""
 
@@ -28,13 +42,25 @@ class Prompts:
         """Fail now if no prompt would ever fit, or if the template refuses some kind of conversation."""
         for row in self.dataset.examples.values():
             self._if_fits(row)
-        if not any(map(self._if_fits, self._by_size()[:PROBE_ROWS].tolist())):
+        answered = (row for row in map(int, self._by_size()) if row not in self.unanswered)
+        if not any(map(self.fitting, islice(answered, PROBE_ROWS))):
+            if self.unusable:
+                raise InputError(next(iter(self.unusable.values())))
             raise InputError(f"every prompt is longer than data.max_prompt_tokens ({self._limit}), even the shortest")
 
     def fitting(self, row: int) -> list[int] | None:
-        if row in self.too_long or (tokens := self._if_fits(row)) is None:
-            self.too_long.add(row)
+        """Return the row's tokens, or None if the row is left out."""
+        if row in self.too_long or row in self.unusable or row in self.unanswered:
             return None
+        try:
+            tokens = self._if_fits(row)
+        except InputError as error:
+            self.unusable[row] = str(error)
+            if len(self.unusable) > max(FEW_UNUSABLE, FEW_UNUSABLE_SHARE * len(self.dataset)):
+                raise InputError(f"{len(self.unusable)} rows can't be used, which is too many: {error}") from error
+            return None
+        if tokens is None:
+            self.too_long.add(row)
         return tokens
 
     def count_too_long(self, budget_s: float = COUNT_BUDGET_S) -> tuple[int, bool]:
@@ -43,7 +69,7 @@ class Prompts:
         rows = np.random.default_rng(0).permutation(self._doubtful())
         found = 0
         for seen, row in enumerate(rows, 1):
-            found += self._if_fits(int(row)) is None
+            found += self.fitting(int(row)) is None and int(row) in self.too_long
             if seen < len(rows) and time.monotonic() >= deadline:
                 return round(found * len(rows) / seen), False
         return found, True
@@ -52,32 +78,25 @@ class Prompts:
         """Tokenize rows that will soon be needed. Call it on another thread, as the tokenizer releases the GIL."""
         with contextlib.suppress(InputError):  # it is raised again when its row is asked for
             rows = [row for row in rows if not self._is_huge(row)]
-            prepared = dict(zip(rows, self._encode([self._text(row) for row in rows]), strict=True)) if rows else {}
+            prepared = (
+                dict(zip(rows, self.template.encode([self.rendered(row) for row in rows]), strict=True)) if rows else {}
+            )
             self._prepared = self._prepared[-1], prepared
 
     def tokenize(self, row: int) -> list[int]:
         prepared = (rows[row] for rows in self._prepared if row in rows)
-        if not (tokens := next(prepared, None) or self._encode([self._text(row)])[0]):
+        if not (tokens := next(prepared, None) or self.template.encode([self.rendered(row)])[0]):
             raise InputError(f"the model's tokenizer makes no tokens of row {row}")
+        if self._vocabulary and (highest := max(tokens)) >= self._vocabulary:
+            raise InputError(f"row {row} has token {highest}, but the model has only {self._vocabulary} tokens")
         return list(tokens)
 
-    def _text(self, row: int) -> str:
-        prompt, system = self.dataset.prompt(row), self._system
-        if not self._tokenizer.chat_template:
-            if not isinstance(prompt, str):
-                raise InputError(f"row {row} holds chat messages, but the model has no chat template")
-            return f"{system}\n\n{prompt}" if system else prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        except Exception as error:  # a template is a program, and raises what it likes
-            raise InputError(f"the model's chat template refuses row {row}: {error}") from error
+    def rendered(self, row: int) -> Rendered:
+        return self.template.render(*self.dataset.template_input(row), f"row {row}")
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        bare = not self._tokenizer.chat_template
-        return self._tokenizer(texts, add_special_tokens=bare, return_attention_mask=False, verbose=False)["input_ids"]
+    def text(self, tokens: Iterable[int]) -> str:
+        """Decode a prompt in the same way as a response, which is without special tokens."""
+        return str(self.template.tokenizer.decode(list(tokens), skip_special_tokens=True))
 
     def _is_huge(self, row: int) -> bool:
         """Spot a prompt that can't fit without tokenizing it, which for megabytes would stall the run for seconds."""
@@ -89,12 +108,12 @@ class Prompts:
     def _doubtful(self) -> Any:
         """Return the rows that may be too long. A token takes at least a byte, so the rest needn't be tokenized."""
         rows = self._by_size()
-        examples = [self._if_fits(row) for row in (int(rows[0]), *self.dataset.examples.values())]
+        examples = [self.fitting(row) for row in (int(rows[0]), *self.dataset.examples.values())]
         # A whole prompt's tokens are a safe bound on what the template and the system prompt add to its kind.
         added = max(self._limit if tokens is None else len(tokens) for tokens in examples)
         short = int(np.count_nonzero(self._sizes <= self._limit - added))
         # The bound is wrong for a template that repeats the prompt, so try it on the longest rows that it passes.
-        is_safe = all(map(self._if_fits, rows[:short][-PROBE_ROWS:].tolist()))
+        is_safe = all(self.fitting(row) or row not in self.too_long for row in rows[:short][-PROBE_ROWS:].tolist())
         return rows[short:] if is_safe else rows
 
     def _by_size(self) -> Any:

@@ -1,12 +1,14 @@
-"""One attempt at a run. It starts afresh or from a checkpoint, and lasts until the run ends, the trainer is lost or
-the cluster shrinks. A recovery and a resume are both just a new attempt."""
+"""One attempt at a run. It starts afresh or from a checkpoint, and lasts until the run ends or the trainer is lost.
 
-import time
+A recovery and a resume are both just a new attempt.
+"""
+
+import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trimtab.checkpoints.progress import Progress, at_the_start
+from trimtab.checkpoints.progress import Progress, at_the_start, identity_of
 from trimtab.checkpoints.store import Checkpoint, CheckpointStore
 from trimtab.cluster.faults import Faults, TrainerLost
 from trimtab.cluster.sampler_client import refill_s
@@ -14,7 +16,9 @@ from trimtab.cluster.slot_pool import SlotPool
 from trimtab.cluster.trainer_client import TrainerClient
 from trimtab.cluster.weight_sync import WeightSync
 from trimtab.inputs.prompt_order import PromptOrder
-from trimtab.live.evaluation import Evaluation
+from trimtab.inputs.suspects import Suspects
+from trimtab.live.checkpointing import Checkpointing
+from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.group_store import GroupStore
 from trimtab.live.scoring import Scoring
 from trimtab.live.stop_rule import LiveStopRule
@@ -30,6 +34,8 @@ from trimtab.scheduling.scheduler import Scheduler
 from trimtab.steering.control_loop import ControlLoop, Listener
 from trimtab.steering.policy_file import PolicyFile
 
+CHECK_INTERVAL_S = 0.05
+
 
 @dataclass(kw_only=True)
 class Attempt:
@@ -43,6 +49,8 @@ class Attempt:
     weight_sync: WeightSync
     scoring: Scoring
     faults: Faults
+    suspects: Suspects
+    held_out_losses: Losses
     folder: RunFolder
     policy_file: PolicyFile
     listeners: list[Listener]
@@ -62,10 +70,12 @@ class Attempt:
             policy, start.controller, job.train.learning_rate, self.stop_rule, self.listeners, current
         )
         self.control.seat_s, self.control.taken_seat_s = start.seat_s
-        self.prompts = PromptOrder(checked.train, job.train.seed, job.data.shuffle, start.position)
+        self.prompts = PromptOrder(checked.train, job.train.seed, job.data.shuffle, start.position, self.suspects)
         self._groups, self._tasks = GroupStore(job.rollout.group_size, job.rollout.max_tokens), Tasks()
-        held_out = checked.held_out
-        self._evaluation = Evaluation(held_out, job, self.scoring, self._tasks, self._evaluated) if held_out else None
+        held_out, losses = checked.held_out, self.held_out_losses
+        self._evaluation = (
+            Evaluation(held_out, job, self.scoring, self._tasks, self._evaluated, losses) if held_out else None
+        )
         self._workers = LiveWorkers(
             job=job,
             slots=self.slots,
@@ -80,7 +90,9 @@ class Attempt:
         )
         self.coordinator = Coordinator(self.scheduler, limits, self._workers, self.control, refill_s(len(slots)))
         self._workers.coordinator, self.coordinator.roles.moves = self.coordinator, start.role_moves
-        self._saved_step, self._saved_at = start.step, time.monotonic()
+        self._checkpointing = Checkpointing(
+            job, self.checkpoints, start.step, self._progress, self.trainer.save_checkpoint, self.say
+        )
 
     async def restore(self) -> None:
         """Start the trainer, and take the run folder's records back to the step that it starts from."""
@@ -105,12 +117,19 @@ class Attempt:
             stop_rule=self.stop_rule,
             faults=self.faults,
             folder=self.folder,
-            checkpoint_if_due=self._checkpoint_if_due,
+            checkpoint_if_due=lambda: self._checkpointing.write_if_due(self.scheduler.version, self.stop_rule.reached),
             say=self.say,
         )
         self._tasks.spawn("watching", watch_steps(self.coordinator, self.checked.job.cluster.timeout_s, self.say))
-        await self._tasks.wait(self._tasks.spawn("training", loop.run(self._start.time_s)))
-        await self.within_timeout("writing a checkpoint", self._write_checkpoint())
+        try:
+            await self._tasks.wait(training := self._tasks.spawn("training", loop.run(self._start.time_s)))
+        except Exception as error:
+            if isinstance(error, TrainerLost):
+                self.suspects.lost(self._workers.rows_in_step)
+            await self._save_what_is_sound(training, error)
+            raise
+        writing = self._checkpointing.write(self.scheduler.version, self.stop_rule.reached)
+        await self.within_timeout("writing a checkpoint", writing)
 
     def stop(self) -> bool:
         """Stop after the step that is under way. Return False if the attempt isn't training."""
@@ -127,21 +146,27 @@ class Attempt:
         self._workers.running = False
         await self._tasks.cancel_all()
 
-    async def _checkpoint_if_due(self) -> None:
-        train = self.checked.job.train
-        by_steps = train.checkpoint_every_steps and self.scheduler.version % train.checkpoint_every_steps == 0
-        if by_steps or time.monotonic() - self._saved_at >= train.checkpoint_every_s:
-            await self._write_checkpoint()
-
-    async def _write_checkpoint(self) -> None:
-        if self.checked.job.train.keep_checkpoints and self.scheduler.version > self._saved_step:
-            await self.checkpoints.write(self._progress, self.trainer.save_checkpoint)
-            self._saved_step, self._saved_at = self.scheduler.version, time.monotonic()
+    async def _save_what_is_sound(self, training: asyncio.Task[None], error: Exception) -> None:
+        """Write a checkpoint after a failure that has left the trainer healthy. A step under way may finish first."""
+        cluster, roles, lost = self.checked.job.cluster, self.coordinator.roles, isinstance(error, TrainerLost)
+        if not self._workers.running or (lost and (training.done() or self.trainer.version is None)):
+            return
+        try:
+            self.coordinator.stop(self._workers.now())
+            may_be_slow = self.coordinator.trainers_busy and not lost
+            async with asyncio.timeout(cluster.timeout_s if may_be_slow else cluster.hang_timeout_s):
+                while self.trainer.alive and not (training.done() and roles.free(roles.trainers)):
+                    await asyncio.sleep(CHECK_INTERVAL_S)
+            if self.trainer.alive and self.trainer.version == self.scheduler.version:
+                await asyncio.wait_for(self._checkpointing.write(self.scheduler.version), cluster.timeout_s)
+        except Exception as second:
+            if not isinstance(error.__cause__, OSError):  # a full disk has been reported already
+                self.say(f"warning: no checkpoint could be written after the failure: {second!r}")
 
     def _progress(self) -> Progress:
-        """This is right only between two steps, because the groups of a step in progress have left the store."""
+        """This is right only while the trainer's state is at the scheduler's version."""
         return Progress(
-            identity=self._start.identity,
+            identity=identity_of(self.checked),
             knobs=self.control.decided or self.scheduler.knobs,
             slots=self.coordinator.limits.slots,
             controller=self.control.state,
@@ -150,7 +175,7 @@ class Attempt:
             wall_s=self.wall_s(),
             role_moves=self.coordinator.roles.moves,
             closed=dict(self.scheduler.ledger.closed),
-            position=self.prompts.position(group.row for group in self._groups),
+            position=self.prompts.position([*self._workers.rows_in_step, *(group.row for group in self._groups)]),
             rewards=self.stop_rule.rewards(),
             seat_s=(self.control.seat_s, self.control.taken_seat_s),
             slots_started=self.slots.serial,

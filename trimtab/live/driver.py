@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import signal
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -12,6 +11,7 @@ from statistics import fmean
 from typing import IO, Any
 
 from trimtab import __version__
+from trimtab.checkpoints.resume import check_may_start_again
 from trimtab.checkpoints.store import CheckpointStore, Damaged
 from trimtab.cluster.faults import Faults, TrainerLost
 from trimtab.cluster.rendezvous import Rendezvous
@@ -19,11 +19,14 @@ from trimtab.cluster.slot_pool import SlotPool
 from trimtab.cluster.trainer_client import TrainerClient
 from trimtab.cluster.weight_sync import WeightSync
 from trimtab.errors import RunError
+from trimtab.inputs.prompt_order import Position
 from trimtab.inputs.prompts import Prompts
+from trimtab.inputs.suspects import Suspects
 from trimtab.live.attempt import Attempt
-from trimtab.live.evaluation import Evaluation
+from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.final_model import evaluate_model, save_model
 from trimtab.live.scoring import Scoring
+from trimtab.live.signals import stop_requests
 from trimtab.live.tasks import Tasks
 from trimtab.preflight.checks import CheckedJob
 from trimtab.rewards.pool import RewardPool
@@ -59,8 +62,11 @@ class Driver:
         self._slots = SlotPool(checked, setup, self._faults, latest.progress.slots_started if latest else 0, say)
         self._trainer = TrainerClient(self._slots, job, self._rendezvous, say)
         pool = RewardPool(reward.function, reward.workers or 1, reward.timeout_s, reward_log)
-        self._scoring = Scoring(pool, checked.train.dataset, reward.max_failed_share, say)
+        self._scoring = Scoring(pool, checked.train, reward.max_failed_share, say)
         self._policy_file = PolicyFile(folder.path / "policy.toml", checked.policy, checked.limits, say)
+        position = latest.progress.position if latest else Position()
+        self._suspects = Suspects(position.left_out, say, position.losses)
+        self._held_out_losses = Losses()
         self._attempt: Attempt | None = None
         self._interrupted = False
 
@@ -68,8 +74,11 @@ class Driver:
         """Run to the end, and return the run's status."""
         self._main = asyncio.current_task()
         gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
+        with stop_requests(self._interrupt):
+            await self._run_attempts()
+        return "interrupted" if self._interrupted else "finished"
+
+    async def _run_attempts(self) -> None:
         try:
             await asyncio.gather(self._scoring.pool.start(), self._slots.fill())
             while not await self._run_attempt():
@@ -83,7 +92,8 @@ class Driver:
             with contextlib.suppress(RunError):
                 self._faults.settle(recovered=False)
             self._rendezvous.remove()
-        return "interrupted" if self._interrupted else "finished"
+            if unusable := self._checked.train.unusable:
+                self._say(f"warning: {len(unusable)} rows were left out as unusable: {min(unusable.values())}")
 
     def figures(self) -> dict[str, Any]:
         """Return the run's figures for `summary.json`."""
@@ -129,6 +139,8 @@ class Driver:
             weight_sync=WeightSync(self._trainer, checked.job.cluster, self._rendezvous, self._say),
             scoring=self._scoring,
             faults=self._faults,
+            suspects=self._suspects,
+            held_out_losses=self._held_out_losses,
             folder=self._folder,
             policy_file=self._policy_file,
             listeners=self._listeners,
@@ -141,19 +153,26 @@ class Driver:
             if attempt.checkpoint or self._slots.attempt > 1:
                 self._say(f"Going on from step {attempt.scheduler.version}, on {len(self._slots.active)} slots.")
             await attempt.train()
-            if not (attempt.stop_rule.reached or self._interrupted or self._scoring.gave_up):
-                return False  # the cluster has shrunk, and the attempt has written a checkpoint
+            keeps_none = attempt.stop_rule.reached and not checked.job.train.keep_checkpoints
+            if keeps_none and self._checkpoints.leaves_no_room_for_a_model():
+                self._checkpoints.remove_all()
             saving = save_model(self._trainer, checked.model.tokenizer, self._folder.path, checked.job.model.merge_lora)
             await attempt.within_timeout("saving the model", saving)
+            if keeps_none:
+                self._checkpoints.remove_all()
         except Damaged as damage:
             assert attempt.checkpoint
             self._checkpoints.set_aside(attempt.checkpoint.path, str(damage))
+            if not self._checkpoints.latest():
+                check_may_start_again(self._folder.path)
             return False
         except TrainerLost as loss:
             self._faults.found(str(loss))
             return self._interrupted
         finally:
             await attempt.close()
+        if attempt.stop_rule.reached and not checked.held_out:
+            self._interrupted = False  # the request came during the last step, so nothing is left to resume
         if checked.held_out and attempt.stop_rule.reached and not self._interrupted:
             await self._evaluate_final_model(attempt, checked.held_out)
         return True
@@ -162,7 +181,7 @@ class Driver:
         """Have every slot sample the held-out set. The model is saved by now, so a fault costs only this score."""
         job, tasks = self._checked.job, Tasks()
         step, seats = attempt.scheduler.version, attempt.scheduler.knobs.concurrency
-        evaluation = Evaluation(held_out, job, self._scoring, tasks, partial(self._folder.append, "evals"))
+        evaluation = Evaluation(held_out, job, self._scoring, tasks, partial(self._folder.append, "evals"), Losses())
         evaluation.begin(step, attempt.stop_rule.time_s)
         await self._slots.reset()
         samplers = [self._slots.client(slot) for slot in range(len(self._slots.active))]

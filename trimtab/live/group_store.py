@@ -77,9 +77,13 @@ class GroupStore:
             group.unfinished[rollout.index], group.slot = rollout, None
         return Counter(sorted(rollout.group_id for rollout in rollouts))
 
+    def on(self, slot: int) -> list[StoredGroup]:
+        """Return the groups that a slot is sampling."""
+        return [group for group in self if group.slot == slot and group.unfinished]
+
     def lost_with(self, slot: int) -> Counter[int]:
         """Hand back every rollout that was on a slot that has died."""
-        return self.hand_back(each for group in self if group.slot == slot for each in group.unfinished.values())
+        return self.hand_back(each for group in self.on(slot) for each in group.unfinished.values())
 
     def remove(self, group_id: int) -> StoredGroup:
         return self._groups.pop(group_id)

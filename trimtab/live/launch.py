@@ -5,49 +5,46 @@ import contextlib
 import time
 import traceback
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from controller.policy import Policy
 from trimtab.checkpoints.progress import Progress
-from trimtab.checkpoints.resume import changes_since, folder_to_resume
-from trimtab.checkpoints.store import CheckpointStore
+from trimtab.checkpoints.resume import folder_to_resume, progress_to_resume
+from trimtab.checkpoints.same_model import weights_fingerprint
 from trimtab.cluster.ray_cluster import joined_cluster, private_cluster
 from trimtab.errors import InputError, RunError
 from trimtab.inputs.model_files import local_weights
 from trimtab.job import Cluster, Job, load_job
+from trimtab.live.signals import signals_interrupt
 from trimtab.monitoring.monitors import Monitors
 from trimtab.monitoring.terminal import Terminal
 from trimtab.preflight.checks import CheckedJob, preflight
 from trimtab.preflight.machines import Machine, joined_machines, named_machine, this_machine
+from trimtab.preflight.preview import describe_data
+from trimtab.preflight.worker_configs import lora_of
 from trimtab.run_folder import RunFolder, choose_folder
 from trimtab.scheduling.ledger import Ledger
 from trimtab.steering.control_loop import Listener
 from trimtab.steering.policy_file import load_policy
 
+DRY_RUN_REWARD_ROWS = 50
+
 Summary = dict[str, Any]
 
 
-def checked_job(job: Job, policy: Policy) -> CheckedJob:
+def checked_job(job: Job, policy: Policy, reward_rows: int = 1) -> CheckedJob:
     with contextlib.ExitStack() as stack:
-        return preflight(job, policy, lambda cluster: _survey(cluster, stack))
+        return preflight(job, policy, lambda cluster: _survey(cluster, stack), reward_rows=reward_rows)
 
 
 def dry_run(job_file: Path, policy: str | None, overrides: Iterable[str]) -> dict[str, Any]:
     job, chosen = load_job(job_file, overrides), load_policy(policy or "default")
-    checked = preflight(job, chosen, named_machine) if job.cluster.gpu else checked_job(job, chosen)
-    dataset, (too_long, exact) = checked.train.dataset, checked.train.count_too_long()
-    return {
-        "rows": len(dataset),
-        "prompt_column": dataset.prompt_column,
-        "answer_column": dataset.answer_column,
-        "first_prompt": dataset.prompt(0),
-        "first_answer": dataset.answer(0),
-        "prompts_too_long": too_long,
-        "prompts_too_long_exact": exact,
-        "layout": _layout(checked),
-        "memory": checked.memory,
-    }
+    check = partial(preflight, survey=named_machine) if job.cluster.gpu else checked_job
+    checked = check(job, chosen, reward_rows=DRY_RUN_REWARD_ROWS)
+    return describe_data(checked) | {"layout": _layout(checked), "memory": checked.memory}
 
 
 class Launch:
@@ -70,8 +67,9 @@ class Launch:
         started, say = time.monotonic(), self.terminal.say
         with contextlib.ExitStack() as stack:
             monitors = stack.enter_context(contextlib.closing(Monitors(self.job.monitor, say)))
-            self.checked = checked = preflight(self.job, policy, lambda cluster: _survey(cluster, stack))
-            weights, earlier = local_weights(checked.job.model.name), self._earlier_progress(checked)
+            weights, earlier = self._check(policy, stack)
+            checked = self.checked
+            stack.enter_context(signals_interrupt())
             self._started = started - (earlier.wall_s if earlier else 0)
             folder = RunFolder(self.path, checked.job, checked.policy, self.resuming)
             say(f"Starting {_layout(checked)}; {len(checked.train.dataset)} prompts. Writing to {self.path}")
@@ -83,9 +81,9 @@ class Launch:
             except Exception as error:
                 summary["error"] = self._explain(error)
                 if isinstance(error, InputError):
-                    folder.close(summary | {"wall_s": self._wall_s()})
+                    self._close(folder, summary)
                     raise
-            return folder.close(summary | {"wall_s": self._wall_s()})
+            return self._close(folder, summary)
 
     def _drive(self, weights: str, folder: RunFolder, monitors: Monitors, summary: Summary) -> None:
         checked, terminal, logs = self.checked, self.terminal, self.path / "logs"
@@ -94,7 +92,7 @@ class Launch:
         terminal.log_to(logs / "driver.log")
         monitors.start(self.path, checked.job.model_dump())
         devices = checked.limits.slots * checked.job.cluster.gpus_per_slot
-        own_cluster = private_cluster(devices, devices if checked.machine.on_cuda else 0)
+        own_cluster = private_cluster(devices, devices if checked.machine.on_cuda else 0, self.path)
         cluster = contextlib.nullcontext() if checked.job.cluster.address else own_cluster
         with terminal, cluster, (logs / "rewards.log").open("ab") as reward_log:
             from trimtab.live.driver import Driver  # imports Ray, which must come after the cluster's settings
@@ -106,16 +104,26 @@ class Launch:
             finally:
                 summary |= driver.figures()
 
-    def _earlier_progress(self, checked: CheckedJob) -> Progress | None:
-        if not self.resuming:
-            return None
-        if latest := CheckpointStore(self.path, 0, self.terminal.say).latest():
-            latest.progress.check_continues(checked)
-        else:
-            self.terminal.say("The run has no checkpoint, so it starts again from its first step.")
-        if changes := changes_since(self.path, checked.job):
-            self.terminal.say(f"The job differs from the one that ran before: {'; '.join(changes)}")
-        return latest.progress if latest else None
+    def _check(self, policy: Policy, stack: contextlib.ExitStack) -> tuple[str, Progress | None]:
+        """Make every check, writing nothing. Return the model's folder, and the state that a resume goes on from."""
+        checked = preflight(self.job, policy, lambda cluster: _survey(cluster, stack), self.resuming)
+        weights, say = local_weights(checked.job.model.name), self.terminal.say
+        self.checked = replace(checked, base_fingerprint=weights_fingerprint(weights) if lora_of(self.job) else None)
+        earlier = progress_to_resume(self.path, self.checked, self.job.start, weights, say) if self.resuming else None
+        for warning in checked.warnings:
+            say(f"warning: {warning}")
+        return weights, earlier
+
+    def _close(self, folder: RunFolder, summary: Summary) -> Summary:
+        updates = folder.count_updates()
+        if summary["steps"] and not updates:
+            self.terminal.say(
+                f"warning: none of the {summary['steps']} steps changed the model, because in every group the rewards "
+                "were equal or the gradient wasn't finite; see samples.jsonl"
+            )
+        return folder.close(
+            summary | {"wall_s": self._wall_s(), "updates": updates, "warnings": self.terminal.warnings}
+        )
 
     def _explain(self, error: Exception) -> str:
         with contextlib.suppress(OSError):

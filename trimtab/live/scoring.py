@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from trainer.batch import teaches
 from trimtab.errors import RunError
-from trimtab.inputs.dataset import Dataset
+from trimtab.inputs.prompts import Prompts
 from trimtab.live.group_store import StoredGroup
 from trimtab.rewards.pool import RewardError, RewardPool
 from trimtab.scheduling.ledger import Outcome
@@ -16,22 +16,23 @@ UNIFORM_SHARE = 0.95
 
 
 class Scoring:
-    def __init__(self, pool: RewardPool, dataset: Dataset, max_failed_share: float, say: Callable[[str], None]) -> None:
+    def __init__(self, pool: RewardPool, prompts: Prompts, max_failed_share: float, say: Callable[[str], None]) -> None:
         self.gave_up: RunError | None = None
         """The error to end the run with, once too many rewards have failed. The model is saved first."""
-        self.pool, self._dataset, self._max_failed_share, self._say = pool, dataset, max_failed_share, say
+        self.pool, self._prompts, self._max_failed_share, self._say = pool, prompts, max_failed_share, say
         self._failures: deque[bool] = deque(maxlen=WINDOW_GROUPS)
         self._uniform: deque[float | None] = deque(maxlen=WINDOW_GROUPS)
         self._warned_of_uniform = False
 
-    async def rewards(self, dataset: Dataset, group: StoredGroup) -> list[float]:
+    async def rewards(self, prompts: Prompts, group: StoredGroup) -> list[float]:
         texts, tokens = [each.text for each in group.finished], [each.tokens for each in group.finished]
-        return await self.pool.score(dataset, group.row, texts, tokens)
+        prompt_text = prompts.text(group.finished[0].prompt) if "prompt_text" in self.pool.arguments else ""
+        return await self.pool.score(prompts.dataset, group.row, texts, tokens, prompt_text)
 
     async def score(self, group: StoredGroup) -> Outcome:
         """Give a training group its rewards, and return what the scheduler needs to know. Raise `RewardError`."""
         started = time.monotonic()
-        group.set_rewards(rewards := await self.rewards(self._dataset, group))
+        group.set_rewards(rewards := await self.rewards(self._prompts, group))
         self._failures.append(False)
         skipped = not teaches(group.samples)
         self._watch_for_uniform(rewards[0] if skipped else None)

@@ -27,6 +27,11 @@ class Tasks:
             raise self._failure.result()
         return task not in self._running
 
+    def fail(self, error: BaseException) -> None:
+        """Have `wait` raise this error, unless another came first."""
+        if not self._failure.done():
+            self._failure.set_result(error)
+
     async def cancel_all(self) -> None:
         while running := list(self._running):
             for task in running:
@@ -35,9 +40,9 @@ class Tasks:
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
-        if task.cancelled() or (error := task.exception()) is None or self._failure.done():
+        if task.cancelled() or (error := task.exception()) is None:
             return
         if isinstance(error, RayError):  # `LiveWorkers` deals with a sampler's errors, so this is the trainer's
             explained = TrainerLost(f"the trainer failed while {task.get_name()}: {cause_of(error)}")
             explained.__cause__, error = error, explained
-        self._failure.set_result(error)
+        self.fail(error)

@@ -3,19 +3,25 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from trainer.batch import Batch, StepResult, teaches
+from controller.observation import TrainerReading
+from trainer.batch import Batch, StepResult, longest_sequence, teaches
 from trimtab.cluster.faults import Faults
-from trimtab.cluster.trainer_client import TrainerClient
+from trimtab.cluster.trainer_client import SequenceTooLong, TrainerClient
 from trimtab.cluster.weight_sync import WeightSync
 from trimtab.inputs.prompt_order import PromptOrder
 from trimtab.job import DEFAULT_STEPS, Job
 from trimtab.live.evaluation import Evaluation
+from trimtab.live.group_store import StoredGroup
 from trimtab.live.stop_rule import LiveStopRule
 from trimtab.live.workers import LiveWorkers, Resize, Step
 from trimtab.rewards.pool import RewardPool
 from trimtab.run_folder import RunFolder
 
 SAMPLE_EVERY_STEPS = 10
+ALARMING_GAP = {"bfloat16": 0.15, "float32": 0.01}
+"""A mean difference between the sampler's and the trainer's log-probabilities at lag 0 that rounding can't explain."""
+FEW_PROMPTS, FEW_PROMPTS_SHARE = 3, 0.005
+"""Only so many prompts are left out for lack of memory. More would bias training toward short responses."""
 
 
 @dataclass(kw_only=True)
@@ -32,6 +38,7 @@ class TrainingLoop:
     folder: RunFolder
     checkpoint_if_due: Callable[[], Awaitable[None]]
     say: Callable[[str], None]
+    _warned_of_gap: bool = False
 
     async def run(self, start_time_s: float) -> None:
         """Train until the stop rule is met, or until something else stops the coordinator."""
@@ -48,7 +55,7 @@ class TrainingLoop:
 
             # 1. Take one optimizer step.
             step = order.version + 1
-            result, reading = await self.trainer.step(self._batch(order))
+            result, reading = await self._step(order)
             self._record(step, order, result)
 
             # 2. The controller sees the step and decides. The coordinator applies the new knobs, and orders the
@@ -65,9 +72,23 @@ class TrainingLoop:
             await self.checkpoint_if_due()
             coordinator.resume_trainer(now())
 
-    def _batch(self, order: Step) -> Batch:
+    async def _step(self, order: Step) -> tuple[StepResult, TrainerReading]:
+        """If one group can't fit in the trainer's memory, take the step without it."""
+        groups, suspects = list(order.groups), self.prompts.suspects
+        while True:
+            try:
+                return await self.trainer.step(self._batch(order, groups))
+            except SequenceTooLong as error:
+                trained = self.workers.coordinator.scheduler.ledger.closed["trained"]
+                if not groups or len(suspects.left_out) >= max(FEW_PROMPTS, FEW_PROMPTS_SHARE * trained):
+                    raise
+                longest = max(groups, key=lambda group: longest_sequence(group.samples))
+                groups = [group for group in groups if group is not longest]
+                suspects.leave_out(longest.row, str(error))
+
+    def _batch(self, order: Step, groups: list[StoredGroup]) -> Batch:
         return Batch(
-            groups=[group.samples for group in order.groups],
+            groups=[group.samples for group in groups],
             version=order.version,
             learning_rate=self.job.train.learning_rate * order.learning_rate_scale,
             measure_noise=order.version % self.job.train.noise_every_steps == 0,
@@ -76,6 +97,15 @@ class TrainingLoop:
     def _record(self, step: int, order: Step, result: StepResult) -> None:
         if result.computed_tokens and not result.updated:
             self.say(f"warning: the gradient of step {step} was not finite, so it was not applied")
+        if (gap := result.on_policy_gap or 0) > ALARMING_GAP[self.job.model.dtype] and not self._warned_of_gap:
+            self._warned_of_gap = True
+            self.say(
+                f"warning: in step {step}, the sampler's and the trainer's log-probabilities differ by {gap:.2g} a "
+                "token for the same weights. They don't compute the same model, so the importance weights are wrong; "
+                'try the other rollout.engine, or model.dtype = "float32"'
+            )
+        self.prompts.trained([group.row for group in order.groups])
+        self.workers.rows_in_step = []
         if order.version % SAMPLE_EVERY_STEPS == 0:
             self._save_samples(step, order)
         self.stop_rule.trained(order.groups, result)

@@ -57,6 +57,10 @@ class LiveWorkers:
 
     def __post_init__(self) -> None:
         self.running = False
+        self.rows_in_step: list[int] = []
+        """The rows of the groups that have left the store for a step that hasn't ended."""
+        self._gaps: set[int] = set()  # slots that died, and that the cluster couldn't replace
+        self._changing_size = asyncio.Lock()
         self._samplers: dict[int, SamplerClient] = {}
         self._trainer_orders: asyncio.Queue[Step | Resize] = asyncio.Queue(1)
         for slot in range(len(self.slots.active)):  # connect now, to notice a slot that dies while the trainer forms
@@ -104,6 +108,7 @@ class LiveWorkers:
 
     def train(self, tickets: list[Ticket], version: int, learning_rate_scale: float) -> None:
         groups = [self.groups.remove(ticket.id) for ticket in tickets]
+        self.rows_in_step = [group.row for group in groups]
         self._trainer_orders.put_nowait(Step(groups, version, learning_rate_scale))
 
     def resize_trainer(self, trainers: int) -> None:
@@ -165,11 +170,20 @@ class LiveWorkers:
             sampler.order(SamplerHost.set_concurrency, self.coordinator.scheduler.knobs.concurrency)
 
     async def _serve(self, sampler: SamplerClient) -> None:
-        slot = sampler.number
-        error = await sampler.serve(lambda report: self._take_report(slot, report))
+        def take_report(report: Report) -> None:
+            try:
+                self._take_report(sampler.number, report)
+            except Exception as error:  # keep serving, as a lent slot must be released before a checkpoint
+                self.tasks.fail(error)
+
+        error = await sampler.serve(take_report)
         if isinstance(error, RayTaskError):  # its weights may have died with the trainer, which then ends the attempt
             await asyncio.sleep(BLAME_DELAY_S)
         sampler.slot.retire()
+        slot = sampler.number
+        self.prompts.suspects.lost(group.row for group in self.groups.on(slot))
+        if self.evaluation:
+            self.evaluation.lost_with(slot)
         what, trains = f"{sampler.slot.name} was lost: {cause_of(error)}", slot < self.trainer.slots_in_use
         if trains or not self.running:
             raise TrainerLost(f"the trainer's {what}" if trains else what)
@@ -177,21 +191,40 @@ class LiveWorkers:
 
     async def _replace(self, slot: int, what: str) -> None:
         fault = self.faults.found(what, charged=not self.faults.recovering)  # a node's slots die together: charge one
-        if self.evaluation:
-            self.evaluation.lost_with(slot)
-        self.coordinator.lost(slot, self.groups.lost_with(slot), self.now())
+        # Suspects start again, one at a time. Handed on together, they might only crash the next sampler.
+        suspects = [self.groups.remove(each.id) for each in self.groups.on(slot) if each.row in self.prompts.suspects]
+        for group in suspects:
+            self.prompts.again(group.row)
+        self.coordinator.lost(slot, self.groups.lost_with(slot), self.now(), [group.id for group in suspects])
         if replacements := await self.slots.launch(1):
             self.slots.active[slot] = replacements[0]
             self._connect(slot)
             self.coordinator.released(slot, {}, self.now())
-            self.faults.settle(fault)
-        else:  # the cluster has shrunk, so end this attempt; the next one starts on the slots that are left
-            self.coordinator.stop(self.now())
+        else:
+            await self._shrink(slot)
+        self.faults.settle(fault)
+
+    async def _shrink(self, gap: int) -> None:
+        """Go on without a dead slot. Slot numbers can't have a gap, so the last slot gives up its own and fills it."""
+        self._gaps.add(gap)
+        async with self._changing_size:
+            while self._gaps:
+                last = len(self.slots.active) - 1
+                self.coordinator.cluster_resized(last, self.now())
+                while last in self.coordinator.roles.engines and last not in self._gaps:
+                    await asyncio.sleep(FINISH_CHECK_S)  # it is handing its rollouts over, or being replaced
+                self._gaps.remove(filled := last if last in self._gaps else min(self._gaps))
+                sampler = self._samplers.pop(last)
+                self.slots.shrink(filled)
+                if filled != last:
+                    self._samplers[filled], sampler.number = sampler, filled
+                self.coordinator.released(filled, {}, self.now())
 
     async def _grow(self) -> None:
         while True:
             await asyncio.sleep(GROWTH_CHECK_S)
-            if new_slots := await self.slots.grow():
-                for slot in new_slots:
-                    self._connect(slot)
-                self.coordinator.cluster_resized(len(self.slots.active), self.now())
+            async with self._changing_size:
+                if new_slots := await self.slots.grow():
+                    for slot in new_slots:
+                        self._connect(slot)
+                    self.coordinator.cluster_resized(len(self.slots.active), self.now())

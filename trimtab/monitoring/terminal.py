@@ -33,6 +33,7 @@ COLUMNS = (
 )
 """The key, title, width and format of each column. Together they fit in 80 characters."""
 HEADER_EVERY_LINES = 30
+WARNING, MOST_WARNINGS = "warning: ", 100
 
 
 class _Forgiving:
@@ -66,6 +67,8 @@ class Terminal:
         self._status = Status()
         self._view: LiveView | None = None
         self._lines = 0
+        self.warnings: list[str] = []
+        """The first warnings that were said, as sentences for the run's summary."""
 
     def __enter__(self) -> Self:
         # With FORCE_COLOR, rich mistakes a log file for a terminal, so check `isatty` too.
@@ -86,6 +89,8 @@ class Terminal:
             self.say(f"warning: can't write {path} ({error.strerror}), so libraries will log to the terminal.")
 
     def say(self, text: str, style: str | None = None) -> None:
+        if text.startswith(WARNING):
+            self._remember(text.removeprefix(WARNING))
         line = Text(text, style or "")
         if view := self._view:
             view.add(line)
@@ -108,6 +113,15 @@ class Terminal:
         self._status.decision(record)
         if change := describe_change(record):
             self.say(f"  >> step {record['step']}: {change}", "cyan")
+
+    def _remember(self, warning: str) -> None:
+        first_word, space, rest = warning.partition(" ")
+        sentence = (
+            f"{first_word.capitalize() if first_word.isalpha() and first_word.islower() else first_word}{space}{rest}"
+        )
+        sentence += "" if sentence.endswith(".") else "."
+        if sentence not in self.warnings and len(self.warnings) < MOST_WARNINGS:
+            self.warnings.append(sentence)
 
 
 def _cell(value: float | None, spec: str) -> str:

@@ -1,7 +1,6 @@
 """Makes every check that is possible before a model loads, the cheapest first."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,16 +9,18 @@ from controller.knobs import Limits
 from controller.model.costs import Costs
 from controller.policy import Policy
 from trimtab.errors import InputError
-from trimtab.inputs.dataset import Dataset, load_dataset, require_answers
+from trimtab.inputs.chat_template import ChatTemplate
+from trimtab.inputs.dataset import Dataset, load_dataset
 from trimtab.inputs.model_files import ModelInfo, check_model_folder, read_model_info
 from trimtab.inputs.prompts import Prompts
 from trimtab.job import Cluster, Data, Eval, Job
+from trimtab.preflight.data_doubts import data_doubts
 from trimtab.preflight.layout import count_slots, fit_to_machine
 from trimtab.preflight.machines import Machine
 from trimtab.preflight.memory_budget import MemoryBudget
+from trimtab.preflight.reward_trial import RewardTrial, try_reward
 from trimtab.profile import load_profile
-from trimtab.rewards.pool import RewardDeclined, RewardError, RewardPool
-from trimtab.steering.policy_file import check_policy
+from trimtab.steering.policy_file import check_policy, policy_warnings
 
 
 @dataclass(frozen=True)
@@ -35,74 +36,74 @@ class CheckedJob:
     profile: Costs | None
     machine: Machine
     memory: dict[str, Any] | None
+    warnings: list[str]
+    """What looks wrong, but doesn't stop a run."""
+    base_fingerprint: str | None = None
+    """Identifies the frozen weights of a LoRA run. It is set once they have been downloaded."""
 
 
-def check_inputs(job: Job) -> tuple[Dataset, Dataset | None]:
-    """Make the checks that need neither torch nor Ray, and return the data and the held-out set."""
+def check_inputs(job: Job, reward_rows: int = 1) -> tuple[Dataset, Dataset | None, RewardTrial]:
+    """Make the checks that need neither torch nor Ray. Return the data, the held-out set and the reward's trial."""
     if job.cluster.slots:
         job.limits(job.cluster.slots)
     if job.cluster.profile:
         load_profile(job.cluster.profile)
     check_model_folder(job.model.name)
-    dataset, held_out = _load(job.data, job.data), _load(job.eval, job.data) if job.eval.path else None
-    asyncio.run(_check_reward(job, [dataset, held_out] if held_out else [dataset]))
-    return dataset, held_out
+    dataset, held_out = load_source(job.data, job.data), load_source(job.eval, job.data) if job.eval.path else None
+    return dataset, held_out, asyncio.run(try_reward(job, [dataset, held_out] if held_out else [dataset], reward_rows))
 
 
-def preflight(job: Job, policy: Policy, survey: Callable[[Cluster], Machine]) -> CheckedJob:
-    dataset, held_out = check_inputs(job)
+def preflight(
+    job: Job, policy: Policy, survey: Callable[[Cluster], Machine], resuming: bool = False, reward_rows: int = 1
+) -> CheckedJob:
+    """A resume takes its knobs from its checkpoint, so it isn't refused for a `start.trainers` that no longer fits."""
+    unsplit = job.updated(start={"trainers": None})
+    dataset, held_out, trial = check_inputs(unsplit if resuming else job, reward_rows)
     machine, model = survey(job.cluster), read_model_info(job.model.name)
     slots = count_slots(job, machine)
     job = _fit_to_model(fit_to_machine(job, machine, slots), model)
     if model.shape:
         fewest = MemoryBudget(job, model.shape, machine).min_trainers(slots)
         job = job.updated(cluster={"min_trainers": max(fewest, job.cluster.min_trainers)})
+    if resuming and not job.cluster.min_trainers <= (job.start.trainers or 0) < slots:
+        job = job.updated(start={"trainers": None})
     limits = job.limits(slots)
-    check_policy(policy, limits)
+    check_policy(policy, limits, allow_contradictions=resuming)
     knobs = job.start.knobs(limits)
 
     def tokenized(rows: Dataset) -> Prompts:
-        prompts = Prompts(rows, model.tokenizer, job.data.system_prompt, job.data.max_prompt_tokens)
+        prompts = prompts_of(rows, job, model, "answer" in trial.arguments and not job.data.keep_unanswered)
         prompts.check()
         return prompts
 
-    columns: dict[str, object] = {"prompt_column": dataset.prompt_column, "answer_column": dataset.answer_column}
+    train, prompt_column = tokenized(dataset), None if job.data.prompt_format else dataset.prompt_column
     return CheckedJob(
         job=job.updated(
             start={name: getattr(knobs, name) for name in type(job.start).model_fields},
-            data={} if held_out else columns,
+            data={} if held_out else {"prompt_column": prompt_column, "answer_column": dataset.answer_column},
         ),
         policy=policy,
         limits=limits,
         model=model,
-        train=tokenized(dataset),
+        train=train,
         held_out=tokenized(held_out) if held_out else None,
         profile=load_profile(job.cluster.profile).costs() if job.cluster.profile else None,
         machine=machine,
         memory=MemoryBudget(job, model.shape, machine).describe(knobs.trainers) if model.shape else None,
+        warnings=[*data_doubts(train, job.data, trial.arguments), *trial.warnings, *policy_warnings(policy, limits)],
     )
 
 
-def _load(source: Data | Eval, columns: Data) -> Dataset:
+def load_source(source: Data | Eval, data: Data) -> Dataset:
     assert source.path
-    return load_dataset(source.path, columns.prompt_column, columns.answer_column, source.subset, source.split)
+    columns = data.prompt_column, data.answer_column
+    return load_dataset(source.path, *columns, source.subset, source.split, data.prompt_format)
 
 
-async def _check_reward(job: Job, datasets: list[Dataset]) -> None:
-    pool = RewardPool(job.reward.function, 1, job.reward.timeout_s)
-    doing = "can't be loaded"
-    try:
-        needs_answers = "answer" in await pool.start()
-        for dataset in datasets:
-            if needs_answers:
-                require_answers(dataset)
-            doing = f"failed when it was tried on row 0 of {dataset.source}"
-            with contextlib.suppress(RewardDeclined):
-                await pool.score(dataset, 0, [str(dataset.answer(0) or "A trial response.")])
-    except RewardError as error:
-        raise InputError(f"reward.function {job.reward.function!r} {doing}: {error}") from None
-    finally:
-        await pool.stop()
+def prompts_of(rows: Dataset, job: Job, model: ModelInfo, needs_answers: bool) -> Prompts:
+    data, vocabulary = job.data, getattr(model.config, "vocab_size", None)
+    template = ChatTemplate(model.tokenizer, data.system_prompt, data.apply_chat_template, data.chat_template_kwargs)
+    return Prompts(rows, template, data.max_prompt_tokens, rows.unanswered if needs_answers else (), vocabulary)
 
 
 def _fit_to_model(job: Job, model: ModelInfo) -> Job:

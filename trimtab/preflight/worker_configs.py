@@ -15,17 +15,18 @@ def engine_config(checked: CheckedJob, weights: str, serial: int) -> EngineConfi
         dtype=job.model.dtype,
         temperature=job.rollout.temperature,
         stop_tokens=checked.model.stop_tokens,
-        max_context_tokens=job.data.max_prompt_tokens + job.rollout.max_tokens,
+        max_context_tokens=_context_tokens(job),
         max_concurrency=job.rollout.max_concurrency,
         seed=(job.train.seed * 10_007 + serial) % 2**31,
         gpu_memory_share=job.rollout.gpu_memory_share,
         cpu_kv_cache_gb=job.rollout.cpu_kv_cache_gb,
         devices=job.cluster.gpus_per_slot,
+        overrides=checked.model.overrides(_context_tokens(job)),
     )
 
 
-def trainer_config(job: Job, weights: str) -> TrainerConfig:
-    train = job.train
+def trainer_config(checked: CheckedJob, weights: str) -> TrainerConfig:
+    job, train = checked.job, checked.job.train
     loss = LossConfig(train.max_importance_weight, train.trust_region)
     return TrainerConfig(
         model=weights,
@@ -37,9 +38,14 @@ def trainer_config(job: Job, weights: str) -> TrainerConfig:
         timeout_s=job.cluster.timeout_s,
         activation_checkpointing=bool(train.activation_checkpointing),
         lora=lora_of(job),
+        overrides=checked.model.overrides(_context_tokens(job)),
     )
 
 
 def lora_of(job: Job) -> Lora | None:
     rank = job.model.lora_rank
     return Lora(rank, job.model.lora_alpha or 2 * rank) if rank else None
+
+
+def _context_tokens(job: Job) -> int:
+    return job.data.max_prompt_tokens + job.rollout.max_tokens

@@ -1,6 +1,5 @@
 """Reads one run folder, whether its run is still going, has ended or has crashed."""
 
-import fcntl
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import numpy as np
 from controller.model.fitting import Array
 from trimtab.errors import InputError
 from trimtab.report.records import Decision, Evaluation, Fault, Kind, Sample, Step, Summary, parse, problem, salvage
-from trimtab.run_folder import FORMAT_VERSION
+from trimtab.run_folder import FORMAT_VERSION, is_locked
 
 TEXT_FILES = ("error.txt", "job.toml", "policy.toml")
 TEXT_FILE_BYTES = 20_000
@@ -89,16 +88,16 @@ def load_runs(folders: Sequence[Path]) -> list[Run]:
 
 
 def load_run(path: Path, name: str) -> Run:
+    notes: list[str] = []
     try:
         _check_is_run(path)
         # Check the lock first, so that a run that ends between the two checks isn't mistaken for a crash.
         # Ignore a live run's summary: a resumed run may still have the summary of its last attempt.
-        live = _locked(path / "lock")
-        summary = None if live else _summary(path / "summary.json")
+        live = is_locked(path)
+        summary = None if live else _summary(path / "summary.json", notes)
         texts = {file: _end_of(path / file) for file in TEXT_FILES if (path / file).is_file()}
     except OSError as error:
         raise InputError(f"can't read {error.filename or path}: {error.strerror}") from error
-    notes: list[str] = []
 
     def read(file: str, kind: type[Kind]) -> list[Kind]:
         records, damage = salvage(path / file, kind)
@@ -142,17 +141,7 @@ def _check_is_run(path: Path) -> None:
         raise InputError(f"{path} is not a run folder: it has no steps.jsonl{hint}")
 
 
-def _locked(path: Path) -> bool:
-    """Whether a driver is running. A driver holds this lock until its process ends, however it ends."""
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def _summary(path: Path) -> Summary | None:
+def _summary(path: Path, notes: list[str]) -> Summary | None:
     if not path.exists():
         return None
     try:
@@ -161,7 +150,8 @@ def _summary(path: Path) -> Summary | None:
             raise InputError(f"{path} has format_version {version!r}; upgrade Trimtab to read it")
         return Summary.model_validate(values)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} {problem(error)}") from error
+        notes.append(f"summary.json {problem(error)}, so how the run ended is unknown.")
+        return None
 
 
 def _end_of(path: Path) -> str:

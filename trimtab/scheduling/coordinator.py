@@ -51,10 +51,10 @@ class Coordinator:
     @property
     def finished(self) -> bool:
         """Whether the run is over, and the trainers are free to save the model."""
-        return self.stopping and not self._trainers_busy and self.roles.free(self.roles.trainers)
+        return self.stopping and not self.trainers_busy and self.roles.free(self.roles.trainers)
 
     @property
-    def _trainers_busy(self) -> bool:
+    def trainers_busy(self) -> bool:
         return bool(self.scheduler.training) or self._trainer_paused or self._resizing_since is not None
 
     def start(self, now: float = 0.0) -> None:
@@ -103,8 +103,11 @@ class Coordinator:
         self._samplers.released(slot, now)
         self._advance(now)
 
-    def lost(self, slot: int, unfinished: Mapping[int, int], now: float) -> None:
-        """A sampler has died with these groups unfinished. Report its replacement by calling `released`."""
+    def lost(self, slot: int, unfinished: Mapping[int, int], now: float, failed: Iterable[int] = ()) -> None:
+        """A sampler has died. Its `unfinished` groups go to the others, and its `failed` ones are given up. Report its
+        replacement by calling `released`."""
+        for group_id in failed:
+            self.scheduler.failed(group_id)
         for group_id, rollouts in unfinished.items():
             self.scheduler.hand_back(group_id, rollouts)
         self._meter.moved = True
@@ -115,6 +118,8 @@ class Coordinator:
         """The cluster now has this many slots. Those that it lost are the highest-numbered."""
         before, self.roles.slots = self.roles.slots, slots
         self.limits, self._meter.moved = replace(self.limits, slots=slots), True
+        if self.roles.next_trainers and self._resizing_since is None:
+            self.roles.next_trainers = min(self.roles.next_trainers, slots)
         self._apply(self.scheduler.knobs, now)
         self._samplers.reconcile(range(max(before, slots)), now)
         self._advance(now)
@@ -182,7 +187,7 @@ class Coordinator:
 
     def _advance(self, now: float) -> None:
         """Give every order that has become possible."""
-        if not (self.stopping or self._trainers_busy):
+        if not (self.stopping or self.trainers_busy):
             self._use_trainers(now)
         self._dispatch(now)
 

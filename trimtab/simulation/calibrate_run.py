@@ -1,6 +1,7 @@
 """Fits a scenario to the step records of a live or simulated run."""
 
 import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from controller.model.latency import LatencyCurve
 from controller.observation import DecodeReading
 from controller.signals.costs import DECODE_SHARES, TRAIN_SHARES
 from trimtab.errors import InputError
+from trimtab.inputs.settings import read_settings, validated
+from trimtab.job import Job
 from trimtab.profile import Decode, Profile
 from trimtab.run_folder import read_run
 from trimtab.simulation.calibrate_phases import Step, fit_phases
@@ -25,10 +28,26 @@ def scenario_of_run(path: Path) -> tuple[Scenario, list[str]]:
     """Returns the fitted scenario, and notes on what had to be assumed."""
     summary, steps = read_run(path)
     try:
-        values, notes = _fit(summary, steps, path)
+        values, notes = _fit(summary if "limits" in summary else _summary_from_job(path, steps), steps, path)
+        if "limits" not in summary:
+            notes.append("the run's summary is missing or incomplete, so its limits come from job.toml and its steps")
     except (KeyError, TypeError) as error:
         raise InputError(f"{path} has a step or a summary that Trimtab didn't write: {error!r}") from error
     return scenario_from(values, f"the scenario fitted from {path}"), notes
+
+
+def _summary_from_job(path: Path, steps: list[Step]) -> dict[str, Any]:
+    """Rebuilds what calibration needs from a summary. Only the size of the KV cache isn't in the run's other files."""
+    if "model" not in (settings := read_settings(path / "job.toml")):
+        scenario = scenario_from(settings, str(path / "job.toml"))
+        return {"limits": asdict(scenario.limits()), "gpus_per_slot": scenario.profile.gpus_per_slot}
+    job = validated(Job, settings | {"start": {}}, str(path / "job.toml"))
+    limits = job.limits(steps[-1]["trainers"] + steps[-1]["samplers"])
+    return {
+        "limits": asdict(limits),
+        "gpus_per_slot": job.cluster.gpus_per_slot,
+        "weight_sync": job.cluster.weight_sync,
+    }
 
 
 def _fit(summary: dict[str, Any], steps: list[Step], path: Path) -> tuple[dict[str, Any], list[str]]:

@@ -14,6 +14,9 @@ from trimtab.inputs.columns import Row, find_column, require_column
 from trimtab.inputs.tables import read_rows
 from trimtab.profile import CurveFile, Decode
 
+UNCLEAR = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+OTHER_MARK = {".": ",", ",": "."}
+
 
 def curve_of_table(path: Path, batch: str, latency: str, kv: str | None) -> tuple[CurveFile, dict[str, Any]]:
     rows = read_rows(path)
@@ -38,18 +41,21 @@ def curve_of_table(path: Path, batch: str, latency: str, kv: str | None) -> tupl
 
 
 def _numbers(rows: list[Row], column: str, path: Path, positive: bool = False) -> Array:
-    cells = [str(row.get(column, "")).strip() for row in rows]
-    # The comma in "1,234" separates thousands, unless another cell of the column clearly has a decimal comma.
-    decimal_comma = any("," in cell and not re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", cell) for cell in cells)
-    unclear = next((cell for cell in cells if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell)), None)
-    if positive and unclear and not decimal_comma and not any("." in cell for cell in cells):
+    """Reads a column of counts, or with `positive` one of times."""
+    cells = [_as_text(row.get(column, "")) for row in rows]
+    others = [_as_text(value) for row in rows for name, value in row.items() if name != column]
+    decimal_mark = _decimal_mark(cells) or _mark_of_unclear(cells, others, whole=not positive)
+    if decimal_mark is None:
+        unclear = next(cell for cell in cells if UNCLEAR.fullmatch(cell))
         raise InputError(
-            f"{path}: the comma of {unclear!r} in {column!r} could mark decimals or thousands; use a decimal point"
+            f"{path}: the {'comma' if ',' in unclear else 'point'} of {unclear!r} in {column!r} could mark decimals or "
+            "thousands; write the numbers with a decimal point and no thousands mark"
         )
+    thousands_mark = OTHER_MARK[decimal_mark]
     values = []
     for number, cell in enumerate(cells, 1):
         try:
-            value = float(re.sub(r"\s", "", cell).replace(",", "." if decimal_comma else ""))
+            value = float(re.sub(r"\s", "", _ungrouped(cell, thousands_mark)).replace(",", "."))
         except ValueError:
             value = math.nan
         if not (1e-9 if positive else 0) <= value < 1e12:
@@ -57,3 +63,37 @@ def _numbers(rows: list[Row], column: str, path: Path, positive: bool = False) -
             raise InputError(f"{path}: data row {number} has {cell!r} in {column!r}, but it should be {wanted}")
         values.append(value)
     return np.array(values)
+
+
+def _as_text(value: Any) -> str:
+    """A number from JSON or Parquet is never unclear, so it is written in a form that can't be."""
+    return f"{value:.17e}" if isinstance(value, float) else str(value).strip()
+
+
+def _ungrouped(cell: str, mark: str) -> str:
+    grouped = re.fullmatch(rf"[1-9]\d{{0,2}}([{mark}]\d{{3}})+([{OTHER_MARK[mark]}]\d*)?", cell)
+    return cell.replace(mark, "") if grouped else cell
+
+
+def _decimal_mark(cells: list[str]) -> str | None:
+    """Returns the decimal mark, if some cell can be read in only one way, such as 7,5 or 1.200.000."""
+    for cell in cells:
+        if (number := re.fullmatch(r"[\d\s.,]*([.,])\d+([eE][+-]?\d+)?", cell)) and not UNCLEAR.fullmatch(cell):
+            if cell.count(number[1]) == 1:
+                return number[1]
+            if _ungrouped(cell, number[1]) != cell:  # a version or a date shows nothing
+                return OTHER_MARK[number[1]]
+    return None
+
+
+def _mark_of_unclear(cells: list[str], others: list[str], whole: bool) -> str | None:
+    """Decides what 12.000 or 12,000 means from the table's other columns. Returns None if it stays unclear."""
+    marks = {cell[-4] for cell in cells if UNCLEAR.fullmatch(cell)}
+    if len(marks) != 1:
+        return None if marks else "."
+    mark, elsewhere = marks.pop(), _decimal_mark(others)
+    if not whole:
+        return elsewhere if mark == "," else None if elsewhere == "," else "."
+    if mark == ",":  # a count in a table with decimal commas may be a mean, or may be grouped by another tool
+        return None if elsewhere == "," else "."
+    return elsewhere

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import InputError
+from trimtab.files import check_replaceable, write_sealed
 from trimtab.inputs.settings import as_toml, validated, with_overrides
 from trimtab.job import LOOPBACK, Monitor
 from trimtab.monitoring.monitors import Monitors
@@ -21,7 +22,7 @@ from trimtab.simulation import simulate as simulating
 from trimtab.simulation.calibrate_run import scenario_of_run
 from trimtab.simulation.calibrate_table import curve_of_table
 from trimtab.simulation.scenario import Scenario, load_scenario, scenario_from
-from trimtab.steering.policy_file import check_policy, load_policy
+from trimtab.steering.policy_file import check_policy, load_policy, policy_warnings
 
 SPEED_WHEN_SERVING = 60.0
 """The default playback speed with `--port`. At full speed a simulation would end before its first scrape."""
@@ -47,11 +48,8 @@ def calibrate(source: Path, out: Path, batch: str, latency: str, kv_tokens: str 
         text = "# Fitted from a table by `trimtab calibrate`. Use it as a profile's `decode`.\n" + as_toml(curve)
     if out.resolve() == source.resolve() or (source.resolve() in out.resolve().parents and out.exists()):
         raise InputError(f"--out {out} would overwrite the input; choose another file")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"can't write {out}: {error.strerror}") from error
+    check_replaceable(out, "calibrate", "# Fitted from a ")
+    write_sealed(out, text)
     return result | {"out": str(out)}
 
 
@@ -71,6 +69,8 @@ def simulate(
     settings = validated(Monitor, {"port": port, "host": LOOPBACK if host is None else host}, "the command line")
     speed = SPEED_WHEN_SERVING if speed is None and port else speed
     terminal = Terminal(every_step=speed is not None)
+    for warning in policy_warnings(policy, scenario.limits()):
+        terminal.say(f"warning: {warning}")
     with closing(Monitors(settings, terminal.say)) as monitors:
         playback = Playback(speed)
         folder = RunFolder(choose_folder(out, path.stem), scenario, policy)
@@ -80,7 +80,7 @@ def simulate(
                 summary = simulating.simulate(scenario, policy, seed, [playback, folder, terminal, monitors])
         except KeyboardInterrupt:
             summary = _interrupted(playback.last_step, scenario, seed)
-    return folder.close(summary)
+    return folder.close(summary | {"updates": summary["steps"], "warnings": terminal.warnings})
 
 
 def _interrupted(last_step: dict[str, Any], scenario: Scenario, seed: int) -> dict[str, Any]:

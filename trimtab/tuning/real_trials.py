@@ -73,7 +73,8 @@ class RealRuns:
         # The folder is beside the job, not in /tmp, because all machines of a cluster must share a run folder.
         with tempfile.TemporaryDirectory(prefix=".trial-", dir=self.path.parent) as scratch:
             job_file, policy_file, out = (Path(scratch).resolve() / name for name in ("job.toml", "policy.toml", "run"))
-            job_file.write_text(as_toml(self._job.updated(train={"seed": seed})), encoding="utf-8")
+            job = self._job.updated(train={"seed": seed}, cluster={"max_recoveries": 0})  # a fault spoils the timing
+            job_file.write_text(as_toml(job), encoding="utf-8")
             policy_file.write_text(as_toml(policy), encoding="utf-8")
             summary = self._watch(api.command(job_file, policy=policy_file, out=out), out / "steps.jsonl", rival)
             if summary.get("status") != "finished" or summary.get("faults"):

@@ -33,13 +33,17 @@ def test_a_controller_that_is_stored_after_every_step_decides_the_same(monkeypat
     assert unstored.moves
 
 
+def without_new_fields(now, then):
+    return {key: without_new_fields(now[key], then[key]) for key in then} if isinstance(then, dict) else now
+
+
 @pytest.mark.parametrize("file", RELEASED, ids=lambda file: file.parents[2].name)
 def test_every_value_that_the_first_release_stored_is_read(file):
     stored = json.loads(file.read_text())["progress"]
     assert stored["controller"]["signals"]["learning"]["signal"]["samples"] > 0
     again = json.loads(json.dumps(encode(decode(stored, file))))
     assert again["controller"].pop("version") == 1
-    assert again == stored
+    assert without_new_fields(again, stored) == stored
 
 
 @pytest.mark.parametrize("path", [(), ("history",), ("signals", "learning", "signal")])

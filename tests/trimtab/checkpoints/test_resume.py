@@ -9,7 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.mishaps import contents, narrower_model, tear
+from controller.policy import Policy
 from tests.trimtab.commands import Command, records, settings, trimtab, wait_for_steps
+from trimtab.checkpoints.resume import folder_to_resume
+from trimtab.run_folder import RunFolder
 from trimtab.shipped import write_example
 
 ROWS = 100
@@ -51,12 +55,11 @@ def story(tmp_path_factory):
     with next(corrupt.glob("*.distcp")).open("r+b") as file:
         file.seek(file.seek(0, 2) // 2)
         file.write(bytes(5000))
-    with (out / "steps.jsonl").open("a") as file:
-        file.write('{"step": 1')
+    tear(out)
     told.before, lines = records(out / "evals.jsonl"), (out / "steps.jsonl").read_text().splitlines()
     told.kept = lines[: told.whole]
 
-    told.second = Command(*told.arguments, *settings(cluster__slots=1))
+    told.second = Command(*told.arguments, *settings(cluster__slots=1, start__trainers=7))
     wait_for_steps(told.second, out, len(lines) + 2)
     told.second.process.send_signal(signal.SIGTERM)
     told.stopped_at = told.second.wait().json["steps"]
@@ -143,3 +146,31 @@ def test_a_full_disk_gives_a_clear_error_and_leaves_the_last_checkpoint_whole(jo
     (kept,) = (tmp_path / "out/checkpoints").iterdir()
     files = json.loads((kept / "run.json").read_text())["files"]
     assert {name: (kept / name).stat().st_size for name in files} == files
+
+
+def test_another_architecture_is_refused_and_no_file_changes(story, tmp_path):
+    copy = shutil.copytree(story.out, tmp_path / "copy")
+    (max(copy.glob("checkpoints/step-??????")) / "run.json").write_text("{")
+    before, other = contents(copy), narrower_model(story.folder / "model", tmp_path / "other")
+    command = trimtab(*story.arguments, f"--out={copy}", *settings(model__name=other))
+    assert (command.status, "which was (128, 256) and is now (128, 128)" in command.stderr) == (2, True)
+    assert contents(copy) == before
+
+
+def test_a_trained_model_with_no_checkpoint_is_never_trained_over(story, tmp_path):
+    copy = shutil.copytree(story.out, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
+    tear(copy)
+    command = trimtab(*story.arguments, f"--out={copy}")
+    assert (command.status, "would overwrite its trained model" in command.stderr) == (2, True)
+
+
+def test_a_start_value_that_a_resume_cant_use_is_named_and_blocks_nothing(story):
+    assert any(each.startswith("start.trainers = 7 is ignored") for each in story.second.json["warnings"])
+
+
+def test_a_job_resumes_only_a_run_of_its_own_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("exp-20260101-120000", "exp-2-20260102-120000"):
+        RunFolder(tmp_path / "runs" / name, Policy(), Policy()).close({})
+        (tmp_path / "runs" / name / "job.toml").write_text("[model]")
+    assert folder_to_resume(tmp_path / "exp.toml", None, "exp").name == "exp-20260101-120000"

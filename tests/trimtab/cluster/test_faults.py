@@ -25,6 +25,16 @@ def test_a_run_finishes_whole_through_kills_hangs_and_reward_errors(tmp_path):
     assert "it stopped answering" in (tmp_path / "run/faults.jsonl").read_text()
 
 
+def test_a_run_that_keeps_no_checkpoints_outlives_its_terminal_its_ray_and_a_poisonous_prompt(tmp_path):
+    kinds = ("kill", "terminate-all", "raylet", "hangup")
+    outcome = survive(tmp_path, faults := [Fault(kind, "any", 0) for kind in kinds], seed=1, poisoned=True)
+    said = (tmp_path / "terminal.log").read_text()
+    assert (outcome.broken_laws, outcome.injected) == ([], faults), said
+    poisonous = len((tmp_path / "train.jsonl").read_text().splitlines()) - 1
+    assert f"row {poisonous} is left out for the rest of the run" in said
+    assert not (tmp_path / "run/checkpoints").exists()
+
+
 def test_steps_that_are_only_taken_again_dont_renew_the_budget(tmp_path):
     faults = Faults(RunFolder(tmp_path, Policy(), Policy()), max_recoveries=2, say=print)
     for step in (1, 2, 3, 3):

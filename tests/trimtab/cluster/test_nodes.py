@@ -59,6 +59,9 @@ def test_nodes_join_and_die_in_mid_run(nodes, job, tmp_path):
     nodes.add(3, hidden=[own])
     wait_for_slots(3)
     nodes.kill(2)
+    while "has shrunk" not in (out / "logs/driver.log").read_text():
+        assert command.process.poll() is None, command.wait().stderr
+        time.sleep(0.3)
     wait_for_slots(2)
     command.process.send_signal(signal.SIGTERM)
 
@@ -68,6 +71,8 @@ def test_nodes_join_and_die_in_mid_run(nodes, job, tmp_path):
     rows = [row for step in steps for row in step["prompt_ids"]]
     assert len(rows) == len(set(rows)) == command.json["groups"]["trained"]
     assert "The cluster has grown to 3 slots" in command.stderr
+    assert "The cluster has shrunk to 2 slots" in command.stderr
+    assert "Going on from step" not in command.stderr
     assert command.json["faults"] >= 1
     assert command.json["broadcasts"] > 0
     assert {f"node 10.77.0.{n}." in "".join(log.read_text() for log in out.glob("logs/slot-*")) for n in (1, 2, 3)} == {

@@ -2,6 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from trimtab.errors import InputError
+from trimtab.inputs.chat_template import ChatTemplate
 from trimtab.inputs.dataset import Dataset
 from trimtab.inputs.prompts import Prompts
 
@@ -15,7 +16,9 @@ def tokenizer(job):
 
 
 def prompts_of(texts, tokenizer, system=None, limit=1024):
-    return Prompts(Dataset("", [{"prompt": text} for text in texts], None, None), tokenizer, system, limit)
+    return Prompts(
+        Dataset("", [{"prompt": text} for text in texts], None, None), ChatTemplate(tokenizer, system), limit
+    )
 
 
 def test_long_prompts_are_left_out_and_recorded_never_cut(tokenizer):
@@ -42,8 +45,23 @@ def test_rows_that_were_tokenized_ahead_give_the_same_tokens_and_the_same_errors
     for rows in ([0, 2], [3, 1], [4], []):
         ahead.prepare(rows)
         assert list(map(ahead.fitting, range(4))) == list(map(in_turn.fitting, range(4)))
-    with pytest.raises(InputError, match="row 4 holds chat messages"):
-        ahead.fitting(4)
+    assert ahead.fitting(4) is None
+    assert "row 4 holds chat messages" in ahead.unusable[4]
+
+
+def test_a_row_with_a_token_that_the_model_lacks_is_left_out(tokenizer):
+    tokenizer.add_tokens(["<new>"])
+    dataset = Dataset("", [{"prompt": "1"}, {"prompt": "1<new>"}], None, None)
+    prompts = Prompts(dataset, ChatTemplate(tokenizer), 10, vocabulary=16)
+    assert [bool(prompts.fitting(row)) for row in range(2)] == [True, False]
+    assert "the model has only 16 tokens" in prompts.unusable[1]
+
+
+def test_templated_text_gets_the_start_token_that_the_template_would_give_it(tokenizer):
+    tokenizer.add_special_tokens({"bos_token": "<s>", "additional_special_tokens": ["<user>"]})
+    tokenizer.chat_template = "{{ bos_token }}<user>{{ messages[0].content }}="
+    prompts = prompts_of(["12", "<user>12=", "<s><user>12="], tokenizer)
+    assert [prompts.rendered(row).text for row in range(3)] == ["<s><user>12="] * 3
 
 
 def test_only_prompts_that_may_be_too_long_take_time_and_then_the_count_is_an_estimate(tokenizer):

@@ -73,8 +73,6 @@ def test_folders_of_one_name_are_told_apart(tmp_path):
     ("file", "text", "cause"),
     [
         ("summary.json", '{"format_version": 2}', "upgrade Trimtab"),
-        ("summary.json", "{", "summary.json is not JSON"),
-        ("summary.json", "{}", "summary.json has no status"),
         ("steps.jsonl", '{"loss": 1}\n', "holds no step that Trimtab wrote: line 1 has no step"),
     ],
 )

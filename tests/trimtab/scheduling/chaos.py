@@ -28,7 +28,7 @@ class Chaos:
         self.trainers = self.scheduler.knobs.trainers
         self.trainer_busy = False
         self.discarded, self.dead, self.sent, self.joined_s = set(), set(), {}, [0.0] * slots
-        self.answers = []
+        self.answers, self.gone_s = [], []
         self.left, self.oldest, self.highest_limit = {}, {}, {}
         self.fates = Counter()
         self.slot_s = 0.0
@@ -67,6 +67,10 @@ class Chaos:
 
     def replace(self, slot):
         self.dead.remove(slot)
+        if slot == self.limits.slots - 1 and self.rng.random() < 0.5:  # the cluster has no spare
+            self.limits = replace(self.limits, slots=slot)
+            self.gone_s.append(self.now)
+            self.coordinator.cluster_resized(slot, self.now)
         self.coordinator.released(slot, {}, self.now)
 
     def gain_a_slot(self):

@@ -23,7 +23,8 @@ def test_the_laws_hold_under_any_order_of_completions_knob_changes_lending_pools
     counts = chaos.scheduler.ledger.counts()
     assert (counts["trained"], counts["outstanding"]) == (80, 0)
     assert chaos.fates == dict.fromkeys(range(counts["issued"]), 1)
-    assert chaos.slot_s == pytest.approx(sum(max(0, chaos.ended_s - joined_s) for joined_s in chaos.joined_s))
+    joined_s, gone_s = (sum(max(0, chaos.ended_s - at) for at in times) for times in (chaos.joined_s, chaos.gone_s))
+    assert chaos.slot_s == pytest.approx(joined_s - gone_s)
 
 
 @pytest.mark.parametrize(("refill_s", "assigned"), [(0, 8), (2, 8 + 4), (60, 8 + 8)])

@@ -100,7 +100,7 @@ def test_at_staleness_0_nothing_is_admitted_during_a_step_or_on_old_weights():
 def test_a_group_sampled_from_weights_that_never_arrived_is_an_error():
     scheduler = scheduler_with(1, batch_groups=1, max_staleness=1)
     ticket = scheduler.dispatch(0.0)[0][1]
-    with pytest.raises(RuntimeError, match="sampled from version -1"):
+    with pytest.raises(RuntimeError, match="began at version -1"):
         scheduler.scored(ticket.id, Outcome(-1, 1, [1], False), 0.0)
 
 

@@ -1,7 +1,10 @@
 import json
+import re
+from functools import partial
 
 import pytest
 
+from benchmarks.mishaps import tear
 from tests.trimtab.commands import records, trimtab
 from trimtab.errors import InputError
 from trimtab.profile import load_profile
@@ -153,3 +156,31 @@ def test_a_bad_table_names_the_cause(tmp_path, table, cause):
     (tmp_path / "table.csv").write_text(table)
     with pytest.raises(InputError, match=cause):
         commands.calibrate(tmp_path / "table.csv", tmp_path / "out.toml", "batch", "latency_ms", None)
+
+
+def test_torn_files_block_neither_calibration_nor_a_report(path, tmp_path):
+    commands.simulate(path, [], "default", 0, run := tmp_path / "run")
+    commands.calibrate(run, tmp_path / "whole.toml", "", "", None)
+    tear(run)
+    assert "torn" in commands.calibrate(run, tmp_path / "torn.toml", "", "", None)["notes"][-1]
+    assert load_scenario(tmp_path / "torn.toml") == load_scenario(tmp_path / "whole.toml")
+    assert trimtab("report", run, f"--out={tmp_path}/report.html").status == 0
+    assert "summary.json is not JSON" in (tmp_path / "report.html").read_text()
+
+
+def test_calibrate_replaces_only_its_own_file_and_only_if_it_is_unedited(path, tmp_path):
+    (table := tmp_path / "table.csv").write_text("batch,latency_ms\n1,2\n2,3")
+    calibrate, out = (
+        partial(commands.calibrate, table, batch="batch", latency="latency_ms", kv_tokens=None),
+        tmp_path / "c.toml",
+    )
+    with pytest.raises(InputError, match="didn't write it"):
+        calibrate(path)
+    calibrate(out), calibrate(out)
+    out.write_text(edited := out.read_text() + "# mine\n")
+    with pytest.raises(InputError, match="has been edited"):
+        calibrate(out)
+    assert (path.read_text(), out.read_text()) == (SCENARIO, edited)
+    out.write_text(unsealed := re.sub("# Checksum.*\n", "", edited))  # as the first release wrote it
+    calibrate(out)
+    assert (tmp_path / "c.1.toml").read_text() == unsealed

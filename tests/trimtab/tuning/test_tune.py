@@ -7,6 +7,7 @@ from controller.policy import Policy
 from tests.trimtab.commands import Command, free_port, trimtab
 from tests.trimtab.tuning.conftest import PASSWORD
 from trimtab.steering.policy_file import load_policy
+from trimtab.tuning.output import check_writable, write_policy
 
 POOR = "guards.min_gain = 50.0\nguards.min_move_gain = 50.0\n"
 
@@ -107,3 +108,11 @@ def test_a_file_that_it_didnt_write_is_never_replaced(scenario):
     before = scenario.read_text()
     assert trimtab(*arguments(scenario, 1, out=scenario.name)).status == 2
     assert scenario.read_text() == before
+
+
+def test_a_tuned_policy_that_was_edited_is_never_replaced(scenario, tmp_path):
+    write_policy(out := tmp_path / "tuned.toml", Policy(), "study", 1, [scenario], "")
+    check_writable(out)
+    out.write_text(edited := out.read_text().replace("persist_steps = 3", "persist_steps = 4"))
+    command = trimtab(*arguments(scenario, 1))
+    assert (command.status, "has been edited" in command.stderr, out.read_text()) == (2, True, edited)

@@ -1,0 +1,49 @@
+"""What the fault benchmark does to a run's files: it tears them, and it changes the model."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+POISON = "!"
+
+
+def add_poison(model: Path) -> None:
+    """Give the quickstart's model a token that it never writes, and that crashes any engine that reads it."""
+    config, tokenizer = (json.loads((model / name).read_text()) for name in ("config.json", "tokenizer.json"))
+    tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
+    embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+    tensors["model.embed_tokens.weight"] = torch.cat([embedding, embedding[:1] * torch.nan])
+    never = 50 * (head[:1] - head.mean(0))  # the padding token's logit is always below the mean
+    tensors["lm_head.weight"] = torch.cat([head, never])
+    tokenizer["model"]["vocab"][POISON] = config["vocab_size"]
+    save_file(tensors, model / "model.safetensors")
+    (model / "config.json").write_text(json.dumps(config | {"vocab_size": config["vocab_size"] + 1}))
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def narrower_model(model: Path, folder: Path) -> Path:
+    """Return a copy of the model that differs only in the width of its feed-forward layers."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    config, tensors = json.loads((model / "config.json").read_text()), load_file(model / "model.safetensors")
+    width = config["intermediate_size"] // 2
+    for name in [name for name in tensors if ".mlp." in name]:
+        tensors[name] = tensors[name].narrow(int("down_proj" in name), 0, width).contiguous()
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": width}))
+    return folder
+
+
+def tear(run: Path) -> None:
+    """Leave the files as a machine that lost power might."""
+    for name in ("steps", "decisions", "faults"):
+        with (run / f"{name}.jsonl").open("a") as file:
+            file.write('{"step": 1\0\0')
+    (run / "summary.json").write_text('{"format_version": 1, "sta')
+
+
+def contents(folder: Path) -> dict[Path, str]:
+    return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,88 @@
+"""Looks for signs that the model won't see what the user means it to. Each doubt is a sentence, and stops nothing."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from trimtab.inputs.columns import find_column, listed
+from trimtab.inputs.dataset import HEAD_ROWS, Dataset
+from trimtab.inputs.prompts import Prompts
+from trimtab.inputs.template_arguments import TEMPLATE_COLUMNS
+from trimtab.job import Data
+
+PARTS_OF_PROBLEMS = ("body", "context", "passage", "input", "instruction", "choices", "options", "table")
+NOT_PART_OF_PROBLEMS = re.compile(
+    "answer|solution|rational|explan|reason|response|output|completion|target|label|truth|formula|equation"
+    "|source|url|type|topic|subject|categor|field|domain|info|meta|test|code|chosen|rejected",
+    re.IGNORECASE,
+)
+SENTENCE = re.compile(r"(\S+\s+){3}\S|[\u3040-\u9fff]{8}")
+TEMPLATE_MARK = re.compile(r"\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>|<s>|<bos>)")
+
+
+def data_doubts(prompts: Prompts, settings: Data, reward_arguments: Collection[str]) -> list[str]:
+    return [
+        *_about_blank_answers(prompts),
+        *_about_columns(prompts.dataset, reward_arguments),
+        *_about_templating(prompts, settings),
+        *_about_template_arguments(prompts, settings),
+    ]
+
+
+def _about_blank_answers(prompts: Prompts) -> Iterator[str]:
+    if rows := prompts.unanswered:
+        yield (
+            f"{prompts.dataset.answer_column!r} is blank in {len(rows):,} of the rows, such as row {min(rows)}. "
+            "They are left out."
+        )
+
+
+def _about_columns(dataset: Dataset, reward_arguments: Collection[str]) -> Iterator[str]:
+    if dataset.format:
+        if dataset.answer_column in dataset.format.columns.values():
+            yield f"data.prompt_format puts the answer column, {dataset.answer_column!r}, into the prompt."
+        return
+    head = [(dataset.prompt(row), dataset.row(row)) for row in range(min(HEAD_ROWS, len(dataset)))]
+    texts = [(prompt, row) for prompt, row in head if isinstance(prompt, str)]
+    used = {dataset.prompt_column, dataset.answer_column, *TEMPLATE_COLUMNS, *reward_arguments}
+    candidates = [name for name in head[0][1] if name not in used and not NOT_PART_OF_PROBLEMS.search(name)]
+    unused = [name for name in candidates if 5 * sum(_adds_to(*each, name) for each in texts) > len(texts)]
+    if unused:
+        joined = " ".join(f"{{{name}}}" for name in head[0][1] if name in unused or name == dataset.prompt_column)
+        yield (
+            f"The prompts come from {dataset.prompt_column!r} alone, and the model never sees the text in "
+            f'{listed(unused)}. If that is part of the problem, set data.prompt_format = "{joined}".'
+        )
+
+
+def _adds_to(prompt: str, row: dict[str, Any], column: str) -> bool:
+    if not (value := row[column]) or (isinstance(value, str) and value.strip() in prompt):
+        return False
+    return bool(find_column(PARTS_OF_PROBLEMS, [column]) or (isinstance(value, str) and SENTENCE.search(value)))
+
+
+def _about_templating(prompts: Prompts, settings: Data) -> Iterator[str]:
+    dataset, template = prompts.dataset, prompts.template
+    texts = [text for row in range(min(HEAD_ROWS, len(dataset))) if isinstance(text := dataset.prompt(row), str)]
+    if any(map(template.is_templated, texts)) and (settings.system_prompt or settings.chat_template_kwargs):
+        yield (
+            "Some prompts are already templated, and go to the model as they are, without data.system_prompt or "
+            "data.chat_template_kwargs."
+        )
+    if template.applies and any(TEMPLATE_MARK.match(text) and not template.is_templated(text) for text in texts):
+        yield (
+            "Some prompts look templated already, perhaps for another model, and will be templated again. To use them "
+            "as they are, set data.apply_chat_template = false."
+        )
+
+
+def _about_template_arguments(prompts: Prompts, settings: Data) -> Iterator[str]:
+    dataset, template = prompts.dataset, prompts.template
+    names = {name for row in dataset.examples.values() for name in dataset.template_input(row)[1]}
+    names |= (settings.chat_template_kwargs or {}).keys()
+    source = str(template.tokenizer.chat_template) if template.applies else ""
+    if "tools" in names:
+        yield "The rows offer tools, but nothing can run them: a response is one turn, even if it calls a tool."
+    if unread := sorted(name for name in names if not re.search(rf"\b{re.escape(name)}\b", source)):
+        cause = "the model's chat template doesn't use" if source else "no chat template is applied, so nothing uses"
+        yield f"The model won't see all that it is given, because {cause} {listed(unread)}."

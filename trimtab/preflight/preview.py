@@ -1,0 +1,105 @@
+"""Shows what a run would do before any GPU is taken: what the model would see, and what a response would score."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trimtab.errors import InputError
+from trimtab.inputs.columns import Row
+from trimtab.inputs.dataset import Dataset
+from trimtab.inputs.model_files import read_model_info
+from trimtab.inputs.prompts import Prompts
+from trimtab.inputs.tables import read_rows
+from trimtab.job import Job
+from trimtab.preflight.checks import CheckedJob, load_source, prompts_of
+from trimtab.rewards.pool import RewardError, RewardPool
+
+SAMPLED_ROWS = 500
+NEED_THE_TOKENIZER = {"completion_ids", "prompt_text"}
+
+
+def describe_data(checked: CheckedJob) -> dict[str, Any]:
+    """Return the part of `--dry-run`'s result that is about the data."""
+    prompts, dataset = checked.train, checked.train.dataset
+    for row in range(0, len(dataset), max(1, len(dataset) // SAMPLED_ROWS)):  # to find rows that can't be used
+        prompts.fitting(row)
+    (too_long, exact), warnings = prompts.count_too_long(), list(checked.warnings)
+    if prompts.unusable:
+        warnings.append(f"Some rows can't be used, and are left out: {next(iter(prompts.unusable.values()))}.")
+    rendered = prompts.rendered(0)
+    return {
+        "rows": len(dataset),
+        "prompt_column": dataset.prompt_column,
+        "answer_column": dataset.answer_column,
+        "first_prompt": dataset.prompt(0),
+        "first_answer": dataset.answer(0),
+        "rendered_prompt": rendered.text,
+        "prompts_too_long": too_long,
+        "prompts_too_long_exact": exact,
+        "rows_left_out": too_long + len(prompts.unanswered) + len(prompts.unusable),
+        "warnings": warnings,
+    }
+
+
+def score_responses(job: Job, path: Path, say: Callable[[str], None]) -> dict[str, Any]:
+    """Score each line of a file as a group of its own, in the processes and with the arguments that a run uses."""
+    dataset = load_source(job.data, job.data)
+    lines = [
+        _row_and_response(line, f"{path}: response {number}", dataset) for number, line in enumerate(read_rows(path))
+    ]
+    results = asyncio.run(_score(job, dataset, lines, say))
+    return {
+        "scores": [None if isinstance(result, str) else result for result in results],
+        "errors": [result if isinstance(result, str) else None for result in results],
+        "rows": [row for row, _ in lines],
+    }
+
+
+def _row_and_response(line: Row, where: str, dataset: Dataset) -> tuple[int, str]:
+    row, response = line.get("row"), line.get("response")
+    number = str(row).strip().removesuffix(".0")  # a CSV cell is text, and pandas may have made it a float
+    if not (number.isdecimal() and len(number) < 20 and int(number) < len(dataset)):
+        raise InputError(
+            f"{where} (counting from 0) has {row!r:.40} as 'row', but it should be 0 to {len(dataset) - 1}"
+        )
+    if not isinstance(response, str):
+        raise InputError(f"{where} (counting from 0) has {response!r:.40} as 'response', but it should be text")
+    return int(number), response
+
+
+async def _score(
+    job: Job, dataset: Dataset, lines: list[tuple[int, str]], say: Callable[[str], None]
+) -> list[float | str]:
+    """Return each line's score, or the reason why it has none."""
+    pool = RewardPool(job.reward.function, job.reward.workers or 1, job.reward.timeout_s)
+
+    async def score(row: int, response: str) -> float | str:
+        ids, text = None, ""
+        if prompts:
+            ids = [prompts.template.tokenizer.encode(response, add_special_tokens=False, verbose=False)]
+            text = prompts.text(prompts.fitting(row) or ())
+        try:
+            return (await pool.score(dataset, row, [response], ids, text))[0]
+        except RewardError as error:
+            return str(error)
+
+    try:
+        arguments = await pool.start()
+        if "answer" in arguments and not (dataset.answer_column or job.data.keep_unanswered):
+            raise InputError(f"the reward needs answers, but Trimtab {dataset.unclear('answer')}")
+        prompts = _prompts(job, dataset, say) if NEED_THE_TOKENIZER.intersection(arguments) else None
+        return await asyncio.gather(*(score(*line) for line in lines))
+    except RewardError as error:
+        raise InputError(f"reward.function {job.reward.function!r} can't be loaded: {error}") from None
+    finally:
+        await pool.stop()
+
+
+def _prompts(job: Job, dataset: Dataset, say: Callable[[str], None]) -> Prompts | None:
+    try:
+        model = read_model_info(job.model.name)
+    except InputError as error:
+        say(f"warning: the reward gets no prompt_text, and bytes for token ids, so a run may score otherwise: {error}")
+        return None
+    return prompts_of(dataset, job, model, needs_answers=False)

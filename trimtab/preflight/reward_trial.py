@@ -1,0 +1,102 @@
+"""Tries the reward before any model loads."""
+
+import contextlib
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.errors import InputError
+from trimtab.inputs.columns import find_column
+from trimtab.inputs.dataset import Dataset, require_answers
+from trimtab.job import Job
+from trimtab.rewards.conventions import ANSWER_PARAMETERS
+from trimtab.rewards.pool import RewardDeclined, RewardError, RewardPool
+
+BUDGET_S = 3.0
+NONSENSE = "A trial response."
+FORMS = (
+    "{}",
+    "The answer is \\boxed{{{}}}.",
+    "So it is.\n#### {}",
+    "####{}",
+    "<think>So it is.</think>\n<answer>{}</answer>",
+    "Answer: {}",
+)
+"""The usual ways to give an answer. A reward that pays for none of them is probably not wired to the data."""
+
+
+class RewardTrial(NamedTuple):
+    arguments: list[str]
+    """The names of the arguments that the reward takes. They include "answer" if it reads answers."""
+    warnings: list[str]
+
+
+async def try_reward(job: Job, datasets: list[Dataset], rows: int) -> RewardTrial:
+    """Refuse a reward that fails on a first row. Then give it the expected answers of up to `rows` rows."""
+    pool = RewardPool(job.reward.function, 1, job.reward.timeout_s)
+    doing = "can't be loaded"
+    try:
+        arguments = await pool.start()
+        reads_answers = "answer" in arguments or any(_gets_the_answer(name, datasets[0]) for name in arguments)
+        for dataset in datasets:
+            if reads_answers and not job.data.keep_unanswered:
+                require_answers(dataset)
+            row = next(iter(_answered(dataset, 1)), 0)
+            doing = f"failed when it was tried on row {row} of {dataset.source}"
+            with contextlib.suppress(RewardDeclined):
+                await pool.score(dataset, row, [NONSENSE if (answer := dataset.answer(row)) is None else str(answer)])
+        if not reads_answers:
+            return RewardTrial(arguments, [])
+        return RewardTrial([*arguments, "answer"], await _doubts(pool, datasets[0], rows))
+    except RewardError as error:
+        raise InputError(f"reward.function {job.reward.function!r} {doing}: {error}") from None
+    finally:
+        await pool.stop()
+
+
+def _gets_the_answer(parameter: str, dataset: Dataset) -> bool:
+    """A TRL reward's `solution` gets the answer, unless the data has another column of that name."""
+    column = find_column(list(dataset.row(0)), [parameter])
+    return parameter in ANSWER_PARAMETERS and column in (None, dataset.answer_column)
+
+
+async def _doubts(pool: RewardPool, dataset: Dataset, rows: int) -> list[str]:
+    deadline, tried = time.monotonic() + BUDGET_S, 0
+    unpaid: dict[int, float] = {}
+    failed: dict[int, str] = {}
+    for row in _answered(dataset, rows):
+        tried, answer = tried + 1, dataset.answer(row)
+        text = ", ".join(map(str, answer)) if isinstance(answer, list) else answer
+        try:
+            nonsense, *scores = await pool.score(dataset, row, [NONSENSE, *(form.format(text) for form in FORMS)])
+            if max(scores) <= min(nonsense, 0):
+                unpaid[row] = max(scores)
+        except RewardDeclined:
+            pass
+        except RewardError as error:
+            failed[row] = str(error).partition("\n")[0]
+        if time.monotonic() > deadline:
+            break
+    warnings = []
+    if unpaid:
+        row, score = next(iter(unpaid.items()))
+        warnings.append(
+            f"The expected answer itself scores {score:g} on {len(unpaid)} of the {tried} rows that were tried, such "
+            f"as row {row}, whether it is given bare, boxed, after #### or in <answer> tags. Check the answer column, "
+            "and try a right response with `trimtab score`."
+        )
+    if failed:
+        row, cause = next(iter(failed.items()))
+        warnings.append(
+            f"The reward failed on {len(failed)} of the {tried} rows that were tried. On row {row}: {cause}"
+        )
+    return warnings
+
+
+def _answered(dataset: Dataset, count: int) -> list[int]:
+    """Return the first row that has an answer, and then a random sample of the others."""
+    if not (rows := np.delete(np.arange(len(dataset)), dataset.unanswered)).size or not dataset.answer_column:
+        return []
+    others = np.random.default_rng(0).choice(rows[1:], min(count, len(rows)) - 1, replace=False)
+    return [int(rows[0]), *others.tolist()]
