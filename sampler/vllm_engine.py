@@ -100,6 +100,7 @@ class VllmEngine(Engine):
             vllm_workers.load_across_processes(self._llm, owned, self.config.devices)
         if self.config.device == "cpu":
             self._llm.apply_model(vllm_workers.repack_head)
+            self._llm.apply_model(vllm_workers.repack_experts)
 
     def _sleep(self) -> None:
         self._llm.sleep(level=2)

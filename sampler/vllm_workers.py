@@ -51,6 +51,13 @@ def repack_head(model: Any) -> None:
             layer.quant_method.process_weights_after_loading(layer)
 
 
+def repack_experts(model: Any) -> None:
+    """Pack a mixture's experts as the CPU backend's kernel reads them. vLLM does that only when it first loads them."""
+    for layer in model.modules():
+        if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
+            kernel.fused_experts.process_weights_after_loading(layer)
+
+
 def whole_weights(model: Any) -> list[tuple[str, Tensor]]:
     """Return the zero-padded embeddings and the vectors. vLLM may fuse, transpose or repack the other matrices."""
     weights = model.named_parameters()

@@ -2,8 +2,10 @@
 trained one. The models are tiny, and their weights and buffers are random."""
 
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import chain
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -84,10 +86,13 @@ def names_in(folder):
         return set(file.keys())
 
 
-def train_and_save(engine_class, folder, overrides, lora):
+def engine_config(start):
+    return EngineConfig(start, "cpu", "float32", 1.0, frozenset(), CONTEXT_TOKENS, 8, cpu_kv_cache_gb=0.1)
+
+
+def train_and_save(folder, overrides, lora):
     start = str(folder / "start")
-    config = EngineConfig(start, "cpu", "float32", 1.0, frozenset(), CONTEXT_TOKENS, 8, cpu_kv_cache_gb=0.1)
-    engine = engine_class(replace(config, overrides=overrides))
+    engine = TorchEngine(replace(engine_config(start), overrides=overrides))
     rank = TrainerRank(TrainerConfig(start, "cpu", "float32", lora=lora, overrides=overrides))
     rank.join(str(folder / "rendezvous"), 0, 1)
 
@@ -119,22 +124,33 @@ def train_and_save(engine_class, folder, overrides, lora):
 
 @pytest.mark.parametrize("family", MANY)
 def test_both_roles_compute_the_same_model_and_that_model_is_saved(family, tmp_path):
-    train_and_save(TorchEngine, tmp_path, write_model(family, tmp_path / "start"), None)
+    train_and_save(tmp_path, write_model(family, tmp_path / "start"), None)
     assert names_in(tmp_path / "saved") == names_in(tmp_path / "start")
 
 
 @pytest.mark.parametrize("family", WITH_LORA)
 def test_the_same_holds_for_an_adapter_which_peft_loads(family, tmp_path):
     peft = pytest.importorskip("peft")
-    rollouts = train_and_save(TorchEngine, tmp_path, write_model(family, tmp_path / "start"), Lora(2, 4))
+    rollouts = train_and_save(tmp_path, write_model(family, tmp_path / "start"), Lora(2, 4))
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "start")
     assert gap(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), rollouts) < 1e-3
 
 
+def gap_after_an_update_of_vllm(start):
+    engine, model = VllmEngine(engine_config(start)), AutoModelForCausalLM.from_pretrained(start).requires_grad_(False)
+    tensors = dict(model.named_parameters()) | persistent_buffers(model)
+    for version in (1, 2):
+        for tensor in tensors.values():
+            tensor.add_(torch.randn_like(tensor) * tensor.std())
+        engine.load_weights(tensors.items(), version)
+    return gap(model, sample(engine))
+
+
 @pytest.mark.vllm
 def test_vllm_takes_stacked_experts_and_a_routers_bias(tmp_path):
-    sizes = {"hidden_size": 128, "head_dim": 32, "moe_intermediate_size": 64, "initializer_range": 0.08}
-    train_and_save(VllmEngine, tmp_path, write_model("glm4_moe", tmp_path / "start", **sizes), None)
+    write_model("glm4_moe", tmp_path, hidden_size=128, head_dim=32, moe_intermediate_size=64, initializer_range=0.08)
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # vLLM keeps the process groups of its first model
+        assert fresh.submit(gap_after_an_update_of_vllm, str(tmp_path)).result() < 1e-3
 
 
 def test_a_weight_that_is_missing_or_misshapen_is_named(tiny_model, tmp_path):
