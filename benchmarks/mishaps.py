@@ -12,16 +12,19 @@ POISON = "!"
 
 
 def add_poison(model: Path) -> None:
-    """Give the quickstart's model a token that it never writes, and that crashes any engine that reads it."""
+    """Give the quickstart's model a token that crashes any engine that reads it.
+
+    The token also ends a response, so an engine that happens to write it never reads it.
+    """
     config, tokenizer = (json.loads((model / name).read_text()) for name in ("config.json", "tokenizer.json"))
     tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
     embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
     tensors["model.embed_tokens.weight"] = torch.cat([embedding, embedding[:1] * torch.nan])
-    never = 50 * (head[:1] - head.mean(0))  # the padding token's logit is always below the mean
-    tensors["lm_head.weight"] = torch.cat([head, never])
-    tokenizer["model"]["vocab"][POISON] = config["vocab_size"]
+    tensors["lm_head.weight"] = torch.cat([head, head[:1]])
+    tokenizer["model"]["vocab"][POISON] = token = config["vocab_size"]
     save_file(tensors, model / "model.safetensors")
-    (model / "config.json").write_text(json.dumps(config | {"vocab_size": config["vocab_size"] + 1}))
+    (model / "config.json").write_text(json.dumps(config | {"vocab_size": token + 1}))
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [config["eos_token_id"], token]}))
     (model / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 

@@ -37,14 +37,14 @@ def scenario_of_run(path: Path) -> tuple[Scenario, list[str]]:
 
 
 def _summary_from_job(path: Path, steps: list[Step]) -> dict[str, Any]:
-    """Rebuilds what calibration needs from a summary. Only the size of the KV cache isn't in the run's other files."""
+    """Rebuilds what calibration needs from a summary, out of the run's other files."""
     if "model" not in (settings := read_settings(path / "job.toml")):
         scenario = scenario_from(settings, str(path / "job.toml"))
         return {"limits": asdict(scenario.limits()), "gpus_per_slot": scenario.profile.gpus_per_slot}
     job = validated(Job, settings | {"start": {}}, str(path / "job.toml"))
     limits = job.limits(steps[-1]["trainers"] + steps[-1]["samplers"])
     return {
-        "limits": asdict(limits),
+        "limits": asdict(limits) | {"kv_capacity_tokens": steps[-1]["kv_capacity_tokens"]},
         "gpus_per_slot": job.cluster.gpus_per_slot,
         "weight_sync": job.cluster.weight_sync,
     }

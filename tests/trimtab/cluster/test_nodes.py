@@ -43,7 +43,9 @@ def test_nodes_join_and_die_in_mid_run(nodes, job, tmp_path):
         train__learning_rate=1e-6,
         train__max_groups=1990,
     )
-    command = Command("run", job, f"--out={out}", "--json", *keys, env=nodes.env, through=nodes.inside(1))
+    command = Command(
+        "run", job, f"--out={out}", "--json", "--policy=static", *keys, env=nodes.env, through=nodes.inside(1)
+    )
 
     def wait_for_slots(count):
         seen = len(read_records(out / "steps.jsonl"))
@@ -58,8 +60,9 @@ def test_nodes_join_and_die_in_mid_run(nodes, job, tmp_path):
     wait_for_slots(2)
     nodes.add(3, hidden=[own])
     wait_for_slots(3)
-    nodes.kill(2)
-    while "has shrunk" not in (out / "logs/driver.log").read_text():
+    samplers_node = 3 if "node 10.77.0.2." in next(out.glob("logs/slot-0*")).read_text() else 2
+    nodes.kill(samplers_node)
+    while not read_records(out / "faults.jsonl"):  # it is written once the cluster has shrunk
         assert command.process.poll() is None, command.wait().stderr
         time.sleep(0.3)
     wait_for_slots(2)
@@ -78,7 +81,7 @@ def test_nodes_join_and_die_in_mid_run(nodes, job, tmp_path):
     assert {f"node 10.77.0.{n}." in "".join(log.read_text() for log in out.glob("logs/slot-*")) for n in (1, 2, 3)} == {
         True
     }
-    nodes.kill(3)
+    nodes.kill(5 - samplers_node)
 
 
 def test_a_run_folder_that_a_node_cant_see_is_refused_at_the_start(nodes, job, tmp_path):

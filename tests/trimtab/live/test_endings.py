@@ -75,8 +75,9 @@ def test_one_slot_outlives_a_poisonous_held_out_prompt_and_saves_its_work_when_t
     out, data, held_out = tmp_path / "out", job.parent / "train.jsonl", job.parent / "held-out.jsonl"
     add_poison(job.parent / "model")
     held_out.write_text(json.dumps({"prompt": f"1+{POISON}=", "answer": "1"}))
-    unusable = json.dumps({"prompt": "1+1+1+1+1+1=?", "answer": "1"}) + "\n"
-    data.write_text("".join(data.read_text().splitlines(True)[:60]) + unusable * 20)
+    rows = data.read_text().splitlines(True)[:1000]
+    rows[61:101:2] = [row.replace("=", "?") for row in rows[61:101:2]]  # the check before the run samples even rows
+    data.write_text("".join(rows))
     tokenizer = json.loads((file := job.parent / "model/tokenizer.json").read_text())
     tokenizer["model"]["vocab"]["?"] = 99
     file.write_text(json.dumps(tokenizer))

@@ -162,7 +162,7 @@ def test_torn_files_block_neither_calibration_nor_a_report(path, tmp_path):
     commands.simulate(path, [], "default", 0, run := tmp_path / "run")
     commands.calibrate(run, tmp_path / "whole.toml", "", "", None)
     tear(run)
-    assert "torn" in commands.calibrate(run, tmp_path / "torn.toml", "", "", None)["notes"][-1]
+    assert "incomplete" in commands.calibrate(run, tmp_path / "torn.toml", "", "", None)["notes"][-1]
     assert load_scenario(tmp_path / "torn.toml") == load_scenario(tmp_path / "whole.toml")
     assert trimtab("report", run, f"--out={tmp_path}/report.html").status == 0
     assert "summary.json is not JSON" in (tmp_path / "report.html").read_text()
