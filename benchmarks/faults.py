@@ -204,6 +204,7 @@ def _kind_of(what: str) -> str:
 
 
 def main(folder: Path, runs: int) -> None:
+    signal.signal(signal.SIGHUP, lambda *_: None)  # under nohup, the runs would inherit the ignoring of it
     outcomes = []
     for seed in range(runs):
         rng = random.Random(seed)
@@ -220,4 +221,4 @@ def main(folder: Path, runs: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 8)
+    main(Path(sys.argv[1]).resolve(), int(sys.argv[2]) if sys.argv[2:] else 8)
