@@ -220,3 +220,17 @@ def test_a_key_that_another_overrides_gets_a_warning(text, warning, tmp_path):
     (policy := tmp_path / "policy.toml").write_text(text)
     scenario = ROOT / "examples/scenarios/steady-8.toml"
     assert warning in simulate(scenario, ["target_progress=3"], str(policy), 0, tmp_path / "out")["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ("Total,9", "a spreadsheet's total"),
+        *((f'And now?,"{answer}"', f"row 1 is '{answer}'") for answer in ("12,5", "1.002,5", "(8)", "8-")),
+        ('And now?,"1,250"', None),
+    ],
+)
+def test_a_spreadsheets_habits_get_a_warning(row, warning, check, tmp_path):
+    (tmp_path / "train.csv").write_text(f"question,answer\nWhat is 4 + 5?,9\n{row}\n")
+    said = " ".join(check("math-last-box", f"data.path={tmp_path}/train.csv")["warnings"])
+    assert warning in said if warning else "spreadsheet" not in said

@@ -17,12 +17,16 @@ NOT_PART_OF_PROBLEMS = re.compile(
     re.IGNORECASE,
 )
 SENTENCE = re.compile(r"(\S+\s+){3}\S|[\u3040-\u9fff]{8}")
+TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+LOCAL_NUMBER = re.compile(r"-?(\d+,(\d{1,2}|\d{4,})|\d{1,3}(\.\d{3})+,\d+)|\([\d.]+\)|[\d.,]+-")
+"""A decimal comma, or a negative number as accountants write it. Each could also be a list or a formula."""
 TEMPLATE_MARK = re.compile(r"\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>|<s>|<bos>)")
 
 
 def data_doubts(prompts: Prompts, settings: Data, reward_arguments: Collection[str]) -> list[str]:
     return [
         *_about_blank_answers(prompts),
+        *_about_spreadsheets(prompts.dataset),
         *_about_columns(prompts.dataset, reward_arguments),
         *_about_templating(prompts, settings),
         *_about_template_arguments(prompts, settings),
@@ -35,6 +39,20 @@ def _about_blank_answers(prompts: Prompts) -> Iterator[str]:
             f"{prompts.dataset.answer_column!r} is blank in {len(rows):,} of the rows, such as row {min(rows)}. "
             "They are left out."
         )
+
+
+def _about_spreadsheets(dataset: Dataset) -> Iterator[str]:
+    if not dataset.source.lower().endswith((".csv", ".tsv")):
+        return
+    if isinstance(last := dataset.prompt(len(dataset) - 1), str) and TOTAL.fullmatch(last.strip()):
+        yield f"The last row's prompt is {last!r}. If that is a spreadsheet's total, delete the row."
+    for row in range(min(HEAD_ROWS, len(dataset))):
+        if isinstance(answer := dataset.answer(row), str) and LOCAL_NUMBER.fullmatch(answer.strip()):
+            yield (
+                f"The answer in row {row} is {answer!r}, and is taken as it stands. If it is one number, as a "
+                "spreadsheet writes it, save it in the form -1234.5."
+            )
+            return
 
 
 def _about_columns(dataset: Dataset, reward_arguments: Collection[str]) -> Iterator[str]:

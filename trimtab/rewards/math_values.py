@@ -22,6 +22,7 @@ Parsed = list[Any]
 
 E_NOTATION = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][+-]?\d{1,3}(?![\w^]|\.\d)")
 SPACED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(\s\d{3})+([.,]\d+)?")
+FROM_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 DELIMITED = re.compile(r"\$+([^$]+)\$+|\\\((.+)\\\)|\\\[(.+)\\\]|\*\*(.+)\*\*", re.DOTALL)
 CURRENCY = re.compile(r"\\\$|[€£¥₹]|^\$(?=[^$]*$)|(?<=^-)\$|^([^$]*)\$$")
 NOUN = r"(?=[A-Za-z]*[aeiouy])[A-Za-z]{3,}"
@@ -39,7 +40,7 @@ PROSE = re.compile(r"(?<![\\\w{])[A-Za-z]{2,}[ :]+[A-Za-z\d$\\-]")
 
 def read_answer(text: str) -> Parsed:
     """Parses text that is meant to be an answer and nothing else. If it is a sentence after all, that is read too."""
-    text = text.strip().removesuffix(".")
+    text = text.translate(FROM_FULL_WIDTH).strip().removesuffix(".")
     if delimited := DELIMITED.fullmatch(text):
         text = delimited[delimited.lastindex or 0].strip()
     text = _without_e_notation(CURRENCY.sub(r"\1", text)).strip()
