@@ -51,6 +51,14 @@ class Batch:
     measure_noise: bool = True
     micro_batch_tokens: int | None = None
     """If set, it overrides the configured `micro_batch_tokens`."""
+    growth: float = 1.0
+    """The batch size that the controller set for this step, as a multiple of the step before's."""
+
+    @property
+    def entropy(self) -> float | None:
+        """The sampler's entropy in nats a token, estimated from the tokens that it chose. Skipped groups count too."""
+        logprobs = np.concatenate([[], *(each.logprobs[each.loss_mask] for group in self.groups for each in group)])
+        return -float(logprobs.mean()) if len(logprobs) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the batch as a few long arrays, which is faster than four short arrays for each rollout."""
@@ -87,3 +95,7 @@ class StepResult:
     noise: NoiseEstimate | None
     on_policy_gap: float | None = None
     """`logprob_gap` over the responses that these very weights sampled, where only rounding should cause one."""
+    masked_share: float | None = None
+    """The share of the tokens that had left the trust region, and so gave no gradient."""
+    truncated_share: float | None = None
+    """The share of the tokens whose importance weight was cut to `max_importance_weight`."""

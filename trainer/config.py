@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+
 
 @dataclass(frozen=True)
 class LossConfig:

@@ -16,6 +16,12 @@ class WeightSums(NamedTuple):
     tokens: int
     total: float
     squares: float
+    logs: float = 0.0
+
+    @property
+    def kl(self) -> float:
+        """The KL divergence from the sampler to the trainer, in nats a token: the mean of `w - 1 - log w`."""
+        return max(0.0, (self.total - self.logs) / self.tokens - 1)
 
     @property
     def ess(self) -> float:
@@ -23,14 +29,14 @@ class WeightSums(NamedTuple):
 
 
 def pooled(parts: Iterable[WeightSums]) -> WeightSums:
-    tokens, totals, squares = zip(*parts, strict=True)
-    return WeightSums(sum(tokens), sum(totals), sum(squares))
+    return WeightSums._make(map(sum, zip(*parts, strict=True)))
 
 
-def sums_by_lag(log_weights: NDArray[np.float64], lags: NDArray[np.int32]) -> dict[int, WeightSums]:
-    weights = np.exp(np.clip(log_weights, -MAX_LOG_WEIGHT, MAX_LOG_WEIGHT))
-    chosen = {int(lag): weights[lags == lag] for lag in np.unique(lags)}
-    return {lag: WeightSums(len(w), float(w.sum()), float(w @ w)) for lag, w in chosen.items()}
+def sums_by_lag(log_weights: NDArray[np.float64], lags: NDArray[np.integer]) -> dict[int, WeightSums]:
+    logs = np.clip(log_weights, -MAX_LOG_WEIGHT, MAX_LOG_WEIGHT)
+    weights = np.exp(logs)
+    columns = [np.bincount(lags, values).tolist() for values in (None, weights, weights**2, logs)]
+    return {lag: WeightSums(*sums) for lag, sums in enumerate(zip(*columns, strict=True)) if sums[0]}
 
 
 def sequence_ess(log_weights: list[float]) -> float:

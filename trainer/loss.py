@@ -17,6 +17,9 @@ def summed_loss(logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, 
     """
     with torch.no_grad():
         weights = (logprobs - sampler_logprobs).clamp(max=math.log(config.max_importance_weight)).exp()
-        moved = (logprobs.exp() - sampler_logprobs.exp()) * advantages.sign()
-        coefficients = weights * advantages * (moved <= config.trust_region)
+        coefficients = weights * advantages * in_trust_region(logprobs, sampler_logprobs, advantages, config)
     return -(coefficients * logprobs).sum()
+
+
+def in_trust_region(logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, config: LossConfig) -> Tensor:
+    return (logprobs.exp() - sampler_logprobs.exp()) * advantages.sign() <= config.trust_region

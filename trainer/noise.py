@@ -2,10 +2,16 @@
 
 If each group's gradient has mean `G` and covariance `Sigma`, the sum `g_j` over `n_j` groups has
 `E|g_j|^2 = n_j^2 |G|^2 + n_j tr(Sigma)`. The halves and their total give enough equations for both unknowns.
+
+The norms are taken in Adam's metric, as in AdaptDL. Adam divides each weight's gradient by its usual size, so a few
+weights with large gradients matter no more to it than the others, although they would dominate a plain norm.
 """
 
 import random
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from trainer.config import ADAM_BETAS, ADAM_EPSILON
 
 
 class NoiseEstimate(NamedTuple):
@@ -21,6 +27,24 @@ def random_halves(groups: int, seed: int) -> list[list[int]]:
     """Split the groups in two at random. Halves sorted by length would differ for a reason other than noise."""
     order = random.Random(seed).sample(range(groups), groups)
     return [order[: groups // 2], order[groups // 2 :]]
+
+
+def halves_norms(first: Any, second: Any, mean_square: Any, clip: float) -> list[Any]:
+    """Return three sums over a piece of the weights, for `noise_for_adam`. The pieces are flat arrays or tensors.
+
+    `mean_square` is Adam's second moment before the step, and `clip` the factor that clipping puts on the gradient.
+    The metric counts the halves' own squares too, or a weight that Adam has rarely seen would dwarf the rest.
+    It doesn't count their sum's square, which would hide just the agreement between them that is being measured.
+    """
+    squares = first * first + second * second
+    metric = 1 / (squares + mean_square * (ADAM_BETAS[1] / (1 - ADAM_BETAS[1]) / clip**2) + ADAM_EPSILON**2)
+    return [squares.sum(), squares @ metric, (first * metric) @ second]
+
+
+def noise_for_adam(sizes: list[int], sums: Sequence[float]) -> NoiseEstimate:
+    """Estimate the noise from the totals of `halves_norms`. The metric is scaled to keep the halves' plain norms."""
+    plain, within, across = sums
+    return estimate_noise(sizes, [plain], plain * (1 + 2 * across / within) if within else plain)
 
 
 def estimate_noise(sizes: list[int], squared_norms: list[float], total_squared_norm: float) -> NoiseEstimate:

@@ -18,8 +18,9 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from trainer import checkpoint
 from trainer.batch import Batch, OutOfMemory, StepResult, teaches
 from trainer.buckets import Layout, layouts_of, pack, part_sizes, unpack
-from trainer.config import TrainerConfig
+from trainer.config import ADAM_BETAS, ADAM_EPSILON, TrainerConfig
 from trainer.ess import pooled, sequence_ess
+from trainer.moments import moment_factors
 from trainer.noise import NoiseEstimate
 from trainer.pretrained import persistent_buffers, pretrained
 from trainer.roll_call import roll_call
@@ -67,7 +68,9 @@ class TrainerRank:
         self._weights = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
         # Adam is elementwise, so it can work on plain views of the local rows and skip DTensor's dispatch.
         self._rows = {name: local(weight) for name, weight in self._weights.items()}
-        self._optimizer = torch.optim.AdamW(self._rows.values(), weight_decay=self.config.weight_decay, fused=True)
+        self._optimizer = torch.optim.AdamW(
+            self._rows.values(), betas=ADAM_BETAS, eps=ADAM_EPSILON, weight_decay=self.config.weight_decay, fused=True
+        )
         self._restore(source, rank, ranks)
 
     def export(self) -> dict[str, Tensor]:
@@ -113,12 +116,17 @@ class TrainerRank:
         self._onload()
         computed_tokens = sum(len(sample.tokens) for group in batch.groups if teaches(group) for sample in group)
         gradient = GradientPass(self._model, self._device, batch, self.config.step)
+        squares = {
+            weight: self._optimizer.state[self._rows[name]]["exp_avg_sq"] for name, weight in self._weights.items()
+        }
         with _naming_lack_of_memory():
-            grad_norm, noise = gradient.run()
+            grad_norm, noise = gradient.run(squares, self.config.max_grad_norm)
         if self._aborted.is_set():  # an aborted collective may return as if it had worked
             raise RuntimeError("the step was given up")
         finite = math.isfinite(grad_norm)
         if updated := computed_tokens > 0 and finite:
+            if batch.growth > 1:
+                self._adapt_moments(batch.growth, min(grad_norm, self.config.max_grad_norm))
             self._update(grad_norm, batch.learning_rate)
         self._model.zero_grad()
         if not updated:
@@ -158,6 +166,15 @@ class TrainerRank:
             storage, copy = self._offloaded.pop()
             storage.resize_(copy.nbytes())
             storage.copy_(copy)
+
+    def _adapt_moments(self, growth: float, clipped_norm: float) -> None:
+        states = list(self._optimizer.state.values())
+        total = torch.stack([state["exp_avg_sq"].sum() for state in states]).sum()
+        dist.all_reduce(total)
+        steps = int(torch.stack([state["step"] for state in states]).max())
+        for moment, factor in zip(MOMENTS, moment_factors(growth, clipped_norm**2, float(total), steps), strict=True):
+            for state in states:
+                state[moment].mul_(factor)
 
     def _update(self, grad_norm: float, learning_rate: float) -> None:
         clip = self.config.max_grad_norm / max(grad_norm, self.config.max_grad_norm)
@@ -212,4 +229,6 @@ def _result(grad_norm: float, computed_tokens: int, noise: NoiseEstimate | None,
         logprob_gap=sum(drift.absolute_gap for drift in drifts) / tokens if tokens else None,
         noise=noise,
         on_policy_gap=sum(drift.on_policy_gap for drift in drifts) / on_policy if on_policy else None,
+        masked_share=sum(drift.masked_tokens for drift in drifts) / tokens if tokens else None,
+        truncated_share=sum(drift.truncated_tokens for drift in drifts) / tokens if tokens else None,
     )

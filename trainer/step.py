@@ -1,5 +1,6 @@
 """Computes one rank's part of a batch's gradient, and measures gradient noise and importance weights on the way."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +13,13 @@ from trainer.batch import Batch, Sample, advantages, teaches
 from trainer.config import StepConfig
 from trainer.ess import WeightSums, sums_by_lag
 from trainer.logprobs import token_logprobs
-from trainer.loss import summed_loss
-from trainer.noise import NoiseEstimate, estimate_noise, random_halves
+from trainer.loss import in_trust_region, summed_loss
+from trainer.noise import NoiseEstimate, halves_norms, noise_for_adam, random_halves
 from trainer.packing import plan_micro_batches
 from trainer.shards import local
 from trainer.tree_attention import takes_trees
 
-SUMMED_AT_ONCE = 2**22
+SUMMED_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Drift:
     absolute_gap: float = 0.0
     on_policy_gap: float = 0.0
     on_policy_tokens: int = 0
+    masked_tokens: int = 0
+    truncated_tokens: int = 0
 
 
 class GradientPass:
@@ -41,21 +44,23 @@ class GradientPass:
         self._scale = dist.get_world_size() / max(1, loss_tokens)  # FSDP averages over ranks, and we want their sum
         self.drift = Drift()
 
-    def run(self) -> tuple[float, NoiseEstimate | None]:
-        """Returns the gradient's norm, and the noise estimate if the batch asks for one."""
+    def run(self, mean_squares: Mapping[Tensor, Tensor], max_norm: float) -> tuple[float, NoiseEstimate | None]:
+        """Returns the gradient's norm, and the noise estimate if the batch asks for one.
+
+        `mean_squares` has Adam's second moment for this rank's rows of each weight.
+        """
         count = len(self._batch.groups)
         if not self._batch.measure_noise or count < 2:
             self._accumulate(list(range(count)))
-            (total,) = self._summed_over_ranks([self._squared_norm()])
-            return total**0.5, None
+            return self._norm(), None
         halves = random_halves(count, seed=self._config.seed * 1_000_003 + self._batch.version)
         self._accumulate(halves[0])
-        first, early = self._squared_norm(), self._take_gradients()
+        early = self._take_gradients()
         self._accumulate(halves[1])
-        second = self._squared_norm()
         self._add_back(early)
-        *parts, total = self._summed_over_ranks([first, second, self._squared_norm()])
-        return total**0.5, estimate_noise([len(half) for half in halves], parts, total)
+        norm = self._norm()
+        sums = self._summed_over_ranks(self._halves_norms(early, mean_squares, max_norm / max(norm, max_norm)), 3)
+        return norm, noise_for_adam([len(half) for half in halves], sums)
 
     def _accumulate(self, group_indices: list[int]) -> None:
         groups = [group for index in group_indices if teaches(group := self._batch.groups[index])]
@@ -77,8 +82,8 @@ class GradientPass:
         token_advantages = np.repeat(np.array([advantage for _, advantage in rows], dtype=np.float32), counts)
 
         logprobs = token_logprobs(self._model, [sample.tokens for sample in samples], masks, self._config.temperature)
-        loss = summed_loss(logprobs, self._tensor(sampled), self._tensor(token_advantages), self._config.loss)
-        (loss * self._scale).backward()
+        given = self._tensor(sampled), self._tensor(token_advantages), self._config.loss
+        (summed_loss(logprobs, *given) * self._scale).backward()
 
         log_weights = logprobs.detach().cpu().numpy().astype(np.float64) - sampled
         lags = self._batch.version - np.concatenate([sample.versions[sample.loss_mask] for sample in samples])
@@ -88,6 +93,8 @@ class GradientPass:
         on_policy = np.repeat([sample.versions[0] == self._batch.version for sample in samples], counts)
         self.drift.on_policy_gap += float(np.abs(log_weights[on_policy]).sum())
         self.drift.on_policy_tokens += int(on_policy.sum())
+        self.drift.masked_tokens += int((~in_trust_region(logprobs.detach(), *given)).sum())
+        self.drift.truncated_tokens += int((log_weights > np.log(self._config.loss.max_importance_weight)).sum())
 
     def _backward_nothing(self) -> None:
         """Run a dummy pass with zero gradient, so that this rank takes part in the other ranks' collectives."""
@@ -96,28 +103,42 @@ class GradientPass:
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
-    def _take_gradients(self) -> list[tuple[Tensor, Tensor]]:
-        taken = [(weight, weight.grad) for weight in self._model.parameters() if weight.grad is not None]
+    def _gradients(self) -> dict[Tensor, Tensor]:
+        return {weight: weight.grad for weight in self._model.parameters() if weight.grad is not None}
+
+    def _take_gradients(self) -> dict[Tensor, Tensor]:
+        taken = self._gradients()
         self._model.zero_grad()
         return taken
 
-    def _add_back(self, taken: list[tuple[Tensor, Tensor]]) -> None:
-        for weight, gradient in taken:
+    def _add_back(self, taken: dict[Tensor, Tensor]) -> None:
+        for weight, gradient in taken.items():
             if weight.grad is None:
                 weight.grad = gradient
             else:
                 local(weight.grad).add_(local(gradient))
 
-    def _squared_norm(self) -> Tensor:
-        """The squared norm of this rank's gradient.
+    def _norm(self) -> float:
+        squares = ([piece @ piece] for gradient in self._gradients().values() for piece in _pieces(local(gradient)))
+        return float(self._summed_over_ranks(squares, 1)[0] ** 0.5)
 
-        Pieces are added up in float64, because the noise estimate is a small difference between such norms.
-        """
-        gradients = (local(weight.grad) for weight in self._model.parameters() if weight.grad is not None)
-        squares = [piece @ piece for gradient in gradients for piece in gradient.reshape(-1).split(SUMMED_AT_ONCE)]
-        return torch.stack([*squares, torch.zeros((), device=self._device)]).double().sum()
+    def _halves_norms(
+        self, early: dict[Tensor, Tensor], mean_squares: Mapping[Tensor, Tensor], clip: float
+    ) -> Iterator[list[Tensor]]:
+        for weight, gradient in self._gradients().items():
+            early_half = early.get(weight, gradient)  # if only one half has a gradient, it may count as the first
+            tensors = local(gradient), local(early_half), mean_squares[weight]
+            for whole, first, mean_square in zip(*map(_pieces, tensors), strict=True):
+                yield halves_norms(first, whole - first, mean_square, clip)
 
-    def _summed_over_ranks(self, values: list[Tensor]) -> list[float]:
-        stacked = torch.stack(values)
-        dist.all_reduce(stacked)
-        return stacked.tolist()
+    def _summed_over_ranks(self, rows: Iterable[list[Tensor]], columns: int) -> list[float]:
+        """Add up each column in float64, because the noise estimate is a small difference between large sums."""
+        table = [torch.zeros(columns, device=self._device), *map(torch.stack, rows)]
+        totals = torch.stack(table).double().sum(dim=0)
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+
+def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Split a tensor into flat views, small enough that a copy of one costs little memory."""
+    return tensor.reshape(-1).split(SUMMED_AT_ONCE[tensor.device.type])

@@ -12,7 +12,7 @@ from tests.trainer.ranks import Ranks, step_with_little_memory
 from trainer.batch import Batch, Sample
 from trainer.config import Lora, StepConfig, TrainerConfig
 from trainer.ess import pooled
-from trainer.noise import random_halves
+from trainer.noise import halves_norms, noise_for_adam, random_halves
 
 TEMPERATURE = 0.6
 RATE = 1e-3
@@ -63,12 +63,18 @@ def loss_tokens(groups):
     return sum(sample.loss_mask.sum() for group in groups for sample in group)
 
 
-def plain_training(batches):
+def plain_training(batches, last_growth=1):
     model = random_llama(0)
     optimizer, norms = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0.1), []
     for groups in batches:
         (sum(plain_loss(model, group) for group in groups) / loss_tokens(groups)).backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+        if groups is batches[-1] and last_growth > 1:
+            states = optimizer.state.values()
+            usual = sum(state["exp_avg_sq"].sum() for state in states) / (1 - 0.999 ** (len(batches) - 1))
+            for state in states:
+                state["exp_avg"] /= last_growth
+                state["exp_avg_sq"] *= (min(norms[-1], 0.5) ** 2 / usual).clamp(1 / last_growth, 1)
         optimizer.step()
         optimizer.zero_grad()
     return {name: weight.detach().numpy() for name, weight in model.named_parameters()}, norms
@@ -94,6 +100,17 @@ def test_the_update_is_the_same_on_any_ranks_and_across_resizes(ranks, config, s
     expected, expected_norms = plain_training(batches)
     assert norms == pytest.approx(expected_norms, rel=1e-3)
     assert_same_update(ranks.weights(), expected)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_adams_moments_are_adapted_when_the_batch_has_grown(ranks, config, size):
+    batches = [make_groups(0, 2), make_groups(1, 2), make_groups(2, 16)]
+    ranks.start(config, size)
+    for version, groups in enumerate(batches):
+        ranks.step(Batch(groups, version, RATE, growth=len(groups) / 2))
+    assert_same_update(ranks.weights(), plain_training(batches, last_growth=8)[0])
+    with pytest.raises(AssertionError):
+        assert_same_update(ranks.weights(), plain_training(batches)[0])
 
 
 def test_resizing_there_and_back_and_offloading_change_no_bit(ranks, config):
@@ -125,19 +142,39 @@ def test_a_batch_with_nothing_to_learn_or_a_nan_leaves_weights_and_adam_alone(ra
 
 
 @pytest.mark.parametrize(("count", "size"), [(4, 1), (5, 2)])
-def test_the_noise_estimate_averaged_over_partitions_matches_brute_force(ranks, config, count, size):
+def test_the_noise_estimate_matches_brute_force_in_adams_metric(ranks, config, count, size):
     groups, model = make_groups(4, count, skipped=(2,)), random_llama(0)
     per_group = [torch.autograd.grad(plain_loss(model, group), list(model.parameters())) for group in groups]
     gradients = torch.stack([torch.cat([part.flatten() for part in parts]) for parts in per_group]).double()
-    gradients *= count / loss_tokens(groups)
-    variance = gradients.var(dim=0).sum().item()
-    signal = gradients.mean(dim=0).square().sum().item() - variance / count
-
-    one_version_a_partition = {frozenset(random_halves(count, version)[0]): version for version in range(200)}
-    assert len(one_version_a_partition) == {4: 6, 5: 10}[count]
+    gradients /= loss_tokens(groups)
+    clip, remembered = min(1, config.max_grad_norm / gradients.sum(dim=0).norm()), 0
     ranks.start(config, size)
-    estimates = [ranks.step(Batch(groups, version, 0.0)).noise for version in one_version_a_partition.values()]
-    assert np.mean(estimates, axis=0) == pytest.approx([signal, variance], abs=1e-4 * variance)
+    for version in range(3):  # at a rate of 0 the gradient stays the same, while Adam's state grows
+        halves = random_halves(count, version)
+        first, second = (gradients[half].sum(dim=0) for half in halves)
+        squares = first**2 + second**2
+        metric = 1 / (0.999 * remembered / clip**2 + 0.001 * squares + 1e-19)
+        metric *= squares.sum() / (squares @ metric)
+        first, second = (total * count / len(half) for total, half in zip((first, second), halves, strict=True))
+        signal = (first * second) @ metric
+        variance = (squares @ metric * count**2 - sum(len(half) ** 2 for half in halves) * signal) / count
+        noise = ranks.step(Batch(groups, version, 0.0)).noise
+        assert noise == pytest.approx([signal.item(), variance.item()], abs=2e-3 * variance.item())
+        remembered = 0.999 * remembered + 0.001 * (clip * gradients.sum(dim=0)) ** 2
+
+
+def test_rescaling_a_few_weights_gradients_leaves_the_noise_scale_alone():
+    def noise_scale(scales):
+        rng, readings = np.random.default_rng(0), []
+        mean = np.where(np.arange(1000) < 10, 0, 0.1)
+        for _ in range(50):  # each half sums 16 groups, whose gradients have a variance of 1
+            first, second = scales * (16 * mean + 4 * rng.standard_normal((2, 1000))) / 32
+            readings.append(noise_for_adam([16, 16], halves_norms(first, second, scales**2 * (mean**2 + 1 / 32), 1.0)))
+        signal, variance = np.mean(readings, axis=0)
+        return variance / signal
+
+    assert noise_scale(np.ones(1000)) == pytest.approx(101, rel=0.1)
+    assert noise_scale(np.where(np.arange(1000) < 10, 30.0, 1.0)) == pytest.approx(101, rel=0.1)
 
 
 def test_ess_is_1_on_policy_and_otherwise_that_of_the_untruncated_weights(ranks, config):
