@@ -4,13 +4,14 @@ import math
 from dataclasses import replace
 
 from controller import guards
-from controller.decision import Decision, Proposal
-from controller.explain import explain
+from controller.decision import Decision, Proposal, RateChange
+from controller.explain import collapse_warning, explain, rollback_warning, scoring_warning
 from controller.knobs import KNOBS, Knob, Knobs
 from controller.model.search import Space
 from controller.observation import Observation
-from controller.planner import Plan, free_space, plan
+from controller.planner import Plan, free_space, plan, sure_gain
 from controller.policy import Policy
+from controller.rate import after_collapse, set_rate
 from controller.reflexes import reflex, scripted_sections
 from controller.review import Review
 from controller.signals.estimates import Estimates
@@ -22,9 +23,32 @@ Turn = tuple[Decision, State]
 def decide(policy: Policy, seen: Observation, state: State) -> Turn:
     """Choose the knobs for the next step from this step's observation. Pass the returned state to the next call."""
     expected_ess = state.signals.learning.expected_ess(seen.batch.staleness_mean * state.learning_rate_scale)
-    signals = state.signals.observe(seen, policy.estimation, state.learning_rate_scale)
+    before, signals = state.signals, state.signals.observe(seen, policy.estimation, state.learning_rate_scale)
     state = replace(state, signals=signals, review=state.review.after_step(seen, policy.guards))
-    state = state.with_batch(policy, seen.knobs.batch_groups, policy.learning_rate.tolerance)
+    if signals.health.collapse and state.rollbacks < policy.collapse.max_rollbacks:
+        return _roll_back(seen, state)
+    decision, state = _set_knobs(policy, seen, state, expected_ess)
+    rate_change, state = set_rate(policy, seen, decision.after.batch_groups, state)
+    warning = collapse_warning(seen, signals.health) if signals.health.collapse and not before.health.collapse else None
+    if not (warning or state.warned_of_scoring) and (warning := scoring_warning(seen, signals)):
+        state = replace(state, warned_of_scoring=True)
+    if rate_change and decision.after == decision.before and decision.guard != "advise":
+        reason = "higher_rate" if rate_change.after > rate_change.before else "lower_rate"
+        gain, message = rate_change.predicted_gain, rate_change.message
+        decision = replace(decision, reason=reason, message=message, predicted_gain=gain, guard=None)
+    scale = state.learning_rate_scale
+    return replace(decision, learning_rate_scale=scale, rate_change=rate_change, warning=warning), state
+
+
+def _roll_back(seen: Observation, state: State) -> Turn:
+    health, later = state.signals.health, after_collapse(state)
+    decision, _ = _hold("roll_back", str(health.collapse), seen, later)
+    rate_change = RateChange(state.learning_rate_scale, later.learning_rate_scale, "the run collapsed")
+    warning = rollback_warning(seen, health, later.rate_cap or 1.0)
+    return replace(decision, rate_change=rate_change, warning=warning, roll_back_to=health.healthy_step), later
+
+
+def _set_knobs(policy: Policy, seen: Observation, state: State, expected_ess: float) -> Turn:
     if sections := scripted_sections(policy, seen.step, state.scripted_under):
         state = replace(state, scripted_under=state.scripted_under | sections)
     if proposal := reflex(policy, seen, expected_ess, state.scripted_under):
@@ -33,21 +57,24 @@ def decide(policy: Policy, seen: Observation, state: State) -> Turn:
         return _act(policy, proposal, seen, state)
     if seen.move_pending:
         return _hold("move_in_progress", "a role move is under way", seen, state)
-    if missing := signals.missing(seen.step, policy.estimation):
+    if missing := state.signals.missing(seen.step, policy.estimation):
         return _hold("missing_signals", f"no recent readings of {', '.join(missing)}", seen, state)
     if not _plan_is_due(policy, seen, state):
         return _hold("between_plans", "no new plan is due yet", seen, state)
 
-    estimates = signals.estimates(policy, seen, state.start_batch_groups)
-    undo, review = state.review.verdict(estimates.learning, policy.guards)
+    estimates = state.estimates(policy, seen)
     payback_s = policy.lending.payback_factor * estimates.costs.lend_s
     lend_groups = payback_s * seen.batch.groups / max(seen.interval_s, 1e-9)
-    state = replace(state, review=review, planned_at=seen.step, min_lend_groups=lend_groups)
-    if undo and policy.mode("trainers") == "auto":
-        return _undo(policy, undo, seen, state)
-    if all(policy.mode(knob) == "pinned" for knob in KNOBS):
-        return _hold("pinned", "the policy pins every knob", seen, state)
-    return _plan(policy, seen, estimates, state)
+    state = replace(state, planned_at=seen.step, min_lend_groups=lend_groups)
+    check, undo, review = state.review.verdict(estimates.learning, policy.guards)
+    state = replace(state, review=review)
+    if undo and (back := _way_back(policy, undo, seen)) != seen.knobs:
+        decision, state = _undo(policy, replace(undo, target=back), seen, state)
+    elif all(policy.mode(knob) == "pinned" for knob in KNOBS):
+        decision, state = _hold("pinned", "the policy pins every knob", seen, state)
+    else:
+        decision, state = _plan(policy, seen, estimates, state)
+    return replace(decision, check=check), state
 
 
 def _plan_is_due(policy: Policy, seen: Observation, state: State) -> bool:
@@ -59,15 +86,21 @@ def _plan_is_due(policy: Policy, seen: Observation, state: State) -> bool:
 def _plan(policy: Policy, seen: Observation, estimates: Estimates, state: State) -> Turn:
     explore = seen.step - state.explored_at >= min(policy.planner.explore_every_steps, seen.step / 2) or seen.moved
     start = None if explore else state.best
-    found = plan(policy, seen, estimates, _space(policy, seen, estimates, state, "auto"), start)
+    space = _space(policy, seen, estimates, state, "auto")
+    found = plan(policy, seen, estimates, space, start)
+    if not found.within(onward := state.history.without_reversals(space, seen, policy.guards.reverse_after_steps)):
+        steady = plan(policy, seen, estimates, onward, found.moving)
+        found = found if 1 + found.moving_gain > (1 + steady.moving_gain) * (1 + policy.guards.urgent_gain) else steady
     state = replace(state, best=found.moving, explored_at=seen.step if explore else state.explored_at)
     verdicts, state = _guard(policy, found, seen, state, estimates)
     for proposal, guard in verdicts:
         if guard is None:
-            target = guards.rate_limited(policy.guards, seen.knobs, proposal.target)
+            limited = guards.rate_limited(policy.guards, seen.knobs, proposal.target)
+            target = _with_room_for_backlog(limited, seen, space)
+            gain = proposal.predicted_gain if target == proposal.target else sure_gain(estimates, seen, target)
             reason, message = explain(target, seen, state.signals, estimates)
-            limited = "rate_limit" if target != proposal.target else None
-            return _act(policy, Proposal(target, reason, message, proposal.predicted_gain), seen, state, limited)
+            guard = "rate_limit" if limited != proposal.target else None
+            return _act(policy, Proposal(target, reason, message, gain), seen, state, guard)
     if probe := _probe(policy, seen, state):
         return _act(policy, probe, seen, state)
     if advice := _advice(policy, seen, estimates, state):
@@ -79,6 +112,14 @@ def _plan(policy: Policy, seen: Observation, estimates: Estimates, state: State)
     return _decision(replace(proposal, reason=reason, message=message), seen.knobs, seen, state, guard), state
 
 
+def _with_room_for_backlog(target: Knobs, seen: Observation, space: Space) -> Knobs:
+    """Raise the limit along with a much smaller batch. Else the groups in flight would fall due in oversized steps."""
+    if target.batch_groups > seen.knobs.batch_groups / 2:
+        return target
+    steps = math.ceil(seen.knobs.batch_groups * min(seen.knobs.max_staleness, 2) / target.batch_groups)
+    return target._replace(max_staleness=max(target.max_staleness, min(steps, space["max_staleness"][1])))
+
+
 def _space(policy: Policy, seen: Observation, estimates: Estimates, state: State, *modes: str) -> Space:
     """The values that the planner may choose from now, for the knobs whose mode is among `modes`."""
     fixed: list[Knob] = [] if estimates.noise_known or seen.knobs.batch_groups == 1 else ["batch_groups"]
@@ -88,7 +129,7 @@ def _space(policy: Policy, seen: Observation, estimates: Estimates, state: State
     if seen.step - state.collapsed_at < policy.guards.undo_rest_steps:
         low, high = space["max_staleness"]
         space["max_staleness"] = low, min(high, max(low, state.collapsed_lag - 1))
-    return space
+    return state.history.without_reversals(space, seen, policy.guards.undo_rest_steps, undone_only=True)
 
 
 def _guard(
@@ -96,7 +137,7 @@ def _guard(
 ) -> tuple[list[tuple[Proposal, str | None]], State]:
     """Pair each proposal with the guard that blocks it, or None. A role move comes before a change that needs none."""
     rules, now = policy.guards, seen.knobs
-    move_gain = (1 + found.moving_gain) / (1 + max(found.staying_gain, 0)) - 1
+    move_gain = found.gain_of_the_move
     tune_gain = found.staying_gain
     if found.staying.max_staleness < now.max_staleness and tune_gain > -policy.planner.staleness_tolerance / 2:
         tune_gain = max(tune_gain, rules.min_gain)  # a lower limit that costs no speed counts as a gain
@@ -141,24 +182,21 @@ def _advice(policy: Policy, seen: Observation, estimates: Estimates, state: Stat
     return Proposal(found.moving, predicted_gain=found.moving_gain) if worthwhile else None
 
 
+def _way_back(policy: Policy, undo: Proposal, seen: Observation) -> Knobs:
+    back = {knob: undo.target.get(knob) for knob in KNOBS if policy.mode(knob) == "auto"}
+    return policy.enforced(seen.knobs.changed(back), seen.limits)
+
+
 def _undo(policy: Policy, proposal: Proposal, seen: Observation, state: State) -> Turn:
-    direction = 1 if seen.knobs.trainers > proposal.target.trainers else -1
+    direction = (seen.knobs.trainers > proposal.target.trainers) - (seen.knobs.trainers < proposal.target.trainers)
     history = replace(state.history, undone_at=seen.step, undone_direction=direction)
-    back = {knob: proposal.target.get(knob) for knob in KNOBS if policy.mode(knob) == "auto"}
-    target = policy.enforced(seen.knobs.changed(back), seen.limits)
-    return _act(policy, replace(proposal, target=target), seen, replace(state, history=history))
+    return _act(policy, proposal, seen, replace(state, history=history))
 
 
 def _act(policy: Policy, proposal: Proposal, seen: Observation, state: State, guard: str | None = None) -> Turn:
-    now, target = seen.knobs, proposal.target
-    history = replace(state.history, tuning=None, changed_at=seen.step)
-    if target.trainers != now.trainers:
-        history = replace(history, moving=None, moved_at=seen.step)
-        state = replace(state, review=state.review.after_move(now, proposal.predicted_gain, policy.guards))
-    if target.batch_groups != now.batch_groups:
-        state = state.with_batch(policy, target.batch_groups)
-    state = replace(state, history=history)
-    return _decision(proposal, target, seen, state, guard), state
+    history = state.history.after_change(seen.step, seen.knobs, proposal.target)
+    state = replace(state, history=history, review=state.review.after_change(seen, proposal.predicted_gain))
+    return _decision(proposal, proposal.target, seen, state, guard), state
 
 
 def _hold(reason: str, message: str, seen: Observation, state: State) -> Turn:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from controller.knobs import Knobs
 
@@ -14,6 +14,26 @@ class Proposal:
     message: str = ""
     predicted_gain: float | None = None
     """The predicted relative gain in goodput: 0.1 is 10% faster."""
+
+
+class RateChange(NamedTuple):
+    """A new target for the learning rate. Both values are multiples of the job's rate."""
+
+    before: float
+    after: float
+    message: str
+    predicted_gain: float | None = None
+
+
+class Check(NamedTuple):
+    """What followed a change. The gains are relative changes of goodput."""
+
+    step: int
+    """The step of the change."""
+    predicted_gain: float
+    measured_gain: float | None
+    """None if the steps before and after the change can't be compared."""
+    message: str
 
 
 @dataclass(frozen=True)
@@ -29,3 +49,9 @@ class Decision:
     guard: str | None = None
     """The code of the guard that blocked the proposal, or that applied only part of it."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
+    rate_change: RateChange | None = None
+    check: Check | None = None
+    warning: str | None = None
+    """Something that the user should know, and that no knob can mend."""
+    roll_back_to: int | None = None
+    """If set, the run has collapsed, and should go back to its state at this step or an earlier one."""

@@ -1,10 +1,11 @@
 """Guards block or limit a proposal before it reaches the run, as in the Kubernetes autoscaler."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from controller.knobs import Knobs
+from controller.model.search import Space
 from controller.observation import Observation
 from controller.policy import Guards
 
@@ -30,6 +31,23 @@ class History:
     moved_at: int = NEVER
     undone_at: int = NEVER
     undone_direction: int = 0
+    last_changes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For each knob, the step of its last change, and 1 if that raised it or -1 if it lowered it."""
+
+    def after_change(self, step: int, now: Knobs, target: Knobs) -> "History":
+        changes = {str(k): (step, 1 if v > now.get(k) else -1) for k, v in now.differences(target).items()}
+        history = replace(self, tuning=None, changed_at=step, last_changes=self.last_changes | changes)
+        return replace(history, moving=None, moved_at=step) if "trainers" in changes else history
+
+    def without_reversals(self, space: Space, seen: Observation, steps: int, undone_only: bool = False) -> Space:
+        """Narrow the space, so that no knob can go back on a change that it had within this many steps."""
+        narrowed = dict(space)
+        for knob, (low, high) in space.items():
+            step, direction = self.last_changes.get(knob, (NEVER, 0))
+            if seen.step - step <= steps and (step == self.undone_at or not undone_only):
+                now = min(max(seen.knobs.get(knob), low), high)
+                narrowed[knob] = (now, high) if direction > 0 else (low, now)
+        return narrowed
 
 
 def continued(streak: Streak | None, target: Knobs, gain: float, min_gain: float, seen: Observation) -> Streak | None:

@@ -39,6 +39,8 @@ class Limits:
     group_size: int
     max_tokens: int
     kv_capacity_tokens: int | None = None
+    reward_workers: int | None = None
+    """How many groups can be scored at once, if there is a limit."""
 
     def bounds(self, knob: Knob) -> tuple[int, int]:
         return {

@@ -35,6 +35,16 @@ class TrainerReading:
     noise_variance: float | None = None
     """An unbiased estimate of tr(Sigma), the total variance of one group's gradient."""
     sequence_ess: float | None = None
+    entropy: float | None = None
+    """The sampler's entropy, in nats a token."""
+    kl: float | None = None
+    """The KL divergence from the sampler to the trainer, in nats a token."""
+    kl_by_lag: Mapping[int, tuple[int, float]] = field(default_factory=dict)
+    """For each token lag, the number of tokens and their KL divergence."""
+    masked_share: float | None = None
+    """The share of the tokens that had left the trust region."""
+    truncated_share: float | None = None
+    """The share of the tokens whose importance weight was truncated."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,10 @@ class BatchReading:
     """The mean time from a group's last token until it was scored."""
     staleness_counts: Sequence[int] = ()
     """The number of groups at each lag, from 0."""
+    rewards: Sequence[float] = ()
+    """Each group's mean reward."""
+    scoring_s: float = 0.0
+    """The part of `reward_s` in which a reward worker was at work. The rest is the wait for a free worker."""
 
     @property
     def groups(self) -> int:

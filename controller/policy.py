@@ -16,7 +16,8 @@ class Section(BaseModel):
 class Tunable:
     """Marks a number that tuning may choose, and gives the range to search.
 
-    Safety limits are not marked, because a tuning score can't see the harm that they prevent.
+    Safety limits are not marked, because a tuning score can't see the harm that they prevent. Nor are the numbers about
+    drift, which have no effect under the simulator's formula.
     """
 
     low: float
@@ -84,8 +85,14 @@ class Estimation(Section):
     noise_half_life_steps: Annotated[float, Tunable(5, 100)] = Field(
         60.0, gt=0, description="The half-life of the readings of gradient noise, and of ESS at each lag"
     )
+    drift_half_life_steps: float = Field(
+        3.0, gt=0, description="The half-life of the readings of KL between sampler and trainer"
+    )
     min_samples: Annotated[int, Tunable(1, 6)] = Field(
         2, ge=1, description="A signal with fewer readings counts as missing"
+    )
+    long_step_s: float = Field(
+        300.0, gt=0, description="After a step this long one reading is enough, as waiting for more costs too much"
     )
     max_age_steps: int = Field(20, ge=1, description="A signal with no reading for more steps counts as missing")
 
@@ -103,6 +110,9 @@ class Planner(Section):
     bias_per_lag: Annotated[float, Tunable(0.001, 0.04)] = Field(
         0.005, ge=0, le=LARGEST, description="The share of progress assumed lost to bias for each step of mean lag"
     )
+    bias_per_kl: float = Field(
+        1.5, ge=0, le=LARGEST, description="The share of progress lost for each nat a token of measured drift"
+    )
     probe_share: Annotated[float, Tunable(0.05, 0.5)] = Field(
         0.2, ge=0, lt=1, description="The share by which a probe changes concurrency; 0 turns probes off"
     )
@@ -113,7 +123,7 @@ class Planner(Section):
 
 class Guards(Section):
     min_gain: Annotated[float, Tunable(0.002, 0.1)] = Field(
-        0.01, ge=0, description="The smallest predicted gain in goodput that is worth a change; 0.01 is 1%"
+        0.005, ge=0, description="The smallest predicted gain in goodput that is worth a change; 0.01 is 1%"
     )
     min_move_gain: Annotated[float, Tunable(0.002, 0.2)] = Field(
         0.005, ge=0, description="The smallest gain that is worth a role move, beyond what the other knobs can give"
@@ -125,6 +135,9 @@ class Guards(Section):
         3, ge=1, description="A change must be proposed for this many steps in a row before it is made"
     )
     cooldown_steps: Annotated[int, Tunable(1, 20)] = Field(4, ge=0, description="Steps to wait between two changes")
+    reverse_after_steps: int = Field(
+        20, ge=0, description="Steps before a knob may move back the way that it came, unless the gain is urgent"
+    )
     max_change_factor: Annotated[float, Tunable(1.25, 10)] = Field(
         5.0,
         gt=1,
@@ -135,13 +148,13 @@ class Guards(Section):
         2.0, ge=0, description="A role move must save this multiple of the time that it costs"
     )
     verify_steps: Annotated[int, Tunable(3, 24)] = Field(
-        8, ge=1, description="The steps measured before and after a role move, to judge it"
+        8, ge=1, description="The steps measured before and after a change, to judge it"
     )
     undo_loss: Annotated[float, Tunable(0.05, 0.5)] = Field(
-        0.15, gt=0, le=1, description="Undo a role move that lost more than this share of goodput"
+        0.15, gt=0, le=1, description="Undo a change that lost more than this share of goodput"
     )
     undo_rest_steps: Annotated[int, Tunable(10, 200)] = Field(
-        50, ge=0, description="Steps before an undone move, or a staleness at which ESS collapsed, is tried again"
+        50, ge=0, description="Steps before an undone change, or a staleness at which ESS collapsed, is tried again"
     )
     ess_floor: float = Field(0.5, ge=0, lt=1, description="ESS counts as collapsed only if it is below this value")
     ess_surprise: float = Field(
@@ -150,16 +163,33 @@ class Guards(Section):
 
 
 class LearningRate(Section):
-    follow_batch: bool = Field(True, description="Scale the learning rate when the batch changes")
+    mode: Literal["job", "auto"] = Field(
+        "job", description="job trusts the job's learning rate, and auto finds one from the measured drift"
+    )
+    follow_batch: bool = Field(True, description="Scale the job's learning rate when the batch changes")
     tolerance: Annotated[float, Tunable(0.01, 0.3)] = Field(
-        0.015, gt=0, description="Update the learning rate when it is this share away from the ideal for the batch"
+        0.1, gt=0, description="Change the learning rate when it is this share away from the ideal"
     )
     min_scale: float = Field(0.25, gt=0, le=1, description="The lowest multiple of the job's learning rate to use")
-    max_scale: float = Field(4.0, ge=1, description="The highest multiple of the job's learning rate to use")
+    max_scale: float = Field(2.0, ge=1, description="The highest multiple of the job's learning rate to use")
+    rise_on_bound: bool = Field(
+        False, description="Let job raise the rate for a larger batch while the noise scale is only a lower bound"
+    )
+    ramp_factor: float = Field(1.25, gt=1, description="The largest factor by which the rate rises in one step")
+    start_scale: float = Field(0.03, gt=0, le=1, description="The multiple of the job's rate that auto starts from")
+    kl_budget: float = Field(
+        0.025, gt=0, le=1, description="The KL that auto allows a step with no noise, as a share of the entropy"
+    )
 
     @property
     def bounds(self) -> tuple[float, float]:
-        return (self.min_scale, self.max_scale) if self.follow_batch else (1.0, 1.0)
+        return (self.min_scale, self.max_scale) if self.follow_batch or self.mode == "auto" else (1.0, 1.0)
+
+
+class Collapse(Section):
+    max_rollbacks: int = Field(
+        0, ge=0, description="How often a collapse may be undone from a good state; with 0 it is only a warning"
+    )
 
 
 class ScriptedMove(Section):
@@ -190,6 +220,7 @@ class Policy(Section):
     planner: Planner = Planner()
     guards: Guards = Guards()
     learning_rate: LearningRate = LearningRate()
+    collapse: Collapse = Collapse()
     tune: dict[str, Any] = {}
     """Read only by tuning. It gives a key a range, `[low, high]`, or marks a key or a whole section `"pinned"`."""
 

@@ -6,10 +6,11 @@ from controller.guards import NEVER, History
 from controller.knobs import Knobs
 from controller.model.costs import Costs
 from controller.model.goodput import ideal_rate_scale
+from controller.observation import Observation
 from controller.policy import Policy
 from controller.review import Review
 from controller.signals.costs import CostSignals
-from controller.signals.estimates import Signals
+from controller.signals.estimates import Estimates, Signals
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,43 @@ class State:
     """The staleness at which ESS last collapsed. The limit stays below it for `guards.undo_rest_steps`."""
     scripted_under: dict[str, str] = field(default_factory=dict)
     """For each knob that a script has set, the policy's section for that knob at the time, as JSON."""
+    rate_target: float | None = None
+    """The multiple of the job's learning rate that `learning_rate_scale` is ramping up to."""
+    rate_mode: str = "job"
+    """The `learning_rate.mode` that set the rate. The user may edit the policy during the run."""
+    rate_cap: float | None = None
+    """After a rollback, the highest multiple that the rest of the run may use."""
+    rollbacks: int = 0
+    warned_of_scoring: bool = False
+
+    def rate_bounds(self, policy: Policy) -> tuple[float, float]:
+        low, high = policy.learning_rate.bounds
+        return min(low, self.rate_cap or low), min(high, self.rate_cap or high)
+
+    def rate_may_rise(self, policy: Policy) -> bool:
+        rules, noise = policy.learning_rate, self.signals.learning.noise()
+        supported = noise is not None and (rules.rise_on_bound or not noise.is_lower_bound)
+        return not self.signals.health.collapse and (rules.mode == "auto" or supported)
+
+    def rolled_back(self, rollbacks: int, rate_cap: float | None) -> "State":
+        """This state as a run goes on from it after a collapse. The arguments come from the collapsed run's state."""
+        scale = min(self.learning_rate_scale, rate_cap or self.learning_rate_scale)
+        return replace(self, rollbacks=rollbacks, rate_cap=rate_cap, learning_rate_scale=scale, rate_target=scale)
+
+    def estimates(self, policy: Policy, seen: Observation) -> Estimates:
+        """The signals' estimates, with the learning rates that the controller would really use at each batch size."""
+        found = self.signals.estimates(policy, seen, self.start_batch_groups)
+        (low, high), target = self.rate_bounds(policy), self.rate_target or self.learning_rate_scale
+        learning = replace(found.learning, rate_scale_bounds=(low, high))
+        if policy.learning_rate.mode == "auto":
+            learning = replace(learning, start_batch_groups=seen.knobs.batch_groups, start_rate_scale=target)
+        elif not self.rate_may_rise(policy):
+            learning = replace(learning, rate_scale_bounds=(low, min(max(target, low), high)))
+        return replace(found, learning=learning)
 
     def with_batch(self, policy: Policy, batch_groups: int, tolerance: float = 0.0) -> "State":
         """Rescale the learning rate for this batch size, unless its relative change would be less than `tolerance`."""
-        noise = self.signals.learning.noise_groups(batch_groups) or batch_groups
+        noise = self.signals.learning.noise_groups() or batch_groups
         low, high = policy.learning_rate.bounds
         scale = ideal_rate_scale(noise, self.start_batch_groups, float(batch_groups))
         scale = min(max(scale, low), high)
@@ -49,4 +83,7 @@ def initial_state(policy: Policy, job_batch_groups: int, start: Knobs, profile: 
     `profile` gives the cost curves their shape until the run has measured them.
     """
     state = State(job_batch_groups, signals=Signals(costs=CostSignals.starting_from(profile)))
-    return state.with_batch(policy, start.batch_groups)
+    if policy.learning_rate.mode == "auto":
+        scale = max(policy.learning_rate.start_scale, policy.learning_rate.min_scale)
+        return replace(state, learning_rate_scale=scale, rate_mode="auto")
+    return state.with_batch(policy, min(start.batch_groups, job_batch_groups))  # nothing measured supports a rise yet

@@ -20,6 +20,7 @@ class Run(Records):
         self.summary = simulate(scenario, Policy.model_validate(policy), seed, [self])
         self.hours = self.summary["hours"]
         self.changes = [each for each in self.decisions if each["before"] != each["after"]]
+        self.shown = [each for each in self.decisions if each["before"] != each["after"] or each["rate_change"]]
         self.moves = [each for each in self.changes if each["before"]["trainers"] != each["after"]["trainers"]]
 
     def mean(self, key):

@@ -237,6 +237,7 @@ class Job(Section):
             max_concurrency=self.rollout.max_concurrency,
             group_size=self.rollout.group_size,
             max_tokens=self.rollout.max_tokens,
+            reward_workers=self.reward.workers,
         )
         try:
             self.start.check_against(limits)

@@ -1,6 +1,7 @@
 """The time that each kind of work takes, for one model on one kind of slot."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from controller.model.fitting import Array
 from controller.model.latency import LatencyCurve
@@ -23,9 +24,20 @@ class Costs:
     lend_s: float = 0.0
     """The time to wake a trainer slot's engine, load its weights, and put it back to sleep."""
     reward_s: float = 0.0
-    """The time from a group's last token until it is scored and ready to train on."""
+    """The time that one reward worker takes to score a group."""
     move_s: float = 0.0
     """The time for which the trainer pauses in a role move."""
+    reward_workers: float = math.inf
+
+    def slowed(self, sampling: float, training: float) -> "Costs":
+        return replace(
+            self,
+            latency=self.latency.slowed(sampling),
+            prefill_token_s=self.prefill_token_s * sampling,
+            train_base_s=self.train_base_s * training,
+            train_sharding_s=self.train_sharding_s * training,
+            train_token_s=self.train_token_s * training,
+        )
 
     def train_s(self, tokens: Array, trainers: Array) -> Array:
         return self.train_base_s + self.train_sharding_s * (trainers > 1) + self.train_token_s * tokens / trainers

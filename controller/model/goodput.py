@@ -10,6 +10,9 @@ import numpy as np
 from controller.model.fitting import Array
 from controller.model.latency import Number
 
+MOMENTUM = 0.9
+"""Adam's first beta."""
+
 
 @dataclass(frozen=True)
 class Learning:
@@ -20,20 +23,36 @@ class Learning:
     lag_variance: tuple[float, float] = (0.0, 0.0)
     """`(a, b)` in `1 / ESS = 1 + a d + b d^2`, where the drift `d` is the mean lag times the learning rate's scale."""
     bias_per_lag: float = 0.0
-    """Progress lost to bias for each step of lag. No signal measures it, so it comes from the policy or a scenario."""
+    """Progress lost for each step of lag to bias that no signal shows. It comes from the policy or a scenario."""
     rate_scale_bounds: tuple[float, float] = (1.0, 1.0)
+    start_rate_scale: float = 1.0
+    """The multiple of the job's learning rate that is best at `start_batch_groups`."""
+    drift_cost: float = 0.0
+    """Progress lost to the drift of a lag of one step at the job's learning rate. It comes from the measured KL."""
+
+    def ideal_scale(self, batch_groups: Array) -> Array:
+        return self.start_rate_scale * ideal_rate_scale(self.noise_groups, self.start_batch_groups, batch_groups)
 
     def rate_scale(self, batch_groups: Array) -> Array:
-        ideal = ideal_rate_scale(self.noise_groups, self.start_batch_groups, batch_groups)
-        return np.clip(ideal, *self.rate_scale_bounds)
+        return np.clip(self.ideal_scale(batch_groups), *self.rate_scale_bounds)
 
     def progress(self, batch_groups: Array, lag: Array) -> Array:
         scale = self.rate_scale(batch_groups)
         drift = lag * scale
         noise = self.noise_groups * (1 + drift * (self.lag_variance[0] + self.lag_variance[1] * drift))
         # Progress is a parabola in the learning rate, so it falls when the bounds keep the rate from its ideal.
-        miss = scale / ideal_rate_scale(self.noise_groups, self.start_batch_groups, batch_groups) - 1
-        return batch_groups / (batch_groups + noise) * np.maximum(1 - miss**2, 0.01) / (1 + self.bias_per_lag * lag)
+        miss = scale / self.ideal_scale(batch_groups) - 1
+        bias = self.bias_per_lag * lag + self.drift_cost * scale**2 * travel(lag)
+        return batch_groups / (batch_groups + noise) * np.maximum(1 - miss**2, 0.01) / (1 + bias)
+
+
+def travel(lag: Number) -> Number:
+    """The squared distance that the weights cover in `lag` steps, where one step covers 1.
+
+    Momentum keeps the steps in line for a while, so it grows as the lag's square at first, and as the lag later.
+    """
+    covered: Number = (lag * (1 - MOMENTUM**2) - 2 * MOMENTUM * (1 - MOMENTUM**lag)) / (1 - MOMENTUM) ** 2
+    return covered
 
 
 def ideal_rate_scale(noise_groups: float, start_batch_groups: int, batch_groups: Number) -> Number:

@@ -1,7 +1,7 @@
 """Predicts the step time and the lag of any layout: asynchronous, lending, colocated or synchronous.
 
-A step takes as long as the slowest of three things: the trainer, the samplers (which must produce a batch for each
-step), and the stragglers, which are the long groups that the trainer must wait for at their staleness deadline.
+A step takes as long as the slowest of four things: the trainer, the samplers and the reward workers (which must produce
+a batch for each step), and the stragglers, the long groups that the trainer waits for at their staleness deadline.
 """
 
 from dataclasses import dataclass
@@ -54,12 +54,14 @@ class Prediction:
     token_s: Array
     """Wall time from one token of a rollout to the next."""
     lag: Array
+    scoring_s: Array
+    """The time that the reward workers take to score a batch."""
 
 
 def predict(costs: Costs, work: Workload, slots: int, settings: Settings) -> Prediction:
     flow = _Flow(costs, work, slots, settings)
     step_s = flow.step_with_stragglers()
-    return Prediction(step_s, flow.trainer_s, flow.sampler_s, flow.token_s(step_s), flow.lag(step_s))
+    return Prediction(step_s, flow.trainer_s, flow.sampler_s, flow.token_s(step_s), flow.lag(step_s), flow.scoring_s)
 
 
 class _Flow:
@@ -97,6 +99,7 @@ class _Flow:
         paused_s = np.where(self.colocated, self.trainer_s + costs.lend_s + again_s / slots, costs.load_s)
         self.busy_s = variable_s / engines + paused_s  # the time per step in which a straggler gets no token
         self.burst_s = np.where(self.colocated, self.busy_s, np.minimum(self.busy_s, self.sampler_s))
+        self.scoring_s = self.batch * costs.reward_s / costs.reward_workers
 
     def _lending(self, trainers: Array, samplers: Array, sampling_s: Array) -> tuple[Array, Array, Array]:
         """Model lending. Returns the step time, the slot-seconds of repeated prefill, and the share of lent seats used.
@@ -126,7 +129,7 @@ class _Flow:
 
         # When the roles are nearly balanced, each sometimes waits for the other, as the queue between them is short.
         slower, faster = np.maximum(self.trainer_s, self.sampler_s), np.minimum(self.trainer_s, self.sampler_s)
-        low = unhindered_s = slower * (1 + BALANCE_LOSS * (faster / slower) ** 10)
+        low = unhindered_s = np.maximum(slower * (1 + BALANCE_LOSS * (faster / slower) ** 10), self.scoring_s)
         # A trainer with spare time catches up after a short wait. In a long wait the samplers run out of work too.
         spare_steps = SPARE_QUEUE_STEPS * np.minimum(1, self.sampler_s / self.trainer_s)
         harmless_s = unhindered_s - self.trainer_s + spare_steps * low
@@ -165,7 +168,7 @@ class _Flow:
         steady = queued * self.sampler_s + tokens * self.token_s(step_s)
         burst = self.burst_s + queued * (self.sampler_s - self.burst_s) + tokens * self.base_s
         ready: Array = np.where(self.limit == 0, burst, np.maximum(steady, burst))
-        return ready + self.costs.reward_s - self.colocated * self.trainer_s
+        return np.maximum(ready, self.scoring_s) + self.costs.reward_s - self.colocated * self.trainer_s
 
     def lag(self, step_s: Array) -> Array:
         """The mean lag, up to the limit: as `queue_mean_lag` if seats are short, else set by the admission window."""
@@ -176,4 +179,6 @@ class _Flow:
         fed = UNEVEN_ARRIVAL_LAG + (group_s + np.where(self.colocated, 0, self.trainer_s)) / step_s
         windowed = np.where(self.colocated, COLOCATED_QUEUE_BATCHES + group_s / step_s, 1 + group_s / self.trainer_s)
         throttled = np.clip((step_s / self.sampler_s - 1) / THROTTLED_SLACK, 0, 1)
-        return np.minimum(fed + throttled * (windowed - fed), self.limit)
+        lag = np.minimum(fed + throttled * (windowed - fed), self.limit)
+        # Groups queue for slow reward workers until the staleness limit stops their admission.
+        return np.where(self.scoring_s > np.maximum(self.trainer_s, self.sampler_s), self.limit, lag)

@@ -4,6 +4,9 @@ import math
 from typing import NamedTuple
 
 WILD_FACTOR = 8.0
+GUESS_READINGS = 3
+NORMAL_QUANTILE = 1.28
+"""Intervals are 80% intervals: the truth lies beyond either end once in ten times."""
 
 
 class Average(NamedTuple):
@@ -36,6 +39,18 @@ class Average(NamedTuple):
         return self.mean if self.samples else default
 
     @property
+    def effective_samples(self) -> float:
+        return self.weight**2 / self.squared_weight if self.samples else 0
+
+    @property
     def standard_error(self) -> float:
-        effective_samples = self.weight**2 / self.squared_weight if self.samples else 0
-        return math.sqrt(self.variance / (effective_samples - 1)) if effective_samples > 1 else math.inf
+        return math.sqrt(self.variance / (self.effective_samples - 1)) if self.effective_samples > 1 else math.inf
+
+    def margin(self, expected_variance: float) -> float:
+        """Half the width of the mean's interval. `expected_variance` is a guess at a reading's variance.
+
+        The guess counts as a few readings, so one reading has an interval, and two that agree by chance aren't sure.
+        """
+        count, freedom = self.effective_samples, self.effective_samples - 1 + GUESS_READINGS
+        variance = (count * self.variance + GUESS_READINGS * expected_variance) / freedom
+        return NORMAL_QUANTILE * (1 + 0.8 / freedom) * math.sqrt(variance / count)  # about Student's t

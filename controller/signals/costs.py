@@ -19,6 +19,10 @@ TRAIN_SHARES = (0.1, 0.0, 0.9)
 FULL_WEIGHT_STEPS = 20
 """A decode reading that covers fewer engine steps than this gets less weight."""
 LONGEST_S = 1e6
+EACH_SIDE = 0.7
+"""Two independent errors rarely both reach the ends of their intervals, so each is taken this far."""
+UNMEASURED_LENDING = 3.0
+"""Until lending has been tried, it must pay even if it costs this multiple of the guess."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class CostSignals:
     lend_s: Average = field(default_factory=Average)
     reward_s: Average = field(default_factory=Average)
     move_s: Average = field(default_factory=Average)
+    scoring_s: Average = field(default_factory=Average)
 
     @classmethod
     def starting_from(cls, profile: Costs | None) -> "CostSignals":
@@ -68,6 +73,7 @@ class CostSignals:
             load_s=averaged(self.load_s, seen.samplers.load_s),
             lend_s=averaged(self.lend_s, seen.slot_s.get("switching", 0) / ranks if seen.lent else None),
             reward_s=averaged(self.reward_s, seen.batch.reward_s),
+            scoring_s=averaged(self.scoring_s, seen.batch.scoring_s or None),
         )
 
     def _with_decode(self, seen: Observation, half_lives: tuple[float, float]) -> "CostSignals":
@@ -91,7 +97,15 @@ class CostSignals:
         signals = signals._shaped_like(curve, prefill_s)
         return replace(signals, decode=replace(signals.decode, level=decode.level._replace(mean=1.0)))
 
-    def estimate(self, kv_capacity_tokens: int | None) -> Costs:
+    def extremes(self, costs: Costs) -> tuple[Costs, ...]:
+        """The costs if sampling is as fast and training as slow as their intervals allow, and the other way round."""
+        decode, train = (1 + each.level.margin(0.0) / each.level.mean for each in (self.decode, self.train))
+        lend_s = costs.lend_s * (1 if self.lend_s.samples or self.profile else UNMEASURED_LENDING)
+        return tuple(
+            replace(costs.slowed(decode**side, train**-side), lend_s=lend_s) for side in (EACH_SIDE, -EACH_SIDE)
+        )
+
+    def estimate(self, kv_capacity_tokens: int | None, reward_workers: int | None = None) -> Costs:
         base, per_sequence, per_kv_token, prefill, past_knee = self.decode.coefficients
         train_base, sharding, train_token = self.train.coefficients
         load_s = self.load_s.otherwise(self.profile.load_s if self.profile else 0.0)
@@ -106,6 +120,7 @@ class CostSignals:
             publish_s=self.publish_s.mean,
             load_s=load_s,
             lend_s=lend_s,
-            reward_s=self.reward_s.mean,
+            reward_s=self.scoring_s.otherwise(self.reward_s.mean),
+            reward_workers=reward_workers if reward_workers and self.scoring_s.samples else np.inf,
             move_s=self.move_s.otherwise(self.profile.move_s if self.profile else lend_s),
         )

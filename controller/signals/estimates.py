@@ -1,6 +1,7 @@
 """All the signals together, and the estimates of the run that the planner takes from them."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 from controller.model.costs import Costs
 from controller.model.goodput import Learning
@@ -9,8 +10,14 @@ from controller.observation import Observation
 from controller.policy import Estimation, Policy
 from controller.signals.average import Average
 from controller.signals.costs import CostSignals
-from controller.signals.learning import LearningSignals
+from controller.signals.drift import DriftSignals
+from controller.signals.health import Health
+from controller.signals.learning import LearningSignals, Noise
 from controller.signals.lengths import LengthSignals
+
+ENDLESS_GROUPS = 1e9
+BEYOND_A_BOUND = 2.0
+"""A noise scale that is only known to exceed a bound is planned for as this multiple of the bound."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,19 @@ class Estimates:
     learning: Learning
     noise_known: bool
     """Whether the noise scale was measured. If not, `learning` has a stand-in, and the batch size must not change."""
+    noise: Noise | None = None
+    """The measured noise scale with its interval. Without it, `learning` is taken to be exact."""
+    cost_extremes: tuple[Costs, ...] = ()
+    """The costs at the ends of their intervals. Without them, `costs` is taken to be exact."""
+
+    @property
+    def learnings(self) -> list[Learning]:
+        """The learning model at the likely noise scale, and then at each end of its interval."""
+        if not (noise := self.noise):
+            return [self.learning]
+        likely = BEYOND_A_BOUND * noise.low if noise.is_lower_bound else noise.groups
+        scales = likely, noise.low, min(noise.high, ENDLESS_GROUPS)
+        return [replace(self.learning, noise_groups=groups) for groups in scales]
 
 
 @dataclass(frozen=True)
@@ -29,18 +49,28 @@ class Signals:
     learning: LearningSignals = field(default_factory=LearningSignals)
     starved_share: Average = field(default_factory=Average)
     deadline_wait_share: Average = field(default_factory=Average)
+    drift: DriftSignals = field(default_factory=DriftSignals)
+    health: Health = field(default_factory=Health)
+    scoring_share: Average = field(default_factory=Average)
+    """The share of the time for which the reward workers are busy."""
+    last_step_s: float = 0.0
 
     def observe(self, seen: Observation, settings: Estimation, rate_scale: float) -> "Signals":
         def share(average: Average, seconds: float) -> Average:
             usable = not seen.moved and 0 <= seconds <= seen.interval_s > 0
             return average.add(seconds / seen.interval_s if usable else None, seen.step, settings.half_life_steps)
 
+        scoring_s = seen.batch.groups * seen.batch.scoring_s / (seen.limits.reward_workers or math.inf)
         return Signals(
             self.costs.observe(seen, settings),
             self.lengths.observe(seen, settings),
             self.learning.observe(seen, settings, rate_scale),
             share(self.starved_share, seen.slot_s.get("starved", 0) / seen.trainer_ranks),
             share(self.deadline_wait_share, seen.deadline_wait_s),
+            self.drift.observe(seen, settings, rate_scale),
+            self.health.observe(seen),
+            share(self.scoring_share, min(scoring_s, seen.interval_s)),
+            seen.interval_s,
         )
 
     def missing(self, step: int, settings: Estimation) -> list[str]:
@@ -50,23 +80,26 @@ class Signals:
             "trainer speed": self.costs.train.level,
             "response lengths": self.lengths.trained_mean,
         }
-        return [name for name, average in needed.items() if not _usable(average, step, settings)]
+        return [name for name, average in needed.items() if not self._usable(average, step, settings)]
 
     def estimates(self, policy: Policy, seen: Observation, start_batch_groups: int) -> Estimates:
-        batch, learning = seen.knobs.batch_groups, self.learning
-        noise = learning.noise_groups(batch)
-        known = noise is not None and _usable(learning.signal, seen.step, policy.estimation)
+        noise, drift = self.learning.noise(), self.drift
+        known = noise is not None and self._usable(self.learning.signal, seen.step, policy.estimation)
+        costs = self.costs.estimate(seen.limits.kv_capacity_tokens, seen.limits.reward_workers)
         return Estimates(
-            self.costs.estimate(seen.limits.kv_capacity_tokens),
+            costs,
             self.lengths.estimate(seen.limits.group_size, seen.limits.max_tokens),
             Learning(
-                noise_groups=noise or batch,
+                noise_groups=noise.groups if noise else seen.knobs.batch_groups,
                 start_batch_groups=start_batch_groups,
-                lag_variance=learning.lag_variance(),
+                lag_variance=self.learning.lag_variance(),
                 bias_per_lag=policy.planner.bias_per_lag,
                 rate_scale_bounds=policy.learning_rate.bounds,
+                drift_cost=policy.planner.bias_per_kl * (drift.step_kl or 0.0) * drift.travel_share.otherwise(1.0),
             ),
             known,
+            noise,
+            self.costs.extremes(costs),
         )
 
     def describe(self, step: int) -> dict[str, dict[str, float]]:
@@ -80,6 +113,10 @@ class Signals:
             "sequence_ess": learning.sequence_ess,
             "noise_signal": learning.signal,
             "noise_variance": learning.variance,
+            "log_step_kl": self.drift.log_step_kl,
+            "reward": self.health.reward,
+            "entropy": self.health.entropy,
+            "scoring_s": costs.scoring_s,
             "publish_s": costs.publish_s,
             "load_s": costs.load_s,
             "lend_s": costs.lend_s,
@@ -93,6 +130,6 @@ class Signals:
             if average.samples
         }
 
-
-def _usable(average: Average, step: int, settings: Estimation) -> bool:
-    return average.samples >= settings.min_samples and step - average.step <= settings.max_age_steps
+    def _usable(self, average: Average, step: int, settings: Estimation) -> bool:
+        fewest = 1 if self.last_step_s >= settings.long_step_s else settings.min_samples
+        return average.samples >= fewest and step - average.step <= settings.max_age_steps

@@ -1,6 +1,8 @@
 """Estimates the gradient noise scale, and how lag adds to it by lowering the effective sample size (ESS)."""
 
+import math
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,9 +12,26 @@ from controller.policy import Estimation
 from controller.signals.average import Average
 
 LOWEST_ESS = 0.01
+DIMENSIONS = 6
+"""Until readings show how much they vary, the gradient's noise is taken to lie in so few directions."""
 MAX_STRETCH = 3.0
+YOUNG_SHARE = 0.5
+"""The noise changes fastest early in a run, so its half-life is at most this share of the steps so far."""
 ON_POLICY_WEIGHT = 0.01
 """The weight of an assumed ESS of 1 at lag 0. With it, a run that sees only one lag blames a poor ESS on the lag."""
+
+
+class Noise(NamedTuple):
+    """A gradient noise scale in groups, and the ends of its interval."""
+
+    groups: float
+    low: float
+    high: float
+
+    @property
+    def is_lower_bound(self) -> bool:
+        """Whether the gradient was too faint to be told from zero. `groups` is then the interval's lower end."""
+        return self.high == math.inf
 
 
 @dataclass(frozen=True)
@@ -40,7 +59,8 @@ class LearningSignals:
         if signal is None or variance is None or not (0 < variance < 1e100 and abs(signal) < 1e100):
             return signals
         # A batch far below the noise scale measures it poorly, so average over more steps.
-        half_life = settings.noise_half_life_steps * min(max((self.noise_groups(groups) or 0) / groups, 1), MAX_STRETCH)
+        half_life = settings.noise_half_life_steps * min(max((self.noise_groups() or 0) / groups, 1), MAX_STRETCH)
+        half_life = min(half_life, max(step, 1) * YOUNG_SHARE)
         inflation = max(1.0, 1 / (ess * signals.inverse_ess[0])) if ess else None
         return replace(
             signals,
@@ -71,22 +91,33 @@ class LearningSignals:
             inverse_ess=(max(floor, 0.5), linear, square),
         )
 
-    def measured_noise_groups(self, batch_groups: int) -> float | None:
-        """The noise scale, `tr(Sigma) / |G|^2`.
-
-        When the gradient is too faint to measure, the result is only a lower bound, and is at least the batch size.
-        """
-        if self.signal.samples < 2:
+    def measured_noise(self) -> Noise | None:
+        """The noise scale, `tr(Sigma) / |G|^2`, with its interval."""
+        if not self.signal.samples:
             return None
-        error = self.signal.standard_error
-        if self.signal.mean > error:
-            return self.variance.mean / self.signal.mean
-        return max(float(batch_groups), self.variance.mean / error if error else 0)
+        signal, variance = max(self.signal.mean, 0), self.variance.mean
+        in_batch = variance * self.signal.effective_samples / self.signal.weight  # the weights are the batch sizes
+        margin = self.signal.margin(4 * in_batch * (in_batch + signal) / DIMENSIONS)
+        doubt = self.variance.margin(2 * variance**2 / DIMENSIONS) / variance
+        if signal <= margin:
+            low = variance / (signal + margin) / math.hypot(1, doubt)
+            return Noise(low, low, math.inf)
+        # A reading that overstates the variance understates the signal by as much, so their errors add up.
+        shared = 2 * doubt**2 * in_batch / signal
+        groups, relative = variance / signal, math.sqrt((margin / signal) ** 2 + doubt**2 + shared)
+        return Noise(groups, groups / (1 + relative), groups * max(1 + relative, 1 / (1 - margin / signal)))
 
-    def noise_groups(self, batch_groups: int) -> float | None:
+    def noise(self) -> Noise | None:
         """The noise scale with the effect of the current lag removed, so that the planner doesn't count lag twice."""
-        measured = self.measured_noise_groups(batch_groups)
-        return None if measured is None else measured / self.lag_inflation.otherwise(1.0)
+        measured = self.measured_noise()
+        return measured and Noise(*(groups / self.lag_inflation.otherwise(1.0) for groups in measured))
+
+    def measured_noise_groups(self, batch_groups: int = 0) -> float | None:
+        """The noise scale as one number, which may be only a lower bound. It doesn't depend on `batch_groups`."""
+        return measured.groups if (measured := self.measured_noise()) else None
+
+    def noise_groups(self, batch_groups: int = 0) -> float | None:
+        return noise.groups if (noise := self.noise()) else None
 
     def expected_ess(self, drift: float) -> float:
         linear, square = self.lag_variance()

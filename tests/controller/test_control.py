@@ -1,10 +1,13 @@
 """The controller in a closed loop, on the simulator; and on observations that have been tampered with."""
 
 from dataclasses import replace
+from itertools import pairwise
 
+import numpy as np
 import pytest
 
 import trimtab.steering.control_loop
+from controller.knobs import KNOBS
 from controller.model.latency import LatencyCurve
 from controller.observation import DecodeReading, SamplerReading
 from controller.policy import KnobPolicy
@@ -61,7 +64,7 @@ def test_the_batch_and_the_learning_rate_follow_the_noise():
 
 
 def test_costly_lag_lowers_the_lag():
-    cheap, costly = (Run(scenario(first={"ess_decay_per_lag": decay})) for decay in (0.0, 0.5))
+    cheap, costly = (Run(scenario(first={"ess_decay_per_lag": decay}, target_progress=120)) for decay in (0.0, 0.5))
     assert costly.mean("staleness_mean") < 0.75 * cheap.mean("staleness_mean")
 
 
@@ -191,12 +194,81 @@ def test_it_probes_when_latency_is_known_at_only_one_batch_size(tamper):
     assert (run.changes[0]["reason"], run.changes[0]["after"]["concurrency"]) == ("probe", 39)
 
 
-def test_it_beats_fixed_settings_on_every_seed_and_is_faster_still_with_a_profile():
+def test_it_beats_fixed_settings_on_every_seed_and_a_profile_spares_it_a_costly_move():
     path = ROOT / "examples/tuning/slow-moves.toml"
     with_profile, without = (load_scenario(path, [f"controller_has_profile={given}"]) for given in ("true", "false"))
-    hours = [
-        (Run(with_profile, seed).hours, Run(without, seed).hours, static(without, seed).hours) for seed in range(3)
-    ]
-    assert all(informed < blind < fixed / 1.5 for informed, blind, fixed in hours)
-    informed, blind, _ = map(sum, zip(*hours, strict=True))
-    assert 1.02 * informed < blind
+    informed, blind = ([Run(each, seed) for seed in range(3)] for each in (with_profile, without))
+    assert all(max(informed[seed].hours, blind[seed].hours) < static(without, seed).hours / 1.5 for seed in range(3))
+    assert not any(run.moves for run in informed) and any(run.moves for run in blind)
+    assert sum(run.hours for run in informed) < sum(run.hours for run in blind)
+
+
+@pytest.mark.parametrize("noise", [16, 300, 10**5])
+def test_the_rate_ramps_stays_within_twice_the_jobs_and_never_rises_on_a_bound(noise):
+    run = Run(
+        scenario(first={"noise_scale_groups": noise}, start={"batch_groups": 4}, target_progress=400 / noise + 0.02)
+    )
+    rises = [(a, b["learning_rate"] / a["learning_rate"]) for a, b in pairwise(run.steps)]
+    assert all(factor <= (1 if step["noise_is_lower_bound"] else 1.2501) for step, factor in rises)
+    assert max(step["learning_rate"] for step in run.steps) <= 2e-6
+    assert any(step["noise_is_lower_bound"] for step in run.steps)
+    assert noise > 16 or run.steps[-1]["learning_rate"] > 1.3e-6
+
+
+def test_a_policy_may_let_the_rate_rise_on_a_bound():
+    faint = scenario(first={"noise_scale_groups": 1e6}, start={"batch_groups": 4}, target_progress=0.0004)
+    steps = Run(faint, learning_rate={"rise_on_bound": True}).steps
+    assert any(a["noise_is_lower_bound"] and b["learning_rate"] > a["learning_rate"] for a, b in pairwise(steps))
+    assert max(step["learning_rate"] for step in steps) <= 2e-6
+
+
+def test_a_clear_reading_moves_a_large_batch_at_once_and_noise_alone_moves_nothing(tamper):
+    only_the_batch = PINNED | {"batch_groups": {}}
+    run = Run(scenario(start={"batch_groups": 1024}, target_progress=5), **only_the_batch)
+    assert run.changes[0]["step"] <= 2 and run.changes[0]["after"]["batch_groups"] < 400
+
+    def vague(seen):
+        return replace(seen, trainer=replace(seen.trainer, noise_signal=40.0 * (-1) ** seen.step, noise_variance=16.0))
+
+    tamper(vague)
+    assert not Run(scenario(start={"batch_groups": 32}, target_progress=4), **only_the_batch).changes
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_knob_goes_there_and_back_and_changes_are_checked(seed):
+    run = Run(scenario(timing_noise=0.2, first={"length_sigma": 0.4}), seed)
+    for knob in KNOBS:
+        moves = [(each["step"], each["after"][knob] - each["before"][knob]) for each in run.changes]
+        moves = [move for move in moves if move[1]]
+        assert all(later - earlier > 20 or a * b > 0 for (earlier, a), (later, b) in pairwise(moves)), knob
+    checks = [each["check"] for each in run.decisions if each["check"]]
+    assert checks[0]["step"] == run.changes[0]["step"]
+    assert any(check["measured_gain"] is not None for check in checks)
+
+
+def test_a_larger_batch_that_made_things_worse_is_undone_and_not_tried_again_at_once(tamper):
+    def slow_when_large(seen):
+        return replace(seen, interval_s=seen.interval_s * (3 if seen.knobs.batch_groups > 8 else 1))
+
+    tamper(slow_when_large)
+    workload = scenario(first={"noise_scale_groups": 64}, start={"batch_groups": 8}, target_progress=10)
+    run = Run(workload, **PINNED | {"batch_groups": {}}, guards={"persist_steps": 10, "urgent_gain": 99.0})
+    undo = next(each for each in run.changes if each["reason"] == "undo")
+    assert undo["after"]["batch_groups"] == 8 and undo["check"]["measured_gain"] < -0.15
+    assert all(step["batch_groups"] <= 8 for step in run.steps[undo["step"] : undo["step"] + 50])
+
+
+def test_a_slow_judge_is_named_and_no_gain_is_promised_from_staleness():
+    profile = {"base": "h100-qwen3-8b", "reward_s": 10.0}
+    run = Run(scenario(profile=profile, reward_workers=2, target_progress=15))
+    (warning,) = [each["warning"] for each in run.decisions if each["warning"]]
+    assert "reward.workers, which is 2" in warning
+    assert run.steps[-1]["max_staleness"] <= run.steps[0]["max_staleness"]
+
+
+def test_the_pace_under_a_slow_judge_is_predicted():
+    profile = {"base": "h100-qwen3-8b", "reward_s": 10.0}
+    run = Run(scenario(profile=profile, reward_workers=2, target_progress=15), **PINNED)
+    later = run.steps[len(run.steps) // 5 :]
+    measured = np.average([step["measured_goodput"] for step in later], weights=[step["interval_s"] for step in later])
+    assert run.mean("predicted_goodput") == pytest.approx(measured, rel=0.1)

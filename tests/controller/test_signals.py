@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from controller.observation import TrainerReading
+from controller.policy import Estimation
 from controller.signals.average import Average
 from controller.signals.learning import LearningSignals
 from controller.signals.online_fit import OnlineFit
@@ -31,9 +35,26 @@ def test_an_absurd_reading_is_ignored_unless_it_lasts():
     assert sum(fed(fit, [1e4, 1e4], [1] * 4, 6).coefficients) == pytest.approx(2e4)
 
 
-def test_a_gradient_that_cant_be_told_from_zero_reads_as_at_least_the_batch():
-    signal, variance = Average(), Average()
-    for step, value in enumerate([5, -5, 4, -6]):
-        signal, variance = signal.add(value, step, 20), variance.add(10, step, 20)
-    assert LearningSignals(signal, variance).noise_groups(64) == 64
-    assert LearningSignals().noise_groups(64) is None
+def noise_after(steps, noise_groups, batch, seed):
+    """Feeds the signals with readings from two half-batches of a gradient with noise in six dimensions."""
+    rng, signals = np.random.default_rng(seed), LearningSignals()
+    for step in range(1, steps + 1):
+        first, second = rng.standard_normal((2, 6)) * (noise_groups / 3 / batch) ** 0.5 + np.eye(6)[0]
+        reading = TrainerReading(1, 0, 1, None, {}, first @ second, (first - second) @ (first - second) * batch / 4)
+        seen = SimpleNamespace(step=step, trainer=reading, batch=SimpleNamespace(groups=batch))
+        signals = signals.observe(seen, Estimation(), 1.0)
+    return signals.noise()
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(1, 512), (2, 8), (5, 64), (40, 64)])
+def test_the_noise_scales_interval_covers_the_truth_about_as_often_as_it_claims(steps, batch):
+    found = [noise_after(steps, 50, batch, seed) for seed in range(100)]
+    assert sum(noise.low <= 50 <= noise.high for noise in found) >= 70
+    assert steps < 40 or np.median([noise.high / noise.low for noise in found]) < 2
+
+
+def test_a_gradient_that_cant_be_told_from_zero_reads_as_a_bound_that_rises_with_the_evidence():
+    few, many = ([noise_after(steps, 10**6, 64, seed) for seed in range(20)] for steps in (2, 50))
+    assert sum(noise.is_lower_bound for noise in few + many) >= 34
+    assert np.median([noise.low for noise in many]) > 3 * np.median([noise.low for noise in few])
+    assert LearningSignals().noise() is None

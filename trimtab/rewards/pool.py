@@ -6,6 +6,8 @@ import json
 import os
 import signal
 import sys
+import time
+from collections import deque
 from collections.abc import Coroutine, Sequence
 from typing import IO, Any, TypeVar
 
@@ -13,6 +15,7 @@ from trimtab.inputs.dataset import Dataset
 
 START_TIMEOUT_S = 300.0
 STOP_TIMEOUT_S = 5.0
+TIMED_GROUPS = 32
 
 Result = TypeVar("Result")
 Tokens = Sequence[Sequence[int]]
@@ -97,9 +100,15 @@ class RewardPool:
         self._idle: asyncio.Queue[RewardWorker] = asyncio.Queue()
         self._busy: set[asyncio.Task[Any]] = set()
         self._timeout_s, self._stopped = timeout_s, False
+        self._work_s: deque[float] = deque(maxlen=TIMED_GROUPS)
         self.arguments: list[str] = []
         """The names of the arguments that the reward takes, once the pool has started."""
         self.set_progress(step=0, max_steps=1, epoch=0.0)
+
+    @property
+    def group_s(self) -> float:
+        """The mean time that a worker took for each of the latest groups."""
+        return sum(self._work_s) / max(1, len(self._work_s))
 
     def set_progress(self, step: int, max_steps: int | None, epoch: float) -> None:
         """Sets the values that TRL rewards see in `trainer_state`."""
@@ -154,7 +163,10 @@ class RewardPool:
             "prompt_text": text,
             "progress": self._progress,
         }
-        return await worker.score(request, self._timeout_s)
+        started = time.monotonic()
+        rewards = await worker.score(request, self._timeout_s)
+        self._work_s.append(time.monotonic() - started)
+        return rewards
 
     def _tracked(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         task = asyncio.create_task(work)

@@ -15,6 +15,9 @@ from trimtab.scheduling.scheduler import Scheduler
 from trimtab.scheduling.slot_clock import SlotClock, SlotState
 from trimtab.scheduling.workers import Workers
 
+LONG_STEP_S = 60.0
+"""Samplers leave within seconds for a role move. The trainer waits for them, rather than begin a step this long."""
+
 
 class Steering(Protocol):
     policy: Policy
@@ -47,6 +50,7 @@ class Coordinator:
         self._resizing_since: float | None = None
         self.stopping = False
         self._trainer_paused = False
+        self._train_s = 0.0
 
     @property
     def finished(self) -> bool:
@@ -140,7 +144,7 @@ class Coordinator:
         order until `resume_trainer`, which leaves it free to broadcast its weights or write a checkpoint."""
         for slot in range(self.roles.trainers):
             self._clock.rebook(slot, "syncing", reading.publish_s, now)
-        self._trainer_paused = pause_trainer
+        self._trainer_paused, self._train_s = pause_trainer, reading.train_s
         self._trainers_enter("training" if pause_trainer else "starved", now)
         seen = self._observe(reading, now)
         self._queue_for_refills(seen)
@@ -207,6 +211,8 @@ class Coordinator:
             self._resizing_since = now
             self._trainers_enter("switching", now)
             self._workers.resize_trainer(roles.next_trainers)
+        elif roles.next_trainers is not None and self._train_s > LONG_STEP_S:
+            return
         elif roles.free(roles.trainers) and (tickets := scheduler.take_batch()):
             self._trainers_enter("training", now)
             if restarted := scheduler.restart_the_rest():

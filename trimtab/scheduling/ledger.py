@@ -13,6 +13,11 @@ class Outcome(NamedTuple):
     response_tokens: Sequence[int]
     skipped: bool
     reward_s: float = 0.0
+    scoring_s: float = 0.0
+    """The part of `reward_s` in which a reward worker was at work."""
+    reward: float | None = None
+    newest_version: int | None = None
+    """The weights that sampled the group's last token. Only the simulator needs it."""
 
 
 @dataclass(slots=True, eq=False)

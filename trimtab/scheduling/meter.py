@@ -50,4 +50,6 @@ def read_batch(tickets: list[Ticket], version: int) -> BatchReading:
         staleness_max=max(staleness),
         reward_s=sum(outcome.reward_s for outcome in outcomes) / len(outcomes),
         staleness_counts=[staleness.count(lag) for lag in range(max(staleness) + 1)],
+        rewards=[outcome.reward for outcome in outcomes if outcome.reward is not None],
+        scoring_s=sum(outcome.scoring_s for outcome in outcomes) / len(outcomes),
     )

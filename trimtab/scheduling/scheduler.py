@@ -26,6 +26,9 @@ class SamplerLoad:
 class Scheduler:
     def __init__(self, knobs: Knobs, group_size: int, max_groups: int | None = None) -> None:
         self.knobs = knobs
+        self.batch_growth = 1.0
+        """The batch size of the latest batch taken, as a multiple of the size before."""
+        self._taken_size = knobs.batch_groups
         self.batching = Batching()
         self.version = 0
         self.ledger = Ledger()
@@ -135,6 +138,7 @@ class Scheduler:
         if not self.can_step:
             return []
         ready, restarts, size = self._ready, self.batching.restarts, self.knobs.batch_groups
+        self.batch_growth, self._taken_size = size / self._taken_size, size
         while ready and (len(self.training) < size or (ready[0][0] <= self.version and not restarts)):
             self.training.append(heapq.heappop(ready)[2])
         return self.training

@@ -48,6 +48,8 @@ class ControlLoop:
         self.seat_s = self.taken_seat_s = 0.0
         self.decided: Knobs | None = None
         """The last decision, whether or not the run went on to apply it."""
+        self.roll_back_to: int | None = None
+        """Set if the run has collapsed, and must go back to this step or an earlier one. It stops until it has."""
         self._forecast = Forecast()
 
     @property
@@ -73,15 +75,15 @@ class ControlLoop:
             seen = replace(seen, remaining_s=max(0.0, seen.time_s * (1 - share) / share))
         self.policy = self._current_policy()
         decision, self.state = decide(self.policy, seen, self.state)
-        self.decided = decision.after
+        self.decided, self.roll_back_to = decision.after, decision.roll_back_to
         if self._listeners:
-            self._tell(self._step_record(seen, learning_rate) | extra, _decision_record(decision))
-        return None if self._stop_rule.reached else decision.after
+            self._tell(self._step_record(seen, learning_rate) | extra, self._decision_record(decision))
+        return None if self._stop_rule.reached or self.roll_back_to is not None else decision.after
 
     def _tell(self, step: dict[str, Any], decision: dict[str, Any]) -> None:
         for listener in self._listeners:
             listener.step(step)
-            if not self._stop_rule.reached:
+            if not self._stop_rule.reached or decision["warning"]:
                 listener.decision(decision)
 
     def _step_record(self, seen: Observation, learning_rate: float) -> dict[str, Any]:
@@ -110,7 +112,12 @@ class ControlLoop:
             "ess": trainer.ess,
             "sequence_ess": trainer.sequence_ess,
             "ess_by_lag": trainer.ess_by_lag,
-            "noise_scale_groups": self.state.signals.learning.measured_noise_groups(seen.knobs.batch_groups),
+            "entropy": trainer.entropy,
+            "kl": trainer.kl,
+            "kl_by_lag": trainer.kl_by_lag,
+            "masked_share": trainer.masked_share,
+            "truncated_share": trainer.truncated_share,
+            **self._estimates_record(),
             "noise_signal": trainer.noise_signal,
             "noise_variance": trainer.noise_variance,
             "computed_tokens": trainer.computed_tokens,
@@ -118,6 +125,8 @@ class ControlLoop:
             "publish_s": trainer.publish_s,
             "load_s": seen.samplers.load_s,
             "reward_s": batch.reward_s,
+            "scoring_s": batch.scoring_s,
+            "reward_workers": seen.limits.reward_workers,
             "lent": seen.lent,
             "moved": seen.moved,
             "move_s": seen.move_s,
@@ -128,6 +137,27 @@ class ControlLoop:
             **seen.tally,
         }
 
+    def _estimates_record(self) -> dict[str, Any]:
+        """The fields that the controller estimates over many steps."""
+        noise, health = self.state.signals.learning.measured_noise(), self.state.signals.health
+        trend, trend_error = health.trend() or (None, None)
+        return {
+            "noise_scale_groups": noise and noise.groups,
+            "noise_is_lower_bound": noise and noise.is_lower_bound,
+            "noise_low_groups": noise and noise.low,
+            "noise_high_groups": noise.high if noise and not noise.is_lower_bound else None,
+            "reward_trend": trend,
+            "reward_trend_error": trend_error,
+            "collapsed": bool(health.collapse) if health.reward.samples else None,
+            "rollbacks": self.state.rollbacks,
+        }
 
-def _decision_record(decision: Decision) -> dict[str, Any]:
-    return vars(decision) | {"before": decision.before._asdict(), "after": decision.after._asdict()}
+    def _decision_record(self, decision: Decision) -> dict[str, Any]:
+        """A change of the learning rate is recorded in the job's units, and not as multiples of its rate."""
+        rate, change = self._learning_rate, decision.rate_change
+        return vars(decision) | {
+            "before": decision.before._asdict(),
+            "after": decision.after._asdict(),
+            "rate_change": change and change._replace(before=change.before * rate, after=change.after * rate)._asdict(),
+            "check": decision.check and decision.check._asdict(),
+        }

@@ -27,7 +27,7 @@ class Forecast:
         if state.signals.missing(seen.step, policy.estimation) or seen.interval_s <= 0:
             return dict.fromkeys(("latency_curve", "predicted_goodput", "measured_goodput"))
         if self._estimates is None or knobs != self._knobs or seen.step % REFRESH_STEPS == 0:
-            self._estimates, self._knobs = state.signals.estimates(policy, seen, state.start_batch_groups), knobs
+            self._estimates, self._knobs = state.estimates(policy, seen), knobs
             self._predicted = float(goodput(self._estimates, seen.limits.slots, settings_of(knobs))[0])
         progress = self._estimates.learning.progress(np.array(seen.batch.groups), np.array(seen.batch.staleness_mean))
         return {

@@ -77,6 +77,18 @@ def test_a_raised_limit_frees_the_trainer_from_a_straggler_that_is_already_runni
     assert len(scheduler.take_batch()) == 1
 
 
+def test_only_the_first_step_of_a_larger_batch_reports_its_growth():
+    scheduler, growths = scheduler_with(4, 2, 0), []
+    for size in (2, 6, 6):
+        scheduler.set_knobs(scheduler.knobs._replace(batch_groups=size))
+        for slot, ticket in scheduler.dispatch(0.0):
+            finish(scheduler, slot, ticket)
+        assert len(scheduler.take_batch()) == size
+        growths.append(scheduler.batch_growth)
+        finish_step(scheduler)
+    assert growths == [1, 3, 1]
+
+
 def test_a_step_takes_all_due_groups_even_beyond_the_batch_size():
     scheduler = scheduler_with(1, batch_groups=4, max_staleness=0)
     for routed in list(scheduler.dispatch(0.0)):

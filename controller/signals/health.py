@@ -1,0 +1,156 @@
+"""Watches whether the model is learning: the reward's trend, the entropy, and whether either has collapsed."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from controller.model.fitting import Array
+from controller.observation import Observation
+from controller.signals.average import Average
+
+FAST_STEPS, SLOW_STEPS, SCATTER_STEPS = 2.0, 6.0, 30.0
+"""The half-lives of the reward as it is now, of the level that it has held, and of how much it varies."""
+FIRST_STEPS = 3
+FEWEST_STEPS = 6
+SETTLING_STEPS = 12
+"""The first batches have the shortest responses, which may earn more. Until this step, only a deep fall counts."""
+TREND_STEPS = 30
+STANDARD_ERRORS = 6.0
+"""A run makes thousands of comparisons, so a collapse must be this far beyond chance."""
+BEST_ERRORS = 3.0
+"""The best reward so far is taken this many standard errors below its reading, as it is the luckiest of many."""
+LOST_GAIN = 0.5
+"""The reward has collapsed when it has lost this share of all that it gained."""
+NOTABLE_SPREADS = 0.25
+"""A change in the reward that is smaller than this share of its spread between prompts doesn't count."""
+STUCK_CHANCE = 1e-6
+ENTROPY_LEFT = 0.1
+"""The entropy has collapsed when only this share of it is left, and the reward has gained nothing."""
+HIGH_REWARD = 0.6
+"""A reward is high beyond this share of the way from the lowest to the highest seen. Then entropy is expected to go."""
+
+
+class Floor(NamedTuple):
+    """Counts the groups at the lowest reward yet seen. A ruined model earns nothing else, and so gets no gradient."""
+
+    reward: float = 1e30
+    groups: int = 0
+    groups_above: int = 0
+    stuck_steps: int = 0
+    stuck_groups: int = 0
+
+    def add(self, rewards: Array) -> "Floor":
+        lowest = min(self.reward, float(rewards.min()))
+        before = self.groups if lowest < self.reward else self.groups_above
+        floor = Floor(lowest, self.groups + len(rewards), before + (above := int((rewards > lowest).sum())))
+        steps, groups = (self.stuck_steps, self.stuck_groups) if lowest == self.reward else (0, 0)
+        return floor if above else floor._replace(stuck_steps=steps + 1, stuck_groups=groups + len(rewards))
+
+    @property
+    def beyond_chance(self) -> bool:
+        """Whether it can't be luck that all the better groups came before the latest steps."""
+        chance = (1 - self.stuck_groups / self.groups) ** self.groups_above
+        return self.stuck_steps >= FEWEST_STEPS and chance < STUCK_CHANCE
+
+
+@dataclass(frozen=True)
+class Health:
+    reward: Average = field(default_factory=Average)
+    level: Average = field(default_factory=Average)
+    jitter: Average = field(default_factory=Average)
+    """The variance of a step's mean reward. It comes from the change between steps, so a trend hardly adds to it."""
+    spread: Average = field(default_factory=Average)
+    """The standard deviation of the reward between the groups of a step."""
+    entropy: Average = field(default_factory=Average)
+    groups: Average = field(default_factory=Average)
+    thinning: float = 1.0
+    """How many times smaller the latest batch is than those that `jitter` was measured on."""
+    floor: Floor = field(default_factory=Floor)
+    top_reward: float = -1e30
+    recent_rewards: tuple[float, ...] = ()
+    first_reward: float = 0.0
+    best_reward: float = 0.0
+    first_entropy: float = 0.0
+    healthy_step: int = 0
+    """The latest step whose weights are known to be good. Rewards come from older weights, so it trails the run."""
+    collapse: str | None = None
+    """While the run is collapsed, this says what was measured when that was noticed."""
+
+    def observe(self, seen: Observation) -> "Health":
+        rewards, step = np.array(seen.batch.rewards, dtype=float), seen.step
+        if not rewards.size or not (np.abs(rewards) < 1e30).all():
+            return self
+        mean = float(rewards.mean())
+        floor = self.floor.add(rewards)
+        # Steps that stay at the lowest reward don't vary, and would make a rare reward's absence look significant.
+        varies = bool(self.recent_rewards) and floor.stuck_steps < 2
+        change = (mean - self.recent_rewards[-1]) ** 2 / 2 if varies else None
+        health = replace(
+            self,
+            reward=self.reward.add(mean, step, FAST_STEPS),
+            level=self.level.add(mean, step, SLOW_STEPS),
+            jitter=self.jitter.add(self.jitter.tamed(change), step, SCATTER_STEPS),
+            spread=self.spread.add(float(rewards.std()), step, SCATTER_STEPS),
+            entropy=self.entropy.add(seen.trainer.entropy, step, FAST_STEPS),
+            groups=self.groups.add(len(rewards), step, SCATTER_STEPS),
+            thinning=max(1.0, self.groups.mean / len(rewards)),
+            floor=floor,
+            top_reward=max(self.top_reward, float(rewards.max())),
+            recent_rewards=(*self.recent_rewards, mean)[-TREND_STEPS:],
+        )
+        if health.reward.samples == 1:  # a run that resumes with no history starts from good weights too
+            health = replace(health, healthy_step=step - 1)
+        if health.reward.samples <= FIRST_STEPS:
+            entropy = max(self.first_entropy, health.entropy.mean)
+            return replace(health._starting_from(health.level), first_entropy=entropy)
+        settled_lower = health.reward.samples == SETTLING_STEPS and health.reward.mean < self.first_reward
+        if settled_lower and not health._sunk and not self.collapse:
+            health = health._starting_from(health.reward)
+        return health._judged(seen)
+
+    def trend(self) -> tuple[float, float] | None:
+        """The reward's change per step over the latest steps, and the standard error of that."""
+        if (count := len(self.recent_rewards)) < FEWEST_STEPS:
+            return None
+        steps, rewards = np.arange(count) - (count - 1) / 2, np.array(self.recent_rewards)
+        slope = float(steps @ rewards / (steps @ steps))
+        return slope, math.sqrt(float(np.var(rewards - slope * steps, ddof=2) / (steps @ steps)))
+
+    @property
+    def _sunk(self) -> bool:
+        """Whether the reward is nearer to the lowest than to where it began. One lucky response doesn't change that."""
+        return self.reward.mean < (self.first_reward + self.floor.reward) / 2
+
+    def _starting_from(self, reward: Average) -> "Health":
+        return replace(self, first_reward=reward.mean, best_reward=reward.mean - BEST_ERRORS * self._error(reward))
+
+    def _judged(self, seen: Observation) -> "Health":
+        now, first, lowest = self.reward.mean, self.first_reward, self.floor.reward
+        sure_levels = (each.mean - BEST_ERRORS * self._error(each) for each in (self.reward, self.level))
+        best, notable = max(self.best_reward, *sure_levels), NOTABLE_SPREADS * self.spread.mean
+        error, allowed = self._error(self.reward), max(LOST_GAIN * (best - first), notable)
+        entropy_left = self.entropy.mean / self.first_entropy if self.first_entropy > 0 else 1.0
+        learnt = best > first + 2 * notable or now > lowest + HIGH_REWARD * (self.top_reward - lowest)
+        health = replace(self, best_reward=best)
+        near_its_best = now + error >= best - allowed / 4 and not self._sunk and not self.floor.stuck_steps
+        if near_its_best and (learnt or entropy_left > 0.5):
+            sampled_by = seen.step - 1 - seen.batch.staleness_max - round(FAST_STEPS)
+            return replace(health, healthy_step=max(self.healthy_step, sampled_by), collapse=None)
+        if self.collapse or self.reward.samples < FEWEST_STEPS:
+            return health
+        if self.reward.samples < SETTLING_STEPS:
+            allowed = max(allowed, LOST_GAIN * (first - lowest))
+        if best - now > max(allowed + error, STANDARD_ERRORS * error):
+            return replace(health, collapse=f"the reward fell from {best:.3g} to {now:.3g} (give or take {error:.1g})")
+        if self.floor.beyond_chance:
+            stuck = f"each of the last {self.floor.stuck_groups} groups got the lowest reward, {self.floor.reward:.3g}"
+            return replace(health, collapse=stuck)
+        if entropy_left < ENTROPY_LEFT and not learnt and now < first + notable:
+            fall = f"the entropy fell from {self.first_entropy:.2g} to {self.entropy.mean:.2g}"
+            return replace(health, collapse=f"{fall}, while the reward only went from {first:.3g} to {now:.3g}")
+        return health
+
+    def _error(self, average: Average) -> float:
+        return math.sqrt(self.jitter.mean * self.thinning / average.effective_samples)
