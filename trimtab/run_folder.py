@@ -47,7 +47,7 @@ class RunFolder:
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = lock(path)
-            for name in (*REWOUND, "faults") if resume else ():
+            for name in (*REWOUND, "faults", "rollbacks") if resume else ():
                 self._cut(name, None)
             for name in ("steps", "decisions"):
                 self._files[name] = (path / f"{name}.jsonl").open("a" if resume else "x", buffering=1)

@@ -40,7 +40,7 @@ class CheckpointStore:
     def paths(self) -> list[Path]:
         """Return the checkpoints' folders, oldest first."""
         found = [path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+        return sorted(found, key=step_of)
 
     def peek(self) -> Checkpoint | None:
         """Return what `latest` would, but change nothing."""
@@ -67,18 +67,43 @@ class CheckpointStore:
 
     def remove_all(self) -> None:
         for path in self.paths():
-            shutil.rmtree(path.rename(path.with_suffix(".part")), ignore_errors=True)
+            _remove(path)
         with contextlib.suppress(OSError):
             self._folder.rmdir()
 
+    def newest_until(self, step: int) -> Path | None:
+        return next((path for path in reversed(self.paths()) if step_of(path) <= step), None)
+
+    def undo_after(self, step: int) -> None:
+        """Remove the checkpoints after this step. The newest is only renamed, in case the alarm was false."""
+        if later := [path for path in self.paths() if step_of(path) > step]:
+            _rename_aside(later.pop(), "collapsed")
+        for path in later:
+            _remove(path)
+
+    def prune(self, healthy_step: int | None = None) -> None:
+        """Delete the oldest checkpoints. With `healthy_step`, spare the newest that is known to be good, and the one
+        after it, which is the next that may prove good."""
+        spared = []
+        if healthy_step is not None:
+            later = [path for path in self.paths() if step_of(path) > healthy_step]
+            spared = [self.newest_until(healthy_step), *later[:1]]
+        for old in self.paths()[: -self._keep]:
+            if old not in spared:
+                _remove(old)
+
     def set_aside(self, path: Path, cause: str) -> None:
-        names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
-        path.rename(aside := next(name for name in names if not name.exists()))
+        aside = _rename_aside(path, "damaged")
         before = self.paths()[-1].name if self.paths() else "the start of the run"
         self._say(f"warning: checkpoint {path.name} is damaged ({cause}). It is kept as {aside.name}; using {before}.")
 
-    async def write(self, progress: Callable[[], Progress], save_tensors: Callable[[Path], Awaitable[int]]) -> None:
-        """Write a checkpoint and delete the oldest. `save_tensors` returns a checksum, or raises OSError."""
+    async def write(
+        self,
+        progress: Callable[[], Progress],
+        save_tensors: Callable[[Path], Awaitable[int]],
+        healthy_step: int | None = None,
+    ) -> None:
+        """Write a checkpoint and `prune` the others. `save_tensors` returns a checksum, or raises OSError."""
         draft = self._folder / f"{secrets.token_hex(4)}.part"
         try:
             self._folder.mkdir(exist_ok=True)
@@ -95,8 +120,21 @@ class CheckpointStore:
                 f"can't write a checkpoint in {self._folder}, where {free_gb:.3f} GB were left: "
                 f"{error.strerror or error}. {last}; make room, and carry on with --resume"
             ) from error
-        for old in self.paths()[: -self._keep]:
-            shutil.rmtree(old.rename(old.with_suffix(".part")), ignore_errors=True)
+        self.prune(healthy_step)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def _rename_aside(checkpoint: Path, why: str) -> Path:
+    names = (checkpoint.with_name(f"{checkpoint.name}.{why}-{number}") for number in count(1))
+    return checkpoint.rename(next(name for name in names if not name.exists()))
+
+
+def _remove(checkpoint: Path) -> None:
+    """Rename it first, so that a crash can't leave half a checkpoint under a whole one's name."""
+    shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(".part")), ignore_errors=True)
 
 
 def _commit(draft: Path, progress: Progress, checksum: int) -> None:

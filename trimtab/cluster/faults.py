@@ -40,6 +40,10 @@ class Faults:
         if step > self._furthest_step:
             self._furthest_step, self._since_furthest = step, 0
 
+    def rolled_back(self, step: int) -> None:
+        """After a collapse is undone, the steps beyond this one are new again."""
+        self._furthest_step, self._since_furthest = step, 0
+
     @property
     def recovering(self) -> bool:
         return bool(self._open)

@@ -12,7 +12,6 @@ from ray.exceptions import RayError, RayTaskError
 
 from controller.observation import TrainerReading
 from trainer.batch import Batch, OutOfMemory, StepResult, longest_sequence
-from trainer.ess import pooled
 from trimtab.checkpoints.store import Checkpoint, Damaged
 from trimtab.cluster.faults import TrainerLost, cause_of
 from trimtab.cluster.rendezvous import Rendezvous
@@ -20,6 +19,7 @@ from trimtab.cluster.slot import WorkerHandle
 from trimtab.cluster.slot_pool import SlotPool
 from trimtab.errors import RunError
 from trimtab.job import Job
+from trimtab.steering.trainer_reading import reading_of
 from trimtab.weights.broadcast import Broadcast
 from trimtab.weights.object_store import Manifest
 from trimtab.worker.messages import Call
@@ -83,17 +83,7 @@ class TrainerClient:
         self.version, self.weights_changed = batch.version + 1, result.updated
         if result.updated:
             self.manifest = ray.put(Manifest.joined([each.manifest for each in stepped if each.manifest]))
-        weights = result.token_weights
-        return result, TrainerReading(
-            train_s=time.monotonic() - started - publish_s,
-            publish_s=publish_s,
-            computed_tokens=result.computed_tokens,
-            ess=pooled(weights.values()).ess if weights else None,
-            ess_by_lag={lag: (sums.tokens, sums.ess) for lag, sums in weights.items()},
-            sequence_ess=result.sequence_ess,
-            noise_signal=result.noise.signal if result.noise else None,
-            noise_variance=result.noise.variance if result.noise else None,
-        )
+        return result, reading_of(result, batch.entropy, time.monotonic() - started - publish_s, publish_s)
 
     async def publish(self) -> None:
         self.manifest = ray.put(Manifest.joined(await self._on_every_rank(TrainerHost.publish)))

@@ -1,6 +1,6 @@
 """One attempt at a run. It starts afresh or from a checkpoint, and lasts until the run ends or the trainer is lost.
 
-A recovery and a resume are both just a new attempt.
+A recovery, a rollback and a resume are each just a new attempt.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from trimtab.inputs.suspects import Suspects
 from trimtab.live.checkpointing import Checkpointing
 from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.group_store import GroupStore
+from trimtab.live.rollbacks import Rollbacks
 from trimtab.live.scoring import Scoring
 from trimtab.live.stop_rule import LiveStopRule
 from trimtab.live.tasks import Tasks
@@ -49,6 +50,7 @@ class Attempt:
     weight_sync: WeightSync
     scoring: Scoring
     faults: Faults
+    rollbacks: Rollbacks
     suspects: Suspects
     held_out_losses: Losses
     folder: RunFolder
@@ -59,7 +61,8 @@ class Attempt:
 
     def __post_init__(self) -> None:
         checked, job, slots = self.checked, self.checked.job, self.slots.active
-        self._start = start = self.checkpoint.progress if self.checkpoint else at_the_start(checked)
+        start = self.checkpoint.progress if self.checkpoint else at_the_start(checked)
+        self._start = start = self.rollbacks.applied_to(start)
         capacity = min(slot.kv_capacity_tokens for slot in slots)
         self.policy_file.limits = limits = replace(checked.limits, slots=len(slots), kv_capacity_tokens=capacity)
         self.scheduler = Scheduler(start.knobs_for(limits), job.rollout.group_size, job.train.max_groups)
@@ -91,7 +94,7 @@ class Attempt:
         self.coordinator = Coordinator(self.scheduler, limits, self._workers, self.control, refill_s(len(slots)))
         self._workers.coordinator, self.coordinator.roles.moves = self.coordinator, start.role_moves
         self._checkpointing = Checkpointing(
-            job, self.checkpoints, start.step, self._progress, self.trainer.save_checkpoint, self.say
+            job, self.checkpoints, start.step, self.control, self._progress, self.trainer.save_checkpoint, self.say
         )
 
     async def restore(self) -> None:

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from trimtab import __version__
 from trimtab.checkpoints.resume import check_may_start_again
-from trimtab.checkpoints.store import CheckpointStore, Damaged
+from trimtab.checkpoints.store import CheckpointStore, Damaged, step_of
 from trimtab.cluster.faults import Faults, TrainerLost
 from trimtab.cluster.rendezvous import Rendezvous
 from trimtab.cluster.slot_pool import SlotPool
@@ -25,6 +25,7 @@ from trimtab.inputs.suspects import Suspects
 from trimtab.live.attempt import Attempt
 from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.final_model import evaluate_model, save_model
+from trimtab.live.rollbacks import Rollbacks
 from trimtab.live.scoring import Scoring
 from trimtab.live.signals import stop_requests
 from trimtab.live.tasks import Tasks
@@ -66,7 +67,7 @@ class Driver:
         self._policy_file = PolicyFile(folder.path / "policy.toml", checked.policy, checked.limits, say)
         position = latest.progress.position if latest else Position()
         self._suspects = Suspects(position.left_out, say, position.losses)
-        self._held_out_losses = Losses()
+        self._held_out_losses, self._rollbacks = Losses(), Rollbacks(folder)
         self._attempt: Attempt | None = None
         self._interrupted = False
 
@@ -100,6 +101,7 @@ class Driver:
         attempt, checkpoints, model = self._attempt, self._checkpoints.paths(), self._folder.path / "model"
         figures: dict[str, Any] = {
             "faults": self._faults.count,
+            "rollbacks": len(self._rollbacks),
             "policy_edited": self._policy_file.edited,
             "prompts_too_long": len(self._checked.train.too_long),
             "gpus_per_slot": self._checked.job.cluster.gpus_per_slot,
@@ -120,6 +122,7 @@ class Driver:
             figures |= {"eval_reward_first": first, "eval_reward_last": final}
         return figures | {
             "steps": scheduler.version,
+            "collapsed": bool(attempt.control.state.signals.health.collapse),
             "role_moves": attempt.coordinator.roles.moves,
             "groups": scheduler.ledger.counts(),
             "prompts_failed": attempt.prompts.given_up,
@@ -139,6 +142,7 @@ class Driver:
             weight_sync=WeightSync(self._trainer, checked.job.cluster, self._rendezvous, self._say),
             scoring=self._scoring,
             faults=self._faults,
+            rollbacks=self._rollbacks,
             suspects=self._suspects,
             held_out_losses=self._held_out_losses,
             folder=self._folder,
@@ -153,7 +157,12 @@ class Driver:
             if attempt.checkpoint or self._slots.attempt > 1:
                 self._say(f"Going on from step {attempt.scheduler.version}, on {len(self._slots.active)} slots.")
             await attempt.train()
-            keeps_none = attempt.stop_rule.reached and not checked.job.train.keep_checkpoints
+            if (healthy_step := attempt.control.roll_back_to) is not None:
+                self._roll_back(attempt, healthy_step)
+                return self._interrupted
+            if collapsed := attempt.control.state.signals.health.collapse:
+                self._warn_of_collapsed_model(attempt.control.state.signals.health.healthy_step)
+            keeps_none = attempt.stop_rule.reached and not checked.job.train.keep_checkpoints and not collapsed
             if keeps_none and self._checkpoints.leaves_no_room_for_a_model():
                 self._checkpoints.remove_all()
             saving = save_model(self._trainer, checked.model.tokenizer, self._folder.path, checked.job.model.merge_lora)
@@ -176,6 +185,22 @@ class Driver:
         if checked.held_out and attempt.stop_rule.reached and not self._interrupted:
             await self._evaluate_final_model(attempt, checked.held_out)
         return True
+
+    def _roll_back(self, attempt: Attempt, healthy_step: int) -> None:
+        """Leave a good checkpoint as the latest, so that the next attempt starts from it."""
+        good = self._checkpoints.newest_until(healthy_step)
+        to_step = step_of(good) if good else 0
+        self._rollbacks.add(attempt.scheduler.version, attempt.stop_rule.time_s, to_step, attempt.control.state)
+        self._checkpoints.undo_after(to_step)
+        self._faults.rolled_back(to_step)
+        if not good and (model := self._folder.path / "model").exists():  # nothing else holds what that run had learnt
+            model.rename(kept := model.with_name(f"model.before-rollback-{len(self._rollbacks)}"))
+            self._say(f"warning: the run starts again from step 0, and its earlier model is kept as {kept.name}/")
+
+    def _warn_of_collapsed_model(self, healthy_step: int) -> None:
+        good = self._checkpoints.newest_until(healthy_step)
+        before = f"checkpoints/{good.name} is from before it" if good else "no checkpoint is from before it"
+        self._say(f"warning: the saved model is from after the collapse, and {before}")
 
     async def _evaluate_final_model(self, attempt: Attempt, held_out: Prompts) -> None:
         """Have every slot sample the held-out set. The model is saved by now, so a fault costs only this score."""

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from statistics import fmean
 
 from trainer.batch import teaches
 from trimtab.errors import RunError
@@ -42,6 +43,8 @@ class Scoring:
             response_tokens=[len(rollout.tokens) for rollout in group.finished],
             skipped=skipped,
             reward_s=time.monotonic() - started,
+            scoring_s=self.pool.group_s,
+            reward=fmean(rewards),
         )
 
     def count_failure(self, row: int, error: RewardError) -> None:

@@ -92,6 +92,7 @@ class TrainingLoop:
             version=order.version,
             learning_rate=self.job.train.learning_rate * order.learning_rate_scale,
             measure_noise=order.version % self.job.train.noise_every_steps == 0,
+            growth=order.growth,
         )
 
     def _record(self, step: int, order: Step, result: StepResult) -> None:

@@ -33,6 +33,7 @@ class Step(NamedTuple):
     groups: list[StoredGroup]
     version: int
     learning_rate_scale: float
+    growth: float = 1.0
 
 
 class Resize(NamedTuple):
@@ -109,7 +110,8 @@ class LiveWorkers:
     def train(self, tickets: list[Ticket], version: int, learning_rate_scale: float) -> None:
         groups = [self.groups.remove(ticket.id) for ticket in tickets]
         self.rows_in_step = [group.row for group in groups]
-        self._trainer_orders.put_nowait(Step(groups, version, learning_rate_scale))
+        growth = self.coordinator.scheduler.batch_growth
+        self._trainer_orders.put_nowait(Step(groups, version, learning_rate_scale, growth))
 
     def resize_trainer(self, trainers: int) -> None:
         self.trainer.slots_in_use = max(self.trainer.slots_in_use, trainers)

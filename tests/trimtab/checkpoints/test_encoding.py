@@ -34,6 +34,8 @@ def test_a_controller_that_is_stored_after_every_step_decides_the_same(monkeypat
 
 
 def without_new_fields(now, then):
+    if isinstance(then, list):
+        return [without_new_fields(*pair) for pair in zip(now, then, strict=True)]
     return {key: without_new_fields(now[key], then[key]) for key in then} if isinstance(then, dict) else now
 
 
