@@ -12,8 +12,8 @@ from trimtab.simulation.compare import compare
 from trimtab.simulation.scenario import load_scenario
 from trimtab.steering.policy_file import load_policy
 
-SEEDS = range(5)
-BASELINES = ("clairvoyant", "best_static", "lending", "launch_plan", "colocated", "even_split", "sync")
+SEEDS = range(3)
+BASELINES = ("best_static", "best_swept", "informed", "lending", "launch_plan", "colocated", "even_split", "sync")
 
 
 def scenario_files() -> list[Path]:

@@ -13,8 +13,8 @@ from controller.observation import Observation
 from controller.planner import goodput
 from controller.policy import Policy
 from trimtab.scheduling.scheduler import Scheduler
-from trimtab.simulation.learner import Learner
-from trimtab.simulation.outlook import true_estimates
+from trimtab.simulation.outlook import RATE_SCALE_BOUNDS, true_estimates
+from trimtab.simulation.real_learner import learner_for
 from trimtab.simulation.scenario import Scenario
 from trimtab.simulation.simulate import run_events
 
@@ -52,21 +52,21 @@ class Lean(NamedTuple):
 
 
 class Fixed:
-    """A baseline with fixed knobs, and the best learning rate for its batch within the default policy's bounds."""
+    """A baseline with fixed knobs, whose learning rate is the job's, scaled for its batch and by `rate_factor`."""
 
     policy = Policy()
 
-    def __init__(self, scenario: Scenario, seed: int, knobs: Knobs) -> None:
-        self.knobs = knobs
-        self.learner = Learner(scenario, seed)
+    def __init__(self, scenario: Scenario, seed: int, knobs: Knobs, rate_factor: float = 1.0) -> None:
+        self.knobs, self._rate_factor = knobs, rate_factor
+        self.learner = learner_for(scenario, seed)
         self.min_lend_groups = 0.0
         self._scenario, self._seed = scenario, seed
 
     @property
     def learning_rate_scale(self) -> float:
-        noise, (low, high) = self.learner.conditions.phase.noise_scale_groups, self.policy.learning_rate.bounds
+        noise, (low, high) = self.learner.conditions.phase.noise_scale_groups, RATE_SCALE_BOUNDS
         scale = ideal_rate_scale(noise, self._scenario.start.batch_groups, float(self.knobs.batch_groups))
-        return min(max(scale, low), high)
+        return min(max(scale, low), high) * self._rate_factor
 
     def run(self, free_moves: bool = False) -> dict[str, Any]:
         scheduler = Scheduler(self.knobs, self._scenario.group_size)
@@ -87,9 +87,9 @@ class Fixed:
 
 
 class Clairvoyant(Fixed):
-    """A baseline that plans from the true workload and costs, has no guards, and pays nothing for a role move.
+    """The `informed` baseline. It plans from the true workload, has no guards, and pays nothing for a role move.
 
-    The performance model is not exact, so `compare` searches by simulation for the `lean` that corrects it best.
+    It is no upper bound, as the performance model is not exact. `compare` searches for the `lean` that corrects it.
     """
 
     def __init__(self, scenario: Scenario, seed: int, lean: Lean) -> None:

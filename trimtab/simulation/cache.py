@@ -10,7 +10,13 @@ from typing import Any
 
 from trimtab.simulation.scenario import Scenario
 
-SOURCES = ("controller/**/*.py", "trimtab/job.py", "trimtab/scheduling/*.py", "trimtab/simulation/*.py")
+SOURCES = (
+    "controller/**/*.py",
+    "trimtab/job.py",
+    "trimtab/scheduling/*.py",
+    "trimtab/simulation/**/*.py",
+    "trainer/*.py",
+)
 
 
 def cached(scenario: Scenario, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Implements the scheduler's `Workers` on a simulated clock."""
 
+import heapq
 from collections import defaultdict
 from functools import partial
 
@@ -8,12 +9,9 @@ from trimtab.scheduling.coordinator import Coordinator
 from trimtab.scheduling.ledger import Outcome, Ticket
 from trimtab.simulation.engine import SimulatedEngine
 from trimtab.simulation.events import Events
-from trimtab.simulation.learner import Learner
+from trimtab.simulation.learner import RECOVERY_S, Learner
 from trimtab.simulation.rollouts import Group, Prompts, Rollout
 from trimtab.simulation.scenario import Scenario
-
-RECOVERY_S = 120.0
-"""The assumed time for a trainer that has lost some of its GPUs to restart from a checkpoint."""
 
 
 class SimulatedCluster:
@@ -29,6 +27,7 @@ class SimulatedCluster:
         self._groups: dict[int, Group] = {}
         self._parked: dict[int, list[Rollout]] = defaultdict(list)
         self._concurrency = 1
+        self._scorers_free_at = [0.0] * (scenario.reward_workers or 0)  # a heap
 
     @property
     def preemptions(self) -> int:
@@ -79,7 +78,10 @@ class SimulatedCluster:
         outcomes = [ticket.outcome for ticket in tickets if ticket.outcome]
         for ticket in tickets:
             del self._groups[ticket.id]
-        reading = self._learner.step(outcomes, version, self.coordinator.roles.trainers, learning_rate_scale)
+        trainers, growth = self.coordinator.roles.trainers, self.coordinator.scheduler.batch_growth
+        reading = self._learner.step(outcomes, version, trainers, learning_rate_scale, growth)
+        for ticket, outcome in zip(tickets, outcomes, strict=True):
+            ticket.outcome = outcome
         self._events.at(self._events.now + reading.train_s + reading.publish_s, self._stepped, reading)
 
     def resize_trainer(self, trainers: int) -> None:
@@ -103,12 +105,17 @@ class SimulatedCluster:
         now = self._events.now
         self.coordinator.sampled(slot, freed_seats, now)
         for group in whole:
-            self._events.at(now + self._costs.reward_s, self._scored, group)
+            scoring_s, scorers = self._costs.reward_s, self._scorers_free_at
+            wait_s = max(0.0, scorers[0] - now) if scorers else 0.0
+            if scorers:
+                heapq.heapreplace(scorers, now + wait_s + scoring_s)
+            facts = group.oldest_version, group.prompt, group.lengths, group.skipped, wait_s + scoring_s, scoring_s
+            outcome = Outcome(*facts, newest_version=self._engines[slot].version)
+            self._events.at(now + wait_s + scoring_s, self._scored, (group.id, outcome))
 
-    def _scored(self, group: Group) -> None:
-        if group.id in self._groups:
-            outcome = Outcome(group.oldest_version, group.prompt, group.lengths, group.skipped, self._costs.reward_s)
-            self.coordinator.scored(group.id, outcome, self._events.now)
+    def _scored(self, scored: tuple[int, Outcome]) -> None:
+        if scored[0] in self._groups:
+            self.coordinator.scored(*scored, self._events.now)
 
     def _loaded(self, load: tuple[int, float]) -> None:
         self.coordinator.loaded(*load, self._events.now)

@@ -1,5 +1,6 @@
 """Implements `plan`, `calibrate`, `simulate` and `compare`: reads their files and returns their results."""
 
+import os
 import sys
 from collections.abc import Iterable
 from contextlib import closing
@@ -24,6 +25,8 @@ from trimtab.simulation.calibrate_table import curve_of_table
 from trimtab.simulation.scenario import Scenario, load_scenario, scenario_from
 from trimtab.steering.policy_file import check_policy, load_policy, policy_warnings
 
+MOST_JOBS = 8
+"""`compare` has no more searches than this to run side by side."""
 SPEED_WHEN_SERVING = 60.0
 """The default playback speed with `--port`. At full speed a simulation would end before its first scrape."""
 
@@ -80,7 +83,7 @@ def simulate(
                 summary = simulating.simulate(scenario, policy, seed, [playback, folder, terminal, monitors])
         except KeyboardInterrupt:
             summary = _interrupted(playback.last_step, scenario, seed)
-    return folder.close(summary | {"updates": summary["steps"], "warnings": terminal.warnings})
+    return folder.close({"updates": summary["steps"], "rollbacks": 0} | summary | {"warnings": terminal.warnings})
 
 
 def _interrupted(last_step: dict[str, Any], scenario: Scenario, seed: int) -> dict[str, Any]:
@@ -98,4 +101,5 @@ def _interrupted(last_step: dict[str, Any], scenario: Scenario, seed: int) -> di
 
 
 def compare(path: Path, overrides: Iterable[str], policy_name: str, seed: int) -> dict[str, Any]:
-    return comparing.compare(load_scenario(path, overrides), load_policy(policy_name), seed, Terminal().say)
+    scenario, policy = load_scenario(path, overrides), load_policy(policy_name)
+    return comparing.compare(scenario, policy, seed, Terminal().say, min(len(os.sched_getaffinity(0)), MOST_JOBS))

@@ -22,15 +22,8 @@ def conditions_at(scenario: Scenario, share: float) -> Conditions:
         train_slowdown = event.train_slowdown or train_slowdown
         if event.sync_s is not None:
             profile = profile.model_copy(update={"publish_s": event.sync_s, "load_s": event.sync_s})
-    costs = profile.costs()
-    costs = replace(
-        costs,
-        latency=costs.latency.slowed(decode_slowdown),
-        prefill_token_s=costs.prefill_token_s * decode_slowdown,
-        train_base_s=costs.train_base_s * train_slowdown,
-        train_sharding_s=costs.train_sharding_s * train_slowdown,
-        train_token_s=costs.train_token_s * train_slowdown,
-    )
+    costs = profile.costs().slowed(decode_slowdown, train_slowdown)
+    costs = replace(costs, reward_workers=scenario.reward_workers or costs.reward_workers)
     return Conditions(gpus // profile.gpus_per_slot, costs, _phase_at(scenario.phase, share))
 
 

@@ -10,12 +10,17 @@ from typing import Any
 import numpy as np
 
 from controller.observation import Observation, TrainerReading
+from controller.state import State
 from trimtab.scheduling.ledger import Outcome
 from trimtab.simulation.conditions import conditions_at
 from trimtab.simulation.scenario import Scenario
 
 ESS_READING_NOISE = 0.3
 """The relative standard deviation of `1/ESS - 1` when it is measured on one group."""
+NOMINAL_LEARNING_RATE = 1e-6
+"""This only fills the records. The formula uses just the multiple of it that the controller sets."""
+RECOVERY_S = 120.0
+"""The assumed time for a trainer to restart from a checkpoint, after it has lost GPUs or collapsed."""
 
 
 class Learner:
@@ -27,6 +32,7 @@ class Learner:
         self.conditions = conditions_at(scenario, 0.0)
         self.overshoot_s = 0.0
         """The part of the last step's time that came after the target was reached."""
+        self.learning_rate = NOMINAL_LEARNING_RATE
         self._scenario = scenario
         self._rng = np.random.default_rng([seed, 1])
         self._progress = self._gain = 0.0
@@ -35,7 +41,9 @@ class Learner:
         sigma = self._scenario.timing_noise
         return math.exp(sigma * self._rng.standard_normal() - sigma**2 / 2)
 
-    def step(self, outcomes: list[Outcome], version: int, trainers: int, rate_scale: float) -> TrainerReading:
+    def step(
+        self, outcomes: list[Outcome], version: int, trainers: int, rate_scale: float, batch_growth: float = 1.0
+    ) -> TrainerReading:
         _, costs, phase = self.conditions
         groups = len(outcomes)
         lags = Counter(version - outcome.oldest_version for outcome in outcomes)
@@ -45,10 +53,7 @@ class Learner:
         self._gain = groups / (groups + noise) * self._rate_efficiency(rate_scale, groups)
         self._gain /= 1 + phase.bias_per_lag * mean_lag
 
-        learnt = [outcome for outcome in outcomes if not outcome.skipped]
-        tokens = sum(each.prompt_tokens * len(each.response_tokens) + sum(each.response_tokens) for each in learnt)
-        fixed_s = costs.train_base_s + (costs.train_sharding_s if trainers > 1 else 0)
-        train_s = (fixed_s + tokens * costs.train_token_s / trainers) * self.jitter()
+        tokens, train_s = self._work(outcomes, trainers)
         ess_by_lag = {lag: (n * self._scenario.group_size, self._ess(growth[lag], n)) for lag, n in lags.items()}
         ess = groups / sum(lags[lag] / ess for lag, (_, ess) in ess_by_lag.items())
         publish_s = costs.publish_s * self.jitter()
@@ -62,6 +67,24 @@ class Learner:
             self.reached = True
             self.overshoot_s = seen.interval_s * (self._progress - self._scenario.target_progress) / self._gain
         return {"progress": self._progress}
+
+    def figures(self) -> dict[str, Any]:
+        """What this learner adds to the run's summary."""
+        return {}
+
+    def keep(self, step: int, state: State) -> None:
+        """Offer this step as one to roll back to. The formula gives no rewards, so its runs never collapse."""
+
+    def roll_back(self, step: int, collapsed: State) -> State:
+        """Go back to a kept step that is no later than this one, and return the controller's state to go on with."""
+        return collapsed
+
+    def _work(self, outcomes: list[Outcome], trainers: int) -> tuple[int, float]:
+        """The tokens that the trainer computes on for these groups, and the time that it takes."""
+        costs, learnt = self.conditions.costs, [outcome for outcome in outcomes if not outcome.skipped]
+        tokens = sum(each.prompt_tokens * len(each.response_tokens) + sum(each.response_tokens) for each in learnt)
+        fixed_s = costs.train_base_s + (costs.train_sharding_s if trainers > 1 else 0)
+        return tokens, (fixed_s + tokens * costs.train_token_s / trainers) * self.jitter()
 
     def _rate_efficiency(self, rate_scale: float, groups: int) -> float:
         """The share of progress kept at this learning rate. The job's rate is assumed best for its starting batch."""

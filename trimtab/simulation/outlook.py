@@ -11,7 +11,6 @@ from controller.model.goodput import Learning
 from controller.model.pipeline import Settings
 from controller.model.workload import Workload, lognormal_lengths
 from controller.planner import goodput
-from controller.policy import LearningRate
 from controller.signals.estimates import Estimates
 from trimtab.simulation.conditions import Conditions, conditions_at
 from trimtab.simulation.scenario import Scenario
@@ -19,6 +18,8 @@ from trimtab.simulation.scenario import Scenario
 STRETCHES = 8
 MAX_STRETCHES = 24
 TYPICAL_DRIFT = 3.0
+RATE_SCALE_BOUNDS = (0.25, 4.0)
+"""How far fixed settings scale the job's learning rate for their batch size."""
 
 
 class Stretch(NamedTuple):
@@ -41,7 +42,7 @@ def true_estimates(scenario: Scenario, conditions: Conditions) -> Estimates:
         start_batch_groups=scenario.start.batch_groups,
         lag_variance=((2 - power) * slope, (power - 1) * slope / TYPICAL_DRIFT),
         bias_per_lag=phase.bias_per_lag,
-        rate_scale_bounds=LearningRate().bounds,
+        rate_scale_bounds=RATE_SCALE_BOUNDS,
     )
     work = Workload(scenario.group_size, phase.prompt_tokens, lengths, phase.zero_advantage_share)
     return Estimates(costs, work, learning, noise_known=True)

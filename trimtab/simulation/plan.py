@@ -64,7 +64,7 @@ def _memory(scenario: Scenario, trainers: int) -> dict[str, Any] | None:
 def describe(scenario: Scenario, stretches: list[Stretch], knobs: Knobs) -> dict[str, Any]:
     """The predicted figures for a whole run with these knobs. Means are taken over its steps."""
     slots, settings = scenario.limits().slots, settings_of(knobs)
-    sums = dict.fromkeys(("steps", "step_s", "trainer_s", "sampler_s", "sync_s", "lag", "slot_s"), 0.0)
+    sums = dict.fromkeys(("steps", "step_s", "trainer_s", "sampler_s", "scoring_s", "sync_s", "lag", "slot_s"), 0.0)
     worst = 0.0
     for stretch in stretches:
         costs = stretch.truth.costs
@@ -72,6 +72,7 @@ def describe(scenario: Scenario, stretches: list[Stretch], knobs: Knobs) -> dict
         seconds, step_s = float(seconds_at([stretch], slots, settings)[0]), float(each.step_s[0])
         steps = seconds / step_s
         means = {"trainer_s": each.trainer_s[0], "sampler_s": each.sampler_s[0], "lag": each.lag[0]}
+        means |= {"scoring_s": each.scoring_s[0]}
         means |= {"steps": 1, "step_s": step_s, "sync_s": costs.publish_s, "slot_s": step_s * stretch.slots}
         sums = {name: total + steps * float(means[name]) for name, total in sums.items()}
         worst = max(worst, scenario.max_tokens * float(each.token_s[0]) / step_s)  # steps that a response can span
@@ -90,6 +91,8 @@ def describe(scenario: Scenario, stretches: list[Stretch], knobs: Knobs) -> dict
 
 def _bottleneck(sums: dict[str, float]) -> str:
     trainer_s, sampler_s = sums["trainer_s"], sums["sampler_s"]
+    if sums["scoring_s"] > (1 - BALANCED_WITHIN) * sums["step_s"]:
+        return "rewards"
     if max(trainer_s, sampler_s) < (1 - BALANCED_WITHIN) * sums["step_s"]:
         return "stragglers"
     if sums["sync_s"] > sums["step_s"] / 3:

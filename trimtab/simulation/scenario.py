@@ -16,6 +16,7 @@ from trimtab.inputs.settings import read_settings, validated
 from trimtab.job import Start
 from trimtab.profile import Profile, load_profile, profile_from
 from trimtab.simulation.first_principles import ModelOnGpu, derive_profile
+from trimtab.simulation.learning.tasks import TaskName
 
 
 class Phase(Section):
@@ -57,6 +58,13 @@ class Event(Section):
         return self
 
 
+class RealLearning(Section):
+    task: TaskName = Field(description="What the policy learns: dense, sparse, noisy, long or mixed")
+    learning_rate: float = Field(gt=0, le=100, description="The job's learning rate, for the starting batch size")
+    target_reward: float = Field(0.8, gt=0, le=1, description="The held-out reward at which the run ends")
+    max_hours: float = Field(24.0, gt=0, description="A run that hasn't reached the target by now ends anyway")
+
+
 class Scenario(Section):
     format_version: Literal[1] = 1
     gpus: int = Field(ge=1, le=2**16, description="The number of GPUs in the cluster")
@@ -70,6 +78,10 @@ class Scenario(Section):
     timing_noise: float = Field(0.03, ge=0, le=1, description="The relative standard deviation of timings")
     noise_dimensions: int = Field(6, ge=1, le=10_000, description="Gradient dimensions; fewer give noisier readings")
     controller_has_profile: bool = Field(False, description="Whether the controller is told the profile's costs")
+    reward_workers: int | None = Field(
+        None, ge=1, le=2**20, description="How many groups can be scored at once; by default there is no limit"
+    )
+    learner: RealLearning | None = None
     start: Start = Start()
     profile: Profile
     phase: list[Phase] = Field(min_length=1)
@@ -106,6 +118,7 @@ class Scenario(Section):
             group_size=self.group_size,
             max_tokens=self.max_tokens,
             kv_capacity_tokens=self.profile.kv_capacity_tokens,
+            reward_workers=self.reward_workers,
         )
 
     def training(self) -> Training:

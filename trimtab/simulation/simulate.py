@@ -4,32 +4,49 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from controller.knobs import Knobs
+from controller.observation import Observation
 from controller.policy import Policy
-from controller.state import initial_state
+from controller.state import State, initial_state
 from trimtab.errors import RunError
 from trimtab.scheduling.coordinator import Coordinator, Steering
 from trimtab.scheduling.scheduler import Scheduler
 from trimtab.simulation.cluster import SimulatedCluster
 from trimtab.simulation.events import Events
 from trimtab.simulation.learner import Learner
+from trimtab.simulation.real_learner import learner_for
 from trimtab.simulation.scenario import Scenario
 from trimtab.steering.control_loop import ControlLoop, Listener
 from trimtab.steering.policy_file import check_policy
 
-NOMINAL_LEARNING_RATE = 1e-6
-"""This only fills the records. The simulator uses just the multiple of it that the controller sets."""
+
+class SimulatedControlLoop(ControlLoop):
+    """A live run rolls back by restarting from a checkpoint. A simulated one asks its learner, and runs on."""
+
+    def __init__(self, policy: Policy, state: State, learner: Learner, listeners: Sequence[Listener]) -> None:
+        super().__init__(policy, state, learner.learning_rate, learner, listeners)
+        self._learner = learner
+        learner.keep(0, state)
+
+    def after_step(self, seen: Observation) -> Knobs | None:
+        knobs = super().after_step(seen)
+        if self.roll_back_to is None:
+            self._learner.keep(seen.step, self.state)
+            return knobs
+        self.state = self._learner.roll_back(self.roll_back_to, self.state)
+        return None if self._learner.reached else seen.knobs
 
 
 def simulate(scenario: Scenario, policy: Policy, seed: int, listeners: Sequence[Listener] = ()) -> dict[str, Any]:
     """Simulate the scenario under a policy, and return the run's summary."""
-    limits, learner = scenario.limits(), Learner(scenario, seed)
+    limits, learner = scenario.limits(), learner_for(scenario, seed)
     check_policy(policy, limits)
     start = policy.enforced(scenario.starting_knobs(), limits)
     profile = scenario.profile.costs() if scenario.controller_has_profile else None
     state = initial_state(policy, scenario.start.batch_groups, start, profile)
-    control = ControlLoop(policy, state, NOMINAL_LEARNING_RATE, learner, listeners)
+    control = SimulatedControlLoop(policy, state, learner, listeners)
     summary = run_events(scenario, seed, learner, Scheduler(start, scenario.group_size), control)
-    return summary | {"bubble_ratio": control.bubble_ratio, "seed": seed}
+    return summary | {"bubble_ratio": control.bubble_ratio, "rollbacks": control.state.rollbacks, "seed": seed}
 
 
 def run_events(
@@ -52,4 +69,5 @@ def run_events(
         "preemptions": cluster.preemptions,
         "gpus_per_slot": scenario.profile.gpus_per_slot,
         "limits": asdict(scenario.limits()),
+        **learner.figures(),
     }

@@ -9,10 +9,10 @@ import numpy as np
 from controller.policy import Policy
 from trimtab.errors import InputError
 from trimtab.profile import Decode
+from trimtab.simulation.processes import Submit
 from trimtab.simulation.scenario import Scenario
 from trimtab.simulation.simulate import simulate
 from trimtab.steering.policy_file import check_policy
-from trimtab.tuning.pools import Submit
 
 PERTURBATION = 0.15
 """The standard deviation of the log of each factor in `perturbed`. It is about the error of a calibration."""

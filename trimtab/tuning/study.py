@@ -20,6 +20,11 @@ FORMAT_VERSION = 1
 HEARTBEAT_S, GRACE_S = 20, 300
 """A trial with no heartbeat for `GRACE_S` is marked as failed by the next process that starts a trial."""
 OPENING_TRIES = 4
+FIRST_DEFAULTS = {
+    ("learning_rate", "max_scale"): 4.0,
+    ("learning_rate", "tolerance"): 0.015,
+    ("guards", "min_gain"): 0.01,
+}
 FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
@@ -32,7 +37,7 @@ class Study:
         self.optuna = _open(address, name)
         with self.guarded():
             stored = self._stored_base()
-            self.space = Space(base or stored or Policy())
+            self.space = Space(_as_it_began(base, stored) if base and stored else base or stored or Policy())
             if stored is None:
                 record = {"format_version": FORMAT_VERSION, "base": self.space.base.model_dump()}
                 self.optuna.set_user_attr("trimtab", record | {"space": self.space.outline()})
@@ -78,6 +83,15 @@ class Study:
                 f"the study {self} was made for another search space: {key} is {theirs[key]} there and "
                 f"{ours.get(key)} here{more}; use the policy that it began with, or another --study or --study-name"
             )
+
+
+def _as_it_began(base: Policy, stored: Policy) -> Policy:
+    """A study from the first release keeps that release's defaults where they have changed, so that it can go on."""
+    ours, theirs, defaults = (policy.model_dump() for policy in (base, stored, Policy()))
+    for (section, key), first in FIRST_DEFAULTS.items():
+        if (theirs[section][key], ours[section][key]) == (first, defaults[section][key]):
+            base = base.model_copy(update={section: getattr(base, section).model_copy(update={key: first})})
+    return base
 
 
 def _open(address: StudyAddress, name: str) -> optuna.Study:

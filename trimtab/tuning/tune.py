@@ -15,13 +15,14 @@ from trimtab.errors import RunError
 from trimtab.inputs.settings import read_settings
 from trimtab.job import load_job
 from trimtab.preflight.checks import check_inputs
+from trimtab.simulation.processes import Submit
 from trimtab.simulation.scenario import load_scenario
 from trimtab.steering.policy_file import load_policy
 from trimtab.study_address import StudyAddress
 from trimtab.tuning.estimator import workload_of
 from trimtab.tuning.judge import Judge, Verdict
 from trimtab.tuning.output import check_writable, write_policy
-from trimtab.tuning.pools import Submit, open_pool
+from trimtab.tuning.pools import open_pool
 from trimtab.tuning.real_trials import Objective, RealRuns
 from trimtab.tuning.search import Search
 from trimtab.tuning.sources import Simulated, Source

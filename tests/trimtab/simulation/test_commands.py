@@ -7,7 +7,9 @@ import pytest
 from benchmarks.mishaps import tear
 from tests.trimtab.commands import records, trimtab
 from trimtab.errors import InputError
+from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
 from trimtab.profile import load_profile
+from trimtab.run_folder import read_run
 from trimtab.simulation import commands
 from trimtab.simulation.scenario import load_scenario
 
@@ -90,8 +92,9 @@ def test_compare_ranks_the_baselines_and_keeps_its_search(path, tmp_path):
     cache = {"XDG_CACHE_HOME": str(tmp_path)}
     first, second = trimtab("compare", path, "--json", env=cache), trimtab("compare", path, "--seed=1", env=cache)
     hours = first.json["hours"]
-    assert len(hours) == 8
-    assert hours["clairvoyant"] < 1.03 * min(hours.values())
+    assert len(hours) == 10
+    assert hours["clairvoyant"] == hours["informed"] < 1.03 * min(hours[name] for name in hours if name != "best_swept")
+    assert hours["best_swept"] < 1.03 * hours["best_static"]
     assert max(hours["best_static"], hours["controller"]) < min(hours["sync"], hours["even_split"])
     assert ("Searching" in first.stderr, "Searching" in second.stderr) == (True, False)
     assert "launch_plan" in second.stdout
@@ -184,3 +187,14 @@ def test_calibrate_replaces_only_its_own_file_and_only_if_it_is_unedited(path, t
     out.write_text(unsealed := re.sub("# Checksum.*\n", "", edited))  # as the first release wrote it
     calibrate(out)
     assert (tmp_path / "c.1.toml").read_text() == unsealed
+
+
+def test_the_terminal_the_report_and_advise_give_one_verdict(path, tmp_path):
+    keys = ['--set=profile={base = "h100-qwen3-8b", reward_s = 20.0}', "--set=reward_workers=1"]
+    assert "Raise reward.workers" in trimtab("simulate", path, *keys, f"--out={tmp_path}/run").stderr
+    code, sentence = bottleneck(read_run(tmp_path / "run")[1][-RECENT_STEPS:])
+    advice = trimtab("advise", tmp_path / "run", "--json").json
+    assert (code, advice["bottleneck"], advice["findings"]) == ("rewards", "reward", [sentence])
+    assert trimtab("report", tmp_path / "run", f"--out={tmp_path}/page.html").status == 0
+    assert sentence in (tmp_path / "page.html").read_text()
+    assert trimtab("plan", path, *keys, "--json").json["bottleneck"] == "rewards"
