@@ -23,6 +23,14 @@ groups:
           summary: '{{ $labels.instance }} trains at an ESS of {{ $value | printf "%.2f" }}.'
           description: Lower the staleness limit or the learning rate. If lag is low too, sampler and trainer disagree.
 
+      - alert: TrimtabCollapsed
+        expr: trimtab_collapsed == 1 or increase(trimtab_rollbacks[15m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "Training has collapsed on {{ $labels.instance }}."
+          description: The run's warnings say what fell. Unless it rolled back, resume from a checkpoint at a lower rate.
+
       - alert: TrimtabRoleStarved
         expr: |
           rate(trimtab_slot_seconds_total{state="starved"}[15m])
@@ -54,7 +62,7 @@ groups:
       - alert: TrimtabThrashing
         expr: |
           min without (direction) (increase(trimtab_knob_changes_total{knob="trainers"}[30m])) > 2.5
-          or min without (direction) (increase(trimtab_knob_changes_total[30m])) > 9.5
+          or min without (direction) (increase(trimtab_knob_changes_total{knob!="learning_rate"}[30m])) > 9.5
         labels:
           severity: warning
         annotations:

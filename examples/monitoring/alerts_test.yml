@@ -33,6 +33,29 @@ tests:
               summary: never-stepped has taken no step for 25m 0s.
               description: *stalled
 
+  - name: collapse
+    interval: 1m
+    input_series:
+      - {series: 'trimtab_collapsed{instance="collapsed"}', values: 0x9 1x10}
+      - {series: 'trimtab_collapsed{instance="rolled-back"}', values: 0x20}
+      - {series: 'trimtab_rollbacks{instance="rolled-back"}', values: 0x9 1x10}
+      - {series: 'trimtab_collapsed{instance="resumed"}', values: 0x20}
+      - {series: 'trimtab_rollbacks{instance="resumed"}', values: 2x20}
+    alert_rule_test:
+      - {alertname: TrimtabCollapsed, eval_time: 8m, exp_alerts: []}
+      - alertname: TrimtabCollapsed
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {instance: collapsed, severity: critical}
+            exp_annotations:
+              summary: Training has collapsed on collapsed.
+              description: &collapsed >-
+                The run's warnings say what fell. Unless it rolled back, resume from a checkpoint at a lower rate.
+          - exp_labels: {instance: rolled-back, severity: critical}
+            exp_annotations:
+              summary: Training has collapsed on rolled-back.
+              description: *collapsed
+
   - name: ESS collapse
     interval: 1m
     input_series:

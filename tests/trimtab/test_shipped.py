@@ -20,6 +20,7 @@ def test_every_example_job_loads(path):
 
 FREE_KNOBS = {
     "default": set(KNOBS),
+    "autopilot": set(KNOBS),
     "conservative": {"trainers", "concurrency", "lending"},
     "static": set(),
     "sync": {"concurrency"},
@@ -30,12 +31,12 @@ FREE_KNOBS = {
 def test_every_policy_changes_only_the_knobs_that_it_promises_to(name):
     policy, free = load_policy(name), FREE_KNOBS[name]
     assert {knob for knob in KNOBS if policy.mode(knob) == "auto"} == free
-    start = {"trainers": 14, "batch_groups": 4, "max_staleness": 1, "concurrency": 4}
+    start = {"trainers": 14, "batch_groups": 4, "max_staleness": 1, "concurrency": 1}
     steps = Run(scenario(start=start, target_progress=10), **policy.model_dump()).steps
     changed = {key for key in (*KNOBS, "learning_rate") if len({step[key] for step in steps}) > 1}
     assert changed - {"learning_rate"} <= free
     assert changed >= free - {"lending"}  # a plan may have no use for lending
-    assert ("learning_rate" in changed) == (name == "default")
+    assert ("learning_rate" in changed) == (name in ("default", "autopilot"))
     if name == "sync":
         assert {(step["samplers"], step["lending"], step["staleness_max"]) for step in steps} == {(0, 1, 0)}
     else:

@@ -46,7 +46,8 @@ def _open(names: list[str], hints: Hints) -> Log | Servers:
         return Servers(urls)
     if len(names) > 1:
         raise InputError("give one log, or one or more URLs; join the parts of one run's log with `cat`")
-    return Log(Path(names[0]), hints)
+    path = Path(names[0])
+    return Log(path / "steps.jsonl" if (path / "steps.jsonl").is_file() else path, hints)
 
 
 class _Updates:

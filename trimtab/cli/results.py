@@ -74,6 +74,11 @@ def summary(result: dict[str, Any]) -> str:
     if result.get("eval_reward_last") is not None:
         first = "" if result["eval_reward_first"] is None else f"{result['eval_reward_first']:.3f} -> "
         lines.append(f"  held out     {first}{result['eval_reward_last']:.3f}")
+    if "held_out_reward" in result:
+        missed = "" if result["reached_target"] else ", short of the target"
+        lines.append(f"  held out     {result['held_out_reward']:.3f}{missed}")
+    if result.get("rollbacks"):
+        lines.append(f"  rollbacks    {result['rollbacks']}")
     if result.get("faults"):
         lines.append(f"  faults       {result['faults']}; see faults.jsonl")
     if result.get("prompts_failed"):
@@ -91,6 +96,7 @@ def summary(result: dict[str, Any]) -> str:
 
 BOTTLENECKS = {
     "balanced": "none; sampling and training are in balance",
+    "rewards": "scoring; the trainers wait for the reward workers",
     "sampling": "sampling; the trainers wait for rollouts",
     "training": "training; the samplers have time to spare",
     "weight_sync": "weight sync, which takes over a third of a step",
@@ -98,8 +104,9 @@ BOTTLENECKS = {
 }
 BASELINES = {
     "controller": "this policy",
-    "clairvoyant": "knows the workload, and pays nothing for role moves",
-    "best_static": "the best fixed settings, in hindsight",
+    "informed": "is told the workload, and pays nothing for role moves",
+    "best_swept": "the best fixed settings, with any learning rate and a staleness limit of up to 32",
+    "best_static": "the best fixed settings in hindsight, within the job's ceiling and at its rate",
     "launch_plan": "the best fixed settings for the first phase",
     "even_split": "half the slots train, with the starting knobs",
     "sync": "all slots sample, then all train",
@@ -131,17 +138,21 @@ def plan(result: dict[str, Any]) -> str:
 
 
 def comparison(result: dict[str, Any]) -> str:
-    hours = result["hours"]
-    rows: Table = [("", "time", "speed", "split", "batch", "limit", "concurrency")]
+    hours = {name: own for name, own in result["hours"].items() if name in BASELINES}
+    rows: Table = [("", "time", "speed", "split", "batch", "limit", "concurrency", "rate")]
     for name, own in hours.items():
         knobs = list(result["settings"].get(name, {}).values())[:4] or [""] * 4
-        rows.append((name, duration(3600 * own), f"{hours['clairvoyant'] / own:.3f}", *map(str, knobs)))
+        rate = f"x{factor:.2g}" if (factor := result["rate_factors"].get(name, 1)) != 1 else ""
+        rows.append((name, duration(3600 * own), f"{hours['best_static'] / own:.3f}", *map(str, knobs), rate))
     notes = ["", *(BASELINES[name] for name in hours)]
     lines = [f"{line}   {note}".rstrip() for line, note in zip(_table(rows), notes, strict=True)]
-    heading = (
-        f"Simulated, on seed {result['seed']}. Speed is relative to clairvoyant, and split is the number of trainers.\n"
-        "The simulator scores learning with the planner's own formula, so these speeds don't test that formula.\n"
+    scoring = (
+        "Times are until a policy that really learns reaches its held-out target. They vary widely between seeds."
+        if result["real_learner"]
+        else "The simulator scores learning with the planner's own formula, so these speeds don't test that formula."
     )
+    seed = f"Simulated, on seed {result['seed']}."
+    heading = f"{seed} Speed is relative to best_static, and split is the number of trainers.\n{scoring}\n"
     return "\n".join([heading, *lines, f"\n  The controller made {result['role_moves']} role moves."])
 
 

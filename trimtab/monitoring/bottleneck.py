@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from controller.explain import SATURATED
+
 CODES = (
     "sampling",
     "stragglers",
@@ -42,6 +44,8 @@ class Shares(NamedTuple):
     switching: float
     scoring: float
     """How long a group waits for its rewards, as a share of a step."""
+    scorers_busy: float
+    """The share of their time for which the reward workers are at work."""
     samplers_idle: float | None
     seats_empty: float | None
 
@@ -61,6 +65,9 @@ def bottleneck(steps: Sequence[dict[str, Any]]) -> tuple[str, str]:
 
 def _why_trainers_wait(shares: Shares, colocated: bool) -> tuple[str, str]:
     wait, idle = f"the trainers wait {shares.waiting:.0%} of the time", shares.samplers_idle or 0.0
+    if shares.scorers_busy >= SATURATED:
+        busy = f"the reward workers are busy {shares.scorers_busy:.0%} of it"
+        return "rewards", f"Rewards limit the run: {wait}, and {busy}. Raise reward.workers."
     if idle >= NOTABLE_IDLE and shares.scoring > shares.waiting / 2:
         return "rewards", f"Rewards limit the run: {wait}, and scoring a group takes {shares.scoring:.0%} of a step."
     if colocated:
@@ -108,8 +115,15 @@ def _shares(records: Sequence[dict[str, Any]]) -> Shares | None:
         syncing,
         share("move_s"),
         share("reward_s"),
+        min(1.0, _sum(map(_scorers_s, steps)) / wall_s),
         *_unused_by_samplers(steps),
     )
+
+
+def _scorers_s(step: dict[str, Any]) -> float | None:
+    """The time that each reward worker spent on a step's groups."""
+    known = all(_known(step.get(key)) for key in ("groups", "scoring_s", "reward_workers")) and step["reward_workers"]
+    return step["groups"] * step["scoring_s"] / step["reward_workers"] if known else None
 
 
 def _unused_by_samplers(steps: Sequence[dict[str, Any]]) -> tuple[float | None, float | None]:

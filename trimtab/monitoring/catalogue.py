@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from trimtab.scheduling.slot_clock import STATES
 
+KL_LAGS = ("0", "1", "2", "4", "8", "16", "32")
+
 
 class Family(NamedTuple):
     name: str
@@ -55,6 +57,20 @@ GAUGES = (
     _single("reward_delay_seconds", "reward_s", "The mean time from a group's last token until it was scored"),
     _by("per", "ess_ratio", "Effective sample size of the untruncated weights", token="ess", sequence="sequence_ess"),
     _single("gradient_noise_scale_groups", "noise_scale_groups", "The batch at which noise and signal are equal"),
+    _single("gradient_noise_is_lower_bound", "noise_is_lower_bound", "1 if the gradient is too faint to measure"),
+    _single("entropy_nats", "entropy", "The sampler's entropy, for each token"),
+    _single("kl_nats", "kl", "The KL divergence from the sampler to the trainer, for each token"),
+    _by("lag", "kl_by_lag_nats", "The same, by the token's lag", **{lag: f"kl_by_lag/{lag}" for lag in KL_LAGS}),
+    _by(
+        "cause",
+        "clipped_tokens_ratio",
+        "The share of tokens that were outside the trust region, or had their importance weight truncated",
+        masked="masked_share",
+        truncated="truncated_share",
+    ),
+    _single("reward_trend", "reward_trend", "The change in the reward for each step, over the last 30 steps"),
+    _single("collapsed", "collapsed", "1 while the reward or the entropy has collapsed"),
+    _single("rollbacks", "rollbacks", "The collapses that the run has undone"),
     _single("gradient_norm", "grad_norm", "The gradient's norm, before clipping"),
     _by("stage", "weight_sync_seconds", "Each role's pause for weight sync", publish="publish_s", load="load_s"),
     _single("kv_cache_usage_ratio", "decode/kv_usage", "The mean share of a working sampler's KV cache in use"),

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import product
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -17,12 +18,13 @@ from trimtab import __version__
 from trimtab.monitoring.bottleneck import CODES, RECENT_STEPS, bottleneck
 from trimtab.monitoring.catalogue import GAUGES, SUMS, TOTALS, Family
 from trimtab.monitoring.histogram import Histogram
-from trimtab.monitoring.readings import changed_knobs, readings
+from trimtab.monitoring.readings import changed_settings, readings
 
 STEP_BOUNDS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 600, 1200, 3600)
 DECODE_BOUNDS_S = (0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
 LENGTH_BOUNDS_TOKENS = tuple(2**power for power in range(1, 18))
 STALENESS_BOUNDS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
+SETTINGS = (*KNOBS, "learning_rate")
 
 Kind = type[CounterMetricFamily] | type[GaugeMetricFamily]
 
@@ -43,7 +45,7 @@ class Metrics:
         self._steps = 0
         self._decisions: Counter[tuple[str, ...]] = Counter()
         self._guarded: Counter[tuple[str, ...]] = Counter()
-        self._changes: Counter[tuple[str, ...]] = Counter({(knob, way): 0 for knob in KNOBS for way in ("up", "down")})
+        self._changes: Counter[tuple[str, ...]] = Counter(dict.fromkeys(product(SETTINGS, ("up", "down")), 0))
         self._durations = Histogram("trimtab_step_duration_seconds", "The time between two steps", STEP_BOUNDS_S)
         self._decode = Histogram(
             "trimtab_decode_latency_seconds", "Engine step times, averaged by batch size", DECODE_BOUNDS_S
@@ -61,7 +63,7 @@ class Metrics:
             self._recent.append(record)
 
     def decision(self, record: dict[str, Any]) -> None:
-        changes = changed_knobs(record)
+        changes = changed_settings(record)
         with self._lock:
             self._decisions[record["reason"], "changed" if changes else "held"] += 1
             if record["guard"]:

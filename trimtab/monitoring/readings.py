@@ -11,7 +11,8 @@ NESTED = ("slot_s", "ledger", "latency_curve")
 def readings(record: dict[str, Any]) -> dict[str, float]:
     """A step's numbers by their names in `steps.jsonl`, such as `slot_s/starved`, plus sampler load as `decode/*`."""
     nested = {f"{key}/{name}": value for key in NESTED for name, value in (record.get(key) or {}).items()}
-    values = record | nested | _decode(record)
+    kl_by_lag = {f"kl_by_lag/{lag}": kl for lag, (_, kl) in (record.get("kl_by_lag") or {}).items()}
+    values = record | nested | kl_by_lag | _decode(record)
     return {key: float(v) for key, v in values.items() if isinstance(v, int | float) and math.isfinite(v)}
 
 
@@ -46,9 +47,26 @@ def changed_knobs(decision: dict[str, Any]) -> dict[str, tuple[int, int]]:
     return {knob: (before, after[knob]) for knob, before in decision["before"].items() if before != after[knob]}
 
 
+def changed_settings(decision: dict[str, Any]) -> dict[str, tuple[float, float]]:
+    """As `changed_knobs`, and also the learning rate, if the decision gave it a new target."""
+    rate = decision.get("rate_change")
+    return {**changed_knobs(decision), **({"learning_rate": (rate["before"], rate["after"])} if rate else {})}
+
+
+def reasons_of(decision: dict[str, Any]) -> str:
+    """The measurements behind a change of the knobs and of the learning rate. One that they share is given once."""
+    messages = [decision.get("message"), (decision.get("rate_change") or {}).get("message")]
+    return "; ".join(dict.fromkeys(clause for message in filter(None, messages) for clause in message.split("; ")))
+
+
+def value_in_words(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.2g}"
+
+
 def describe_change(decision: dict[str, Any]) -> str | None:
-    """Says which knobs a decision changed and why, using the job file's names. Returns None for a hold."""
-    changes = ", ".join(f"{knob} {before} -> {after}" for knob, (before, after) in changed_knobs(decision).items())
+    """Says what a decision changed and why, using the job file's names. Returns None for a hold."""
+    settings = changed_settings(decision).items()
+    changes = ", ".join(f"{name} {' -> '.join(map(value_in_words, values))}" for name, values in settings)
     gain = decision["predicted_gain"]
     predicted = "" if gain is None else f"; predicted gain {gain:+.0%}"
-    return f"{changes}: {decision['message']}{predicted} [{decision['reason']}]" if changes else None
+    return f"{changes}: {reasons_of(decision)}{predicted} [{decision['reason']}]" if changes else None

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from trimtab.formatting import duration
 from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
-from trimtab.monitoring.readings import changed_knobs
+from trimtab.monitoring.readings import changed_settings, reasons_of, value_in_words
 
 Record = dict[str, Any]
 
@@ -24,6 +24,13 @@ KNOB_WORDS = {
     "batch_groups": "batch",
     "max_staleness": "staleness limit",
     "concurrency": "concurrency",
+    "learning_rate": "learning rate",
+}
+LEARNING_WORDS = {
+    "entropy": "entropy {:.2g}",
+    "kl": "KL {:.2g}",
+    "masked_share": "{:.1%} of tokens masked",
+    "truncated_share": "{:.1%} truncated",
 }
 GUARD_WORDS = {
     "min_gain": "the gain is too small",
@@ -49,7 +56,7 @@ class Status:
         self._steps, self._stepped_at = (*self._steps, record)[-RECENT_STEPS:], self._clock()
 
     def decision(self, record: Record) -> None:
-        if changed_knobs(record):
+        if changed_settings(record):
             self._changes, self._hold = (record, *self._changes)[:CHANGES_SHOWN], None
         elif record["reason"] != "between_plans":
             self._hold = record
@@ -79,12 +86,14 @@ class Status:
         yield "bottleneck", bottleneck(steps)[1]
         if goodput := _goodput(steps):
             yield "goodput", goodput
+        if learning := _learning(steps[-1]):
+            yield "learning", learning
         if hold:
             yield "holding", _why_holding(hold)
         for index, change in enumerate(self._changes):
             yield "" if index else "changes", Text(f"step {change['step']}: {_what_changed(change)}", "cyan")
             if index == 0:
-                yield "", f"because {change['message']}"
+                yield "", f"because {reasons_of(change)}"
 
 
 def _wrapped(text: str, width: int) -> list[Text]:
@@ -131,6 +140,15 @@ def _goodput(steps: Sequence[Record]) -> str | None:
     return f"{3600 * measured:,.1f} noise-free steps an hour, {measured / predicted:.0%} of the prediction"
 
 
+def _learning(step: Record) -> str:
+    parts = ["COLLAPSED"] if step.get("collapsed") else []
+    if step.get("reward_trend") is not None:
+        parts.append("reward {reward_trend:+.2g} a step (give or take {reward_trend_error:.1g})".format_map(step))
+    for key, words in LEARNING_WORDS.items():
+        parts += [] if step.get(key) is None else [words.format(step[key])]
+    return ", ".join(parts)
+
+
 def _why_holding(decision: Record) -> str:
     if not (guard := decision["guard"]):
         return decision["message"]
@@ -140,8 +158,10 @@ def _why_holding(decision: Record) -> str:
 
 def _what_changed(decision: Record) -> str:
     words = [
-        f"lending {'on' if after else 'off'}" if knob == "lending" else f"{KNOB_WORDS[knob]} {before} to {after}"
-        for knob, (before, after) in changed_knobs(decision).items()
+        f"lending {'on' if after else 'off'}"
+        if knob == "lending"
+        else f"{KNOB_WORDS[knob]} {value_in_words(before)} to {value_in_words(after)}"
+        for knob, (before, after) in changed_settings(decision).items()
     ]
     gain = decision["predicted_gain"]
     return ", ".join(words) + ("" if gain is None else f" ({gain:+.0%} predicted)")

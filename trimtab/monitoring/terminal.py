@@ -105,14 +105,18 @@ class Terminal:
         if self._lines % HEADER_EVERY_LINES == 0:
             self.say(" ".join(title.rjust(width) for _, title, width, _ in columns), "bold")
         self._lines += 1
-        self.say(" ".join(_cell(record[key], spec).rjust(width) for key, _, width, spec in columns))
+        self.say(" ".join(_cell(record, key, spec).rjust(width) for key, _, width, spec in columns))
         if (reward := record.get("eval_reward_mean")) is not None:
             self.say(f"  == step {record['step']}: held-out reward {reward:.3f}", "green")
 
     def decision(self, record: dict[str, Any]) -> None:
         self._status.decision(record)
+        if (check := record.get("check")) and check["measured_gain"] is not None and record["reason"] != "undo":
+            self.say(f"  -- step {record['step']}: {check['message']}", "dim")
         if change := describe_change(record):
             self.say(f"  >> step {record['step']}: {change}", "cyan")
+        if warning := record.get("warning"):
+            self.say(f"{WARNING}{warning}", "yellow")
 
     def _remember(self, warning: str) -> None:
         first_word, space, rest = warning.partition(" ")
@@ -124,5 +128,6 @@ class Terminal:
             self.warnings.append(sentence)
 
 
-def _cell(value: float | None, spec: str) -> str:
-    return "-" if value is None else format(value, spec)
+def _cell(record: dict[str, Any], key: str, spec: str) -> str:
+    at_least = key == "noise_scale_groups" and record.get("noise_is_lower_bound")
+    return "-" if record[key] is None else f"{'>' if at_least else ''}{record[key]:{spec}}"

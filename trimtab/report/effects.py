@@ -65,17 +65,21 @@ class Effect:
 def effects_of(run: Run) -> list[Effect]:
     steps = _Steps(run)
     bursts: list[list[Decision]] = []
+    of_the_rate = []  # goodput doesn't show what a learning rate earns
     for change in run.changes:
-        if bursts and len(steps.between(bursts[-1][-1].step, change.step)) < FEWEST_STEPS:
+        if change.changed == ["learning_rate"]:
+            of_the_rate.append(Effect([change], None))
+        elif bursts and len(steps.between(bursts[-1][-1].step, change.step)) < FEWEST_STEPS:
             bursts[-1].append(change)
         else:
             bursts.append([change])
     edges = [0, *(change.step for burst in bursts for change in (burst[0], burst[-1])), run.last_step]
     quiet = [steps.between(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)]
-    return [
+    effects = [
         Effect(burst, steps.compare(before[-WINDOW_STEPS:], after[:WINDOW_STEPS]))
         for burst, (before, after) in zip(bursts, pairwise(quiet), strict=True)
     ]
+    return sorted(effects + of_the_rate, key=lambda effect: effect.changes[0].step)
 
 
 class _Steps:

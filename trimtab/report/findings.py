@@ -106,7 +106,7 @@ def _controller(run: Run) -> Iterator[str]:
         yield "It changed nothing."
     reasons = Counter(change.reason for change in run.changes)
     if reasons["undo"]:
-        yield f"It undid {counted(reasons['undo'], 'move')} that lost goodput."
+        yield f"It undid {counted(reasons['undo'], 'change')} that lost goodput."
     if stopped := [each for each in run.decisions if each.guard and not each.changed]:
         ((guard, _),) = Counter(each.guard for each in stopped).most_common(1)
         yield f"Guards stopped {counted(len(stopped), 'proposal')}; the most frequent guard was {guard}."
@@ -139,6 +139,11 @@ def _help(run: Run, effects: Sequence[Effect]) -> Iterator[str]:
 
 
 def _warnings(run: Run) -> Iterator[str]:
+    if collapsed := [step.step for step in run.steps if step.collapsed]:
+        ending = "had not recovered by the last step" if run.steps[-1].collapsed else "later recovered"
+        yield f"Training had collapsed by step {collapsed[0]}, and {ending}."
+    if run.summary and run.summary.rollbacks:
+        yield f"The run undid {counted(run.summary.rollbacks, 'collapse')}, and went on at a lower learning rate."
     if run.faults:
         recovery_s = [fault.recovery_s for fault in run.faults if fault.recovery_s is not None]
         cost = f", and recovery took {duration(sum(recovery_s))}" if recovery_s else ""

@@ -98,6 +98,6 @@ def _charts(run: Run, changes: list[Explained], points: int) -> dict[str, list[C
         "overview": [over_time.learning(), over_time.lengths(), over_time.slots()],
         "controller": [knob_chart(run, over_time.clock, changes, points)],
         "speed": [over_time.throughput(), over_time.goodput(), latency_chart(run, points), over_time.noise()],
-        "staleness": [over_time.staleness(), over_time.ess(), *lag_charts(run)],
+        "staleness": [over_time.staleness(), over_time.ess(), over_time.drift(), over_time.entropy(), *lag_charts(run)],
     }
     return {name: [chart for chart in charts if chart] for name, charts in sections.items()}

@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from trimtab.errors import InputError
+from trimtab.monitoring.readings import reasons_of
 
 Count = Annotated[int, Field(ge=0, lt=10**12)]
 Amount = Annotated[float, Field(ge=0, lt=1e30)]
@@ -45,6 +46,12 @@ class Step(Record):
     sequence_ess: Amount | None = None
     ess_by_lag: dict[Count, tuple[Amount, Amount | None]] | None = None
     noise_scale_groups: Number | None = None
+    noise_is_lower_bound: bool | None = None
+    entropy: Number | None = None
+    kl: Amount | None = None
+    masked_share: Amount | None = None
+    truncated_share: Amount | None = None
+    collapsed: bool | None = None
     reward_mean: Number | None = None
     progress: Amount | None = None
     predicted_goodput: Number | None = None
@@ -62,6 +69,12 @@ class Step(Record):
         return record
 
 
+class RateChange(BaseModel):
+    before: Amount
+    after: Amount
+    message: str
+
+
 class Decision(Record):
     reason: str
     message: str | None = None
@@ -69,6 +82,16 @@ class Decision(Record):
     after: dict[str, Setting]
     predicted_gain: Number | None = None
     guard: str | None = None
+    rate_change: RateChange | None = None
+
+    @model_validator(mode="after")
+    def _with_rate_as_a_knob(self) -> Self:
+        if rate := self.rate_change:
+            self.before["learning_rate"], self.after["learning_rate"] = (
+                float(f"{v:.3g}") for v in (rate.before, rate.after)
+            )
+            self.message = reasons_of(self.model_dump())
+        return self
 
     @property
     def changed(self) -> list[str]:
@@ -100,6 +123,7 @@ class Summary(BaseModel):
     simulated: bool | None = None
     error: str | None = None
     role_moves: Count | None = None
+    rollbacks: Count | None = None
     groups: dict[str, int] = {}
 
 

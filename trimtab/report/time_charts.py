@@ -100,7 +100,31 @@ class TimeCharts:
             return None
         traces = [*noise, *self._pooled("batch_groups", "batch", BLUE, "last", shape="vh")]
         caption = "Both are in groups. Once the batch is far above the noise scale, a larger batch adds little."
+        if (bounds := self._bins.mean(self._run.column("noise_is_lower_bound")) > 0.5).any():
+            scales = self._bins.mean(self._run.column("noise_scale_groups"))[bounds]
+            traces.append(
+                figures.dots(
+                    "at least",
+                    self.clock.x(self._bins.last(self._run.time_s)[bounds]),
+                    scales,
+                    color=AMBER,
+                    symbol="triangle-up",
+                )
+            )
         return self._chart("Gradient noise against the batch", caption, traces, rangemode="tozero")
+
+    def entropy(self) -> Chart | None:
+        caption = "The sampler's, in nats a token. If it falls and the reward doesn't rise, the model is collapsing."
+        return self._chart("Entropy", caption, self._mean("entropy", "entropy", VIOLET), rangemode="tozero")
+
+    def drift(self) -> Chart | None:
+        traces = [
+            *self._mean("kl", "KL", VIOLET),
+            *self._mean("masked_share", "masked", RED, width=1),
+            *self._mean("truncated_share", "truncated", AMBER, width=1),
+        ]
+        caption = "The KL from sampler to trainer in nats a token, and the shares of tokens that the loss cut back."
+        return self._chart("Drift", caption, traces, rangemode="tozero")
 
     def _chart(self, title: str, caption: str, traces: list[Json], **yaxis: object) -> Chart | None:
         return Chart(title, caption, traces, self.clock.layout(**yaxis)) if traces else None

@@ -31,7 +31,7 @@ def test_the_counters_and_histograms_agree_with_the_runs_own_account(simulated):
 
 def test_decisions_are_counted_by_reason_and_knobs_by_direction(simulated):
     found = by_name(replay(simulated, Metrics()).collect())
-    assert under(found, "decisions_total/changed/") == Counter(each["reason"] for each in simulated.changes)
+    assert under(found, "decisions_total/changed/") == Counter(each["reason"] for each in simulated.shown)
     assert sum(under(found, "decisions_total/").values()) == len(simulated.decisions)
     assert under(found, "guarded_decisions_total/") == Counter(d["guard"] for d in simulated.decisions if d["guard"])
     down = sum(move["after"]["trainers"] < move["before"]["trainers"] for move in simulated.moves)
@@ -49,7 +49,9 @@ def test_the_fitted_curve_follows_the_measured_latency(simulated):
 
 def test_a_simulation_feeds_every_gauge_but_those_of_real_training(simulated):
     served = {family.name for family in replay(simulated, Metrics()).collect()}
-    assert {each.name for each in GAUGES if f"trimtab_{each.name}" not in served} == {"reward_mean", "gradient_norm"}
+    of_learning = {"reward_mean", "reward_trend", "gradient_norm", "collapsed", "entropy_nats", "clipped_tokens_ratio"}
+    missing = {each.name for each in GAUGES if f"trimtab_{each.name}" not in served}
+    assert missing == of_learning | {"kl_nats", "kl_by_lag_nats"}
 
 
 def test_a_gauge_is_absent_until_measured_and_then_keeps_its_last_reading(simulated):
@@ -90,4 +92,5 @@ def test_the_manual_names_every_metric(simulated):
     metrics.run = "first"
     metrics.step(simulated.steps[-1] | {"reward_mean": 1.0, "grad_norm": 1.0})
     names = [each.name.removeprefix("trimtab_") + "_total" * (each.type == "counter") for each in metrics.collect()]
+    names += [gauge.name for gauge in GAUGES]
     assert [name for name in names if f"`{name}`" not in manual] == []

@@ -63,7 +63,7 @@ def test_output_that_is_no_terminal_gets_plain_lines_and_text_stays_text(simulat
     assert out == ""
     assert "\x1b" not in err
     assert [int(number) for number in re.findall(r"^ +(\d+) ", err, re.M)] == [s["step"] for s in simulated.steps]
-    assert err.count("  >> step") == len(simulated.changes)
+    assert err.count("  >> step") == len(simulated.shown)
     assert err.endswith("[bold]reward[/nothing] :smile:\n")
 
 

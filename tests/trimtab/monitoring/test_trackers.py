@@ -43,8 +43,8 @@ def test_tensorboard_gets_the_steps_and_the_changes(simulated, board, tmp_path):
     assert [each.value for each in events.Scalars("ess")] == pytest.approx([step["ess"] for step in simulated.steps])
     assert events.Scalars("ledger/trained")[-1].value == simulated.summary["groups"]["trained"]
     assert "sequence_ess" not in events.Tags()["scalars"]
-    assert [each.step for each in events.Tensors("changes")] == [change["step"] for change in simulated.changes]
-    assert simulated.changes[0]["message"].encode() in events.Tensors("changes")[0].tensor_proto.string_val[0]
+    assert [each.step for each in events.Tensors("changes")] == [change["step"] for change in simulated.shown]
+    assert simulated.shown[0]["message"].encode() in events.Tensors("changes")[0].tensor_proto.string_val[0]
 
 
 def test_tensorboard_forgets_the_steps_lost_to_a_recovery_or_a_crash(board, tmp_path):
@@ -96,4 +96,4 @@ def test_wandb_gets_the_settings_and_every_step_even_when_steps_go_back(simulate
     ]
     expected = [(step["step"], step["ess"]) for step in [*simulated.steps, simulated.steps[4]]]
     assert [(row["step"], row["ess"]) for row in rows if "ess" in row] == expected
-    assert [row["step"] for row in rows if "change" in row] == [change["step"] for change in simulated.changes]
+    assert [row["step"] for row in rows if "change" in row] == [change["step"] for change in simulated.shown]

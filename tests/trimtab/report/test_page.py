@@ -75,7 +75,8 @@ def test_the_charts_agree_with_the_run(simulated, tmp_path):
     _, _, page = reported(tmp_path, simulated["default"])
     stacked = zip(*(trace["y"] for trace in page.charts["Where the time went"]["data"]), strict=True)
     assert all(sum(slots) == pytest.approx(8, rel=1e-3) for slots in stacked)
-    changes = [each for each in records(simulated["default"] / "decisions.jsonl") if each["before"] != each["after"]]
+    decisions = records(simulated["default"] / "decisions.jsonl")
+    changes = [each for each in decisions if each["before"] != each["after"] or each["rate_change"]]
     marks = [text for trace in page.charts["The knobs"]["data"] for text in trace.get("text", [])]
     assert {int(re.search(r"Step (\d+)", text)[1]) for text in marks} == {each["step"] for each in changes} != set()
     assert all(each["message"] in page.text for each in changes)
