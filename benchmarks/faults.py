@@ -204,7 +204,6 @@ def _kind_of(what: str) -> str:
 
 
 def main(folder: Path, runs: int) -> None:
-    signal.signal(signal.SIGHUP, lambda *_: None)  # under nohup, the runs would inherit the ignoring of it
     outcomes = []
     for seed in range(runs):
         rng = random.Random(seed)

@@ -64,6 +64,7 @@ class WatchedRun:
     def start(self, **changes: Any) -> None:
         job, policy = self.folder / "job.toml", self.folder / "policy.toml"
         command = api.command(job, policy=policy, out=self.out, overrides=self._keys | changes, resume=True)
+        command = ["env", "--default-signal=HUP", *command]  # under nohup, the run would ignore a hangup
         with (self.folder / "terminal.log").open("a") as terminal:
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, text=True)
 
