@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from controller.decision import RateChange
 from controller.explain import noise_in_words
-from controller.model.goodput import ideal_rate_scale
 from controller.observation import Observation
 from controller.policy import Policy
 from controller.signals.drift import FAINTEST_SHARE
@@ -24,7 +23,7 @@ AFTER_COLLAPSE = 1 / 3
 
 def set_rate(policy: Policy, seen: Observation, batch_groups: int, state: State) -> tuple[RateChange | None, State]:
     """Take the rate one step toward its target, for the next batch size. Return the change if the target is new."""
-    rules, target, change = policy.learning_rate, state.rate_target or state.learning_rate_scale, None
+    rules, target, change = policy.learning_rate, state.aimed_rate_scale, None
     wanted, why = (_within_budget if rules.mode == "auto" else _for_batch)(policy, seen, batch_groups, state)
     (low, high), most = state.rate_bounds(policy), state.learning_rate_scale
     if (state.rate_mode, rules.mode) == ("auto", "job"):  # up to the job's own rate, a rise needs no evidence
@@ -56,8 +55,7 @@ def _for_batch(policy: Policy, seen: Observation, batch_groups: int, state: Stat
     """The job's rate is taken to be right for the job's batch, and is scaled for another."""
     noise, start = state.signals.learning.noise(), state.start_batch_groups
     why = f"the job's rate is for {start} groups and the batch is {batch_groups}"
-    scale = ideal_rate_scale(noise.groups if noise else batch_groups, start, float(batch_groups))
-    return scale, f"{why}; {noise_in_words(noise)}" if noise else why
+    return state.rate_scale_for(batch_groups), f"{why}; {noise_in_words(noise)}" if noise else why
 
 
 def _within_budget(policy: Policy, seen: Observation, batch_groups: int, state: State) -> tuple[float, str]:

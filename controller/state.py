@@ -41,6 +41,16 @@ class State:
     rollbacks: int = 0
     warned_of_scoring: bool = False
 
+    @property
+    def aimed_rate_scale(self) -> float:
+        """`rate_target`, or the present multiple if no target has been set."""
+        return self.rate_target or self.learning_rate_scale
+
+    def rate_scale_for(self, batch_groups: int) -> float:
+        """The multiple of the job's learning rate that suits this batch size, before any bounds."""
+        noise = self.signals.learning.noise_groups() or batch_groups
+        return ideal_rate_scale(noise, self.start_batch_groups, float(batch_groups))
+
     def rate_bounds(self, policy: Policy) -> tuple[float, float]:
         low, high = policy.learning_rate.bounds
         return min(low, self.rate_cap or low), min(high, self.rate_cap or high)
@@ -58,7 +68,7 @@ class State:
     def estimates(self, policy: Policy, seen: Observation) -> Estimates:
         """The signals' estimates, with the learning rates that the controller would really use at each batch size."""
         found = self.signals.estimates(policy, seen, self.start_batch_groups)
-        (low, high), target = self.rate_bounds(policy), self.rate_target or self.learning_rate_scale
+        (low, high), target = self.rate_bounds(policy), self.aimed_rate_scale
         learning = replace(found.learning, rate_scale_bounds=(low, high))
         if policy.learning_rate.mode == "auto":
             learning = replace(learning, start_batch_groups=seen.knobs.batch_groups, start_rate_scale=target)
@@ -68,10 +78,8 @@ class State:
 
     def with_batch(self, policy: Policy, batch_groups: int, tolerance: float = 0.0) -> "State":
         """Rescale the learning rate for this batch size, unless its relative change would be less than `tolerance`."""
-        noise = self.signals.learning.noise_groups() or batch_groups
         low, high = policy.learning_rate.bounds
-        scale = ideal_rate_scale(noise, self.start_batch_groups, float(batch_groups))
-        scale = min(max(scale, low), high)
+        scale = min(max(self.rate_scale_for(batch_groups), low), high)
         close_enough = abs(scale / self.learning_rate_scale - 1) < tolerance
         return self if close_enough else replace(self, learning_rate_scale=scale)
 
