@@ -16,6 +16,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -24,6 +25,9 @@ from trimtab.errors import InputError, RunError
 LONGEST_SCRATCH_PARENT = 20
 """Ray puts Unix sockets deep inside its folder, and their paths may have at most 107 bytes."""
 CONNECT_TIMEOUT_S = 10.0
+UNUSED_SERVICES = ("start_monitor", "start_api_server", "start_log_monitor")
+"""The autoscaler, the API server and the log forwarder. Each takes a second to start, and `ray.init` has no switch for
+them. Should Ray rename one, it would merely start again."""
 
 
 @contextlib.contextmanager
@@ -132,9 +136,11 @@ def _start(scratch: Path, cpus: int, gpus: int) -> None:
     os.environ["HOME"] = str(scratch)
     try:
         import ray
+        from ray._private.node import Node
 
         _log_rays_notices()
-        with contextlib.chdir(scratch):  # Ray puts the working folder on its workers' path
+        unused = mock.patch.multiple(Node, create=True, **dict.fromkeys(UNUSED_SERVICES, mock.DEFAULT))
+        with unused, contextlib.chdir(scratch):  # Ray puts the working folder on its workers' path
             ray.init(
                 address="local",
                 num_cpus=cpus,

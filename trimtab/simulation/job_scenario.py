@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from controller.knobs import Knob
 from controller.model.memory import kv_capacity_tokens
 from controller.policy import Policy
 from trimtab.errors import InputError
@@ -35,6 +36,15 @@ class Given(NamedTuple):
     response_tokens: float | None = None
 
 
+class JobScenario(Scenario):
+    """A batch with more groups than the data has prompts would repeat some, and gain less than the formula says."""
+
+    most_groups: int | None
+
+    def space(self) -> dict[Knob, tuple[int, int]]:
+        return super().space() | ({"batch_groups": (1, self.most_groups)} if self.most_groups else {})
+
+
 def plan_job(job: Job, given: Given, wishes: Wishes) -> dict[str, Any]:
     """Every option does as much learning as the job's own settings would do by its end."""
     if job.environment:
@@ -42,8 +52,12 @@ def plan_job(job: Job, given: Given, wishes: Wishes) -> dict[str, Any]:
             "a job doesn't say how long its environment takes; run it for a few steps, and plan the run folder"
         )
     notes: list[str] = []
-    values = _values(job, given, notes)
-    scenarios = [_scenario(job, values, noise) for noise in NOISE_SCALES]
+    check_model_folder(job.model.name)
+    model = read_model_info(job.model.name)
+    prompt_tokens, prompts = _prompts(job, model, notes)
+    values = _values(job, model, prompt_tokens, given, notes)
+    most_groups = prompts and max(prompts, job.start.batch_groups)
+    scenarios = [_scenario(job, values, noise, most_groups) for noise in NOISE_SCALES]
     result = whole_plan(scenarios[len(scenarios) // 2], wishes, keeps_slots=False)
     noise_range = []
     for noise, scenario in zip(NOISE_SCALES, scenarios, strict=True):
@@ -53,9 +67,8 @@ def plan_job(job: Job, given: Given, wishes: Wishes) -> dict[str, Any]:
     return result | {"noise_range": noise_range, "notes": notes}
 
 
-def _values(job: Job, given: Given, notes: list[str]) -> dict[str, Any]:
-    check_model_folder(job.model.name)
-    model, cluster, rollout = read_model_info(job.model.name), job.cluster, job.rollout
+def _values(job: Job, model: ModelInfo, prompt_tokens: float, given: Given, notes: list[str]) -> dict[str, Any]:
+    cluster, rollout = job.cluster, job.rollout
     if not (given.gpus or cluster.slots):
         notes.append(f"the cluster is taken to have {USUAL_GPUS} GPUs; give --gpus")
     if not given.response_tokens:
@@ -81,14 +94,14 @@ def _values(job: Job, given: Given, notes: list[str]) -> dict[str, Any]:
         "profile": profile,
         "phase": {
             "at": 0.0,
-            "prompt_tokens": _prompt_tokens(job, model, notes),
+            "prompt_tokens": prompt_tokens,
             "response_tokens": given.response_tokens or max(1.0, RESPONSE_SHARE * rollout.max_tokens),
             "bias_per_lag": Policy().planner.bias_per_lag,
         },
     }
 
 
-def _scenario(job: Job, values: dict[str, Any], noise: int) -> Scenario:
+def _scenario(job: Job, values: dict[str, Any], noise: int, most_groups: int | None) -> JobScenario:
     trainers = values["start"].get("trainers")
     unsplit = {key: value for key, value in values["start"].items() if key != "trainers"}
     phases = [values["phase"] | {"noise_scale_groups": noise}]
@@ -99,7 +112,8 @@ def _scenario(job: Job, values: dict[str, Any], noise: int) -> Scenario:
     ends = train.steps, (train.max_groups or 0) / job.start.batch_groups, (train.max_time_s or 0) / own["step_s"]
     steps = min(filter(None, ends), default=DEFAULT_STEPS)
     progress = scenario.target_progress * steps * own["step_s"] / (3600 * own["hours"])
-    return scenario.model_copy(update={"target_progress": progress})
+    fields: dict[str, Any] = dict(scenario) | {"target_progress": progress, "most_groups": most_groups}
+    return JobScenario.model_construct(**fields)
 
 
 def _profile(job: Job, model: ModelInfo, notes: list[str]) -> Profile:
@@ -126,13 +140,13 @@ def _profile(job: Job, model: ModelInfo, notes: list[str]) -> Profile:
     return profile.model_copy(update={"min_trainers": max(profile.min_trainers, cluster.min_trainers)})
 
 
-def _prompt_tokens(job: Job, model: ModelInfo, notes: list[str]) -> float:
-    """A plan may come before the data does."""
+def _prompts(job: Job, model: ModelInfo, notes: list[str]) -> tuple[float, int | None]:
+    """The prompts' mean length and their number. A plan may come before the data does."""
     if (path := job.data.path) and Path(path).is_absolute() and not Path(path).exists():
         notes.append(f"{path} doesn't exist, so prompts are taken to be half of data.max_prompt_tokens")
-        return max(1.0, job.data.max_prompt_tokens / 2)
+        return max(1.0, job.data.max_prompt_tokens / 2), None
     prompts = prompts_of(load_source(job.data, job.data), job, model, needs_answers=False)
     prompts.check()
     rows = np.random.default_rng(0).permutation(len(prompts.dataset))[:SAMPLED_PROMPTS].tolist()
     lengths = [len(tokens) for row in rows if (tokens := prompts.fitting(row))]
-    return fmean(lengths or [job.data.max_prompt_tokens])
+    return fmean(lengths or [job.data.max_prompt_tokens]), len(prompts.dataset)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from controller.knobs import KNOBS, Knob
+from controller.knobs import Knob
 from controller.model.fitting import Array
 from controller.model.goodput import Learning
 from controller.model.pipeline import Settings
@@ -79,8 +79,7 @@ def seconds_at(stretches: list[Stretch], slots: int, settings: Settings) -> Arra
 
 def layouts(scenario: Scenario) -> dict[str, dict[Knob, tuple[int, int]]]:
     """The search space of each family of fixed settings. With too few slots, some families are absent."""
-    limits = scenario.limits()
-    every = {knob: limits.bounds(knob) for knob in KNOBS}
+    limits, every = scenario.limits(), scenario.space()
     together = every | {"trainers": (limits.slots, limits.slots), "lending": (1, 1)}
     families = {"colocated": together, "sync": together | {"max_staleness": (0, 0)}}
     if limits.slots > limits.min_trainers:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from controller.knobs import Knobs, Limits
+from controller.knobs import KNOBS, Knob, Knobs, Limits
 from controller.model.memory import Training, fewest_ranks
 from controller.section import Section
 from controller.setting import Setting
@@ -155,6 +155,11 @@ class Scenario(Section):
             reward_workers=self.reward_workers,
             max_episodes=self.environment.max_episodes if self.environment else None,
         )
+
+    def space(self) -> dict[Knob, tuple[int, int]]:
+        """The bounds within which fixed settings are searched for."""
+        limits = self.limits()
+        return {knob: limits.bounds(knob) for knob in KNOBS}
 
     @property
     def learning_rate(self) -> float:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from controller.knobs import KNOBS
 from trimtab.errors import InputError
 from trimtab.job import Start
 from trimtab.profile import Profile
@@ -52,7 +51,7 @@ def variant(scenario: Scenario, width: int, gpus: int | None = None) -> Scenario
 def best_option(scenario: Scenario) -> Option:
     """The best fixed settings in any layout."""
     stretches, limits = stretches_of(scenario), scenario.limits()
-    knobs = best_fixed(stretches, limits.slots, {knob: limits.bounds(knob) for knob in KNOBS})
+    knobs = best_fixed(stretches, limits.slots, scenario.space())
     return describe(scenario, stretches, least_stale(stretches, limits.slots, knobs))
 
 

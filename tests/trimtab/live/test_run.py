@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -31,6 +32,13 @@ script = [
 """
 
 
+def _words_of(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 @pytest.fixture(scope="module", params=["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
 def run(request, tmp_path_factory):
     """A scripted run, from a folder whose own modules have the names of ours and are on the path."""
@@ -54,10 +62,11 @@ def run(request, tmp_path_factory):
     command, out = Command(*arguments, cwd=folder, env={"PYTHONPATH": str(folder)}), folder / "out"
     wait_for_steps(command, out, 6)
     started = command.processes()
+    scripts = {Path(word).name for process in started for word in _words_of(process)}
     sockets = [socket for socket in psutil.net_connections() if socket.pid in {process.pid for process in started}]
     assert command.wait().status == 0, command.stderr
     return SimpleNamespace(
-        command=command, out=out, steps=records(out / "steps.jsonl"), started=started, sockets=sockets
+        command=command, out=out, steps=records(out / "steps.jsonl"), started=started, sockets=sockets, scripts=scripts
     )
 
 
@@ -132,6 +141,10 @@ def test_it_stays_on_loopback_and_leaves_no_process(run):
     assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
     assert len(run.started) > 5
     assert run.command.processes() == []
+
+
+def test_ray_starts_no_autoscaler_api_server_or_log_forwarder(run):
+    assert run.scripts & {"raylet", "monitor.py", "dashboard.py", "log_monitor.py"} == {"raylet"}
 
 
 def test_one_slot_trains_and_is_steered_through_its_policy_file_until_interrupted(job, tmp_path):

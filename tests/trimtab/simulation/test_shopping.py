@@ -63,6 +63,14 @@ def test_a_job_is_planned_beside_its_own_settings_and_lora_needs_fewer_gpus(job)
         commands.plan(job, keys, gpus=2)
 
 
+def test_no_planned_batch_has_more_groups_than_the_data_has_prompts(job):
+    data = job.parent / "train.jsonl"
+    data.write_text("".join(data.read_text().splitlines(keepends=True)[:50]))
+    result = commands.plan(job, [], gpus=4)
+    options = [result[name] for name in ("best", "sync", "colocated", "fastest", "cheapest")] + result["noise_range"]
+    assert max(option["batch_groups"] for option in options) == 50
+
+
 def test_an_overlapped_sync_saves_time_and_loses_no_group_through_role_moves():
     keys = {"target_progress": 20, "start": {"trainers": 4}}
     script = [{"step": 3, "trainers": 9}, {"step": 9, "trainers": 6}]
