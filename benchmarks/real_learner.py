@@ -39,7 +39,7 @@ def baselines(folder: Path, task: str) -> dict[str, Any]:
         }
         path.write_text(json.dumps(found))
     stored = json.loads(path.read_text())
-    return {name: (Choice(Knobs(*knobs), factor), hours) for name, (knobs, factor, hours) in stored.items()}
+    return {name: (Choice(Knobs(*knobs), *rest), hours) for name, (knobs, *rest, hours) in stored.items()}
 
 
 class Runs(NamedTuple):

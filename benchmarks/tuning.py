@@ -1,7 +1,7 @@
 """What tuning finds: `python -m benchmarks.tuning PART FOLDER`. Finished work in FOLDER is kept and reused.
 
 The parts `quickstart`, `short_answers` and `production` make real runs, so run nothing else on the machine meanwhile.
-The parts `warm_start`, `hidden_lag` and `shipped` are simulated.
+The parts `warm_start`, `hidden_lag`, `faint` and `shipped` are simulated.
 """
 
 import sys
@@ -143,6 +143,15 @@ def hidden_lag(folder: Path) -> None:
     print_table(["default", "tuned"], [against_best_fixed(load_scenario(path), policy)])
 
 
+def faint(folder: Path) -> None:
+    """No search is needed here, as one key of the policy makes the difference."""
+    steady = load_scenario(EXAMPLES / "scenarios/steady-64.toml", ["target_progress=3"])
+    faint = {"response_tokens": 3000.0, "noise_scale_groups": 8000.0, "zero_advantage_share": 0.5}
+    scenario = steady.model_copy(update={"phase": [steady.phase[0].model_copy(update=faint)]})
+    (policy := folder / "rising.toml").write_text(as_toml(Policy().changed({"learning_rate.rise_on_bound": True})))
+    print_table(["default", "with rise_on_bound"], [against_best_fixed(scenario, str(policy))])
+
+
 def shipped(folder: Path) -> None:
     """Tunes each policy on three tasks of the real learner, and times it on the two that the search never saw."""
     seen, unseen = ("dense", "noisy", "long"), ("sparse", "mixed")
@@ -161,6 +170,6 @@ def shipped(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = (quickstart, short_answers, production, warm_start, hidden_lag, shipped)
+    parts = (quickstart, short_answers, production, warm_start, hidden_lag, faint, shipped)
     (place := Path(sys.argv[2]).resolve()).mkdir(parents=True, exist_ok=True)
     {part.__name__: part for part in parts}[sys.argv[1]](place)
