@@ -33,6 +33,9 @@ def baselines(folder: Path, task: str) -> dict[str, Any]:
     if not (path := folder / f"{task}.json").exists():
         static, _ = best_choice(scenario := scenario_of(task), "async")
         swept, _ = best_choice(scenario, "async", [static], swept=True)
+        if swept == static:  # the search is local, so try again from a bolder start
+            bold = Choice(static.knobs._replace(max_staleness=SWEPT_CEILING), 2.0)
+            swept, _ = best_choice(scenario, "async", [bold], swept=True)
         found = {
             name: [*choice, geometric_mean(fixed_hours(scenario, choice, seed) for seed in SEEDS)]
             for name, choice in (("static", static), ("swept", swept))

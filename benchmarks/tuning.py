@@ -1,7 +1,7 @@
 """What tuning finds: `python -m benchmarks.tuning PART FOLDER`. Finished work in FOLDER is kept and reused.
 
 The parts `quickstart`, `short_answers` and `production` make real runs, so run nothing else on the machine meanwhile.
-The parts `warm_start`, `hidden_lag`, `faint` and `shipped` are simulated.
+The parts `warm_start`, `hidden_lag`, `faint`, `shipped` and `shipped_gain` are simulated.
 """
 
 import sys
@@ -152,24 +152,33 @@ def faint(folder: Path) -> None:
     print_table(["default", "with rise_on_bound"], [against_best_fixed(scenario, str(policy))])
 
 
+def untuned(folder: Path, name: str) -> str:
+    keys = ("learning_rate.kl_budget", "planner.bias_per_lag", "planner.bias_per_kl")
+    path = folder / f"{name}-untuned.toml"
+    path.write_text(as_toml(load_policy(name).changed({key: Policy().get(key) for key in keys})))
+    return str(path)
+
+
+def on_unseen_tasks(base: str, policy: str) -> None:
+    tasks = {task: load_scenario(EXAMPLES / f"learners/{task}.toml") for task in ("sparse", "mixed")}
+    rows = [[name, hours(task, base, 16) / hours(task, policy, 16)] for name, task in tasks.items()]
+    print_table(["task", f"speed of {Path(policy).stem} over {Path(base).stem}"], rows)
+
+
 def shipped(folder: Path) -> None:
     """Tunes each policy on three tasks of the real learner, and times it on the two that the search never saw."""
-    seen, unseen = ("dense", "noisy", "long"), ("sparse", "mixed")
-    rows = []
-    untuned = {
-        key: Policy().get(key) for key in ("learning_rate.kl_budget", "planner.bias_per_lag", "planner.bias_per_kl")
-    }
+    sources = [EXAMPLES / f"learners/{task}.toml" for task in ("dense", "noisy", "long")]
     for name in ("default", "autopilot"):
-        (base := folder / f"{name}-untuned.toml").write_text(as_toml(load_policy(name).changed(untuned)))
-        sources = [EXAMPLES / f"learners/{task}.toml" for task in seen]
-        policy = tuned(sources, folder / f"{name}-tuned.toml", Options(str(base), trials=24))
-        if load_policy(policy) != load_policy(str(base)):
-            tasks = [load_scenario(EXAMPLES / f"learners/{task}.toml") for task in unseen]
-            rows.append([name, *(hours(task, str(base), 16) / hours(task, policy, 16) for task in tasks)])
-    print_table(["base policy", *(f"speed of the tuned policy on {task}" for task in unseen)], rows)
+        policy = tuned(sources, folder / f"{name}-tuned.toml", Options(base := untuned(folder, name), trials=24))
+        if load_policy(policy) != load_policy(base):
+            on_unseen_tasks(base, policy)
+
+
+def shipped_gain(folder: Path) -> None:
+    on_unseen_tasks(untuned(folder, "autopilot"), "autopilot")
 
 
 if __name__ == "__main__":
-    parts = (quickstart, short_answers, production, warm_start, hidden_lag, faint, shipped)
+    parts = (quickstart, short_answers, production, warm_start, hidden_lag, faint, shipped, shipped_gain)
     (place := Path(sys.argv[2]).resolve()).mkdir(parents=True, exist_ok=True)
     {part.__name__: part for part in parts}[sys.argv[1]](place)
