@@ -16,6 +16,7 @@ from sampler.stop_strings import StopStrings
 from trainer.advantages import ADVANTAGES
 from trainer.batch import teaches
 from trimtab.checkpoints.kept_models import KeptModels
+from trimtab.checkpoints.store import CheckpointStore
 from trimtab.errors import InputError
 from trimtab.inputs.dataset import Dataset
 from trimtab.inputs.mix import Mix
@@ -23,6 +24,7 @@ from trimtab.inputs.prompt_order import Position, PromptOrder
 from trimtab.inputs.suspects import Suspects
 from trimtab.job import Train, load_job
 from trimtab.live.credit import Credit
+from trimtab.live.final_model import ModelKeeper
 from trimtab.live.group_store import GroupStore
 from trimtab.live.launch import checked_job
 from trimtab.live.pass_rates import pass_at, summed_up
@@ -168,3 +170,17 @@ def test_the_best_model_before_a_checkpoint_outlasts_a_later_best_that_may_be_un
     assert kept.steps() == [4, 6, 8]
     kept.undo_after(5)
     assert (kept.steps(), len(list(tmp_path.glob("models/*.undone-1")))) == ([4], 2)
+
+
+def test_a_resumes_first_step_is_kept_if_it_scores_best_between_two_intervals(job, tmp_path):
+    async def save_model(folder, merge_lora):
+        folder.mkdir()
+
+    (run := tmp_path / "run").mkdir()
+    (run / "evals.jsonl").write_text(json.dumps({"step": 5, "last_step": 5, "reward_mean": 0.5}) + "\n")
+    writer = SimpleNamespace(save_model=save_model, save_pretrained=lambda folder: None)
+    settings = load_job(job, ["eval.path=train.jsonl", "eval.every_steps=2"])
+    keeper = ModelKeeper(settings, writer, writer, run, CheckpointStore(run, 2, print), print)
+    keeper.undo_after(5)
+    asyncio.run(keeper.keep_if_due(5))
+    assert keeper.figures()["best_step"] == 5

@@ -32,6 +32,7 @@ class ModelKeeper:
         self._kept, self._checkpoints, self._say = KeptModels(run_folder), checkpoints, say
         self.final_step: int | None = None
         """The step that `model/` is from, if this process wrote it."""
+        self._resumed_step = 0
 
     async def save_final(self, step: int) -> None:
         for name in ("model", "merged") if self._job.model.merge_lora else ("model",):
@@ -44,8 +45,12 @@ class ModelKeeper:
         self.final_step = step
 
     async def keep_if_due(self, step: int) -> None:
-        """The trainer must be free, and still at this step. A full disk costs only this model."""
-        if self._kept.is_due(step, self._job.train, self._job.eval.given and step % self._job.eval.every_steps == 0):
+        """The trainer must be free, and still at this step. A full disk costs only this model.
+
+        A resume scores its first step anew if the earlier run ended there, whether or not the interval divides it.
+        """
+        evaluated = step % self._job.eval.every_steps == 0 or step == self._resumed_step
+        if self._kept.is_due(step, self._job.train, self._job.eval.given and evaluated):
             try:
                 await self._save(self._kept.path(step), merge_lora=False)
                 self._prune()
@@ -63,6 +68,7 @@ class ModelKeeper:
 
     def undo_after(self, step: int) -> None:
         self._kept.undo_after(step)
+        self._resumed_step = step
 
     def figures(self) -> dict[str, Any]:
         steps = self._kept.steps()
