@@ -6,7 +6,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -173,16 +173,33 @@ def read_summary(path: Path) -> dict[str, Any]:
         return {}
 
 
-def read_records(path: Path) -> list[dict[str, Any]]:
-    """Reads a record file, which may be missing or still growing. A last line that is torn is left out."""
-    if not path.exists():
-        return []
+def iter_records(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the records of a file of any size, which may be missing or still growing. A torn last line is left out."""
+    torn: InputError | None = None
     try:
-        WHOLE_TABLE.check(path, size_bytes=path.stat().st_size)
-        *lines, last = path.read_bytes().rstrip().split(b"\n")
-        return [json.loads(line) for line in lines if line.strip()] + ([json.loads(last)] if _is_record(last) else [])
-    except (OSError, ValueError, RecursionError) as error:
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if line.isspace():
+                    continue
+                if torn:
+                    raise torn
+                if (record := _parse(line)) is not None:
+                    yield record
+                elif line.endswith(b"\n"):
+                    torn = InputError(f"can't read {path}: line {number} is not a JSON object")
+                else:
+                    return  # the rest of this line may be written before the next read
+    except FileNotFoundError:
+        return
+    except OSError as error:
         raise InputError(f"can't read {path}: {error}") from error
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """Reads a whole record file into memory. For the steps of a long run, use `iter_records`."""
+    if path.exists():
+        WHOLE_TABLE.check(path, size_bytes=path.stat().st_size)
+    return list(iter_records(path))
 
 
 def _write_summary(path: Path, summary: dict[str, Any]) -> dict[str, Any]:
@@ -201,11 +218,12 @@ def _end_of_records(file: BinaryIO, size: int | None) -> int:
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         end = content.rfind(b"\n", 0, len(content) if size is None else size) + 1
         start = content.rfind(b"\n", 0, max(0, end - 1)) + 1
-        return end if _is_record(content[start:end]) else start
+        return start if _parse(content[start:end]) is None else end
 
 
-def _is_record(line: bytes) -> bool:
+def _parse(line: bytes) -> dict[str, Any] | None:
     try:
-        return isinstance(json.loads(line), dict)
+        record = json.loads(line)
     except (ValueError, RecursionError):
-        return False
+        return None
+    return record if isinstance(record, dict) else None

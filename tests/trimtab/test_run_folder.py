@@ -1,4 +1,4 @@
-"""The folder's lock is a plain flock, which is what `trimtab report` probes and what earlier releases take."""
+"""The run folder's records, and its lock: a plain flock, which `trimtab report` probes and earlier releases take."""
 
 import fcntl
 import threading
@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from trimtab.errors import InputError
-from trimtab.run_folder import lock
+from trimtab.run_folder import iter_records, lock
 
 
 def test_the_lock_excludes_a_plain_flock_and_its_file_outlasts_it(tmp_path):
@@ -27,3 +27,16 @@ def test_a_run_waits_for_a_reports_probe(tmp_path):
         fcntl.flock(probe, fcntl.LOCK_SH)
         threading.Timer(0.1, probe.close).start()
         lock(tmp_path).close()
+
+
+@pytest.mark.parametrize("end", [b"", b"\n\n", b'{"step": 3', b'{"ste\n', b"\0\0\0"])
+def test_records_stream_without_a_torn_last_line(tmp_path, end):
+    (tmp_path / "steps.jsonl").write_bytes(b'{"step": 1}\n\n{"step": 2}\n' + end)
+    assert list(iter_records(tmp_path / "steps.jsonl")) == [{"step": 1}, {"step": 2}]
+    assert list(iter_records(tmp_path / "missing.jsonl")) == []
+
+
+def test_a_bad_line_before_the_last_is_named(tmp_path):
+    (tmp_path / "steps.jsonl").write_bytes(b'{"step": 1}\n{"ste\n{"step": 3}\n')
+    with pytest.raises(InputError, match="line 2 is not a JSON object"):
+        list(iter_records(tmp_path / "steps.jsonl"))
