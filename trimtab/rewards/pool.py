@@ -23,6 +23,7 @@ TIMED_GROUPS = 32
 
 Result = TypeVar("Result")
 Tokens = Sequence[Sequence[int]]
+Conversations = list[list[dict[str, Any]]]
 
 
 class RewardError(Exception):
@@ -134,9 +135,15 @@ class Scorer(ABC):
         self._progress = {"global_step": step, "max_steps": max_steps, "epoch": epoch}
 
     async def score(
-        self, dataset: Dataset, row: int, responses: list[str], ids: Tokens | None = None, text: str = ""
+        self,
+        dataset: Dataset,
+        row: int,
+        responses: list[str],
+        ids: Tokens | None = None,
+        text: str = "",
+        conversations: Conversations | None = None,
     ) -> list[float]:
-        return (await self.score_in_parts(dataset, row, responses, ids, text)).rewards
+        return (await self.score_in_parts(dataset, row, responses, ids, text, conversations=conversations)).rewards
 
     async def score_in_parts(
         self,
@@ -146,9 +153,11 @@ class Scorer(ABC):
         ids: Tokens | None = None,
         text: str = "",
         group: int | None = None,
+        conversations: Conversations | None = None,
     ) -> Scores:
         """Scores one group. `text` is the prompt as the model saw it. Without the responses' token `ids`, as in the
-        check before a run, each byte stands for a token. `group` is its runner's number for it, if it has one."""
+        check before a run, each byte stands for a token. `group` is its runner's number for it, if it has one.
+        `conversations` has each response as messages, if it has been parsed."""
         ids = [each.encode(errors="replace") for each in responses] if ids is None else ids
         request = {
             "source": dataset.locate(row)[0].source,
@@ -159,6 +168,7 @@ class Scorer(ABC):
             "response_ids": list(map(list, ids)) if "completion_ids" in self.arguments else [],
             "prompt_text": text,
             "progress": self._progress,
+            "conversations": conversations,
         }
         reply = await self.ask(request, group)
         self._work_s.append(reply["work_s"])
