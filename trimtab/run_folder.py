@@ -8,9 +8,9 @@ import mmap
 import os
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from pydantic import BaseModel
 
@@ -21,8 +21,9 @@ from trimtab.inputs.settings import as_toml
 from trimtab.inputs.text import read_text
 
 FORMAT_VERSION = 1
-REWOUND = ("steps", "decisions", "samples", "evals")
+REWOUND = ("steps", "decisions", "samples", "evals", "resumes")
 UPDATED = b'"updated": true'
+FIRST_GROUPS = 64
 LOCK_WAIT_S = 1.0  # `trimtab report` takes the lock for an instant, to see whether the run is live
 
 
@@ -200,6 +201,50 @@ def read_records(path: Path) -> list[dict[str, Any]]:
     if path.exists():
         WHOLE_TABLE.check(path, size_bytes=path.stat().st_size)
     return list(iter_records(path))
+
+
+class Since(NamedTuple):
+    """Where the scores begin that may be compared with a run's latest. A resume can change how they are measured."""
+
+    step: int = 0
+    """Training rewards are comparable after this step."""
+    evals: int = 0
+    """How many records of `evals.jsonl` to leave out."""
+    evals_step: int = 0
+    """The step from which the other records date."""
+
+
+def comparable_since(run: Path) -> Since:
+    since = Since()
+    for resume in iter_records(run / "resumes.jsonl"):
+        if not resume["comparable"]:
+            step = since.step if resume.get("training_comparable") else resume["step"]
+            since = Since(step, resume.get("evals", 0), resume["step"])
+    return since
+
+
+def comparable_evals(run: Path) -> list[dict[str, Any]]:
+    """Returns the evaluations that have a score, and that were made in the same way as the latest."""
+    records = islice(iter_records(run / "evals.jsonl"), comparable_since(run).evals, None)
+    return [record for record in records if record["reward_mean"] is not None]
+
+
+def first_reward(run: Path) -> float | None:
+    """Returns the mean reward of the starting weights: that of the first steps, whose groups those weights all began.
+
+    A longer window would have less noise, but would count what the model had learnt by its end.
+    """
+    start, total, groups = comparable_since(run).step, 0.0, 0
+    for record in iter_records(run / "steps.jsonl"):
+        if record["step"] <= start or record.get("reward_mean") is None:
+            continue
+        oldest_lag = record["step"] - 1 - start
+        if groups and (groups >= FIRST_GROUPS or (record.get("staleness_mean") or 0) < oldest_lag):
+            break
+        weight = record.get("groups") or 1
+        total += weight * record["reward_mean"]
+        groups += weight
+    return total / groups if groups else None
 
 
 def _write_summary(path: Path, summary: dict[str, Any]) -> dict[str, Any]:

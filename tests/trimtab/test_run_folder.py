@@ -1,12 +1,13 @@
 """The run folder's records, and its lock: a plain flock, which `trimtab report` probes and earlier releases take."""
 
 import fcntl
+import json
 import threading
 
 import pytest
 
 from trimtab.errors import InputError
-from trimtab.run_folder import iter_records, lock
+from trimtab.run_folder import comparable_evals, first_reward, iter_records, lock
 
 
 def test_the_lock_excludes_a_plain_flock_and_its_file_outlasts_it(tmp_path):
@@ -40,3 +41,20 @@ def test_a_bad_line_before_the_last_is_named(tmp_path):
     (tmp_path / "steps.jsonl").write_bytes(b'{"step": 1}\n{"ste\n{"step": 3}\n')
     with pytest.raises(InputError, match="line 2 is not a JSON object"):
         list(iter_records(tmp_path / "steps.jsonl"))
+
+
+def write(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def test_the_first_reward_is_that_of_the_starting_weights_and_of_the_present_reward(tmp_path):
+    rewards, lags = [0.04, 0.06, 0.3, 0.6, -0.4, 0.0], [0, 1, 1, 1, 0, 0]
+    steps = [{"step": n + 1, "groups": 8, "reward_mean": rewards[n], "staleness_mean": lags[n]} for n in range(6)]
+    write(tmp_path / "steps.jsonl", steps)
+    write(tmp_path / "evals.jsonl", [{"step": step, "reward_mean": 0.5} for step in (0, 4, 4, 6)])
+    assert (first_reward(tmp_path), len(comparable_evals(tmp_path))) == (pytest.approx(0.05), 4)
+    for training_comparable, first in ((True, 0.05), (False, -0.4)):
+        resume = {"step": 4, "comparable": False, "training_comparable": training_comparable, "evals": 2}
+        write(tmp_path / "resumes.jsonl", [resume, {"step": 5, "comparable": True}])
+        assert first_reward(tmp_path) == pytest.approx(first)
+        assert [each["step"] for each in comparable_evals(tmp_path)] == [4, 6]
