@@ -65,6 +65,8 @@ class TrainerReading:
     """The KL by which this step's own update moved the model, if the loop measures that directly."""
     update_kl_floor: float | None = None
     """What that measurement gives for no update at all, through rounding."""
+    taught_groups: int | None = None
+    """The groups whose advantages gave this step's update a gradient. It is 0 if no update was applied."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,10 @@ class BatchReading:
     """The part of `reward_s` in which a reward worker was at work. The rest is the wait for a free worker."""
     episodes: Sequence[Sequence[EpisodeReading]] = ()
     """With an environment, the episodes of each group."""
+    passed_over_rewards: Sequence[float] = ()
+    """For each prompt whose turn was skipped since the last step, the mean reward of its latest group."""
+    in_file_order: bool = False
+    """Whether the prompts come unshuffled, so that a step's may be harder than an earlier step's."""
 
     @property
     def groups(self) -> int:
@@ -155,6 +161,15 @@ class Observation:
     """Whether the loop keeps its own learning rate, so that a new one is only advice."""
     spare_slots: int | None = None
     """How many slots the run has given back and may take again, or None if it can't change its size."""
+
+    @property
+    def taught(self) -> bool:
+        """Whether the reward moved the weights in this step. If the loop doesn't say, the readings may show it."""
+        if self.trainer.taught_groups is not None:
+            return self.trainer.taught_groups > 0
+        rewards = self.batch.rewards
+        all_equal = len(rewards) > 1 and min(rewards) == max(rewards)
+        return not all_equal and self.trainer.update_kl != 0
 
     @property
     def loss_groups(self) -> int:

@@ -126,6 +126,7 @@ class ControlLoop:
             "schedule_scale": seen.schedule_scale,
             "groups": batch.groups,
             "skipped_groups": batch.skipped_groups,
+            "taught_groups": trainer.taught_groups,
             "prompt_tokens_mean": batch.prompt_tokens_mean,
             "response_tokens_mean": sum(map(sum, lengths)) / rollouts if rollouts else None,
             "response_tokens": lengths if rollouts else [],
