@@ -1,4 +1,9 @@
-"""Watches whether the model is learning: the reward's trend, the entropy, and whether either has collapsed."""
+"""Watches whether the model is learning: the reward's trend, the entropy, and whether either has collapsed.
+
+A fall of the reward is the model's doing only if the prompts are alike before and after it. So a prompt that a run
+skips still counts, with its latest reward. Unshuffled prompts may simply get harder, so there a fall needs a second
+sign: the reward is all but gone, or the entropy has jumped or plunged.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -30,6 +35,10 @@ ENTROPY_LEFT = 0.1
 """The entropy has collapsed when only this share of it is left, and the reward has gained nothing."""
 HIGH_REWARD = 0.6
 """A reward is high beyond this share of the way from the lowest to the highest seen. Then entropy is expected to go."""
+REWARD_GONE, ENTROPY_FACTOR = 0.1, 3.0
+"""The second signs: this share of the best reward is left above the lowest, or the entropy has moved so many times."""
+HARDER_STEPS = 30
+"""A fall on unshuffled prompts that lasts this long with no second sign is the new level."""
 
 
 class Floor(NamedTuple):
@@ -77,10 +86,22 @@ class Health:
     """The latest step whose weights are known to be good. Rewards come from older weights, so it trails the run."""
     collapse: str | None = None
     """While the run is collapsed, this says what was measured when that was noticed."""
+    collapse_step: int = 0
+    """The step at which the latest collapse was noticed."""
+    doubted_steps: int = 0
+    """For how many steps in a row the run has not been near its best."""
+    healthy_entropy: float = 0.0
+    """The entropy when the run was last near its best."""
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the run was near its best at its latest step."""
+        return self.healthy_step > 0 and not self.doubted_steps and not self.collapse
 
     def observe(self, seen: Observation) -> "Health":
-        rewards, step = np.array(seen.batch.rewards, dtype=float), seen.step
-        if not rewards.size or not (np.abs(rewards) < 1e30).all():
+        step, groups = seen.step, len(seen.batch.rewards)
+        rewards = np.array([*seen.batch.rewards, *seen.batch.passed_over_rewards], dtype=float)
+        if not groups or not (np.abs(rewards) < 1e30).all():
             return replace(self, entropy=self.entropy.add(seen.trainer.entropy, step, FAST_STEPS))
         mean = float(rewards.mean())
         floor = self.floor.add(rewards)
@@ -94,8 +115,8 @@ class Health:
             jitter=self.jitter.add(self.jitter.tamed(change), step, SCATTER_STEPS),
             spread=self.spread.add(float(rewards.std()), step, SCATTER_STEPS),
             entropy=self.entropy.add(seen.trainer.entropy, step, FAST_STEPS),
-            groups=self.groups.add(len(rewards), step, SCATTER_STEPS),
-            thinning=max(1.0, self.groups.mean / len(rewards)),
+            groups=self.groups.add(groups, step, SCATTER_STEPS),
+            thinning=max(1.0, self.groups.mean / groups),
             floor=floor,
             top_reward=max(self.top_reward, float(rewards.max())),
             recent_rewards=(*self.recent_rewards, mean)[-TREND_STEPS:],
@@ -137,20 +158,34 @@ class Health:
         near_its_best = now + error >= best - allowed / 4 and not self._sunk and not self.floor.stuck_steps
         if near_its_best and (learnt or entropy_left > 0.5):
             sampled_by = seen.step - 1 - seen.batch.staleness_max - round(FAST_STEPS)
-            return replace(health, healthy_step=max(self.healthy_step, sampled_by), collapse=None)
+            step = max(self.healthy_step, sampled_by)
+            return replace(health, healthy_step=step, healthy_entropy=self.entropy.mean, collapse=None, doubted_steps=0)
+        health = replace(health, doubted_steps=self.doubted_steps + 1)
         if self.collapse or self.reward.samples < FEWEST_STEPS:
             return health
         if self.reward.samples < SETTLING_STEPS:
             allowed = max(allowed, LOST_GAIN * (first - lowest))
-        if best - now > max(allowed + error, STANDARD_ERRORS * error):
-            return replace(health, collapse=f"the reward fell from {best:.3g} to {now:.3g} (give or take {error:.1g})")
+        fell = best - now > max(allowed + error, STANDARD_ERRORS * error)
+        if fell and (not seen.batch.in_file_order or health._has_second_sign):
+            return health._collapsed(seen, f"the reward fell from {best:.3g} to {now:.3g} (give or take {error:.1g})")
         if self.floor.beyond_chance:
             stuck = f"each of the last {self.floor.stuck_groups} groups got the lowest reward, {self.floor.reward:.3g}"
-            return replace(health, collapse=stuck)
+            return health._collapsed(seen, stuck)
         if entropy_left < ENTROPY_LEFT and not learnt and now < first + notable:
             fall = f"the entropy fell from {self.first_entropy:.2g} to {self.entropy.mean:.2g}"
-            return replace(health, collapse=f"{fall}, while the reward only went from {first:.3g} to {now:.3g}")
+            return health._collapsed(seen, f"{fall}, while the reward only went from {first:.3g} to {now:.3g}")
+        if seen.batch.in_file_order and health.doubted_steps >= HARDER_STEPS and not health._has_second_sign:
+            return health._starting_from(self.reward)
         return health
+
+    @property
+    def _has_second_sign(self) -> bool:
+        lowest, before = self.floor.reward, self.healthy_entropy or self.first_entropy
+        reward_gone = self.reward.mean - lowest < REWARD_GONE * (self.best_reward - lowest)
+        return reward_gone or not before / ENTROPY_FACTOR <= self.entropy.mean <= before * ENTROPY_FACTOR
+
+    def _collapsed(self, seen: Observation, cause: str) -> "Health":
+        return replace(self, collapse=cause, collapse_step=seen.step)
 
     def _error(self, average: Average) -> float:
         return math.sqrt(self.jitter.mean * self.thinning / average.effective_samples)

@@ -1,20 +1,27 @@
 """Collapses, on rewards and entropies that are made up, so that the truth is known."""
 
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from controller.observation import BatchReading
 from controller.signals.health import Health
+from trimtab.inputs.prompt_history import PromptHistory
 
 LAG = 2
+
+
+def batch_of(staleness_max=LAG, **readings):
+    return BatchReading([], 0, 0, staleness_max, staleness_max, **readings)
 
 
 def watch(means, entropies=None, groups=8, seed=0):
     """Returns the health after each step. Groups' rewards scatter around each step's mean as binary rewards do."""
     rng, health, history = np.random.default_rng(seed), Health(), []
     for step, mean in enumerate(means, 1):
-        batch = SimpleNamespace(rewards=mean + 0.3 * rng.standard_normal(groups), staleness_max=LAG)
+        batch = batch_of(rewards=mean + 0.3 * rng.standard_normal(groups), staleness_max=LAG)
         trainer = SimpleNamespace(entropy=0.3 if entropies is None else entropies[step - 1])
         history.append(health := health.observe(SimpleNamespace(step=step, batch=batch, trainer=trainer)))
     return history
@@ -56,7 +63,7 @@ def test_the_trend_comes_with_an_error_that_covers_the_truth():
 def test_rewards_that_are_missing_or_not_finite_change_nothing():
     health = watch([0.5] * 10)[-1]
     for rewards in ([], [float("nan")], [float("inf"), 1.0]):
-        seen = SimpleNamespace(step=11, batch=SimpleNamespace(rewards=rewards), trainer=SimpleNamespace(entropy=None))
+        seen = SimpleNamespace(step=11, batch=batch_of(rewards=rewards), trainer=SimpleNamespace(entropy=None))
         assert health.observe(seen) == health
 
 
@@ -65,16 +72,16 @@ def test_a_model_that_stops_earning_anything_has_collapsed_but_rare_rewards_are_
     rng, health, noticed = np.random.default_rng(0), Health(), []
     for step in range(1, 1000):
         rewards = (rng.random(8) < (0 if ruined and step > 2 else chance)) / 8
-        batch, trainer = SimpleNamespace(rewards=rewards, staleness_max=1), SimpleNamespace(entropy=0.3)
+        batch, trainer = batch_of(rewards=rewards, staleness_max=1), SimpleNamespace(entropy=0.3)
         health = health.observe(SimpleNamespace(step=step, batch=batch, trainer=trainer))
         noticed += [step] * bool(health.collapse)
     assert (noticed[0] < 20 and health.healthy_step == 0) if ruined else not noticed
 
 
-def watch_binary(chances, entropies, groups, seed):
+def watch_binary(chances, entropies, groups, seed, in_file_order=False):
     rng, health, history = np.random.default_rng(seed), Health(), []
-    for step, (chance, entropy, count) in enumerate(np.broadcast(chances, entropies, groups), 1):
-        batch = SimpleNamespace(rewards=rng.binomial(8, chance, count) / 8, staleness_max=LAG)
+    for step, (chance, entropy, size) in enumerate(np.broadcast(chances, entropies, groups), 1):
+        batch = batch_of(rewards=rng.binomial(8, chance, size) / 8, in_file_order=in_file_order)
         seen = SimpleNamespace(step=step, batch=batch, trainer=SimpleNamespace(entropy=entropy))
         history.append(health := health.observe(seen))
     return history
@@ -98,3 +105,46 @@ def test_a_sound_run_raises_no_alarm(chances, entropies, groups):
 def test_one_lucky_response_does_not_end_a_collapse():
     health = watch_binary([0.1, 0.3, *[0] * 10, 0.02, 0], 0.4, 27, 0)[-1]
     assert health.collapse and health.healthy_step == 0
+
+
+def watch_skipping(log_odds, seed, rows=200, groups=16, counts_skipped=True):
+    """Prompts differ in difficulty, and are skipped by the run's own rule. `log_odds` gives each step's skill."""
+    rng, health, history = np.random.default_rng(seed), Health(), []
+    ease, skipping, latest = rng.choice([-2.0, 4.0, 4.0], rows) + rng.standard_normal(rows) / 2, PromptHistory(), {}
+    turns = (row for _ in count() for row in rng.permutation(rows))
+    for step, skill in enumerate(log_odds, 1):
+        rewards, skipped = [], []
+        while len(rewards) < groups:
+            if skipping.skips(row := next(turns)):
+                skipped.append(latest[row])
+                continue
+            latest[row] = rng.binomial(8, 1 / (1 + np.exp(-skill - ease[row]))) / 8
+            skipping.add(row, latest[row] in (0, 1))
+            rewards.append(latest[row])
+        batch = batch_of(rewards=rewards, passed_over_rewards=skipped if counts_skipped else ())
+        seen = SimpleNamespace(step=step, batch=batch, trainer=SimpleNamespace(entropy=0.3))
+        history.append(health := health.observe(seen))
+    return history
+
+
+def test_skipping_the_solved_prompts_is_no_collapse():
+    rising = np.linspace(1, 1.5, 200)
+    assert any(first_collapse(watch_skipping(rising, seed, groups=64, counts_skipped=False)) for seed in range(5))
+    for seed in range(5):
+        history = watch_skipping(rising, seed, groups=64)
+        assert (first_collapse(history), history[-1].healthy_step > 180) == (None, True)
+
+
+@pytest.mark.parametrize("after", [-3.0, -12.0])
+def test_a_real_collapse_is_named_while_most_prompts_are_skipped(after):
+    for seed in range(5):
+        history = watch_skipping([*np.linspace(1, 4, 200), *[after] * 30], seed)
+        assert 200 < first_collapse(history) <= 212
+        assert 180 < history[-1].healthy_step <= 200
+
+
+@pytest.mark.parametrize(("chance", "entropy", "ruined"), [(0.3, 0.4, False), (0.3, 1.5, True), (0.02, 0.3, True)])
+def test_unshuffled_prompts_may_get_harder_so_a_fall_needs_a_second_sign(chance, entropy, ruined):
+    history = watch_binary([0.8] * 50 + [chance] * 60, [0.3] * 50 + [entropy] * 60, 16, 0, in_file_order=True)
+    assert bool(first_collapse(history)) == ruined
+    assert history[-1].healthy_step < 50 if ruined else history[-1].healthy_step > 100
