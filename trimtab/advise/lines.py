@@ -1,14 +1,18 @@
-"""Streams the lines of a log, which may be gzipped, in UTF-8 or UTF-16, and still being written."""
+"""Streams the lines of a log, which may be gzipped, and still being written.
+
+A log holds whatever a job's processes printed, so a line that isn't text is named and left out, and the rest is read.
+"""
 
 import gzip
-import io
 import os
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from trimtab.errors import InputError
+from trimtab.inputs.text import DAMAGE, MARK_DAMAGE, decoded
 
 MAX_LINE_CHARACTERS = 4 << 20
 GZIP_MAGIC = b"\x1f\x8b"
@@ -18,26 +22,29 @@ COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 class LogFile:
     def __init__(self, path: Path) -> None:
         self._path, self._unfinished = path, ""
+        self._text: TextIO | None = None
+        self._finished_lines = 0
         self.warnings: set[str] = set()
+        self.damage: str | None = None
+        """A sentence that names the first line that isn't text. It is one of the warnings too."""
         try:
             self._file = path.open("rb")
-            stream = gzip.GzipFile(fileobj=self._file) if self._file.peek(2).startswith(GZIP_MAGIC) else self._file
         except OSError as error:
             raise InputError(f"can't read {path}: {error.strerror}") from error
-        self._text = io.TextIOWrapper(stream, "utf-8", errors="ignore")
 
     def new_lines(self) -> Iterator[str]:
         """Yields the lines finished since the last call. A progress bar's carriage return also ends a line."""
         try:
-            while part := self._text.readline(MAX_LINE_CHARACTERS):
-                # Every key and number is ASCII, so UTF-16 reads as UTF-8 once its NULs are gone. No decoder could
-                # read a log that is partly in each, which PowerShell's `>>` makes.
-                self._unfinished += part.replace("\0", "")
+            text = self._text = self._text or self._start()
+            while text and (part := text.readline(MAX_LINE_CHARACTERS)):
+                # A log that was emptied under its writer starts with a run of NULs.
+                self._unfinished = (self._unfinished + part).lstrip("\0")
                 if len(self._unfinished) > MAX_LINE_CHARACTERS:
                     self._unfinished = self._unfinished[-MAX_LINE_CHARACTERS:]
                     self.warnings.add(f"Only the last {MAX_LINE_CHARACTERS:,} characters of a longer line were read.")
                 if part.endswith("\n"):
                     line, self._unfinished = self.unfinished_line(), ""
+                    self._finished_lines += 1
                     if line:
                         yield line
         except EOFError:
@@ -46,6 +53,13 @@ class LogFile:
             raise InputError(f"can't read {self._path}: {error}") from error
 
     def unfinished_line(self) -> str:
+        if DAMAGE in self._unfinished or "\0" in self._unfinished:
+            self.damage = self.damage or (
+                f"Line {self._finished_lines + 1} is not valid text, so it and any others like it were not read; "
+                "save the log as UTF-8."
+            )
+            self.warnings.add(self.damage)
+            return ""
         return COLOUR_CODE.sub("", self._unfinished).replace("\ufeff", "").replace("\xa0", " ").removesuffix("\n")
 
     def was_replaced(self) -> bool:
@@ -60,3 +74,9 @@ class LogFile:
 
     def close(self) -> None:
         self._file.close()
+
+    def _start(self) -> TextIO | None:
+        """Returns None while the log is empty, since its first bytes say how to read it."""
+        if not (start := self._file.peek(2)):
+            return None
+        return decoded(gzip.GzipFile(fileobj=self._file) if start.startswith(GZIP_MAGIC) else self._file, MARK_DAMAGE)

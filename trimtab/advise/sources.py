@@ -42,6 +42,8 @@ class Log:
         self._file.close()
         if report := self.report():
             return report
+        if damage := self._file.damage:
+            raise InputError(f"{self._importers.refusal(self._path, blank=False)}\n{damage}")
         raise self._importers.refusal(self._path, self._blank)
 
     def _feed(self, line: str) -> None:

@@ -1,21 +1,29 @@
-"""Reads text files in the encoding that chardet detects, and turns every line end into a newline."""
+"""Reads Unicode text files, and turns every line end into a newline. A code page is never guessed."""
 
+import codecs
 import contextlib
+import gzip
 import io
-import logging
+import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO
-
-import chardet
+from typing import TextIO
 
 from trimtab.errors import InputError
 from trimtab.inputs.limits import MIB, WHOLE_TABLE, too_large
 
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
-READABLE = ["ascii", *UNICODE, "cp1252"]
-REFUSED_IN_DATA = ["cp1251"]
-"""Prompts in another alphabet resemble this code page more than Windows-1252, as which they would be garbled."""
+DAMAGE = "\udcff"
+"""Stands for bytes that aren't text, under the error handler `MARK_DAMAGE`. No valid file decodes to it."""
+MARK_DAMAGE = "trimtab-mark-damage"
+codecs.register_error(MARK_DAMAGE, lambda error: (DAMAGE, error.end))  # type: ignore[attr-defined]
+
+SAVE_AS_UTF8 = 'save the file as UTF-8 (in Excel, as "CSV UTF-8")'
+
+
+def decoded(file: io.BufferedReader | gzip.GzipFile, errors: str = "strict") -> TextIO:
+    """The standard library's rule for JSON suits any text: it is UTF-8, unless it starts as UTF-16 or UTF-32 does."""
+    start = file.peek(4)[:4]
+    return io.TextIOWrapper(file, json.detect_encoding(start if any(start) else b""), errors)
 
 
 def read_text(path: Path, max_bytes: int = WHOLE_TABLE.max_bytes) -> str:
@@ -23,39 +31,44 @@ def read_text(path: Path, max_bytes: int = WHOLE_TABLE.max_bytes) -> str:
         # A pipe's size is known only by reading it.
         if path.stat().st_size > max_bytes or len(raw := file.read(max_bytes + 1)) > max_bytes:
             raise too_large(path, max_bytes)
-        return io.TextIOWrapper(io.BytesIO(raw), _encoding(raw, READABLE, path)).read()
+    with _as_text(io.BufferedReader(io.BytesIO(raw)), path) as text:
+        return text.read()
 
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Opens a data file that may not fit in memory. Its first block beyond ASCII stands for all of it."""
-    with _opened(path) as file:
-        sample = file.read(MIB)
-        while sample.isascii() and (block := file.read(MIB)):
-            sample = sample[-1024:] + block
-        encoding = _encoding(sample + file.read(4), READABLE + REFUSED_IN_DATA, path)  # complete the last character
-        file.seek(0)
-        with io.TextIOWrapper(file, encoding) as text:
-            yield text
+    """Opens a data file that may not fit in memory."""
+    with _opened(path) as file, _as_text(file, path) as text:
+        yield text
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
+def _opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with path.open("rb") as file:
             yield file
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 30) : error.end + 30]
-        raise InputError(f"{path} is not text in {error.encoding} near {near!r}; save it as UTF-8") from None
 
 
-def _encoding(raw: bytes, candidates: list[str], path: Path) -> str:
-    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=candidates, compat_names=False)["encoding"]
-    if encoding is None or encoding not in READABLE:
-        raise InputError(f"{path} doesn't look like text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    if encoding == "cp1252":
-        warning = "warning: %s is not valid UTF-8, so it is read as Windows-1252; check that its accents look right"
-        logging.getLogger(__name__).warning(warning, path)
-    return encoding
+@contextlib.contextmanager
+def _as_text(file: io.BufferedReader, path: Path) -> Iterator[TextIO]:
+    with decoded(file) as text:
+        try:
+            yield text
+        except UnicodeDecodeError as error:
+            near = error.object[max(0, error.start - 20) : error.end + 20]
+            file.seek(0)
+            with decoded(file, MARK_DAMAGE) as marked:
+                where = f"line {_damaged_line(marked)} is not {error.encoding.upper()} text, near {near!r}"
+            raise InputError(f"{path}: {where}; mend that line, or {SAVE_AS_UTF8}") from None
+
+
+def _damaged_line(text: TextIO) -> int:
+    line = 1
+    while chunk := text.read(MIB):
+        before, damage, _ = chunk.partition(DAMAGE)
+        line += before.count("\n")
+        if damage:
+            break
+    return line

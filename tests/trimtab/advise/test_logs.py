@@ -93,8 +93,8 @@ SAVED_AS = {
     "cr": lambda text: text.replace("\n", "\r"),
     "powershell": lambda text: (CLUTTER + "\n" + text).replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a bom": lambda text: text.encode("utf-16-be"),
-    "utf-16 appended to utf-8": lambda text: text[:301].encode() + text[301:].encode("utf-16-le"),
-    "stray bytes": lambda text: text.encode().replace(b"0.5", b"0\xff.5").replace(b"\n", b"\n\x80\0\0"),
+    "emptied under its writer": lambda text: b"\0" * 10_001 + text.encode(),
+    "gzipped utf-16": lambda text: gzip.compress(text.encode("utf-16")),
     "timestamps": lambda text: "".join(f"2026-01-02 03:04:05,678 - INFO - {x}\n" for x in text.splitlines()),
     "no-break spaces": lambda text: text.replace(" ", "\xa0"),
     "no final newline": str.rstrip,
@@ -118,6 +118,19 @@ def test_a_log_reads_the_same_however_it_was_saved(saved, name, how):
     result = advise(saved(SAVED_AS[how](FORMATS[name])))
     assert (result["framework"], result["steps"], timed(result)) == (name.split()[0], 6, SECONDS)
     assert bool(result["warnings"]) == (how == "cut gzip")
+
+
+def test_a_line_that_is_not_text_is_named_and_none_of_its_numbers_is_read(saved):
+    lines = CLEAN.encode().splitlines(keepends=True)
+    lines[2] = lines[2].replace(b"timing_s/gen:", b"timing_s/gen:9\xff")
+    result = advise(saved(b"".join(lines)))
+    assert (result["steps"], timed(result)) == (5, SECONDS)
+    assert any(warning.startswith("Line 3 is not valid text") for warning in result["warnings"])
+
+
+def test_a_log_that_turns_to_utf16_is_refused_with_the_line_and_the_remedy(saved):
+    with pytest.raises(InputError, match=r"Line 2 is not valid text.*save the log as UTF-8"):
+        advise(saved(b"starting\n" + CLEAN.encode("utf-16-le")))
 
 
 def wrapped(text, width, strip):

@@ -5,7 +5,7 @@ from trimtab.inputs.settings import read_settings, validated
 from trimtab.job import Job
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_settings_as_editors_save_them(tmp_path, encoding):
     (tmp_path / "a.toml").write_bytes('[data]\r\npath = "café.csv"\r\n'.encode(encoding))
     assert read_settings(tmp_path / "a.toml") == {"data": {"path": "café.csv"}}
