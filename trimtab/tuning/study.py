@@ -9,6 +9,7 @@ from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import make_url
 from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 
 from controller.policy import Policy
@@ -131,8 +132,8 @@ def _as_it_began(base: Policy, stored: Policy) -> Policy:
 def _open(address: StudyAddress, name: str) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
-    if any("@" in password for password in address.passwords):  # the text after the @ would be looked up as a host
-        raise InputError(f"the password in {address} has an @ in it; write that as %40")
+    if fault := address.fault:
+        raise InputError(fault)
     for tries_left in reversed(range(OPENING_TRIES)):
         try:
             storage = optuna.storages.RDBStorage(
@@ -141,7 +142,8 @@ def _open(address: StudyAddress, name: str) -> optuna.Study:
             return optuna.create_study(storage=storage, study_name=name, direction="maximize", load_if_exists=True)
         except ImportError as error:
             hint = "install Trimtab with its `postgres` extra" if address.url.startswith("postgres") else "install it"
-            raise InputError(f"the study {address} needs a database driver ({error.__cause__}); {hint}") from None
+            cause = address.scrubbed(str(error.__cause__ or error))
+            raise InputError(f"the study {address} needs a database driver ({cause}); {hint}") from None
         except Exception as error:  # SQLAlchemy, Alembic and the drivers raise many exception types
             # Two processes that open a new database together both try to create its tables.
             racing = isinstance(error, IntegrityError) or not isinstance(error, SQLAlchemyError | ValueError | OSError)
@@ -154,7 +156,7 @@ def _open(address: StudyAddress, name: str) -> optuna.Study:
 def _engine_options(address: StudyAddress) -> dict[str, object]:
     if not address.url.startswith("sqlite"):
         return {"pool_pre_ping": True}  # the connection may have been idle for a week-long run
-    if file := address.url.partition(":///")[2]:
+    if file := make_url(address.url).database:
         Path(file).parent.mkdir(parents=True, exist_ok=True)
     return {"connect_args": {"timeout": 60}}
 
