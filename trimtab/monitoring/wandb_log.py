@@ -5,6 +5,7 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+from trimtab.monitoring.public_settings import public_settings
 from trimtab.monitoring.readings import describe_change, readings
 
 START_TIMEOUT_S = 30.0
@@ -22,7 +23,7 @@ class WandbLog:
     def __init__(self, project: str, folder: Path, config: dict[str, Any]) -> None:
         import wandb
 
-        # W&B gets the records and the job's settings, but no terminal output, code or facts about the machine.
+        # W&B gets the records and some settings, but no terminal output, code or facts about the machine.
         settings = wandb.Settings(
             silent=True,
             console="off",
@@ -41,7 +42,7 @@ class WandbLog:
             id=_run_id(folder),
             resume="allow",
             dir=folder,
-            config=config,
+            config=public_settings(config),
             settings=settings,
         )
         if self._run.disabled:

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests.trimtab.monitoring.scraping import replay
-from trimtab.job import Monitor
+from trimtab.job import Job, Monitor
 from trimtab.monitoring.monitors import Monitors
 
 
@@ -97,3 +97,25 @@ def test_wandb_gets_the_settings_and_every_step_even_when_steps_go_back(simulate
     expected = [(step["step"], step["ess"]) for step in [*simulated.steps, simulated.steps[4]]]
     assert [(row["step"], row["ess"]) for row in rows if "ess" in row] == expected
     assert [row["step"] for row in rows if "change" in row] == [change["step"] for change in simulated.shown]
+
+
+def test_no_tracker_gets_the_text_of_a_job(offline_wandb, board, tmp_path):
+    text = "confidential"
+    data = {"system_prompt": text, "prompt_format": text, "chat_template_kwargs": {text: 1}, "mix": [{"path": text}]}
+    job = Job(
+        model={"name": f"/{text}/tiny"},
+        data=data,
+        rollout={"stop": [text]},
+        algorithm={"preset": "dapo", "advantage": f"/{text}/own.py:ranked"},
+        cluster={"address": text},
+    )
+    with closing(Monitors(Monitor(wandb="trials", tensorboard=True), print)) as monitors:
+        monitors.start(tmp_path, job.model_dump())
+        monitors.step({"step": 1, "ess": 0.5, "note": text})
+    written = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert [path for path in written if text.encode() in path.read_bytes()] == []
+    (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    run = next(record.run for record in wandb_records(path) if record.HasField("run"))
+    config = {item.key: json.loads(item.value_json) for item in run.config.update}
+    assert (config["model"]["name"], config["train"]["adam_betas"]) == ("tiny", [0.9, 0.999])
+    assert (config["algorithm"]["preset"], config["algorithm"]["advantage"]) == ("dapo", "own.py:ranked")
