@@ -16,6 +16,7 @@ TRIES = 3
 """A prompt whose reward fails this often in a row is left out until the next epoch."""
 ROWS_AHEAD = 256
 """This many rows are tokenized ahead on a thread. One at a time, they take a third of a large run's driver."""
+NOTHING_LEFT = "every prompt has been left out, so there is nothing to train on"
 
 
 @dataclass(frozen=True)
@@ -34,27 +35,63 @@ class Position:
     history: tuple[Entry, ...] = ()
     passed_over: int = 0
     """How often a row has been skipped for its history."""
+    credits: tuple[float, ...] = ()
+    """How many turns each dataset of a mix is behind its share."""
 
 
 class Epochs:
     """Draws the rows of one dataset, each once an epoch."""
 
     def __init__(self, rows: range, seed: list[int], shuffle: bool, taken: int) -> None:
-        self.taken, self._rows, self._seed, self._shuffle = taken, rows, seed, shuffle
+        self.taken, self.rows, self._seed, self._shuffle = taken, rows, seed, shuffle
         self._epoch, self._order = -1, np.zeros(0, dtype=np.int64)
 
     def draw(self) -> tuple[int, list[int]]:
         """Return the next row, and now and then the rows that will come after a while."""
-        epoch, index = divmod(self.taken, count := len(self._rows))
+        epoch, index = divmod(self.taken, count := len(self.rows))
         self.taken += 1
         if epoch != self._epoch:
             rng = np.random.default_rng([self._seed[0], epoch, *self._seed[1:]])
             self._epoch, self._order = (
                 epoch,
-                self._rows.start + (rng.permutation(count) if self._shuffle else np.arange(count)),
+                self.rows.start + (rng.permutation(count) if self._shuffle else np.arange(count)),
             )
         coming = self._order[index + ROWS_AHEAD : index + 2 * ROWS_AHEAD].tolist() if index % ROWS_AHEAD == 0 else []
         return int(self._order[index]), coming
+
+
+class Turns:
+    """A smooth weighted round robin, so that every batch has nearly the shares that the weights ask for."""
+
+    def __init__(self, weights: Sequence[float], credits: Sequence[float] = ()) -> None:
+        self._shares = np.array(weights, dtype=float) / sum(weights)
+        self._credits = np.array(credits) if len(credits) == len(weights) else np.zeros(len(weights))
+
+    @property
+    def credits(self) -> tuple[float, ...]:
+        return tuple(self._credits.tolist())
+
+    def next(self) -> int:
+        if len(self._shares) == 1:
+            return 0
+        self._credits += self._shares
+        index = int(np.where(self._shares > 0, self._credits, -np.inf).argmax())
+        self._credits[index] -= 1
+        return index
+
+    def give_back(self, index: int) -> None:
+        """Undo a turn that came to nothing."""
+        if self._shares[index]:
+            self._credits -= self._shares
+            self._credits[index] += 1
+
+    def retire(self, index: int) -> bool:
+        """Share out this one's turns among the others. Return whether there are any others."""
+        self._shares[index] = 0
+        self._credits[:] = 0
+        if remaining := self._shares.sum():
+            self._shares /= remaining
+        return bool(remaining)
 
 
 class PromptOrder:
@@ -68,7 +105,7 @@ class PromptOrder:
         weights: Sequence[float] = (),
         skips_equal: bool = False,
     ) -> None:
-        """`weights` gives each dataset of a mix its share of the rows drawn. By default that goes by their sizes."""
+        """`weights` gives each dataset of a mix its share of the usable rows drawn. By default all rows are alike."""
         self.dataset, self.given_up = prompts.dataset, position.given_up
         self._prompts, self._rows = prompts, len(prompts.dataset)
         self._taken, self._again = position.taken, deque(position.owed)
@@ -78,10 +115,12 @@ class PromptOrder:
         ranges = [rows for _, rows in prompts.dataset.parts.values()]
         counts = position.taken_by_part or (position.taken, *[0] * len(ranges))
         self._parts = [Epochs(rows, [seed, i] if i else [seed], shuffle, counts[i]) for i, rows in enumerate(ranges)]
-        self._weights = np.array(weights or list(map(len, ranges)), dtype=float)
-        self._credits = np.zeros(len(ranges))
+        self._turns = Turns(weights or list(map(len, ranges)), position.credits)
+        self._keeps_shares = len(weights) > 1
         self._history, self._skips_equal = PromptHistory(position.history), skips_equal
         self.passed_over = position.passed_over
+        self.skipped_rows: list[int] = []
+        """The rows that were passed over for their history, until the run takes them from here after a step."""
         self._tokenizing = ThreadPoolExecutor(1, "tokenizing")
 
     @property
@@ -100,7 +139,7 @@ class PromptOrder:
                 if row in self.suspects:
                     self._on_trial.add(row)
                 return row, tokens
-        raise RunError("every prompt has been left out, so there is nothing to train on")
+        raise RunError(NOTHING_LEFT)
 
     def again(self, row: int) -> None:
         self._on_trial.discard(row)
@@ -109,6 +148,8 @@ class PromptOrder:
     def leave_out_as_too_long(self, row: int) -> None:
         self._on_trial.discard(row)
         self._prompts.too_long.add(row)
+        if self._keeps_shares:
+            self._turns.give_back(next(index for index, part in enumerate(self._parts) if row in part.rows))
 
     def trained(self, rows: list[int]) -> None:
         self._on_trial.difference_update(rows)
@@ -137,7 +178,9 @@ class PromptOrder:
         owed = (*outstanding, *self._again, *self._waiting_for_trial)
         faults = tuple(sorted(self.suspects.left_out)), self.suspects.losses
         by_part = tuple(part.taken for part in self._parts) if len(self._parts) > 1 else ()
-        return Position(self._taken, owed, self.given_up, *faults, by_part, self._history.entries(), self.passed_over)
+        credits = self._turns.credits if len(self._parts) > 1 else ()
+        history = self._history.entries()
+        return Position(self._taken, owed, self.given_up, *faults, by_part, history, self.passed_over, credits)
 
     def _next(self) -> int:
         if self._waiting_for_trial and not self._on_trial:
@@ -146,18 +189,40 @@ class PromptOrder:
 
     def _draw(self) -> int:
         while True:
-            row, coming = self._next_part().draw()
-            self._taken += 1
-            if coming:
-                self._tokenizing.submit(self._prompts.prepare, coming)
-            if not (self._skips_equal and self._history.skips(row)):
+            index = self._turns.next()
+            row = self._usable_row(self._parts[index]) if self._keeps_shares else self._row_of(self._parts[index])
+            if row is not None:
                 return row
-            self.passed_over += 1
+            if self._keeps_shares:
+                self._retire(index)
 
-    def _next_part(self) -> Epochs:
-        """A smooth weighted round robin, so that every batch has nearly the shares that the weights ask for."""
-        if len(self._parts) == 1:
-            return self._parts[0]
-        self._credits += self._weights
-        self._credits[index := int(self._credits.argmax())] -= self._weights.sum()
-        return self._parts[index]
+    def _usable_row(self, part: Epochs) -> int | None:
+        """Keep the turn until the dataset gives a row that can be trained on. Return None if it has no such row."""
+        refused: set[int] = set()
+        while len(refused) < len(part.rows):
+            if (row := self._row_of(part)) is None:
+                continue
+            if row in self.suspects.left_out:
+                self.given_up += 1
+            elif self._prompts.fitting(row):
+                return row
+            refused.add(row)
+        return None
+
+    def _row_of(self, part: Epochs) -> int | None:
+        """Draw the dataset's next row. Return None if it is skipped for its history."""
+        row, coming = part.draw()
+        self._taken += 1
+        if coming:
+            self._tokenizing.submit(self._prompts.prepare, coming)
+        if self._skips_equal and self._history.skips(row):
+            self.passed_over += 1
+            self.skipped_rows.append(row)
+            return None
+        return row
+
+    def _retire(self, index: int) -> None:
+        if not self._turns.retire(index):
+            raise RunError(NOTHING_LEFT)
+        name = list(self.dataset.parts)[index]
+        self.suspects.say(f"warning: every prompt of {name} has been left out, so the mix goes on without it")

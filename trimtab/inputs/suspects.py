@@ -16,7 +16,7 @@ class Suspects:
     def __init__(self, left_out: Iterable[int], say: Callable[[str], None], losses: Iterable[int] = ()) -> None:
         self.left_out = set(left_out)
         self._losses = Counter(losses)
-        self._say = say
+        self.say = say
 
     def __contains__(self, row: int) -> bool:
         return self._losses[row] >= LOSSES_TO_SUSPECT
@@ -38,4 +38,4 @@ class Suspects:
     def leave_out(self, row: int, cause: str) -> None:
         if row not in self.left_out:
             self.left_out.add(row)
-            self._say(f"warning: row {row} is left out for the rest of the run, because {cause}")
+            self.say(f"warning: row {row} is left out for the rest of the run, because {cause}")
