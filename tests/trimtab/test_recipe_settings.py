@@ -27,7 +27,7 @@ from trimtab.live.credit import Credit
 from trimtab.live.final_model import ModelKeeper
 from trimtab.live.group_store import GroupStore
 from trimtab.live.launch import checked_job
-from trimtab.live.pass_rates import pass_at, summed_up
+from trimtab.live.pass_rates import SetResult, pass_at, summed_up
 from trimtab.live.schedule import schedule_scale
 
 MISTAKES = """
@@ -108,9 +108,9 @@ def test_a_long_response_is_penalised_or_masked(job, overlong, advantages, token
 
 def test_pass_at_k_is_the_mean_over_all_draws_and_a_failure_is_no_zero():
     assert pass_at(3, 6, 2) == pytest.approx(fmean(map(any, itertools.combinations([1, 1, 0, 0, 0, 0], 3))))
-    figures = summed_up({"": [[1, 0, 0], None, [0.9, 0, 0]]}, 3, 1.0)
+    figures = summed_up({"": SetResult([[1, 0, 0], None, [0.9, 0, 0]])}, 3, 1.0)
     assert (figures["pass_at"], figures["failed"]) == (pytest.approx({"1": 1 / 6, "2": 1 / 3, "3": 0.5}), 1)
-    assert summed_up({"a": [[1]], "b": [None]}, 1, 1.0)["reward_mean"] is None
+    assert summed_up({"a": SetResult([[1]]), "b": SetResult([None])}, 1, 1.0)["reward_mean"] is None
 
 
 @pytest.mark.parametrize(

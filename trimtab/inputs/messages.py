@@ -6,6 +6,7 @@ from typing import Any
 
 from trimtab.inputs.columns import find_column
 from trimtab.inputs.limits import MIB
+from trimtab.inputs.media import MEDIA_COLUMNS
 
 ROLES = ("user", "system", "assistant", "tool", "developer")
 TURN_BYTES = 32
@@ -19,8 +20,13 @@ class BadPrompt(Exception):
     pass
 
 
-def as_prompt(value: Any, prefill: bool = False) -> Prompt:
-    """With `prefill`, the last message may be the assistant's, which the model is to continue."""
+def as_prompt(value: Any, prefill: bool = False, optional: bool = False) -> Prompt:
+    """With `prefill`, the last message may be the assistant's, which the model is to continue.
+
+    With `optional`, an environment may give the text, so a blank cell is an empty message from the user, as in TRL.
+    """
+    if optional and (not value.strip() if isinstance(value, str) else value in (None, []) or value != value):
+        return [{"role": "user", "content": ""}]
     if isinstance(value, str) and value.strip():
         if not (value.startswith("[") and (messages := _parse_messages(value))):
             return value
@@ -28,7 +34,7 @@ def as_prompt(value: Any, prefill: bool = False) -> Prompt:
     if not _is_conversation(value):
         raise BadPrompt(f"has {value!r:.60}, but a prompt is text, or a list of messages with a role and content")
     turns = [
-        turn if len(turn) == 2 and turn["role"] in ROLES and type(turn["content"]) is str else _tidy(turn)
+        turn if len(turn) == 2 and turn["role"] in ROLES and type(turn.get("content")) is str else _tidy(turn)
         for turn in value
     ]
     if turns[-1]["role"] == "assistant" and not prefill:
@@ -36,9 +42,39 @@ def as_prompt(value: Any, prefill: bool = False) -> Prompt:
             "ends with the assistant's answer; remove that turn, or, if the model is to continue it, call the column "
             "'prompt'"
         )
-    if not turns[-1]["content"] and not any(turn["content"] for turn in turns):
+    if not optional and not turns[-1]["content"] and not any(turn["content"] for turn in turns):
         raise BadPrompt("has only empty messages")
     return turns
+
+
+def as_messages(value: Any) -> list[dict[str, Any]]:
+    """Returns the messages in a cell, whoever has the last turn, or nothing if the cell holds something else."""
+    try:
+        prompt = as_prompt(value, prefill=True)
+    except BadPrompt:
+        return []
+    return [] if isinstance(prompt, str) else prompt
+
+
+def problem_text(prompt: Prompt) -> str:
+    """Returns what a prompt asks, which is the same as text or as a message, and under any system prompt."""
+    if isinstance(prompt, str):
+        return prompt.strip()
+    texts = [_text_of(turn["content"]).strip() for turn in prompt if turn["role"] not in ("system", "developer")]
+    return "\n".join(texts) or _text_of(prompt[0]["content"])
+
+
+def without_padding(prompt: Prompt) -> Prompt:
+    """Drops the nulls inside messages. Arrow gives each tool call a null for every argument of any other call."""
+    if isinstance(prompt, str):
+        return prompt
+    return [{key: without_nulls(value) for key, value in turn.items()} for turn in prompt]
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return [without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def kind_of(prompt: Prompt) -> Kind:
@@ -61,11 +97,17 @@ def _turn_text(turn: dict[str, Any]) -> str:
     return json.dumps(turn, sort_keys=True, ensure_ascii=False, default=str)
 
 
+def _text_of(content: str | list[dict[str, Any]] | None) -> str:
+    return "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
+
+
 def _is_conversation(value: Any) -> bool:
     if not isinstance(value, list):
         return False
     for turn in value:
-        if not (isinstance(turn, dict) and isinstance(turn.get("role"), str) and "content" in turn):
+        if not (isinstance(turn, dict) and isinstance(turn.get("role"), str)):
+            return False
+        if "content" not in turn and not turn.get("tool_calls"):
             return False
     return bool(value)
 
@@ -75,13 +117,16 @@ def _tidy(turn: dict[str, Any]) -> dict[str, Any]:
 
     Many chat templates silently skip a message from `User`, and treat Parquet's null `tool_calls` as a call.
     """
-    role, content = find_column(ROLES, [turn["role"]]) or turn["role"], turn["content"]
+    role = find_column(ROLES, [turn["role"]]) or turn["role"]
+    content = turn.get("content", "")  # a turn that calls tools may have none
+    if media := [key for key in turn if key in MEDIA_COLUMNS and turn[key]]:
+        raise BadPrompt(f"has a message with {media[0]!r}, and Trimtab trains on text alone")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise BadPrompt("has a message with an image or another part that isn't text, which Trimtab can't train on")
     elif not isinstance(content, str) and not (content is None and role == "assistant"):
         raise BadPrompt(f"has a message whose content is {content!r:.60}, not text")
-    return {key: value for key, value in turn.items() if value is not None or key == "content"} | {"role": role}
+    return {key: value for key, value in turn.items() if value is not None} | {"role": role, "content": content}
 
 
 def _parse_messages(text: str) -> Any:

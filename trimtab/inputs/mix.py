@@ -22,6 +22,7 @@ class Mix(Dataset):
         self.source, self.format, self._fields = " and ".join(each.source for each in self._parts), None, first._fields
         self.prompt_column, self.answer_column = first.prompt_column, first.answer_column
         self.prompt_bytes = array("I", chain.from_iterable(each.prompt_bytes for each in self._parts))
+        self.problem_hashes = array("q", chain.from_iterable(each.problem_hashes for each in self._parts))
         self.unanswered = array("q", (start + row for start, each in placed for row in each.unanswered))
         self.examples = {kind: start + row for start, each in placed for kind, row in each.examples.items()}
         self._names = {name: None for each in self._parts for name in each.row(0)}

@@ -3,20 +3,18 @@
 import asyncio
 import contextlib
 from collections import Counter, deque
-from collections.abc import Callable
-from itertools import count, islice
+from collections.abc import Callable, Sequence
+from itertools import count, cycle, islice
 from typing import Any
 
-import numpy as np
-
 from trimtab.cluster.sampler_client import SamplerClient
-from trimtab.environments.host_pool import FREE_LOSSES, EpisodesLost
-from trimtab.inputs.prompts import Prompts
+from trimtab.environments.host_pool import FREE_LOSSES, EpisodesLost, PromptTooLong
+from trimtab.inputs.held_out import HeldOut, HeldOutSample
 from trimtab.inputs.suspects import LOSSES_TO_SUSPECT
 from trimtab.job import Job
 from trimtab.live.episodes import Episodes
 from trimtab.live.group_store import GroupStore, StoredGroup
-from trimtab.live.pass_rates import Rewards, summed_up
+from trimtab.live.pass_rates import Rewards, SetResult, summed_up
 from trimtab.live.scoring import Scoring
 from trimtab.live.tasks import Tasks
 from trimtab.rewards.pool import RewardError
@@ -32,7 +30,7 @@ class Evaluation:
 
     def __init__(
         self,
-        prompts: Prompts,
+        held_out: HeldOut,
         job: Job,
         scoring: Scoring,
         tasks: Tasks,
@@ -41,16 +39,16 @@ class Evaluation:
     ) -> None:
         self.idle = asyncio.Event()
         self.idle.set()
-        self._source, self._scoring, self._tasks, self._done = prompts, scoring, tasks, done
-        self._settings, self._prompts = job.eval, list[tuple[int, list[int]]]()
-        for _, numbers in prompts.dataset.parts.values():
-            rows = (numbers.start + np.random.default_rng(0).permutation(len(numbers))).tolist()
-            self._prompts += islice(((row, ids) for row in rows if (ids := prompts.fitting(row))), job.eval.max_prompts)
+        self._held_out, self._scoring, self._tasks, self._done = held_out, scoring, tasks, done
+        self._settings = job.eval
+        self._prompts = [each for sample in held_out.samples.values() for each in sample.tokens.items()]
         self._groups = GroupStore(job.eval.samples, job.rollout.max_tokens, job.eval.temperature)
         self._waiting: deque[int] = deque()
         self._seats_taken: Counter[int] = Counter()
         self._losses = losses
         self._rewards: dict[int, Rewards] = {}
+        self._too_long: set[int] = set()
+        """The rows of this evaluation whose prompts an environment's first observation made too long."""
         self.step = 0
         """The step of the evaluation that is under way, or of the last one."""
         self._began_s = 0.0
@@ -61,7 +59,7 @@ class Evaluation:
         self._homes: dict[int, int] = {}
         self._episodes = None
         if job.environment:
-            self._episodes = Episodes(job, scoring.pool, prompts.dataset, self._groups, self._turn_ready)
+            self._episodes = Episodes(job, scoring.pool, held_out.dataset, self._groups, self._turn_ready)
             self._room = asyncio.Semaphore(max(1, job.environment.max_episodes // 2 // job.eval.samples))
 
     def begin(self, step: int, time_s: float) -> None:
@@ -69,6 +67,7 @@ class Evaluation:
         if self.idle.is_set():
             self.idle.clear()
             self._began_s, self._rewards, self._homes = time_s, {}, {}
+            self._too_long.clear()
             self.step = self._newest_version = step
             for row, prompt in self._prompts:
                 if self._losses[step, row] >= LOSSES_TO_SUSPECT:
@@ -82,6 +81,11 @@ class Evaluation:
     def fill_seats(self, sampler: SamplerClient, seats: int) -> None:
         """Send the sampler waiting prompts, until they take this many of its seats."""
         while self._waiting and self._seats_taken[sampler.number] < seats:
+            self._send(self._waiting.popleft(), sampler)
+
+    def deal(self, samplers: Sequence[SamplerClient]) -> None:
+        """Send all waiting prompts to these samplers in turn, so that timing has no say in where each goes."""
+        for sampler in islice(cycle(samplers), len(self._waiting)):
             self._send(self._waiting.popleft(), sampler)
 
     def take_report(self, slot: int, report: Report) -> int:
@@ -124,6 +128,8 @@ class Evaluation:
                 try:
                     async with episodes.played(group):
                         rewards = await self._rewards_of(group)
+                except PromptTooLong:
+                    self._too_long.add(row)
                 except RewardError as error:
                     lost = isinstance(error, EpisodesLost)
                 self._groups.remove(group.id)
@@ -139,13 +145,22 @@ class Evaluation:
 
     async def _rewards_of(self, group: StoredGroup) -> list[float]:
         self._newest_version = max(self._newest_version, *(rollout.versions[-1] for rollout in group.finished))
-        return (await self._scoring.rewards(self._source, group)).rewards
+        return (await self._scoring.rewards(self._held_out.prompts, group)).rewards
 
     def _count(self, row: int, rewards: Rewards) -> None:
         self._rewards[row] = rewards
         if len(self._rewards) == len(self._prompts):
-            parts = self._source.dataset.parts.items()
-            sets = {name: [each for row, each in self._rewards.items() if row in rows] for name, (_, rows) in parts}
+            sets = {name: self._result_of(sample) for name, sample in self._held_out.samples.items()}
             figures = summed_up(sets, self._settings.samples, self._settings.pass_reward)
             self.idle.set()
             self._done({"step": self.step, "time_s": self._began_s, "last_step": self._newest_version} | figures)
+
+    def _result_of(self, sample: HeldOutSample) -> SetResult:
+        sampled = [row for row in sample.tokens if row not in self._too_long]
+        scored = [row for row in sampled if self._rewards[row] is not None]
+        return SetResult(
+            rewards=[self._rewards[row] for row in sampled],
+            too_long=sample.too_long + len(sample.tokens) - len(sampled),
+            unusable=sample.unusable,
+            in_training=len(self._held_out.in_training.intersection(scored)),
+        )

@@ -138,6 +138,6 @@ TOTALS = (
 NAMED_BY_THE_JOB = (
     ("named_reward_mean", "rewards/", "The last step's mean of each named reward and logged metric"),
     ("loss_metric_mean", "loss_metrics/", "The last step's mean of each metric of the loss, such as reference_kl"),
-    ("evaluation", "eval/", "The last evaluation's step, and its reward and pass@k for each set"),
+    ("evaluation", "eval/", "The last evaluation's step, and each set's scores and what they left out"),
 )
 """Gauges with a series for each reading that has a prefix, as their name, that prefix and their help."""

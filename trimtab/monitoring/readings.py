@@ -1,11 +1,13 @@
 """Extracts the numbers from a step's record. A value that wasn't measured is left out, never reported as zero."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from controller.model.latency import LatencyCurve
 
 NESTED = ("slot_s", "ledger", "latency_curve", "rewards", "loss_metrics", "eval")
+LEFT_OUT = {"too_long": "too long", "unusable": "unusable", "failed": "failed"}
 
 
 def readings(record: dict[str, Any]) -> dict[str, float]:
@@ -39,6 +41,21 @@ def _decode(record: dict[str, Any]) -> dict[str, float]:
         fitted_s = (p["steps"] * curve(p["sequences"] / p["steps"], p["kv_tokens"] / p["steps"]) for p in pools)
         found["decode/fitted_latency_s"] = sum(fitted_s) / steps
     return found
+
+
+def describe_coverage(evaluation: Mapping[str, Any]) -> str:
+    """Says what a held-out score left out, or had been trained on. Returns no text if the score is whole."""
+    scored = int(evaluation.get("prompts") or 0)
+    left_out = {words: int(evaluation[key]) for key, words in LEFT_OUT.items() if evaluation.get(key)}
+    clauses = []
+    if left_out:
+        causes = ", ".join(f"{count:,} {words}" for words, count in left_out.items())
+        clauses.append(f"{scored:,} of {scored + sum(left_out.values()):,} prompts: {causes}")
+    if trained := evaluation.get("in_training"):
+        clauses.append(f"{int(trained):,} of the {scored:,} scored are in the training data")
+    if evaluation.get("partial"):
+        clauses.append("partial")
+    return "; ".join(clauses)
 
 
 def changed_knobs(decision: dict[str, Any]) -> dict[str, tuple[int, int]]:

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from trimtab.monitoring import library_logs
 from trimtab.monitoring.live_view import LiveView
-from trimtab.monitoring.readings import describe_change
+from trimtab.monitoring.readings import describe_change, describe_coverage
 from trimtab.monitoring.status import Status
 
 COLUMNS = (
@@ -107,11 +107,8 @@ class Terminal:
             self.say(" ".join(title.rjust(width) for _, title, width, _ in columns), "bold")
         self._lines += 1
         self.say(" ".join(_cell(record, key, spec).rjust(width) for key, _, width, spec in columns))
-        if (reward := record.get("eval_reward_mean")) is not None:
-            figures = dict(record.get("eval") or {})
-            step, _ = figures.pop("step", record["step"]), figures.pop("reward", None)
-            more = "".join(f", {name} {value:.3f}" for name, value in figures.items() if value is not None)
-            self.say(f"  == step {step}: held-out reward {reward:.3f}{more}", "green")
+        if record.get("eval") or record.get("eval_reward_mean") is not None:
+            self._evaluation(record.get("eval_reward_mean"), {"step": record["step"]} | (record.get("eval") or {}))
 
     def decision(self, record: dict[str, Any]) -> None:
         self._status.decision(record)
@@ -121,6 +118,15 @@ class Terminal:
             self.say(f"  >> step {record['step']}: {change}", "cyan")
         if warning := record.get("warning"):
             self.say(f"{WARNING}{warning}", "yellow")
+
+    def _evaluation(self, reward: float | None, figures: dict[str, Any]) -> None:
+        scores = [f"held-out reward {reward:.3f}" if reward is not None else "no held-out reward"]
+        for name, value in figures.items():
+            if value is not None and (name.endswith("/reward") or name.rpartition("/")[2].startswith("pass@")):
+                scores.append(f"{name} {value:.3f}")
+        coverage = describe_coverage(figures)
+        line = f"  == step {figures['step']}: {', '.join(scores)}" + (f" ({coverage})" if coverage else "")
+        self.say(line, "yellow" if figures.get("partial") else "green")
 
     def _remember(self, warning: str) -> None:
         first_word, space, rest = warning.partition(" ")

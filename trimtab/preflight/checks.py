@@ -15,11 +15,12 @@ from trimtab.environments.runner import Rules
 from trimtab.errors import InputError
 from trimtab.inputs.chat_template import ChatTemplate
 from trimtab.inputs.dataset import Dataset, load_dataset
+from trimtab.inputs.held_out import HeldOut
 from trimtab.inputs.mix import Mix
 from trimtab.inputs.model_files import ModelInfo, check_model_folder, read_model_info
 from trimtab.inputs.prompts import Prompts
 from trimtab.job import Cluster, Data, Eval, Job, Source
-from trimtab.preflight.data_doubts import data_doubts
+from trimtab.preflight.data_doubts import data_doubts, held_out_doubts
 from trimtab.preflight.environment_trial import try_environment
 from trimtab.preflight.layout import count_slots, fit_to_machine
 from trimtab.preflight.machines import Machine
@@ -40,7 +41,7 @@ class CheckedJob:
     limits: Limits
     model: ModelInfo
     train: Prompts
-    held_out: Prompts | None
+    held_out: HeldOut | None
     profile: Costs | None
     machine: Machine
     memory: dict[str, Any] | None
@@ -77,7 +78,8 @@ def check_inputs(job: Job, reward_rows: int = 1) -> tuple[Dataset, Dataset | Non
     if job.cluster.profile:
         load_profile(job.cluster.profile)
     check_model_folder(job.model.name)
-    dataset, held_out = load_source(job.data, job.data), load_source(job.eval, job.data) if job.eval.given else None
+    dataset = load_training_data(job)
+    held_out = load_source(job.eval, job.data, _has_factory(job)) if job.eval.given else None
     if job.environment:
         return dataset, held_out, RewardTrial([], [])
     return dataset, held_out, asyncio.run(try_reward(job, dataset, held_out, reward_rows))
@@ -115,6 +117,8 @@ def preflight(
         return prompts
 
     train, prompt_column = tokenized(dataset), None if job.data.prompt_format else dataset.prompt_column
+    sampled = HeldOut(tokenized(held_out), job.eval.max_prompts, dataset, _has_factory(job)) if held_out else None
+    doubts += held_out_doubts(sampled, job) if sampled else ()
     checked = CheckedJob(
         job=job.updated(
             start={name: value for name, value in knobs._asdict().items() if name != "lending"},
@@ -126,7 +130,7 @@ def preflight(
         limits=limits,
         model=model,
         train=train,
-        held_out=tokenized(held_out) if held_out else None,
+        held_out=sampled,
         profile=load_profile(job.cluster.profile).costs() if job.cluster.profile else None,
         machine=machine,
         memory=MemoryBudget(job, model.shape, machine).describe(policy.starting_knobs(knobs, limits).trainers)
@@ -140,17 +144,26 @@ def preflight(
     return replace(checked, adaptations=notes)
 
 
-def load_source(source: Data | Eval, data: Data) -> Dataset:
+def load_training_data(job: Job) -> Dataset:
+    return load_source(job.data, job.data, _has_factory(job))
+
+
+def load_source(source: Data | Eval, data: Data, prompts_optional: bool = False) -> Dataset:
     if not (several := source.mix if isinstance(source, Data) else source.sets):
         assert source.path
-        return _load_part(Source(path=source.path, subset=source.subset, split=source.split), data)
-    return Mix({each.label: _load_part(each, data) for each in several})
+        return _load_part(Source(path=source.path, subset=source.subset, split=source.split), data, prompts_optional)
+    return Mix({each.label: _load_part(each, data, prompts_optional) for each in several})
 
 
-def _load_part(source: Source, data: Data) -> Dataset:
+def _load_part(source: Source, data: Data, prompts_optional: bool) -> Dataset:
     prompts = source if source.prompt_column or source.prompt_format else data
     columns = prompts.prompt_column, source.answer_column or data.answer_column
-    return load_dataset(source.path, *columns, source.subset, source.split, prompts.prompt_format)
+    return load_dataset(source.path, *columns, source.subset, source.split, prompts.prompt_format, prompts_optional)
+
+
+def _has_factory(job: Job) -> bool:
+    """An environment's `reset` is given the whole row, and may make the prompt from it."""
+    return bool(job.environment and job.environment.factory)
 
 
 def prompts_of(rows: Dataset, job: Job, model: ModelInfo, needs_answers: bool, tools: Schemas | None = None) -> Prompts:

@@ -6,6 +6,9 @@ from typing import Any
 
 from trimtab.inputs.columns import find_column, listed
 from trimtab.inputs.dataset import HEAD_ROWS, Dataset
+from trimtab.inputs.held_out import MIN_SCORED_SHARE, HeldOut
+from trimtab.inputs.media import holds_media
+from trimtab.inputs.messages import as_messages, problem_text
 from trimtab.inputs.prompts import Prompts
 from trimtab.inputs.template_arguments import TEMPLATE_COLUMNS
 from trimtab.job import Data, Job
@@ -16,6 +19,7 @@ NOT_PART_OF_PROBLEMS = re.compile(
     "|source|url|type|topic|subject|categor|field|domain|info|meta|test|code|chosen|rejected",
     re.IGNORECASE,
 )
+LIKE_MEDIA = re.compile("image|img|picture|photo|figure|diagram|screenshot|video|audio", re.IGNORECASE)
 SENTENCE = re.compile(r"(\S+\s+){3}\S|[\u3040-\u9fff]{8}")
 TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 LOCAL_NUMBER = re.compile(r"-?(\d+,(\d{1,2}|\d{4,})|\d{1,3}(\.\d{3})+,\d+)|\([\d.]+\)|[\d.,]+-")
@@ -36,6 +40,29 @@ def data_doubts(prompts: Prompts, job: Job, reward_arguments: Collection[str], h
         *_about_templating(prompts, settings),
         *_about_template_arguments(prompts, settings, has_tools),
     ]
+
+
+def held_out_doubts(held_out: HeldOut, job: Job) -> Iterator[str]:
+    for name, sample in held_out.samples.items():
+        which = f"the held-out set {name}" if name else "the held-out set"
+        if trained := sorted(held_out.in_training.intersection(sample.tokens)):
+            _, row = held_out.dataset.locate(trained[0])
+            how_many = "All" if len(trained) == len(sample.tokens) else f"{len(trained):,} of"
+            yield (
+                f"{how_many} the {len(sample.tokens):,} prompts drawn from {which} are in the training data too, such "
+                f"as its row {row}, so its score doesn't show what the model does on new problems. Give [eval] rows "
+                "that [data] lacks."
+            )
+        if len(sample.tokens) < MIN_SCORED_SHARE * sample.drawn:
+            causes = [
+                f"{sample.too_long:,} are longer than data.max_prompt_tokens ({job.data.max_prompt_tokens})"
+                * bool(sample.too_long),
+                f"{sample.unusable:,} have no answer or can't be used" * bool(sample.unusable),
+            ]
+            yield (
+                f"Of the {sample.drawn:,} rows drawn from {which}, {' and '.join(filter(None, causes))}. Every score "
+                "will be marked as partial, and none will choose a best model."
+            )
 
 
 def _about_blank_answers(prompts: Prompts) -> Iterator[str]:
@@ -68,7 +95,17 @@ def _about_columns(dataset: Dataset, reward_arguments: Collection[str]) -> Itera
     head = [(dataset.prompt(row), dataset.row(row)) for row in range(min(HEAD_ROWS, len(dataset)))]
     texts = [(prompt, row) for prompt, row in head if isinstance(prompt, str)]
     used = {dataset.prompt_column, dataset.answer_column, *TEMPLATE_COLUMNS, *reward_arguments}
-    candidates = [name for name in head[0][1] if name not in used and not NOT_PART_OF_PROBLEMS.search(name)]
+    spare = [name for name in head[0][1] if name not in used]
+    media = [name for name in spare if LIKE_MEDIA.search(name) and any(holds_media(row[name]) for _, row in head)]
+    if media:
+        yield f"The model never sees the media in {listed(media)}, as Trimtab trains on text alone."
+    chats = [name for name in spare if any(as_messages(row[name]) for _, row in head)]
+    for name in (name for name in chats if any(_adds_turns(prompt, row[name]) for prompt, row in texts)):
+        yield (
+            f"The prompts come from {dataset.prompt_column!r} alone, and the model never sees the other messages in "
+            f'{name!r}. To use them, remove any final answer from them and set data.prompt_column = "{name}".'
+        )
+    candidates = [name for name in spare if name not in media + chats and not NOT_PART_OF_PROBLEMS.search(name)]
     unused = [name for name in candidates if 5 * sum(_adds_to(*each, name) for each in texts) > len(texts)]
     if unused:
         joined = " ".join(f"{{{name}}}" for name in head[0][1] if name in unused or name == dataset.prompt_column)
@@ -76,6 +113,13 @@ def _about_columns(dataset: Dataset, reward_arguments: Collection[str]) -> Itera
             f"The prompts come from {dataset.prompt_column!r} alone, and the model never sees the text in "
             f'{listed(unused)}. If that is part of the problem, set data.prompt_format = "{joined}".'
         )
+
+
+def _adds_turns(prompt: str, cell: Any) -> bool:
+    """Says whether a cell's messages ask more than the prompt does. A final turn of the assistant is the answer."""
+    turns = as_messages(cell)
+    asked = turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
+    return any(problem_text([turn]).strip() not in prompt for turn in asked)
 
 
 def _adds_to(prompt: str, row: dict[str, Any], column: str) -> bool:
@@ -86,16 +130,18 @@ def _adds_to(prompt: str, row: dict[str, Any], column: str) -> bool:
 
 def _about_templating(prompts: Prompts, settings: Data) -> Iterator[str]:
     dataset, template = prompts.dataset, prompts.template
-    texts = [text for row in range(min(HEAD_ROWS, len(dataset))) if isinstance(text := dataset.prompt(row), str)]
-    if any(map(template.is_templated, texts)) and (settings.system_prompt or settings.chat_template_kwargs):
+    head = [dataset.prompt(row) for row in range(min(HEAD_ROWS, len(dataset)))]
+    if any(map(template.is_templated, head)) and (settings.system_prompt or settings.chat_template_kwargs):
         yield (
             "Some prompts are already templated, and go to the model as they are, without data.system_prompt or "
             "data.chat_template_kwargs."
         )
-    if template.applies and any(TEMPLATE_MARK.match(text) and not template.is_templated(text) for text in texts):
+    marked = [each for each in head if TEMPLATE_MARK.match(problem_text(each)) and not template.is_templated(each)]
+    if template.applies and marked:
+        as_text = "" if isinstance(marked[0], str) else "give them as text and not as messages, and "
         yield (
             "Some prompts look templated already, perhaps for another model, and will be templated again. To use them "
-            "as they are, set data.apply_chat_template = false."
+            f"as they are, {as_text}set data.apply_chat_template = false."
         )
 
 

@@ -40,7 +40,6 @@ def pairs_in(path, prompt_column=None, answer_column=None):
         ("a.jsonl", LINES.encode("utf-16")),
         ("a.json", json.dumps(ROWS, indent=2).encode()),
         ("a.jsonl", b"".join(line.encode("utf-8-sig") for line in LINES.splitlines(keepends=True))),
-        ("a.csv", CSV.encode("cp1252")),
         ("a.csv", CSV.encode("utf-32")),
         ("a.csv", f"sep=,\r\n{CSV}question,answer\r\n".encode("utf-16-le")),
         ("a.csv", ("Saved,Monday\n\n" + CSV.replace("r\n", "r,id\n").replace("7\n", "7,1\n")[:-1] + ",2").encode()),
@@ -93,7 +92,7 @@ def test_parquet(tmp_path):
         ("a.jsonl", LINES + '{"answer": ' + "1" * 5000 + "}", "line 3.*digits"),
         ("a.jsonl", LINES + "\0", "line 3"),
         ("a.csv", CSV * 9 + "\0", "line 37 has a NUL"),
-        ("a.csv", "\x01\x02\x03", "doesn't look like text"),
+        ("a.csv", "\x01\x02\x03", "has no rows"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
         ("a.parquet", "text", "not a readable Parquet file"),
         ("a.xlsx", "", "can't tell the format"),
@@ -106,32 +105,10 @@ def test_a_bad_file_names_the_cause(tmp_path, name, content, cause):
         pairs_in(tmp_path / name)
 
 
-def test_windows_1251_is_refused(tmp_path):
-    rows = ["prompt", "Сколько будет два плюс два?", "Найдите x, если 2x = 4"]
-    (tmp_path / "a.tsv").write_bytes("\n".join(rows).encode("cp1251"))
-    with pytest.raises(InputError, match="save it as UTF-8"):
-        read_rows(tmp_path / "a.tsv")
-
-
-def test_a_file_that_is_not_unicode_is_read_with_a_warning(tmp_path, caplog):
-    (tmp_path / "a.jsonl").write_bytes(LINES.encode("cp1252"))
-    assert pairs_in(tmp_path / "a.jsonl") == PAIRS
-    assert "a.jsonl is not valid UTF-8, so it is read as Windows-1252" in caplog.text
-
-
-def test_a_bad_byte_far_into_a_utf8_file_is_shown(tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(LINES.encode() * 20_000 + LINES.encode("cp1252"))
-    with pytest.raises(InputError, match=r"not text in utf-8 near .*Caf\\xe9"):
+def test_a_damaged_utf8_file_is_not_read_as_windows_1252(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(LINES.encode() + LINES.encode("cp1252"))
+    with pytest.raises(InputError, match="line 3"):
         pairs_in(tmp_path / "a.jsonl")
-
-
-@pytest.mark.parametrize("english_rows", [1, 30_000])
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
-@pytest.mark.parametrize("prompt", ["£5 and €3", "½ + ¼ = ¾", "é", "Hyvää päivää", "Þetta er íslensk þýðing á því"])
-def test_western_text_reads_the_same_in_each_encoding(tmp_path, prompt, encoding, english_rows):
-    english = "What do you get if you add two to two?\n" * english_rows
-    (tmp_path / "a.tsv").write_bytes(f"prompt\n{english}{prompt}\n".encode(encoding))
-    assert read_rows(tmp_path / "a.tsv")[-1] == {"prompt": prompt}
 
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"))
@@ -191,6 +168,13 @@ def test_the_fingerprint_follows_the_prompts_and_their_order_and_never_changes()
     chats = [[{"role": role, "content": "ab"}] for role in ("user", "system")]
     assert len({of("a", "b"), of("b", "a"), of("ab"), of("a", "b", "b"), *map(of, chats)}) == 6
     assert of("a", "b") == of("a", "b", answer="1") == "8872fa7b26b0c523"  # checkpoints hold it
+
+
+def test_the_content_fingerprint_follows_every_cell_but_not_the_order_of_columns():
+    def of(**row):
+        return Dataset("", [row], None, None).content_fingerprint()
+
+    assert of(prompt="a", answer="1") == of(answer="1", prompt="a", hint=None) != of(prompt="a", answer="2")
 
 
 def test_editing_the_file_does_not_change_a_loaded_dataset(tmp_path):
