@@ -1,8 +1,9 @@
-"""Made the files in `0f06efd/`, with the code of that commit. It is kept as a record of how, and is not run again.
+"""Made each release's files, with the code of that commit. It is kept as a record of how, and to freeze the next.
 
-It needs an empty /srv, which a private mount namespace provides:
+A release's folder holds only its written inputs at the start. The script needs an empty /srv, which a private mount
+namespace provides:
 
-    unshare -rm sh -c 'mount -t tmpfs none /srv && .venv/bin/python -m tests.release.make_fixtures'
+    unshare -rm sh -c 'mount -t tmpfs none /srv && .venv/bin/python -m tests.release.make_fixtures COMMIT'
 """
 
 import json
@@ -11,17 +12,18 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from tests.trimtab.commands import ROOT, Command, settings, trimtab, wait_for_steps
 
-COMMIT = "0f06efd"
 HOME = Path("/srv/trimtab-release")
 TOKENS = ["<pad>", "<eos>", *"0123456789+="]
+SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 REWARD = '''def score(response: str, answer: str) -> float:
     """The share of the response's digits that are at most the answer, so that even a random model's rewards vary."""
@@ -102,9 +104,8 @@ max_change_factor = 1.3
 
 def write_model():
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
-    config = LlamaConfig(vocab_size=len(TOKENS), max_position_embeddings=64, **sizes, **ids)
+    config = LlamaConfig(vocab_size=len(TOKENS), max_position_embeddings=64, **SIZES, **ids)
     LlamaForCausalLM(config).save_pretrained("model")
     characters = Tokenizer(models.WordLevel({token: index for index, token in enumerate(TOKENS)}, unk_token="<pad>"))
     characters.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
@@ -138,16 +139,18 @@ def succeed(*arguments):
     print(command.stdout, flush=True)
 
 
-def make_live_runs():
+def bench():
     succeed("bench", "job.toml", "--out=profile.toml", "--run-folder=/srv/bench", *settings(cluster__slots=2))
+
+
+def make_full_run(steps, *arguments):
     two_ranks = settings(start__trainers=2, cluster__min_trainers=2, cluster__profile="profile.toml")
-    full = Command("run", "job.toml", "--out=full-run", *two_ranks)
-    wait_for_steps(full, HOME / "full-run", 30)
+    full = Command("run", "job.toml", "--out=full-run", *two_ranks, *arguments)
+    wait_for_steps(full, HOME / "full-run", steps)
     full.process.send_signal(signal.SIGTERM)
     assert full.wait().status == 130, full.stderr
-    assert len(list(HOME.glob("full-run/checkpoints/*/*.distcp"))) == 2, "the controller moved a slot; try again"
-    lora = settings(model__lora_rank=2, train__steps=24, train__learning_rate=1e-2, start__trainers=2)
-    succeed("run", "job.toml", "--out=lora-run", *lora)
+    latest = max(HOME.glob("full-run/checkpoints/*"))
+    assert len(list(latest.glob("*.distcp"))) == 2, "the controller moved a slot; try again"
 
 
 def make_simulations():
@@ -157,20 +160,60 @@ def make_simulations():
     succeed("tune", "scenario.toml", "--policy=base-policy.toml", "--out=tuned.toml", "--trials=6", "--seeds=1")
 
 
-def main():
+def make_0f06efd():
+    bench()
+    make_full_run(30)
+    lora = settings(model__lora_rank=2, train__steps=24, train__learning_rate=1e-2, start__trainers=2)
+    succeed("run", "job.toml", "--out=lora-run", *lora)
+    make_simulations()
+
+
+def write_chat_model():
+    """A random model with the tokenizer of the `tool-use` example, which has a chat template and finds tool calls."""
+    tokenizer = AutoTokenizer.from_pretrained(ROOT / "examples/tool-use/model")
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **SIZES, **ids)).save_pretrained("chat-model")
+    tokenizer.save_pretrained("chat-model")
+
+
+def make_study():
+    succeed("run", "mixed-job.toml", "--study=study.db", "--out=mixed-run")
+    succeed("run", "mixed-job.toml", "--study=study.db", "--out=/srv/second-trial")
+
+
+def run_programs():
+    for program in ("steered_loop.py default 24", "steered_loop.py autopilot 24", "trl_script.py 8"):
+        subprocess.run([sys.executable, *f"programs/{program}".split()], check=True)
+    for file in ("README.md", "checkpoint-8/training_args.bin"):  # TRL's own, and not read by a resume
+        Path("trl-output", file).unlink(missing_ok=True)
+
+
+def make_d3a4807():
+    write_chat_model()
+    bench()
+    keeping = settings(train__learning_rate=3e-4, eval__every_steps=4, train__keep_model_every_steps=6)
+    make_full_run(13, "--policy=autopilot", *keeping)
+    succeed("run", "agent-job.toml", "--out=lora-run")
+    make_study()
+    make_simulations()
+    succeed("tune", "full-run", "--policy=autopilot", "--out=warm.toml", "--trials=0")
+    run_programs()
+    for file in ("tuned.plots.html", "warm.db"):  # nothing reads the one, and the other has no trial
+        Path(file).unlink()
+
+
+def main(commit):
     source = ["controller", "sampler", "trainer", "trimtab", "examples", "policies", "profiles"]
-    subprocess.run(["git", "diff", "--quiet", COMMIT, "--", *source], cwd=ROOT, check=True)
-    target = Path(__file__).with_name(COMMIT)
-    assert not target.exists(), f"{target} is never made again"
-    HOME.mkdir()
-    os.chdir(HOME)
+    subprocess.run(["git", "diff", "--quiet", commit, "--", *source], cwd=ROOT, check=True)
+    target = Path(__file__).with_name(commit)
+    assert not (target / "full-run").exists(), f"{target} is never made again"
+    os.chdir(shutil.copytree(target, HOME))
     os.environ |= {"PYTHONDONTWRITEBYTECODE": "1", "OMP_NUM_THREADS": "1"}
     write_model()
     write_inputs()
-    make_live_runs()
-    make_simulations()
-    shutil.copytree(HOME, target)
+    {"0f06efd": make_0f06efd, "d3a4807": make_d3a4807}[commit]()
+    shutil.copytree(HOME, target, dirs_exist_ok=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])
