@@ -203,8 +203,11 @@ class LearningRate(Section):
 
 
 class Collapse(Section):
-    max_rollbacks: int = Field(
-        0, ge=0, description="How often a collapse may be undone from a good state; with 0 it is only a warning"
+    max_rollbacks: int = Field(0, ge=0, description="How often a collapse may be undone from a good state")
+    stop_after_steps: int = Field(
+        10,
+        ge=0,
+        description="A live run stops once a collapse that it can't undo has lasted this many steps; with 0 it goes on",
     )
 
 
