@@ -26,8 +26,12 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def keep_copy(path: Path) -> Path:
     """Copies `job.toml` to `job.1.toml`, or the next free number."""
+    return Path(shutil.copy(path, name_for_a_copy(path)))
+
+
+def name_for_a_copy(path: Path) -> Path:
     names = (path.with_suffix(f".{number}{path.suffix}") for number in count(1))
-    return Path(shutil.copy(path, next(name for name in names if not name.exists())))
+    return next(name for name in names if not name.exists())
 
 
 def check_replaceable(out: Path, command: str, heading: str) -> None:

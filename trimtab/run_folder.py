@@ -6,7 +6,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from itertools import count, islice
 from pathlib import Path
@@ -15,13 +15,15 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 from pydantic import BaseModel
 
 from trimtab.errors import InputError, RunError
-from trimtab.files import keep_copy, write_whole
+from trimtab.files import name_for_a_copy, write_whole
 from trimtab.inputs.limits import WHOLE_TABLE
 from trimtab.inputs.settings import as_toml
 from trimtab.inputs.text import read_text
 
 FORMAT_VERSION = 1
 REWOUND = ("steps", "decisions", "samples", "evals", "resumes")
+ENDINGS = ("summary.json", "error.txt")
+"""The files that say how a run ended, which a run that goes on must not have."""
 UPDATED = b'"updated": true'
 FIRST_GROUPS = 64
 LOCK_WAIT_S = 1.0  # `trimtab report` takes the lock for an instant, to see whether the run is live
@@ -40,23 +42,37 @@ def choose_folder(out: Path | None, name: str) -> Path:
 
 
 class RunFolder:
-    """Writes one run's files. It locks the folder, so that only one process at a time can do so."""
+    """Writes one run's files. It locks the folder, so that only one process at a time can do so.
+
+    Until its first record is written or rewound, a resume can still be withdrawn, which leaves the folder as it was.
+    """
 
     def __init__(self, path: Path, job: BaseModel, policy: BaseModel, resume: bool = False) -> None:
         self.path = path
         self._files: dict[str, TextIO] = {}
+        self._may_withdraw = resume
+        self._earlier: dict[Path, Path] = {}
+        """Where the earlier version of each file is."""
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = lock(path)
-            for name in (*REWOUND, "faults", "rollbacks") if resume else ():
-                self._cut(name, None)
             for name in ("steps", "decisions"):
-                self._files[name] = (path / f"{name}.jsonl").open("a" if resume else "x", buffering=1)
-            (path / "summary.json").unlink(missing_ok=True)
+                (path / f"{name}.jsonl").open("a" if resume else "x").close()
             self._replace_settings("job.toml", as_toml(job))
             self._replace_settings("policy.toml", as_toml(policy, commented=True))
+            for name in ENDINGS:
+                with contextlib.suppress(FileNotFoundError):
+                    self._earlier[path / name] = (path / name).replace(path / f".trimtab-earlier-{name}")
         except OSError as error:
+            self._put_back()
             raise InputError(f"can't start a run in {path}: {error.strerror}") from error
+
+    def withdraw(self) -> bool:
+        """Gives up a resume that has been refused. Returns False if it is too late, and the run must be closed."""
+        if self._may_withdraw:
+            self._put_back()
+            self._lock.close()
+        return self._may_withdraw
 
     def step(self, record: dict[str, Any]) -> None:
         self.append("steps", record)
@@ -67,15 +83,14 @@ class RunFolder:
     def append(self, name: str, record: dict[str, Any]) -> None:
         """Adds a record to `name`.jsonl. NaN and infinity are written as null, because JSON has neither."""
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
-        try:
+        with self._writing(name):
             if name not in self._files:
                 self._files[name] = (self.path / f"{name}.jsonl").open("a", buffering=1)
             self._files[name].write(json.dumps(finite, default=str) + "\n")
-        except OSError as error:
-            raise RunError(f"can't write {name}.jsonl in {self.path}: {error.strerror}") from error
 
     def mark(self) -> dict[str, int]:
         """Flushes the record files to disk and returns their sizes, which a checkpoint stores for `rewind`."""
+        self._settle()
         for file in self._files.values():
             os.fsync(file.fileno())
         return {name: path.stat().st_size for name in REWOUND if (path := self.path / f"{name}.jsonl").exists()}
@@ -83,7 +98,31 @@ class RunFolder:
     def rewind(self, mark: Mapping[str, int]) -> None:
         """Cuts the record files back to a checkpoint. Later records describe lost weights, and move to `logs/`."""
         for name in REWOUND:
-            self._cut(name, mark.get(name, 0))
+            with self._writing(name):
+                self._cut(name, mark.get(name, 0))
+
+    def mark_undone(self) -> dict[str, int]:
+        """Returns where in `logs/` the next `rewind` will put each file's records."""
+        self._settle()
+        return {name: path.stat().st_size for name in REWOUND if (path := self._undone(name)).exists()}
+
+    def bring_back(self, undone_mark: Mapping[str, int], mark: Mapping[str, int]) -> None:
+        """Reverses the `rewind` that followed a `mark_undone`, as far as a checkpoint's `mark`."""
+        for name in REWOUND:
+            if not self._undone(name).exists():
+                continue
+            with self._writing(name), self._undone(name).open("rb") as undone:
+                undone.seek(undone_mark.get(name, 0))
+                with (self.path / f"{name}.jsonl").open("ab") as records:
+                    while records.tell() < mark.get(name, 0) and (line := undone.readline()):
+                        records.write(line)
+
+    def keep_first(self, name: str, records: int) -> None:
+        """Moves all but so many of a file's records to `logs/`."""
+        with self._writing(name), contextlib.suppress(FileNotFoundError):
+            with (self.path / f"{name}.jsonl").open("rb") as lines:
+                size = sum(map(len, islice(lines, records)))
+            self._cut(name, size)
 
     def count_updates(self) -> int:
         """Counts the recorded steps whose update was applied. Searching the text is far faster than parsing it."""
@@ -95,8 +134,38 @@ class RunFolder:
             with contextlib.suppress(OSError):  # `append` has already reported the failed write
                 file.close()
         summary = _write_summary(self.path, summary)
+        self._forget_ending()
         self._lock.close()
         return summary
+
+    @contextlib.contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            self._settle()
+            yield
+        except OSError as error:
+            raise RunError(f"can't write {name}.jsonl in {self.path}: {error.strerror}") from error
+
+    def _settle(self) -> None:
+        """Makes a resume final, and drops the torn lines that a crash may have left."""
+        if self._may_withdraw:
+            self._may_withdraw = False
+            self._forget_ending()
+            for name in (*REWOUND, "faults", "rollbacks"):
+                self._cut(name, None)
+
+    def _forget_ending(self) -> None:
+        for name in ENDINGS:
+            if earlier := self._earlier.pop(self.path / name, None):
+                earlier.unlink(missing_ok=True)
+
+    def _put_back(self) -> None:
+        """Only renames files, which works on a full disk."""
+        for path, earlier in self._earlier.items():
+            earlier.replace(path)
+
+    def _undone(self, name: str) -> Path:
+        return self.path / "logs" / f"undone-{name}.jsonl"
 
     def _cut(self, name: str, size: int | None) -> None:
         """Shortens a record file to `size`, and then to its last whole record, so that the next one starts a line."""
@@ -107,7 +176,7 @@ class RunFolder:
                 if name in self._files:
                     self._files.pop(name).close()
                 (self.path / "logs").mkdir(exist_ok=True)
-                with (self.path / "logs" / f"undone-{name}.jsonl").open("ab") as undone:
+                with self._undone(name).open("ab") as undone:
                     records.seek(end)
                     undone.writelines(line.rstrip(b"\n") + b"\n" for line in records)
                 records.truncate(end)
@@ -116,7 +185,7 @@ class RunFolder:
         """Writes a settings file. If a resumed run changes it, the old one is kept as `job.1.toml` and so on."""
         path = self.path / name
         if path.exists() and path.read_bytes() != text.encode():
-            keep_copy(path)
+            self._earlier[path] = path.rename(name_for_a_copy(path))
         write_whole(path, text.encode())
 
 
@@ -139,6 +208,8 @@ def lock(path: Path) -> contextlib.ExitStack:
         release.enter_context(FileLock(path / "lock", LOCK_WAIT_S, thread_local=False, preserve_lock_file=True))
     except Timeout:
         raise InputError(f"another run is using {path}; stop it first, or choose another folder with --out") from None
+    except OSError as error:
+        raise InputError(f"can't lock {path}: {error.strerror}") from error
     return release
 
 
@@ -152,7 +223,9 @@ def is_locked(path: Path) -> bool:
     return False
 
 
-def read_run(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def read_run(
+    path: Path, read_steps: Callable[[Path], list[dict[str, Any]]] | None = None
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Returns the summary and the steps of a run that has ended. If a crash tore or lost the summary, it is empty."""
     if not (path / "steps.jsonl").is_file():
         raise InputError(f"{path} is not the folder of a run: it has no steps.jsonl")
@@ -161,7 +234,7 @@ def read_run(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     summary = read_summary(path)
     if summary and summary.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{path} has format_version {summary.get('format_version')!r}; upgrade Trimtab to read it")
-    if not (steps := read_records(path / "steps.jsonl")):
+    if not (steps := (read_steps or read_records)(path / "steps.jsonl")):
         raise InputError(f"{path / 'steps.jsonl'} has no rows")
     return summary, steps
 
@@ -210,8 +283,8 @@ class Since(NamedTuple):
     """Training rewards are comparable after this step."""
     evals: int = 0
     """How many records of `evals.jsonl` to leave out."""
-    evals_step: int = 0
-    """The step from which the other records date."""
+    any_step: int = 0
+    """The step of the latest change to either."""
 
 
 def comparable_since(run: Path) -> Since:
@@ -219,7 +292,8 @@ def comparable_since(run: Path) -> Since:
     for resume in iter_records(run / "resumes.jsonl"):
         if not resume["comparable"]:
             step = since.step if resume.get("training_comparable") else resume["step"]
-            since = Since(step, resume.get("evals", 0), resume["step"])
+            evals = since.evals if resume.get("held_out_comparable") else resume.get("evals", 0)
+            since = Since(step, evals, resume["step"])
     return since
 
 

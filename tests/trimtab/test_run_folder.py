@@ -2,12 +2,15 @@
 
 import fcntl
 import json
+import resource
 import threading
 
 import pytest
 
+from benchmarks.mishaps import contents
+from controller.policy import Policy
 from trimtab.errors import InputError
-from trimtab.run_folder import comparable_evals, first_reward, iter_records, lock
+from trimtab.run_folder import RunFolder, comparable_evals, first_reward, iter_records, lock
 
 
 def test_the_lock_excludes_a_plain_flock_and_its_file_outlasts_it(tmp_path):
@@ -58,3 +61,42 @@ def test_the_first_reward_is_that_of_the_starting_weights_and_of_the_present_rew
         write(tmp_path / "resumes.jsonl", [resume, {"step": 5, "comparable": True}])
         assert first_reward(tmp_path) == pytest.approx(first)
         assert [each["step"] for each in comparable_evals(tmp_path)] == [4, 6]
+
+
+@pytest.fixture
+def ended(tmp_path):
+    """A run that was killed in the middle of a line, after an earlier start had failed."""
+    folder = RunFolder(tmp_path, Policy(), Policy())
+    folder.step({"step": 1})
+    folder.close({"status": "failed"})
+    (tmp_path / "error.txt").write_text("a traceback")
+    with (tmp_path / "steps.jsonl").open("a") as steps:
+        steps.write('{"ste')
+    return tmp_path
+
+
+def test_a_resume_can_be_withdrawn_until_it_touches_a_record(ended):
+    before, other = contents(ended), Policy().changed({"collapse.max_rollbacks": 1})
+    folder = RunFolder(ended, other, other, resume=True)
+    assert not (ended / "summary.json").exists()
+    assert (folder.withdraw(), contents(ended)) == (True, before)
+
+    folder = RunFolder(ended, other, other, resume=True)
+    folder.step({"step": 2})
+    assert not folder.withdraw()
+    folder.close({})
+    assert list(iter_records(ended / "steps.jsonl")) == [{"step": 1}, {"step": 2}]
+    assert contents(ended)[ended / "job.1.toml"] == before[ended / "job.toml"]
+    assert [*ended.glob(".*"), *ended.glob("error.txt")] == []
+
+
+def test_a_resume_that_finds_no_room_changes_nothing(ended):
+    before, other = contents(ended), Policy().changed({"collapse.max_rollbacks": 1})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(InputError, match="can't start a run"):
+            RunFolder(ended, other, other, resume=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(ended) == before
