@@ -19,6 +19,7 @@ from trimtab.inputs.text import open_text
 
 TITLE_ROWS = 20
 SAMPLE_CHARACTERS = 100_000
+FENCE = ["```"]  # the last line of a table that was copied from Markdown
 
 
 def csv_rows(path: Path, usual_delimiter: str) -> Iterator[Row]:
@@ -36,7 +37,7 @@ def csv_rows(path: Path, usual_delimiter: str) -> Iterator[Row]:
             for cells in reader:
                 if len(cells) > len(header) and any(cells[len(header) :]):
                     raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
-                if not _is_blank(cells) and not _repeats(cells, header):
+                if not _is_blank(cells) and cells != FENCE and not _repeats(cells, header):
                     row = dict(zip(header, cells, strict=False))
                     row.pop("", None)
                     yield row

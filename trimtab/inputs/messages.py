@@ -65,10 +65,10 @@ def problem_text(prompt: Prompt) -> str:
 
 
 def without_padding(prompt: Prompt) -> Prompt:
-    """Drops the nulls inside messages. Arrow gives each tool call a null for every argument of any other call."""
+    """Undoes Arrow's nulls. It gives each call one for every argument of any other call, and for absent content."""
     if isinstance(prompt, str):
         return prompt
-    return [{key: without_nulls(value) for key, value in turn.items()} for turn in prompt]
+    return [without_nulls(turn | {"content": turn["content"] or ""}) for turn in prompt]
 
 
 def without_nulls(value: Any) -> Any:

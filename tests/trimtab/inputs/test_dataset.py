@@ -41,6 +41,7 @@ def pairs_in(path, prompt_column=None, answer_column=None):
         ("a.json", json.dumps(ROWS, indent=2).encode()),
         ("a.jsonl", b"".join(line.encode("utf-8-sig") for line in LINES.splitlines(keepends=True))),
         ("a.csv", CSV.encode("utf-32")),
+        ("a.csv", f"```csv\n{CSV}```\n".encode()),
         ("a.csv", f"sep=,\r\n{CSV}question,answer\r\n".encode("utf-16-le")),
         ("a.csv", ("Saved,Monday\n\n" + CSV.replace("r\n", "r,id\n").replace("7\n", "7,1\n")[:-1] + ",2").encode()),
         ("A.CSV", f"My prompts,\n\n{CSV.replace('question', 'Question ')},\n".encode()),

@@ -74,7 +74,7 @@ def history(arguments):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_a_call_in_the_history_needs_no_content_and_has_only_its_own_arguments(check, name):
     result = check([history({"peak": 1}), history({"lake": 2})], name=name)
-    assert result["first_prompt"][1]["tool_calls"][0]["function"]["arguments"] == {"peak": 1}
+    assert result["first_prompt"][1] == history({"peak": 1})["prompt"][1] | {"content": ""}
     assert '{"peak": 1};2;' in result["rendered_prompt"]
 
 
