@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks.faults import BATCH_GROUPS, EPOCHS, LIMIT, Fault, Outcome, broken_laws, resume, stop, survivors, wait
 from benchmarks.watched_run import WatchedRun
+from trimtab.user_code.keeper import HOST_MODULE
 
 IN_THE_ENVIRONMENT = ("raise", "nan", "hang", "die", "tool")
 STOPS = ("terminate-all", "hangup", "driver")
@@ -148,7 +149,7 @@ def _inject(run: WatchedRun, kind: str) -> list[str]:
 
 def _is_host(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.NoSuchProcess):
-        return "trimtab.environments.host" in process.cmdline()
+        return HOST_MODULE in process.cmdline()
     return False
 
 

@@ -1,5 +1,6 @@
 """The trainer's settings. This module doesn't import torch, so the driver can use it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +13,8 @@ LARGEST_GAP = {"bfloat16": 0.1, "float32": 1e-3}
 class LossConfig:
     max_importance_weight: float = 2.0
     trust_region: float = 0.2
-    function: str = "trust_region"
-    """The name of a built-in loss, or `FILE.py:FUNCTION`. The job's `[algorithm]` section describes the rest."""
+    function: str | Callable[..., Any] = "trust_region"
+    """The name of a built-in loss, or the user's own function. The job's `[algorithm]` section describes the rest."""
     ratio: str = "token"
     ratio_against: str = "sampler"
     clip_low: float = 0.2

@@ -1,14 +1,12 @@
-"""The built-in losses, the KL term, and the loading of a user's own loss.
+"""The built-in losses and the KL term.
 
 A loss gives a value for each token, and knows nothing of how the batch is divided. `token_weights` then weighs the
 tokens by figures of the whole batch, so the gradient is the same with any packing and on any number of ranks.
 """
 
 import math
-import runpy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -49,7 +47,7 @@ Loss = Callable[[LossInputs], Tensor | tuple[Tensor, Metrics]]
 
 
 class BadLoss(Exception):
-    """A mistake in how a user's loss is named, or in what it returns."""
+    """A mistake in what a user's loss returns."""
 
 
 def trust_region(inputs: LossInputs) -> tuple[Tensor, Metrics]:
@@ -80,9 +78,14 @@ def cispo(inputs: LossInputs) -> tuple[Tensor, Metrics]:
     return -weights * _lag_weights(inputs) * inputs.advantages * inputs.logprobs, {}
 
 
+BUILT_IN: dict[str, Loss] = {each.__name__: each for each in (trust_region, clip, cispo)}
+
+
 def token_losses(inputs: LossInputs) -> tuple[Tensor, Metrics]:
     """Each token's loss under the job's settings, with the KL term."""
-    config, result = inputs.config, load_loss(inputs.config.function)(inputs)
+    config = inputs.config
+    loss: Loss = BUILT_IN[config.function] if isinstance(config.function, str) else config.function
+    result = loss(inputs)
     losses, metrics = result if isinstance(result, tuple) else (result, {})
     for name, values in (("its loss", losses), *((f"the metric {key!r}", each) for key, each in metrics.items())):
         if not isinstance(values, Tensor) or values.shape != inputs.logprobs.shape:
@@ -108,17 +111,6 @@ def token_weights(inputs: LossInputs, batch_tokens: int, batch_sequences: int) -
     if config.aggregation == "max_tokens":
         return 1 / (batch_sequences * config.max_tokens)
     return 1 / (batch_sequences * inputs.sequence_sum(torch.ones_like(inputs.advantages)))
-
-
-@cache
-def load_loss(name: str) -> Loss:
-    if name in (built_in := {each.__name__: each for each in (trust_region, clip, cispo)}):
-        return built_in[name]
-    file, _, function = name.rpartition(":")
-    found: Loss | None = runpy.run_path(file).get(function)
-    if not callable(found):
-        raise BadLoss(f"{file} has no function {function!r}")
-    return found
 
 
 def _log_ratios(inputs: LossInputs) -> Tensor:

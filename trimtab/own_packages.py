@@ -8,11 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import FunctionType, ModuleType
 
+SHARED_NAMES = ("controller", "sampler", "trainer")
+
 
 class _OwnPackages:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name in ("controller", "sampler", "trainer"):
+        if name in SHARED_NAMES:
             return PathFinder.find_spec(name, [str(Path(__file__).parent.parent)])
         return None
 
@@ -21,6 +23,20 @@ def prefer_own_packages() -> None:
     """Call this only in a process of ours. Ray's workers inherit a `PYTHONPATH` that may include the user's folder."""
     if _OwnPackages not in sys.meta_path:
         sys.meta_path.insert(0, _OwnPackages)
+
+
+class _UsersModules:
+    def __init__(self, folders: list[str]) -> None:
+        self._folders = folders
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, self._folders) if name in SHARED_NAMES else None
+        return spec if spec and spec.origin else None
+
+
+def prefer_users_modules(folders: list[str]) -> None:
+    """In a process that is there for the user's code, let these names mean the user's files, if `folders` has them."""
+    sys.meta_path.insert(0, _UsersModules(folders))
 
 
 @contextmanager

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from trimtab.user_code import keeper
+
 LOOK_INTERVAL_S, CLOSING_S = 1.0, 10.0
 CAUSE = "the run ended abruptly, because its driver or Ray's raylet was killed or crashed; continue it with --resume"
 
@@ -24,9 +26,10 @@ def main(scratch: str, run_folder: str | None = None) -> None:
     while driver and not select.select([sys.stdin], [], [], LOOK_INTERVAL_S)[0]:
         with contextlib.suppress(psutil.NoSuchProcess):
             started = {process for process in started if process.is_running()} | set(driver.children(recursive=True))
-    hosts = _with_environments(started)
-    _kill(started - hosts - {psutil.Process()})
+    keepers, hosts = _keepers_and_hosts(started)
+    _kill(started - keepers - hosts - {psutil.Process()})
     _kill(psutil.wait_procs(hosts, CLOSING_S)[1])
+    _kill(psutil.wait_procs(keepers, CLOSING_S)[1])
     shutil.rmtree(scratch, ignore_errors=True)
     if run_folder:
         from trimtab.run_folder import close_abandoned
@@ -35,14 +38,15 @@ def main(scratch: str, run_folder: str | None = None) -> None:
         print(f"error: {CAUSE}", file=sys.stderr)
 
 
-def _with_environments(processes: set[psutil.Process]) -> set[psutil.Process]:
-    """These close their environments once their runner has gone, and then end by themselves."""
-    found = set()
+def _keepers_and_hosts(processes: set[psutil.Process]) -> tuple[set[psutil.Process], set[psutil.Process]]:
+    """Hosts close their environments once their runner has gone. Their keepers then end what they have started."""
+    keepers, descendants = set(), set()
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            if "trimtab.environments.host" in process.cmdline():
-                found |= {process, *process.children(recursive=True)}
-    return found
+            if keeper.__file__ in process.cmdline():
+                keepers.add(process)
+                descendants.update(process.children(recursive=True))
+    return keepers, descendants - keepers
 
 
 def _kill(processes: Iterable[psutil.Process]) -> None:

@@ -11,9 +11,8 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trimtab.environments.host import CLOSING_S
-from trimtab.environments.host_pool import EpisodesLost
-from trimtab.rewards.pool import RewardError
 from trimtab.runner.actor import Call, RunnerActor
+from trimtab.user_code.errors import EpisodesLost, RewardError
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")

@@ -70,12 +70,21 @@ class RunnerPool(Scorer):
     async def ask(self, request: dict[str, Any], group: int | None = None) -> dict[str, Any]:
         if group is not None:
             return await self._playing[group].call(Runner.score, group, request, self.arguments)
+        async with self._any_runner() as runner:
+            return await runner.call(RewardPool.ask, request)
+
+    async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
+        async with self._any_runner() as runner:
+            return await runner.call(
+                Runner.advantages if self._checked.rules else RewardPool.advantages, rewards, lengths
+            )
+
+    @contextlib.asynccontextmanager
+    async def _any_runner(self) -> AsyncIterator[RunnerClient]:
         runner = await self._emptiest(lambda: True)
         runner.load += 1
         try:
-            if self._checked.rules:
-                return await runner.call(Runner.advantages, request["rewards"], request["lengths"])
-            return await runner.call(RewardPool.ask, request)
+            yield runner
         finally:
             runner.load -= 1
 

@@ -2,22 +2,22 @@
 
 import inspect
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from trimtab.rewards.loading import BadReward, Function, import_file, name_of
+from trimtab.user_code.errors import BadCode
+from trimtab.user_code.loading import Function, load_named, name_of
 
 SOLE = ""
 """The name of the environment, unless the factory is TRL's dict of several, from which a column chooses."""
 CHOOSING_COLUMN = "environment"
 
 
-class BadEnvironment(BadReward):
-    """A mistake in how an environment is named or written. It is reported without a traceback."""
+class BadEnvironment(BadCode):
+    """A mistake in how an environment is named or written."""
 
 
 def load_tools(name: str | None) -> dict[str, Function]:
-    found = _named(name, "tools") if name else []
+    found = load_named(name, "list of tools") if name else []
     tools = list(found) if isinstance(found, list | tuple) else [found]
     if not all(map(callable, tools)):
         raise BadEnvironment(f"environment.tools should name a list of functions, but it is {found!r:.100}")
@@ -27,7 +27,7 @@ def load_tools(name: str | None) -> dict[str, Function]:
 def load_factories(name: str | None) -> dict[str, Function | None]:
     if name is None:
         return {SOLE: None}
-    found = _named(name, "factory")
+    found = load_named(name, "factory")
     factories = dict(found) if isinstance(found, Mapping) else {SOLE: found}
     if not factories or not all(isinstance(key, str) and callable(each) for key, each in factories.items()):
         raise BadEnvironment(f"environment.factory should name a class or a function, but it is {found!r:.100}")
@@ -73,13 +73,3 @@ def schema_of(tool: Function) -> dict[str, Any]:
             f"the tool {name_of(tool)!r} needs type hints and a Google-style docstring; a method that isn't a tool "
             f"needs a name that starts with `_`. {error}"
         ) from None
-
-
-def _named(given: str, key: str) -> Any:
-    file, _, name = given.rpartition(":")
-    if not file.endswith(".py"):
-        raise BadEnvironment(f"environment.{key} should be a file and a name in it, such as 'env.py:NAME'")
-    if not hasattr(module := import_file(Path(file)), name):
-        own = ", ".join(each for each, value in vars(module).items() if each[0] != "_" and not inspect.ismodule(value))
-        raise BadEnvironment(f"{file} has no {name!r}; it has {own or 'nothing'}")
-    return getattr(module, name)

@@ -2,34 +2,50 @@
 
 import asyncio
 import inspect
+import json
 import os
+import re
 import traceback
 from collections.abc import Awaitable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from trimtab.environments.definitions import BadEnvironment, by_name, closer_of, methods_as_tools, takes_steps
-from trimtab.rewards.loading import Function, name_of
+from trimtab.environments.lanes import Habits, Lanes, insists_on_main_thread
+from trimtab.environments.stand_ins import SyncCall
 from trimtab.rewards.scoring import numbers_of
+from trimtab.user_code.errors import BadCode, Hung, describe
+from trimtab.user_code.loading import Function, name_of
+from trimtab.user_code.main_thread import Deadline, TooLate
 
 LAST_CALL_S = 2.0
 """A call that is under way gets this long to end before `close` is called beside it."""
+WRONG_THREAD = re.compile(r"\b(main|same|different|another) thread\b|threaded environment", re.IGNORECASE)
+"""How Python, sqlite, Math-Verify and browsers word it when they are called on a thread that they don't allow."""
+WRONG_THREAD_REMEDY = (
+    "Make it a plain `def`, and set `main_thread = True` on that tool or on the environment's factory."
+)
 
 
-class Hung(BadEnvironment):
-    """A call took too long. If it is a sync one, its thread is lost until the process ends."""
+class ToolResult(NamedTuple):
+    text: str
+    """What the model reads. The texts are TRL's."""
+    failed: bool = False
+    items: list[Any] | None = None
+    """The result itself if it is a list, which TRL leaves a list in the messages that rewards get."""
 
 
 class Instance:
-    """An object is always called from the same thread, as sqlite and browsers require. Async calls share one loop."""
+    """An object is called from one thread, as browsers require, but see `lanes`. Async calls share one loop."""
 
-    def __init__(self, shared_tools: dict[str, Function], timeout_s: float) -> None:
+    def __init__(self, shared_tools: dict[str, Function], lanes: Lanes, timeout_s: float) -> None:
         self.environment: Any = None
         self.tools, self.takes_steps = shared_tools, False
-        self._timeout_s, self._earned = timeout_s, 0.0
+        self._lanes, self._timeout_s, self._earned = lanes, timeout_s, 0.0
         self._thread, self._one_at_a_time = ThreadPoolExecutor(1), asyncio.Lock()
-        self._last_call: Future[Any] | None = None
+        self._only_main_thread = False
+        self._last_call: tuple[SyncCall[Any], asyncio.Future[Any]] | None = None
 
     @property
     def gives_reward(self) -> bool:
@@ -41,7 +57,9 @@ class Instance:
             self.environment = None if inspect.isawaitable(made) else made  # so that `close` finds a late one
             return made
 
-        self.environment = await self._call(keep, name_of(factory))
+        self._only_main_thread = insists_on_main_thread(factory)
+        # No guess moves a factory off the thread that will call the object.
+        self.environment = await self._call(keep, name_of(factory), Habits(sets_alarms=False))
         self.takes_steps = takes_steps(self.environment)
         if not self.takes_steps:
             self.tools = by_name([*self.tools.values(), *methods_as_tools(self.environment)])
@@ -54,17 +72,17 @@ class Instance:
             raise BadEnvironment(f"reset returned {observation!r:.100}, but should return text or None")
         return _text_of(observation)
 
-    async def use_tool(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """Return the text for the model, and whether the call failed. The texts are TRL's."""
+    async def use_tool(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         try:
             if name not in self.tools:
                 raise ValueError(f"Tool {name} not found.")
             result = await self._call(partial(self.tools[name], **arguments))
-            return str(result) if (text := _text_of(result)) is None else text, False
-        except BadEnvironment:
+            text = _text_of(result)
+            return ToolResult(str(result) if text is None else text, items=_plain_list(result))
+        except BadCode:
             raise
         except Exception as error:
-            return str({"error": str(error)}), True
+            return ToolResult(str({"error": str(error)}), failed=True)
 
     async def step(self, text: str) -> str | None:
         """Return the next observation, or None if the episode is over."""
@@ -90,9 +108,11 @@ class Instance:
 
     async def close(self) -> None:
         """An error here goes to the log, because the episode's fate is settled already."""
-        if self._last_call and not self._last_call.done():
-            patience_s = self._timeout_s if self.environment is None else LAST_CALL_S
-            if (await asyncio.wait([asyncio.wrap_future(self._last_call)], timeout=patience_s))[1]:
+        if self._last_call:
+            call, outcome = self._last_call
+            await asyncio.wait([outcome], timeout=self._timeout_s if self.environment is None else LAST_CALL_S)
+            if not outcome.done():
+                call.give_up_turns()
                 self._thread.shutdown(wait=False)
                 self._thread = ThreadPoolExecutor(1)
         try:
@@ -102,17 +122,52 @@ class Instance:
             traceback.print_exc()
         self._thread.shutdown(wait=False)
 
-    async def _call(self, function: Function, name: str | None = None) -> Any:
+    async def _call(self, function: Function, name: str | None = None, habits: Habits | None = None) -> Any:
         name = name or name_of(function)
-        if inspect.iscoroutinefunction(function):
-            return await self._in_time(function(), name)
+        insists = self._only_main_thread or insists_on_main_thread(function)
+        try:
+            if inspect.iscoroutinefunction(function):
+                return await self._in_time(function(), name)
+            result = await self._call_sync(function, name, habits or self._lanes.habits_of(function), insists)
+            return await self._in_time(result, name) if inspect.isawaitable(result) else result
+        except Exception as error:
+            # The model is not at fault for such an error, so it must not read it, and learn to do without the tool.
+            if WRONG_THREAD.search(str(error)) and not (insists or isinstance(error, BadCode)):
+                raise BadEnvironment(f"{name} needs the main thread. {WRONG_THREAD_REMEDY} {describe(error)}") from None
+            raise
+
+    async def _call_sync(self, function: Function, name: str, habits: Habits, insists: bool) -> Any:
+        call = SyncCall(partial(_contained, function))
+        deadline = Deadline(self._timeout_s, call.queued_s)
         async with self._one_at_a_time:
             try:
-                self._last_call = self._thread.submit(_on_thread, function)
-            except RuntimeError as error:  # this is no error of the tool's, so the model mustn't be told of it
-                raise BadEnvironment(f"{error}; lower environment.max_episodes") from None
-            result = await self._in_time(asyncio.wrap_future(self._last_call), name)
-        return await self._in_time(result, name) if inspect.isawaitable(result) else result
+                if insists or habits.suits_main_thread:
+                    async with self._lanes.queue_for_main:
+                        if insists or habits.suits_main_thread:  # the calls ahead may have shown that it is slow
+                            return await self._on_main_thread(call, name, deadline)
+                return await self._on_own_thread(call, name, deadline)
+            finally:
+                habits.learn(call)
+
+    async def _on_main_thread(self, call: SyncCall[Any], name: str, deadline: Deadline) -> Any:
+        outcome = self._lanes.main_thread.submit(call.run, name, deadline)
+        self._last_call = call, outcome
+        try:
+            return await asyncio.shield(outcome)
+        except TooLate:
+            raise BadEnvironment(self._too_long(name)) from None
+
+    async def _on_own_thread(self, call: SyncCall[Any], name: str, deadline: Deadline) -> Any:
+        try:
+            outcome = asyncio.wrap_future(self._thread.submit(call.run))
+        except RuntimeError as error:  # this is no error of the tool's, so the model mustn't be told of it
+            raise BadEnvironment(f"{error}; lower environment.max_episodes") from None
+        self._last_call = call, outcome
+        in_time = await deadline.is_met_by(outcome)
+        call.give_up_turns()
+        if not in_time:
+            raise Hung(self._too_long(name))
+        return outcome.result()
 
     async def _in_time(self, work: Awaitable[Any], name: str) -> Any:
         try:
@@ -122,11 +177,14 @@ class Instance:
             raise RuntimeError(repr(error)) from error
         except TimeoutError:
             if limit.expired():
-                raise Hung(f"{name} took longer than environment.timeout_s ({self._timeout_s:g} s)") from None
+                raise Hung(self._too_long(name)) from None
             raise
 
+    def _too_long(self, name: str) -> str:
+        return f"{name} took longer than environment.timeout_s ({self._timeout_s:g} s)"
 
-def _on_thread(function: Function) -> Any:
+
+def _contained(function: Function) -> Any:
     caller = os.getpid()
     try:
         return function()
@@ -135,6 +193,15 @@ def _on_thread(function: Function) -> Any:
     finally:
         if os.getpid() != caller:  # a child that the call forked must never serve another
             os._exit(1)
+
+
+def _plain_list(result: Any) -> list[Any] | None:
+    if not isinstance(result, list):
+        return None
+    try:
+        return json.loads(json.dumps(result, default=str, skipkeys=True))
+    except (ValueError, RecursionError):  # it contains itself
+        return list(map(str, result))
 
 
 def _text_of(content: Any) -> str | None:

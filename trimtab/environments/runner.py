@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from trimtab.environments.host import Settings
-from trimtab.environments.host_pool import EnvironmentFailed, HostPool, HostProcess, PromptTooLong
+from trimtab.environments.host import Host, Settings
 from trimtab.environments.replies import Call, Message, ReplyParser, Schemas
 from trimtab.environments.turn_tokens import TurnTokens
 from trimtab.errors import InputError
@@ -14,7 +13,9 @@ from trimtab.inputs.chat_template import ChatTemplate
 from trimtab.inputs.dataset import Dataset
 from trimtab.inputs.messages import Prompt
 from trimtab.job import Job
-from trimtab.rewards.pool import RewardError, recipe_of
+from trimtab.rewards.pool import recipe_of
+from trimtab.user_code.errors import EnvironmentFailed, PromptTooLong, RewardError
+from trimtab.user_code.supervisor import HostPool, HostProcess
 
 READ_TRANSCRIPTS = {"solution_str", "solution_strs"}
 
@@ -102,7 +103,7 @@ class Runner:
         """Start a group's episodes, and return their prompts."""
         group = self._groups[number] = Group(self._hosts.emptiest())
         group.host.groups.add(number)
-        group.environment, observations = await group.host.ask("open", number, problem.row, episodes)
+        group.environment, observations = await group.host.call(Host.open, number, problem.row, episodes)
         offer, group.template_arguments = self._offers[group.environment], problem.template_arguments
         arguments = problem.template_arguments | ({"tools": offer.tools} if offer.tools else {})
         try:
@@ -130,7 +131,7 @@ class Runner:
             observed, errors = await self.use_tools(number, index, calls)
             answer = Answer(None, len(calls), errors)
         elif self.offer_of(number).takes_steps and not calls:
-            observation = await group.host.ask("step", number, index, text)
+            observation = await group.host.call(Host.step, number, index, text)
             if observation is not None and not is_last:
                 observed = [{"role": "user", "content": self.tokens.shortened(observation)}]
         if observed:
@@ -154,15 +155,15 @@ class Runner:
         request["conversations"] = [talk.messages for talk in group.conversations]
         if READ_TRANSCRIPTS.intersection(arguments):
             request["transcripts"] = [decode(talk.tokens, skip_special_tokens=True) for talk in group.conversations]
-        return dict(await group.host.ask("score", number, request, failure=RewardError))
+        return await group.host.call(Host.score_episodes, number, request, failure=RewardError)
 
-    async def advantages(self, rewards: list[float], lengths: list[int]) -> dict[str, Any]:
-        return dict(await self._hosts.emptiest().ask("advantages", rewards, lengths, failure=RewardError))
+    async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
+        return await self._hosts.emptiest().call(Host.advantages, rewards, lengths, failure=RewardError)
 
     async def close(self, number: int) -> None:
         if group := self._groups.pop(number, None):
             try:
-                await group.host.ask("close", number)
+                await group.host.call(Host.close, number)
             except RewardError:
                 pass  # its process has died, and its environments with it
             finally:
@@ -173,10 +174,10 @@ class Runner:
 
     async def use_tools(self, number: int, index: int, calls: list[Call]) -> tuple[list[Message], tuple[str, ...]]:
         sound = [{"name": call.name, "arguments": call.arguments} for call in calls if not call.fault]
-        ran = iter(await self._groups[number].host.ask("use_tools", number, index, sound) if sound else ())
+        ran = iter(await self._groups[number].host.call(Host.use_tools, number, index, sound) if sound else ())
         results = [(str({"error": call.fault}), True) if call.fault else next(ran) for call in calls]
         messages = [
             {"role": "tool", "name": call.name, "content": self.tokens.shortened(text)}
-            for call, (text, _) in zip(calls, results, strict=True)
+            for call, (text, *_) in zip(calls, results, strict=True)
         ]
-        return messages, tuple(text[:300] for text, failed in results if failed)
+        return messages, tuple(text[:300] for text, failed, *_ in results if failed)

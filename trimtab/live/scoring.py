@@ -7,15 +7,15 @@ from statistics import fmean
 
 from controller.observation import EpisodeReading
 from trainer.batch import teaches
-from trimtab.environments.host_pool import EnvironmentFailed
 from trimtab.errors import RunError
 from trimtab.inputs.prompts import Prompts
 from trimtab.job import Job
 from trimtab.live.credit import Credit
 from trimtab.live.group_store import StoredGroup
-from trimtab.rewards.pool import RewardError, Scorer
+from trimtab.rewards.pool import Scorer
 from trimtab.rewards.scoring import Scores
 from trimtab.scheduling.ledger import Outcome
+from trimtab.user_code.errors import EnvironmentFailed, RewardError
 
 WINDOW_GROUPS = 100
 UNIFORM_SHARE, FAILING_TOOLS_SHARE = 0.95, 0.8

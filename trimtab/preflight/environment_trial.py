@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
-from trimtab.environments.host_pool import EnvironmentFailed, HostPool
+from trimtab.environments.host import Host
 from trimtab.environments.replies import Call, response_template_of
 from trimtab.environments.runner import Offer, Problem, Rules, Runner, host_settings
 from trimtab.errors import InputError
@@ -14,7 +14,9 @@ from trimtab.inputs.dataset import Dataset, require_answers
 from trimtab.inputs.model_files import ModelInfo
 from trimtab.job import ENVIRONMENTS_REWARD, Job
 from trimtab.preflight.reward_trial import NONSENSE, RewardTrial, first_row, reads_answers
-from trimtab.rewards.pool import RewardDeclined, RewardError, Scorer, recipe_of, rewards_in_words
+from trimtab.rewards.pool import Scorer, recipe_of, rewards_in_words
+from trimtab.user_code.errors import EnvironmentFailed, RewardDeclined, RewardError
+from trimtab.user_code.supervisor import HostPool
 
 PLACEHOLDERS = {"string": "trial", "integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}
 
@@ -35,9 +37,11 @@ class Rehearsal(Scorer):
         self.runner, self._opened = Runner(job, model.tokenizer, rules, hosts), 0
 
     async def ask(self, request: dict[str, Any], group: int | None = None) -> dict[str, Any]:
-        if group is None:
-            return await self.runner.advantages(request["rewards"], request["lengths"])
+        assert group is not None
         return await self.runner.score(group, request, self.arguments)
+
+    async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
+        return await self.runner.advantages(rewards, lengths)
 
     @contextlib.asynccontextmanager
     async def episode(self, dataset: Dataset, row: int) -> AsyncIterator[tuple[int, list[int]]]:
@@ -80,7 +84,7 @@ async def rehearsal(job: Job, model: ModelInfo) -> AsyncIterator[Rehearsal]:
     try:
         try:
             arguments = await hosts.start()
-            offers = {name: Offer(**offer) for name, offer in (await hosts.emptiest().ask("describe")).items()}
+            offers = {name: Offer(**offer) for name, offer in (await hosts.emptiest().call(Host.describe)).items()}
         except RewardError as error:
             raise InputError(f"[environment] or {rewards_in_words(job)} can't be loaded: {error}") from None
         yield Rehearsal(job, model, _rules(job, model, offers), hosts, arguments)

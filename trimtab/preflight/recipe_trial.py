@@ -9,7 +9,8 @@ from trimtab.errors import InputError
 from trimtab.heavy_imports import heavy_imports
 from trimtab.inputs.adapter_files import read_adapter_info
 from trimtab.job import Job, Train
-from trimtab.rewards.worker import describe
+from trimtab.user_code.errors import describe
+from trimtab.user_code.loading import NamedFunction
 
 
 def recipe_doubts(job: Job) -> Iterator[str]:
@@ -29,7 +30,7 @@ def recipe_doubts(job: Job) -> Iterator[str]:
 
 
 def try_loss(config: LossConfig) -> None:
-    if config.function in LOSSES:
+    if not isinstance(config.function, NamedFunction):
         return
     with heavy_imports():
         import torch
@@ -43,7 +44,7 @@ def try_loss(config: LossConfig) -> None:
         token_losses(LossInputs(logprobs, sampled, advantages, sequences, config, reference))[0].sum().backward()
     except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, BadLoss) else describe(error)
-        raise InputError(f"algorithm.loss {config.function!r} failed when it was tried: {cause}") from None
+        raise InputError(f"algorithm.loss {config.function.given!r} failed when it was tried: {cause}") from None
 
 
 def try_adapter(job: Job, lora: Lora | None) -> list[str]:

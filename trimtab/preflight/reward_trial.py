@@ -1,6 +1,7 @@
 """Tries the reward before any model loads."""
 
 import contextlib
+import math
 import time
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from trimtab.errors import InputError
 from trimtab.inputs.columns import find_column
 from trimtab.inputs.dataset import Dataset, require_answers
 from trimtab.job import Job
+from trimtab.preflight.trial_answers import answer_texts, spells_out_a_response
 from trimtab.rewards.conventions import ANSWER_PARAMETERS
-from trimtab.rewards.pool import RewardDeclined, RewardError, RewardPool, recipe_of, rewards_in_words
+from trimtab.rewards.pool import RewardPool, recipe_of, rewards_in_words
+from trimtab.user_code.errors import RewardDeclined, RewardError
 
 BUDGET_S = 3.0
 NONSENSE = "A trial response."
@@ -45,10 +48,9 @@ async def try_reward(job: Job, data: Dataset, held_out: Dataset | None, rows: in
                     require_answers(part)
                 row = first_row(part)
                 doing = f"failed when it was tried on row {row} of {part.source}"
+                answer = part.answer(row)
                 with contextlib.suppress(RewardDeclined):
-                    await pool.score(
-                        dataset, numbers[row], [NONSENSE if (answer := part.answer(row)) is None else str(answer)]
-                    )
+                    await pool.score(dataset, numbers[row], [NONSENSE if answer is None else answer_texts(answer)[0]])
         if recipe_of(job).advantage:
             doing, size = "failed when it was tried on a group", job.rollout.group_size
             for rewards in ([float(index % 2) for index in range(size)], [0.0] * size):
@@ -82,12 +84,11 @@ async def _doubts(pool: RewardPool, dataset: Dataset, rows: int) -> list[str]:
     unpaid: dict[int, float] = {}
     failed: dict[int, str] = {}
     for row in _answered(dataset, rows):
-        tried, answer = tried + 1, dataset.answer(row)
-        text = ", ".join(map(str, answer)) if isinstance(answer, list) else answer
+        tried += 1
         try:
-            nonsense, *scores = await pool.score(dataset, row, [NONSENSE, *(form.format(text) for form in FORMS)])
-            if max(scores) <= min(nonsense, 0):
-                unpaid[row] = max(scores)
+            score = await _score_if_unpaid(pool, dataset, row)
+            if score is not None and spells_out_a_response(dataset.answer(row)):
+                unpaid[row] = score
         except RewardDeclined:
             pass
         except RewardError as error:
@@ -108,6 +109,17 @@ async def _doubts(pool: RewardPool, dataset: Dataset, rows: int) -> list[str]:
             f"The reward failed on {len(failed)} of the {tried} rows that were tried. On row {row}: {cause}"
         )
     return warnings
+
+
+async def _score_if_unpaid(pool: RewardPool, dataset: Dataset, row: int) -> float | None:
+    """Return the best score of the row's own answer, or None as soon as the reward pays for some form of it."""
+    best = -math.inf
+    for text in answer_texts(dataset.answer(row)):
+        nonsense, *scores = await pool.score(dataset, row, [NONSENSE, *(form.format(text) for form in FORMS)])
+        if max(scores) > min(nonsense, 0):
+            return None
+        best = max(best, *scores)
+    return best
 
 
 def _answered(dataset: Dataset, count: int) -> list[int]:

@@ -3,14 +3,17 @@
 from typing import Any
 
 from trainer.config import Lora, LossConfig
+from trimtab.algorithm import LOSSES
 from trimtab.job import Job
+from trimtab.user_code.loading import NamedFunction
 
 SHARED_KEYS = {"ratio", "ratio_against", "clip_low", "clip_high", "dual_clip", "aggregation", "kl_coef", "kl_weighted"}
 
 
 def loss_config(job: Job) -> LossConfig:
     algorithm, train = job.algorithm.resolved(), job.train
-    values: dict[str, Any] = algorithm.model_dump(include=SHARED_KEYS) | {"function": algorithm.loss}
+    function = algorithm.loss if algorithm.loss in LOSSES else NamedFunction(str(algorithm.loss))
+    values: dict[str, Any] = algorithm.model_dump(include=SHARED_KEYS) | {"function": function}
     return LossConfig(train.max_importance_weight, train.trust_region, max_tokens=job.rollout.max_tokens, **values)
 
 

@@ -1,101 +1,27 @@
-"""A pool of scoring processes. An error, a timeout or a NaN fails the whole group, and never counts as a score of 0."""
+"""Puts groups to the user's rewards. An error, a timeout or a NaN fails the whole group, and is never a score of 0."""
 
 import asyncio
-import contextlib
-import json
-import os
-import signal
-import sys
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import count
 from typing import IO, Any, TypeVar
 
 from trimtab.inputs.dataset import Dataset
 from trimtab.job import ENVIRONMENTS_REWARD, Job
+from trimtab.rewards.host import RewardHost, RewardSettings
 from trimtab.rewards.recipe import Recipe
 from trimtab.rewards.scoring import Scores
+from trimtab.user_code.errors import RewardDeclined as RewardDeclined
+from trimtab.user_code.errors import RewardError
+from trimtab.user_code.supervisor import HostPool, HostProcess
 
-START_TIMEOUT_S = 300.0
-STOP_TIMEOUT_S = 5.0
 TIMED_GROUPS = 32
 
 Result = TypeVar("Result")
 Tokens = Sequence[Sequence[int]]
 Conversations = list[list[dict[str, Any]]]
-
-
-class RewardError(Exception):
-    pass
-
-
-class RewardDeclined(RewardError):
-    """A TRL reward returned None: it works, but has no score for this group."""
-
-
-class RewardWorker:
-    def __init__(self, recipe: Recipe, log: IO[bytes] | None) -> None:
-        self._recipe, self._log = json.dumps(recipe), log
-        self._process: asyncio.subprocess.Process | None = None
-        self._lifeline, self._request_id = -1, 0
-
-    async def start(self) -> list[str]:
-        """Starts the process, and returns the names of the arguments that the reward takes."""
-        await self.stop()
-        theirs, self._lifeline = os.pipe()
-        try:
-            self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-u", "-m", "trimtab.rewards.worker", self._recipe, str(theirs)),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=self._log or asyncio.subprocess.DEVNULL,
-                pass_fds=[theirs],
-                limit=2**26,
-                start_new_session=True,  # Ctrl-C doesn't reach it, and its children can be killed with it
-            )
-            arguments: list[str] = (await self._exchange(0, b"", START_TIMEOUT_S))["arguments"]
-        except BaseException as error:
-            await self.stop()
-            if isinstance(error, OSError):
-                raise RewardError(f"its process can't be started: {error}") from error
-            raise
-        finally:
-            os.close(theirs)
-        return arguments
-
-    async def ask(self, request: dict[str, Any], timeout_s: float) -> dict[str, Any]:
-        if self._process is None or self._process.returncode is not None:
-            await self.start()
-        self._request_id += 1
-        line = f"{json.dumps(request | {'id': self._request_id}, default=str)}\n".encode()
-        return await self._exchange(self._request_id, line, timeout_s)
-
-    async def stop(self) -> None:
-        process, lifeline, self._process, self._lifeline = self._process, self._lifeline, None, -1
-        if lifeline >= 0:
-            os.close(lifeline)
-        if process:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            with contextlib.suppress(TimeoutError):  # a daemon that the reward started may keep the pipes open
-                await asyncio.wait_for(process.wait(), STOP_TIMEOUT_S)
-
-    async def _exchange(self, request_id: int, request: bytes, timeout_s: float) -> dict[str, Any]:
-        assert self._process and self._process.stdin and self._process.stdout
-        self._process.stdin.write(request)
-        reply: dict[str, Any] = {}
-        try:
-            async with asyncio.timeout(timeout_s):
-                while reply.get("id") != request_id:  # a reward that forks can answer an earlier request twice
-                    reply = json.loads(await self._process.stdout.readline())
-        except (TimeoutError, ValueError) as error:
-            await self.stop()
-            late = isinstance(error, TimeoutError)
-            raise RewardError(f"it gave no answer in {timeout_s:g} s" if late else "its process died") from None
-        if "error" in reply:
-            raise (RewardDeclined if reply.get("declined") else RewardError)(reply["error"])
-        return reply
 
 
 def recipe_of(job: Job) -> Recipe:
@@ -174,58 +100,72 @@ class Scorer(ABC):
         self._work_s.append(reply["work_s"])
         return Scores(reply["rewards"], reply["metrics"])
 
+    @abstractmethod
     async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
         """Calls the user's own advantage function on one group."""
-        return list((await self.ask({"rewards": rewards, "lengths": lengths}))["advantages"])
 
     @abstractmethod
     async def ask(self, request: dict[str, Any], group: int | None = None) -> dict[str, Any]:
-        """Returns a scoring process's reply, or raises `RewardError`."""
+        """Returns what a host's `score` makes of the request, or raises `RewardError`."""
 
 
 class RewardPool(Scorer):
+    """The rewards of a job without an environment. Each host scores one group at a time."""
+
     def __init__(self, function: str | Recipe, workers: int, timeout_s: float, log: IO[bytes] | None = None) -> None:
         super().__init__()
         recipe = Recipe({"": function}, {}) if isinstance(function, str) else function
-        self._workers = [RewardWorker(recipe, log) for _ in range(workers)]
-        self._idle: asyncio.Queue[RewardWorker] = asyncio.Queue()
+        self._hosts = HostPool(RewardSettings(recipe, timeout_s), workers, log)
+        self._idle_hosts, self._numbers = asyncio.Semaphore(workers), count()
         self._busy: set[asyncio.Task[Any]] = set()
         self._timeout_s, self._stopped = timeout_s, False
 
     async def start(self) -> list[str]:
-        """Starts the workers, and returns the reward's argument names. They include "answer" if it needs answers."""
-        starts = [self._tracked(worker.start()) for worker in self._workers]
-        self.arguments, *_ = await asyncio.gather(*starts)
-        for worker in self._workers:
-            self._idle.put_nowait(worker)
+        """Starts the hosts, and returns the reward's argument names. They include "answer" if it needs answers."""
+        self.arguments = await self._hosts.start()
         return self.arguments
 
     async def stop(self) -> None:
         self._stopped = True
-        for task in self._busy:
-            task.cancel()
+        await self._hosts.stop()
         await asyncio.gather(*self._busy, return_exceptions=True)
-        await asyncio.gather(*(worker.stop() for worker in self._workers))
 
     async def ask(self, request: dict[str, Any], group: int | None = None) -> dict[str, Any]:
-        worker = await self._idle.get()
-        # Finish the exchange even if the caller is cancelled, or its work would count against the next group's time.
-        exchange = self._tracked(self._ask_of(worker, request))
-        exchange.add_done_callback(lambda _: self._idle.put_nowait(worker))
-        await asyncio.wait([exchange])
-        if exchange.cancelled():
-            raise RewardError("the pool has stopped")
-        return exchange.result()
+        async def timed(host: HostProcess) -> dict[str, Any]:
+            started = time.monotonic()
+            return await host.call(RewardHost.score, request) | {"work_s": time.monotonic() - started}
 
-    async def _ask_of(self, worker: RewardWorker, request: dict[str, Any]) -> dict[str, Any]:
+        return await self._on_idle_host(timed)
+
+    async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
+        return await self._on_idle_host(lambda host: host.call(RewardHost.advantages, rewards, lengths))
+
+    async def _on_idle_host(self, work: Callable[[HostProcess], Awaitable[Result]]) -> Result:
+        """The call is finished even if its caller is cancelled, or it would count against the next group's time."""
+        await self._idle_hosts.acquire()
+        task = asyncio.create_task(self._in_time(work))
+        self._busy.add(task)
+        task.add_done_callback(self._finished)
+        await asyncio.wait([task])
+        return task.result()
+
+    async def _in_time(self, work: Callable[[HostProcess], Awaitable[Result]]) -> Result:
         if self._stopped:
             raise RewardError("the pool has stopped")
-        started = time.monotonic()
-        return await worker.ask(request, self._timeout_s) | {"work_s": time.monotonic() - started}
+        host, number = self._hosts.emptiest(), next(self._numbers)
+        host.groups.add(number)
+        try:
+            await host.started()
+            async with asyncio.timeout(self._timeout_s):
+                return await work(host)
+        except TimeoutError:
+            await host.stop()
+            raise RewardError(f"it gave no answer in {self._timeout_s:g} s") from None
+        finally:
+            self._hosts.release(host, number)
 
-    def _tracked(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
-        task = asyncio.create_task(work)
-        self._busy.add(task)
-        task.add_done_callback(self._busy.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # mark any error as retrieved
-        return task
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._busy.discard(task)
+        self._idle_hosts.release()
+        if not task.cancelled():
+            task.exception()  # mark any error as retrieved

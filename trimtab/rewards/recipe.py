@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from trimtab.rewards.conventions import Reward
-from trimtab.rewards.loading import BadReward, load_functions, name_of
+from trimtab.rewards.loading import BadReward, load_functions
 from trimtab.rewards.scoring import numbers_of
+from trimtab.user_code.loading import name_of
 
 Advantage = Callable[[list[float], list[int]], list[float]]
 

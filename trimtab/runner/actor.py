@@ -8,12 +8,13 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimtab.environments.host_pool import EnvironmentFailed, HostPool
 from trimtab.environments.runner import Rules, Runner, host_settings
 from trimtab.heavy_imports import heavy_imports
 from trimtab.inputs.model_files import load_tokenizer
 from trimtab.job import Job
-from trimtab.rewards.pool import RewardError, RewardPool, recipe_of
+from trimtab.rewards.pool import RewardPool, recipe_of
+from trimtab.user_code.errors import EnvironmentFailed, RewardError
+from trimtab.user_code.supervisor import HostPool
 
 
 class Call(NamedTuple):

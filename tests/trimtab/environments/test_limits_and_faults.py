@@ -7,11 +7,10 @@ import pytest
 
 from controller.policy import Policy
 from tests.trimtab.environments.rehearsing import episode, job_with, rehearse
-from trimtab.environments.host_pool import EnvironmentFailed, EpisodesLost
 from trimtab.errors import InputError
 from trimtab.live.launch import checked_job, dry_run
 from trimtab.preflight.preview import score_responses
-from trimtab.rewards.pool import RewardError
+from trimtab.user_code.errors import EnvironmentFailed, EpisodesLost, RewardError
 
 SHELL = '''
 import os, sqlite3, sys, time

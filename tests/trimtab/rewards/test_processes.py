@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from trimtab.inputs.dataset import Dataset
-from trimtab.rewards.pool import RewardError, RewardPool
+from trimtab.rewards.pool import RewardPool
+from trimtab.user_code.errors import RewardError
 
 POOLED = """
 import multiprocessing
@@ -57,10 +58,9 @@ def test_a_fork_may_exit_but_one_that_returns_fails_its_group(tmp_path):
     assert (before, type(failure), after) == ([4], RewardError, [4, 4])
 
 
-def test_a_neighbour_hides_an_installed_package_unless_it_imports_that_package_itself(tmp_path):
-    (tmp_path / "math_verify.py").write_text("from math_verify import parse")
+def test_a_neighbour_hides_no_installed_package_and_is_reached_by_a_relative_import(tmp_path):
     (tmp_path / "tomlkit.py").write_text("OWN = 2")
     (tmp_path / "reward.py").write_text(
-        "import math_verify, tomlkit\ndef score(response):\n    return tomlkit.OWN + hasattr(math_verify, 'verify')"
+        "import tomlkit\nfrom .tomlkit import OWN\ndef score(response):\n    return OWN + hasattr(tomlkit, 'parse')"
     )
     assert score_groups(tmp_path / "reward.py", [""]) == [[3]]

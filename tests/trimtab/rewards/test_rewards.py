@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from trimtab.inputs.dataset import Dataset
-from trimtab.rewards.pool import RewardError, RewardPool
+from trimtab.rewards.pool import RewardPool
+from trimtab.user_code.errors import RewardError
 
 DATASET = Dataset("", [{"q": "?", "a": "4", "weight": 3}], "q", "a")
 REWARD = """
