@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from controller.knobs import Limits
-from controller.learned import Learned
+from controller.learned import HIGHEST_SCALE, LOWEST_SCALE, Learned
 from controller.model.goodput import ideal_rate_scale
 from controller.policy import Policy
 from controller.setting import Setting
@@ -83,6 +83,8 @@ def _rebased(policy: Policy, learned: Learned, here: Setting, notes: list[str]) 
         if policy.learning_rate.follow_batch:  # without a noise scale, nothing supports a rise
             to = batch if learned.noise_groups else min(batch, learned.batch_groups)
             scale *= ideal_rate_scale(learned.noise_groups or to, learned.batch_groups, float(to))
-        scale = min(max(scale, 1e-6), 1e6)
+        if learned.highest_rate and scale * here.learning_rate > max(rate, learned.highest_rate):
+            scale = max(rate, learned.highest_rate) / here.learning_rate
+        scale = min(max(scale, LOWEST_SCALE), HIGHEST_SCALE)
     moved = learned.moved_to(here.model_copy(update={"batch_groups": batch}))
     return policy.changed({"start.rate_scale": scale}).model_copy(update={"learned": moved})

@@ -12,6 +12,7 @@ from controller.section import LARGEST, Section
 from controller.setting import Setting
 
 Amount = Annotated[float, Field(ge=0, le=LARGEST)]
+LOWEST_SCALE, HIGHEST_SCALE = 1e-6, 1e6
 
 
 class WarmStart(Section):
@@ -21,7 +22,10 @@ class WarmStart(Section):
     concurrency: int | None = Field(None, ge=1, description="Replaces the job's `start.concurrency`")
     lending: bool | None = Field(None, description="Whether the run starts with lending on")
     rate_scale: float | None = Field(
-        None, ge=1e-6, le=1e6, description="The multiple of the job's learning rate that is used in its place"
+        None,
+        ge=LOWEST_SCALE,
+        le=HIGHEST_SCALE,
+        description="The multiple of the job's learning rate that is used in its place",
     )
 
     @property
@@ -71,6 +75,9 @@ class FittedCosts(Section):
 class Learned(Setting):
     noise_groups: float | None = Field(
         None, gt=0, le=LARGEST, description="The gradient noise scale, by which the rate is scaled for another batch"
+    )
+    highest_rate: float | None = Field(
+        None, gt=0, description="Scaling the starting rate for a larger batch doesn't take it above this"
     )
     costs: FittedCosts | None = None
     sources: dict[str, str] = Field({}, description="Where each learned value came from, by its key")

@@ -1,50 +1,104 @@
-"""Sets the learning rate, as a multiple of the job's. A wrong rate can cost the run, so it rises by a ramp."""
+"""Sets the learning rate, as a multiple of the job's. It falls at once, and rises only on evidence.
+
+Under any policy, the rate rises only in a step in which the reward moved the weights, and never in a collapsed run.
+
+In `job` mode the job's rate is right for the job's batch, and is scaled for another. It may always come back to the
+job's rate, but goes beyond that only if the noise scale has been measured.
+
+In `auto` mode one step may move the model by at most a KL budget, which is a share of the lowest entropy so far.
+The run starts far below the job's rate. If its first steps show no drift, it goes to the job's rate and stays there.
+Any other rise needs a clear reading from this very step, and goes only as far as the cautious end of that reading
+allows. Beyond the job's rate it is a doubling at most, and waits until the last rise has been seen to be healthy.
+"""
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from controller.decision import RateChange
 from controller.explain import noise_in_words
 from controller.observation import Observation
 from controller.policy import Policy
-from controller.signals.drift import FAINTEST_SHARE
 from controller.state import State
 
 UNMEASURED_SIGNAL_SHARE = 0.2
 SIGNAL_SHARES = (0.05, 0.6)
 """The range within which the KL budget follows the share of a batch's gradient that is signal."""
-LOG_KL_VARIANCE = 0.25
 STEPS_FOR_A_READING = 4
+"""After so many steps that taught but showed no drift, the opening at a low rate ends."""
+VAGUE = 4.0
+"""A step's KL that is known only to within this factor supports no rise."""
+DOUBLING = 2.0
 WITH_A_NEW_BATCH = 0.3
 """When the batch changes anyway, the rate follows it once it is off by this share of the usual tolerance."""
 AFTER_COLLAPSE = 1 / 3
 """After a collapse is undone, the rate stays below this share of the highest that led up to it."""
 
 
+class Aim(NamedTuple):
+    scale: float
+    why: str
+
+
 def set_rate(policy: Policy, seen: Observation, batch_groups: int, state: State) -> tuple[RateChange | None, State]:
     """Take the rate one step toward its target, for the next batch size. Return the change if the target is new."""
-    rules, target, change = policy.learning_rate, state.aimed_rate_scale, None
-    wanted, why = (_within_budget if rules.mode == "auto" else _for_batch)(policy, seen, batch_groups, state)
-    (low, high), most = state.rate_bounds(policy), state.learning_rate_scale
-    if (state.rate_mode, rules.mode) == ("auto", "job"):  # up to the job's own rate, a rise needs no evidence
-        most = wanted = min(wanted, state.base_rate_scale)
-    elif state.rate_may_rise(policy):
-        most *= rules.ramp_factor
+    rules = policy.learning_rate
+    now = state.learning_rate_scale
+    target = state.aimed_rate_scale
+    may_rise = seen.taught and not state.signals.health.collapse
+    most = now * rules.ramp_factor if may_rise else now
+
+    if rules.mode == "auto":
+        target = now  # each rise needs its own evidence, so none is carried over to later steps
+        wanted, why = _within_budget(policy, seen, batch_groups, state)
+        wanted = min(wanted, most)
     else:
-        wanted = min(wanted, target)
-    tolerance = rules.tolerance * (WITH_A_NEW_BATCH if batch_groups != seen.knobs.batch_groups else 1)
+        wanted, why = _for_batch(batch_groups, state)
+        if state.rate_mode == "auto":  # the policy was edited, and the job's own rate needs no ramp
+            most = wanted = min(wanted, state.base_rate_scale)
+        wanted = min(wanted, state.highest_supported_scale(policy) if may_rise else target)
+
+    low, high = state.rate_bounds(policy)
     wanted = min(max(wanted, low), high)
-    if not low <= target <= high or abs(math.log(wanted / target)) >= math.log1p(tolerance):
-        change, target = RateChange(target, wanted, why, _gain(target / wanted)), wanted
+    tolerance = rules.tolerance * (WITH_A_NEW_BATCH if batch_groups != seen.knobs.batch_groups else 1)
+    is_far = abs(math.log(wanted / target)) >= math.log1p(tolerance)
+    is_back_at_the_jobs = wanted == state.base_rate_scale > target
+    change = None
+    if is_far or is_back_at_the_jobs or not low <= target <= high:
+        change = RateChange(target, wanted, why, _gain(target / wanted))
+        target = wanted
+
     scale = max(min(target, most), low)
-    return change, replace(state, learning_rate_scale=scale, rate_target=target, rate_mode=rules.mode)
+    rose_at = seen.step if scale > now else state.rate_rose_at
+    state = replace(state, learning_rate_scale=scale, rate_target=target, rate_mode=rules.mode, rate_rose_at=rose_at)
+    return change, state
 
 
 def after_collapse(state: State) -> State:
-    """Count a rollback, and cap the rate for the rest of the run."""
+    """Count a rollback, and cap the rate for the rest of the run.
+
+    The cap is on our own multiple, which the job's schedule then lowers further. A run that collapsed during its
+    warm-up never had the full rate, so there the cap is on the rate that it really had.
+    """
+    strain, scales = state.signals.strain, state.signals.drift.rate_scales
+    if not strain.warming_up:
+        scales = tuple(
+            scale / schedule for scale, schedule in zip(scales, strain.schedule_scales, strict=False) if scale
+        )
+    highest = max(scales, default=0.0) or state.learning_rate_scale
     # The remembered rates may include some from before the last rollback, which would leave its cap as it is.
-    highest = max(state.signals.drift.rate_scales, default=state.learning_rate_scale)
     return state.rolled_back(state.rollbacks + 1, AFTER_COLLAPSE * min(highest, state.rate_cap or highest))
+
+
+def kl_budget(policy: Policy, lowest_entropy: float, batch_groups: int, noise_groups: float | None) -> float:
+    """The KL by which one step may move the model.
+
+    The budget is a share of the entropy, because a model that has become sure of itself shows little KL for even a
+    harmful step. It is the lowest entropy so far that counts, because a rising one is a sign of harm. The budget also
+    shrinks with the share of the gradient that is signal, as the rest of a step only does harm.
+    """
+    share = batch_groups / (batch_groups + noise_groups) if noise_groups else UNMEASURED_SIGNAL_SHARE
+    return policy.learning_rate.kl_budget * lowest_entropy * min(max(share, SIGNAL_SHARES[0]), SIGNAL_SHARES[1])
 
 
 def _gain(ratio: float) -> float | None:
@@ -52,34 +106,42 @@ def _gain(ratio: float) -> float | None:
     return 1 / (ratio * (2 - ratio)) - 1 if 0.25 < ratio < 1.75 else None
 
 
-def _for_batch(policy: Policy, seen: Observation, batch_groups: int, state: State) -> tuple[float, str]:
-    """The job's rate is taken to be right for the job's batch, and is scaled for another."""
+def _for_batch(batch_groups: int, state: State) -> Aim:
     noise, start = state.signals.learning.noise(), state.start_batch_groups
     why = f"the job's rate is for {start} groups and the batch is {batch_groups}"
-    return state.rate_scale_for(batch_groups), f"{why}; {noise_in_words(noise)}" if noise else why
+    return Aim(state.rate_scale_for(batch_groups), f"{why}; {noise_in_words(noise)}" if noise else why)
 
 
-def kl_budget(policy: Policy, entropy: float, floor: float, batch_groups: int, noise_groups: float | None) -> float:
-    """The KL by which one step may move the model. `floor` is the KL between sampler and trainer at lag 0.
+def _within_budget(policy: Policy, seen: Observation, batch_groups: int, state: State) -> Aim:
+    signals, now = state.signals, state.learning_rate_scale
+    drift, entropy = signals.drift, signals.strain.lowest_entropy
+    if not drift.step_kl or not entropy:
+        is_opening = signals.strain.taught_steps < STEPS_FOR_A_READING
+        return Aim(now if is_opening else state.base_rate_scale, "no drift can be measured, so the job's rate is used")
 
-    The budget is a share of the entropy, because a model that has become sure of itself shows little KL for even a
-    harmful step. It also shrinks with the share of the gradient that is signal, as the rest of a step only does harm.
-    """
-    share = batch_groups / (batch_groups + noise_groups) if noise_groups else UNMEASURED_SIGNAL_SHARE
-    budget = policy.learning_rate.kl_budget * entropy * min(max(share, SIGNAL_SHARES[0]), SIGNAL_SHARES[1])
-    return max(budget, 2 * FAINTEST_SHARE * floor)  # a smaller one could never be seen to be met
+    budget = kl_budget(policy, entropy, batch_groups, signals.learning.noise_groups())
+    why = (
+        f"a step moves the model by a KL of {drift.step_kl * now**2:.2g} (within a factor of {drift.doubt:.1f}), "
+        f"and the budget is {budget:.2g}"
+    )
+    likely = math.sqrt(budget / drift.step_kl)
+    if likely <= now:
+        return Aim(likely, why)
+    if drift.log_step_kl.step != seen.step or drift.doubt > VAGUE:
+        return Aim(now, why)
+
+    cautious = likely / math.sqrt(drift.doubt)
+    if now < state.base_rate_scale:
+        ceiling = state.base_rate_scale
+    else:
+        ceiling = DOUBLING * now if _last_rise_is_healthy(seen, state, budget) else now
+    return Aim(max(now, min(cautious, ceiling)), why)
 
 
-def _within_budget(policy: Policy, seen: Observation, batch_groups: int, state: State) -> tuple[float, str]:
-    """The rate at which one step uses up the KL budget."""
-    drift, noise, entropy = state.signals.drift, state.signals.learning.noise(), state.signals.health.entropy.mean
-    if not drift.step_kl or entropy <= 0:
-        # A step whose groups all have equal rewards gives no reading, so it doesn't count toward giving up.
-        waiting = (drift.floor.samples if seen.trainer.entropy is not None else seen.step) < STEPS_FOR_A_READING
-        scale = state.learning_rate_scale if waiting else state.base_rate_scale
-        return scale, "no drift can be measured, so the job's rate is used"
-    budget = kl_budget(policy, entropy, drift.floor.mean, batch_groups, noise.groups if noise else None)
-    now, doubt = drift.step_kl * state.learning_rate_scale**2, drift.log_step_kl.margin(LOG_KL_VARIANCE)
-    sure = f"within a factor of {math.exp(min(doubt, 10)):.1f}"
-    why = f"a step moves the model by a KL of {now:.2g} ({sure}), and the budget is {budget:.2g}"
-    return math.sqrt(budget / drift.step_kl), why
+def _last_rise_is_healthy(seen: Observation, state: State, budget: float) -> bool:
+    """Whether weights that were trained at the present rate have been sampled, and showed nothing amiss."""
+    health, strain = state.signals.health, state.signals.strain
+    if strain.warming_up or strain.sign(budget):
+        return False
+    sampled_by = seen.step - 1 - seen.batch.staleness_mean
+    return sampled_by > state.rate_rose_at and (health.is_sound or not health.reward.samples)

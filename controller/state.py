@@ -1,5 +1,6 @@
 """What the controller remembers from one step to the next."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from controller.guards import NEVER, History
@@ -51,6 +52,10 @@ class State:
     logic_failure: str | None = None
     """The last failure of that logic that was reported."""
     sizing: Sizing = field(default_factory=Sizing)
+    rate_rose_at: int = 0
+    """The last step after which the rate rose."""
+    max_rate_scale: float | None = None
+    """The highest multiple that the job allows, whatever the policy says."""
 
     @property
     def aimed_rate_scale(self) -> float:
@@ -69,12 +74,24 @@ class State:
 
     def rate_bounds(self, policy: Policy) -> tuple[float, float]:
         low, high = (self.base_rate_scale * end for end in policy.learning_rate.bounds)
-        return min(low, self.rate_cap or low), min(high, self.rate_cap or high)
+        cap = min(self.rate_cap or math.inf, self.max_rate_scale or math.inf)
+        return min(low, cap), min(high, cap)
 
-    def rate_may_rise(self, policy: Policy) -> bool:
-        rules, noise = policy.learning_rate, self.signals.learning.noise()
-        supported = noise is not None and (rules.rise_on_bound or not noise.is_lower_bound)
-        return not self.signals.health.collapse and (rules.mode == "auto" or supported)
+    def highest_supported_scale(self, policy: Policy) -> float:
+        """How far `job` mode may raise the rate for a larger batch. The job's own rate needs no evidence."""
+        noise = self.signals.learning.noise()
+        if self.signals.health.collapse:
+            return self.aimed_rate_scale
+        if noise and (policy.learning_rate.rise_on_bound or not noise.is_lower_bound):
+            return math.inf
+        return max(self.aimed_rate_scale, self.base_rate_scale)
+
+    def limited_to(self, max_rate_scale: float | None) -> "State":
+        """This state under a job's highest rate, which replaces any that it had."""
+        most = max_rate_scale or math.inf
+        scale = min(self.learning_rate_scale, most)
+        target = self.rate_target and min(self.rate_target, most)
+        return replace(self, max_rate_scale=max_rate_scale, learning_rate_scale=scale, rate_target=target)
 
     def rolled_back(self, rollbacks: int, rate_cap: float | None) -> "State":
         """This state as a run goes on from it after a collapse. The arguments come from the collapsed run's state."""
@@ -88,8 +105,9 @@ class State:
         learning = replace(found.learning, rate_scale_bounds=(low, high), start_rate_scale=self.base_rate_scale)
         if policy.learning_rate.mode == "auto":
             learning = replace(learning, start_batch_groups=seen.knobs.batch_groups, start_rate_scale=target)
-        elif not self.rate_may_rise(policy):
-            learning = replace(learning, rate_scale_bounds=(low, min(max(target, low), high)))
+        else:
+            highest = min(max(self.highest_supported_scale(policy), low), high)
+            learning = replace(learning, rate_scale_bounds=(low, highest))
         return replace(found, learning=learning)
 
     def with_batch(self, policy: Policy, batch_groups: int, tolerance: float = 0.0) -> "State":
@@ -120,3 +138,11 @@ def initial_state(
         return replace(state, learning_rate_scale=scale, rate_mode="auto")
     # Nothing measured supports a rise yet.
     return state.with_batch(policy, min(start.batch_groups, state.start_batch_groups))
+
+
+def scale_limit(learning_rate: float, max_learning_rate: float | None) -> float | None:
+    """The highest multiple of a rate that doesn't exceed `max_learning_rate`, even by rounding."""
+    if max_learning_rate is None:
+        return None
+    scale = max_learning_rate / learning_rate
+    return scale if scale * learning_rate <= max_learning_rate else math.nextafter(scale, 0)

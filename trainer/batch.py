@@ -60,6 +60,11 @@ class Batch:
     """The batch size that the controller set for this step, as a multiple of the step before's."""
 
     @property
+    def groups_with_advantage(self) -> int:
+        """The groups in which the reward gives a gradient. Under a KL term the others have one too."""
+        return sum(any(advantages(group)) and teaches(group) for group in self.groups)
+
+    @property
     def entropy(self) -> float | None:
         """The sampler's entropy in nats a token, estimated from the tokens that it chose. Skipped groups count too."""
         logprobs = np.concatenate([[], *(each.logprobs[each.loss_mask] for group in self.groups for each in group)])

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from controller.knobs import Knobs, Limits
 from controller.section import Section
 from controller.setting import Setting
+from controller.state import scale_limit
 from trimtab.algorithm import Algorithm
 from trimtab.errors import InputError
 from trimtab.gpus import GpuName
@@ -227,6 +228,9 @@ class Train(Section):
     target_reward: float | None = Field(None, description="End when the mean reward of recent groups reaches this")
     target_window_groups: int = Field(64, ge=1, description="How many groups `target_reward` is averaged over")
     learning_rate: float = Field(1e-6, gt=0, description="AdamW's learning rate at the starting batch size")
+    max_learning_rate: float | None = Field(
+        None, gt=0, description="No policy, warm start or study may raise the learning rate above this"
+    )
     weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay")
     max_grad_norm: float = Field(1.0, gt=0, description="The gradient is clipped to this norm")
     max_importance_weight: float = Field(2.0, ge=1, description="Each token's importance weight is capped at this")
@@ -266,8 +270,17 @@ class Train(Section):
     keep_best: bool = Field(True, description="Keep the model with the best held-out reward in `models/`")
     keep_model_every_steps: int | None = Field(None, ge=1, description="Also keep the model at this interval")
 
+    @property
+    def max_rate_scale(self) -> float | None:
+        return scale_limit(self.learning_rate, self.max_learning_rate)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.max_learning_rate and self.learning_rate > self.max_learning_rate:
+            raise ValueError(
+                f"learning_rate is {self.learning_rate:g}, above max_learning_rate ({self.max_learning_rate:g}); "
+                "lower the one or raise the other"
+            )
         if self.schedule == "constant" and self.final_rate_share:
             raise ValueError('final_rate_share has no effect, as schedule is "constant"; choose linear or cosine')
         if (

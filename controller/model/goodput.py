@@ -12,6 +12,7 @@ from controller.model.latency import Number
 
 MOMENTUM = 0.9
 """Adam's first beta."""
+LEAST_UNCLIPPED = 0.02
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Learning:
     """The multiple of the job's learning rate that is best at `start_batch_groups`."""
     drift_cost: float = 0.0
     """Progress lost to the drift of a lag of one step at the job's learning rate. It comes from the measured KL."""
+    clip_cost: float = 0.0
+    """`c` in `exp(-c d)`, the share of progress that is left when the loss has clipped the tokens at a drift of `d`."""
 
     def ideal_scale(self, batch_groups: Array) -> Array:
         return self.start_rate_scale * ideal_rate_scale(self.noise_groups, self.start_batch_groups, batch_groups)
@@ -43,7 +46,18 @@ class Learning:
         # Progress is a parabola in the learning rate, so it falls when the bounds keep the rate from its ideal.
         miss = scale / self.ideal_scale(batch_groups) - 1
         bias = self.bias_per_lag * lag + self.drift_cost * scale**2 * travel(lag)
-        return batch_groups / (batch_groups + noise) * np.maximum(1 - miss**2, 0.01) / (1 + bias)
+        unclipped = np.exp(-np.minimum(self.clip_cost * drift, 50))
+        return batch_groups / (batch_groups + noise) * np.maximum(1 - miss**2, 0.01) * unclipped / (1 + bias)
+
+
+def unclipped_share(masked: Number) -> Number:
+    """The share of a stale step's progress that is left when the loss has dropped this share of its tokens.
+
+    A loss drops the tokens that have moved too far with their advantage. About as many have moved as far against it,
+    and those only pull the weights back. So each dropped token costs two.
+    """
+    share: Number = np.maximum(1 - 2 * masked, LEAST_UNCLIPPED)
+    return share
 
 
 def travel(lag: Number) -> Number:

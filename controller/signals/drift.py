@@ -2,6 +2,9 @@
 
 Drift is modelled as `floor + step_kl * rate^2 * travel(lag)`. The floor is the mismatch between sampler and trainer at
 lag 0, the rate is the multiple of the job's learning rate, and `step_kl` is what one step at the job's rate would add.
+
+A step gives a reading only if the reward moved the weights and the drift stands clear of the floor. Anything less
+would pass for a tiny `step_kl`, and so for room to raise the rate.
 """
 
 import math
@@ -14,10 +17,18 @@ from controller.policy import Estimation
 from controller.signals.average import Average
 
 REMEMBERED_STEPS = 64
-FAINTEST_SHARE = 0.25
-"""Drift below this share of the floor can't be told from it, and counts as that much."""
-HELD_FAR_DOWN = 0.5
-"""Once a schedule has lowered the rate to this share, a direct reading near its floor is ignored."""
+ROUNDING_KL = 1e-10
+"""Even in float32, rounding hides a smaller drift."""
+MOST_NATS = 30.0
+"""No vocabulary is so large that a token's entropy or KL could be higher. A higher drift counts as this much."""
+LOG_KL_VARIANCE = 0.25
+"""The guess at the variance of the logarithm of one reading."""
+
+KlByLag = Mapping[int, tuple[int, float]]
+
+
+def plausible(nats: float | None) -> float | None:
+    return nats if nats is not None and 0 <= nats < MOST_NATS else None
 
 
 @dataclass(frozen=True)
@@ -28,75 +39,74 @@ class DriftSignals:
     travel_share: Average = field(default_factory=Average)
     """The tokens' mean `travel`, as a share of that at the groups' mean lag. A group's lag is its oldest token's."""
     rate_scales: tuple[float, ...] = ()
-    """The multiples of the job's learning rate that the latest steps used, newest first."""
+    """The multiples of the job's learning rate that the latest steps used, newest first; 0 if one taught nothing."""
 
     @property
     def step_kl(self) -> float | None:
         return math.exp(self.log_step_kl.mean) if self.log_step_kl.samples else None
 
+    @property
+    def doubt(self) -> float:
+        """The factor within which `step_kl` is known."""
+        return math.exp(min(self.log_step_kl.margin(LOG_KL_VARIANCE), 20))
+
     def observe(self, seen: Observation, settings: Estimation, rate_scale: float) -> "DriftSignals":
-        trainer, held_down = seen.trainer, seen.schedule_scale < 1
+        trainer = seen.trainer
+        rate_scale = rate_scale if seen.taught else 0.0
         if trainer.update_kl is not None:
-            return self.add_direct(
-                trainer.update_kl, trainer.update_kl_floor, seen.step, settings, rate_scale, seen.schedule_scale
-            )
-        return self.add(trainer.kl_by_lag, seen.step, seen.batch.staleness_mean, settings, rate_scale, held_down)
+            return self.add_direct(trainer.update_kl, trainer.update_kl_floor, seen.step, settings, rate_scale)
+        return self.add(trainer.kl_by_lag, seen.step, seen.batch.staleness_mean, settings, rate_scale)
 
     def add_direct(
-        self,
-        kl: float,
-        its_floor: float | None,
-        step: int,
-        settings: Estimation,
-        rate_scale: float,
-        schedule_scale: float,
+        self, kl: float, its_floor: float | None, step: int, settings: Estimation, rate_scale: float
     ) -> "DriftSignals":
         """Take the KL between the weights before and after this step. The floor need not be measured each time."""
-        floor = self.floor.add(
-            self.floor.mean if its_floor is None else its_floor, step, settings.drift_half_life_steps
-        )
-        # The floor is rough, so only what exceeds twice it counts. Less is taken for almost none, so the rate can rise.
-        drift = max(kl - 2 * floor.mean, FAINTEST_SHARE * floor.mean / 10)
-        says_nothing = schedule_scale < HELD_FAR_DOWN and kl < 3 * floor.mean
-        log_step_kl = math.log(drift / rate_scale**2) if 0 < drift < math.inf and not says_nothing else None
-        return replace(
-            self,
-            floor=floor,
-            rate_scales=(rate_scale, *self.rate_scales)[:REMEMBERED_STEPS],
-            log_step_kl=self.log_step_kl.add(log_step_kl, step, settings.drift_half_life_steps),
-        )
+        half_life = settings.drift_half_life_steps
+        floor = self.floor.add(plausible(its_floor), step, half_life)
+        signals = self._after_step(floor, rate_scale)
+        floor_now = max(floor.mean, its_floor or 0.0)
+        if not rate_scale or not _stands_clear(kl, floor_now):
+            return signals
+        log_step_kl = math.log(min(kl - floor.mean, MOST_NATS)) - 2 * math.log(rate_scale)
+        return replace(signals, log_step_kl=self.log_step_kl.add(log_step_kl, step, half_life))
 
     def add(
-        self,
-        kl_by_lag: Mapping[int, tuple[int, float]],
-        step: int,
-        lag_mean: float,
-        settings: Estimation,
-        rate_scale: float,
-        held_down: bool = False,
+        self, kl_by_lag: KlByLag, step: int, lag_mean: float, settings: Estimation, rate_scale: float
     ) -> "DriftSignals":
-        """`held_down` says that a schedule has lowered the rate. Drift that is too faint to see then says nothing."""
-        readings = {lag: each for lag, each in kl_by_lag.items() if each[0] > 0 and 0 <= each[1] < 1e6}
+        """Take the KL of this step's tokens, which shows how far the steps before it have moved the weights."""
+        readings = {lag: (tokens, kl) for lag, (tokens, kl) in kl_by_lag.items() if tokens > 0 and kl >= 0}
         if readings and not self.floor.samples and 0 not in readings:  # no step has changed the weights yet
             readings = {0: max(readings.values())}
         _, at_lag_0 = readings.get(0, (0, None))
-        floor = self.floor.add(self.floor.tamed(at_lag_0), step, settings.noise_half_life_steps)
-        signals = replace(self, floor=floor, rate_scales=(rate_scale, *self.rate_scales)[:REMEMBERED_STEPS])
+        floor = self.floor.add(self.floor.tamed(plausible(at_lag_0)), step, settings.noise_half_life_steps)
+        signals = self._after_step(floor, rate_scale)
+
         stale = {lag: each for lag, each in readings.items() if lag > 0}
-        faint = sum(tokens * (kl - (1 + FAINTEST_SHARE) * floor.mean) for tokens, kl in stale.values()) < 0
-        if not stale or not self.rate_scales or (held_down and faint):
+        expected = sum(tokens * travel(float(lag)) * self._mean_rate(lag) ** 2 for lag, (tokens, _) in stale.items())
+        if not rate_scale or not expected:
             return signals
-        drift = sum(tokens * max(kl - floor.mean, FAINTEST_SHARE * floor.mean) for tokens, kl in stale.values())
-        expected = sum(tokens * travel(float(lag)) * self._mean_square_rate(lag) for lag, (tokens, _) in stale.items())
+        stale_tokens = sum(tokens for tokens, _ in stale.values())
+        mean_kl = sum(tokens * kl for tokens, kl in stale.values()) / stale_tokens
+        if not _stands_clear(mean_kl, max(floor.mean, at_lag_0 or 0.0)):
+            return signals
+
+        log_step_kl = math.log(stale_tokens * min(mean_kl - floor.mean, MOST_NATS) / expected)
         travelled = sum(tokens * travel(float(lag)) for lag, (tokens, _) in stale.items())
         at_mean_lag = sum(tokens for tokens, _ in readings.values()) * travel(max(lag_mean, 1.0))
-        log_step_kl = math.log(drift / expected) if drift > 0 else None
         return replace(
             signals,
             log_step_kl=self.log_step_kl.add(log_step_kl, step, settings.drift_half_life_steps),
             travel_share=self.travel_share.add(travelled / at_mean_lag, step, 4 * settings.drift_half_life_steps),
         )
 
-    def _mean_square_rate(self, lag: int) -> float:
+    def _after_step(self, floor: Average, rate_scale: float) -> "DriftSignals":
+        return replace(self, floor=floor, rate_scales=(rate_scale, *self.rate_scales)[:REMEMBERED_STEPS])
+
+    def _mean_rate(self, lag: int) -> float:
         scales = self.rate_scales[:lag]
-        return (sum(scales) / len(scales)) ** 2
+        return sum(scales) / len(scales) if scales else 0.0
+
+
+def _stands_clear(kl: float, floor: float) -> bool:
+    """The floor is known only roughly, so the drift must be as large as the floor itself."""
+    return kl > 2 * floor + ROUNDING_KL

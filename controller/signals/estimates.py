@@ -21,6 +21,7 @@ from controller.signals.health import Health
 from controller.signals.learning import LearningSignals, Noise
 from controller.signals.lengths import LengthSignals
 from controller.signals.outline import OutlineSignals
+from controller.signals.strain import Strain
 
 ENDLESS_GROUPS = 1e9
 BEYOND_A_BOUND = 2.0
@@ -72,6 +73,7 @@ class Signals:
     idle_share: Average = field(default_factory=Average)
     """The share of the time in which the trainer takes no step. Unlike `starved_share`, it includes time spent lent."""
     outline: OutlineSignals = field(default_factory=OutlineSignals)
+    strain: Strain = field(default_factory=Strain)
 
     def observe(self, seen: Observation, settings: Estimation, rate_scale: float) -> "Signals":
         def share(average: Average, seconds: float) -> Average:
@@ -92,6 +94,7 @@ class Signals:
             self.episodes.observe(seen, settings),
             share(self.idle_share, max(0.0, seen.interval_s - seen.trainer.train_s - seen.trainer.publish_s)),
             self.outline.observe(seen, settings),
+            self.strain.observe(seen),
         )
 
     def missing(self, step: int, settings: Estimation, outline: Outline | None = None) -> list[str]:
@@ -121,6 +124,7 @@ class Signals:
                 bias_per_lag=policy.planner.bias_per_lag,
                 rate_scale_bounds=policy.learning_rate.bounds,
                 drift_cost=policy.planner.bias_per_kl * step_kl * drift.travel_share.otherwise(1.0),
+                clip_cost=self.learning.clip_cost * decay,
             ),
             known,
             noise,

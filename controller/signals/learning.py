@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from controller.model.fitting import Array, solve_nonnegative
+from controller.model.goodput import unclipped_share
 from controller.observation import Observation
 from controller.policy import Estimation
 from controller.signals.average import Average
@@ -48,14 +49,22 @@ class LearningSignals:
     moment: Array = field(default_factory=lambda: np.zeros(3))
     inverse_ess: tuple[float, float, float] = (1.0, 0.0, 0.0)
     """`1 / ESS` as a polynomial in lag times learning-rate scale. The constant is the mismatch left at lag 0."""
+    clip_loss: Average = field(default_factory=Average)
+    """The logarithm of the factor by which clipping has cut a stale step's progress, for each unit of its drift."""
+
+    @property
+    def clip_cost(self) -> float:
+        return self.clip_loss.otherwise(0.0)
 
     def observe(self, seen: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
-        signals = self._with_ess(seen, settings, rate_scale)
+        signals = self._with_ess(seen, settings, rate_scale)._with_clipping(seen, settings, rate_scale)
         trainer, step, groups = seen.trainer, seen.step, seen.loss_groups
         ess = trainer.ess if trainer.ess is not None and LOWEST_ESS <= trainer.ess <= 1.001 else None
         sequence_ess = self.sequence_ess.add(trainer.sequence_ess, step, settings.half_life_steps)
         signals = replace(signals, ess=self.ess.add(ess, step, settings.half_life_steps), sequence_ess=sequence_ess)
         signal, variance = trainer.noise_signal, trainer.noise_variance
+        if not seen.taught:  # a KL term still has a gradient, but its noise is not the task's
+            return signals
         if signal is None or variance is None or not (0 < variance < 1e100 and abs(signal) < 1e100):
             return signals
         # A batch far below the noise scale measures it poorly, so average over more steps.
@@ -68,6 +77,14 @@ class LearningSignals:
             variance=self.variance.add(self.variance.tamed(variance), step, half_life, groups),
             lag_inflation=self.lag_inflation.add(inflation, step, half_life, groups),
         )
+
+    def _with_clipping(self, seen: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
+        masked, drift = seen.trainer.masked_share, seen.batch.staleness_mean * rate_scale
+        if masked is None or not 0 <= masked <= 1 or not drift > 0 or not seen.taught:
+            return self
+        lost = -math.log(unclipped_share(masked))
+        half_life = 4 * settings.drift_half_life_steps
+        return replace(self, clip_loss=self.clip_loss.add(lost / drift, seen.step, half_life, weight=drift))
 
     def _with_ess(self, seen: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
         readings = seen.trainer.ess_by_lag.items()

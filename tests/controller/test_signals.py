@@ -41,7 +41,8 @@ def noise_after(steps, noise_groups, batch, seed):
     for step in range(1, steps + 1):
         first, second = rng.standard_normal((2, 6)) * (noise_groups / 3 / batch) ** 0.5 + np.eye(6)[0]
         reading = TrainerReading(1, 0, 1, None, {}, first @ second, (first - second) @ (first - second) * batch / 4)
-        seen = SimpleNamespace(step=step, trainer=reading, loss_groups=batch)
+        fresh = SimpleNamespace(staleness_mean=0)
+        seen = SimpleNamespace(step=step, trainer=reading, loss_groups=batch, taught=True, batch=fresh)
         signals = signals.observe(seen, Estimation(), 1.0)
     return signals.noise()
 

@@ -52,6 +52,7 @@ class TrimtabCallback(TrainerCallback):
         self,
         policy: str | PathLike[str] | Policy = "default",
         *,
+        max_learning_rate: float | None = None,
         advise_only: bool = False,
         run_folder: str | PathLike[str] | None = None,
         port: int | None = None,
@@ -63,6 +64,7 @@ class TrimtabCallback(TrainerCallback):
         self.decision: Decision | None = None
         self._policy = policy if isinstance(policy, Policy) else load_policy(str(policy))
         self._options: dict[str, Any] = {"run_folder": run_folder, "port": port, "host": host, "quiet": quiet}
+        self._options["max_learning_rate"] = max_learning_rate
         self._advise_only, self._is_noisy = advise_only, False
         self._trainer: Any = None
         self._signals: StepSignals | None = None

@@ -1,5 +1,6 @@
 """Gathers the controller's signals from a TRL trainer, without changing what it computes."""
 
+import math
 import time
 from collections.abc import Callable
 from statistics import fmean
@@ -73,6 +74,7 @@ class GrpoSignals(StepSignals):
         args = trainer.args
         super().__init__(trainer, args.steps_per_generation, args.generation_batch_size // args.num_generations)
         self._rewards: list[float] = []
+        self._equal_groups, self._equal_share = 0, 0.0
         self._newest: dict[str, Tensor] = {}
         self._probed: dict[str, Tensor] = {}
         self._before: Tensor | None = None
@@ -98,7 +100,11 @@ class GrpoSignals(StepSignals):
         self._probed, self._before = self._newest, None
 
     def take(self) -> dict[str, Any]:
-        signals, self._rewards, self._drift = super().take() | self._drift | {"rewards": self._rewards}, [], {}
+        signals = super().take() | self._drift | {"rewards": self._rewards}
+        if self._rewards:  # one generation may serve several steps, or a step may have several
+            self._equal_share = self._equal_groups / len(self._rewards)
+        signals["equal_groups"] = math.floor(self._equal_share * signals["groups"])
+        self._rewards, self._equal_groups, self._drift = [], 0, {}
         return signals
 
     def _generate(self, method: Callable[..., Any], inputs: Any) -> Any:
@@ -116,7 +122,10 @@ class GrpoSignals(StepSignals):
         if self.trainer.model.training:
             rewards = (by_function * self.trainer.reward_weights.to(by_function.device)).nansum(dim=1)
             rewards[by_function.isnan().all(dim=1)] = torch.nan
-            self._rewards += rewards.view(-1, self.trainer.num_generations).nanmean(dim=1).tolist()
+            groups = rewards.view(-1, self.trainer.num_generations)
+            self._rewards += groups.nanmean(dim=1).tolist()
+            differs = groups.nan_to_num(-math.inf).amax(dim=1) > groups.nan_to_num(math.inf).amin(dim=1)
+            self._equal_groups += int((~differs).sum())
         return by_function
 
     def _kl_from(self, before: Tensor) -> float:

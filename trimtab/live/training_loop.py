@@ -80,7 +80,10 @@ class TrainingLoop:
         groups, suspects = [group for group in order.groups if not group.replaced], self.prompts.suspects
         while True:
             try:
-                result, reading = await self.trainer.step(self._batch(order, groups), self.weight_sync.settle)
+                batch = self._batch(order, groups)
+                result, reading = await self.trainer.step(batch, self.weight_sync.settle)
+                had_gradient = result.updated and result.grad_norm > 0
+                reading = replace(reading, taught_groups=batch.groups_with_advantage if had_gradient else 0)
                 if len(groups) < len(order.groups):  # a model whose groups are all replaced still has an entropy
                     reading = replace(reading, entropy=self._batch(order, order.groups).entropy)
                 return result, reading
@@ -126,11 +129,9 @@ class TrainingLoop:
             return
         self._masked_steps = self._masked_steps + 1 if result.masked_share > MOSTLY_MASKED else 0
         if self._masked_steps == MASKED_STEPS:
-            clips = self.job.algorithm.resolved().loss == "clip"
             self.say(
                 f"warning: the loss has dropped over {MOSTLY_MASKED:.0%} of the tokens for {MASKED_STEPS} steps, "
-                "which slows learning. Lower train.staleness_ceiling"
-                + (', or set algorithm.ratio_against = "trainer"' if clips else "")
+                "which slows learning. Let the policy set max_staleness, or lower train.staleness_ceiling"
             )
 
     def _save_samples(self, step: int, order: Step) -> None:

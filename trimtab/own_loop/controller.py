@@ -70,6 +70,7 @@ class Controller:
         batch_multiple: int = 1,
         slots: int | None = None,
         learning_rate: float = 1.0,
+        max_learning_rate: float | None = None,
         name: str = "your loop",
         advise_only: bool = False,
         run_folder: str | PathLike[str] | None = None,
@@ -87,6 +88,7 @@ class Controller:
             batch_multiple: The batch size stays a multiple of this.
             slots: The GPUs of both roles together, if `trainers` is given.
             learning_rate: Your rate for the starting batch size. The records and `trimtab tune` use it.
+            max_learning_rate: The rate that no policy may exceed.
             name: The model's name. A tuned policy applies only under the name that it was learned on.
             advise_only: Change nothing, and only say what would be changed.
             run_folder: Where to write the records that `trimtab report` and `trimtab tune` read.
@@ -98,7 +100,8 @@ class Controller:
             "bounds": {knob: list(ends) for knob, ends in (bounds or {}).items()},
             "batch_multiple": batch_multiple,
         }
-        given |= {"learning_rate": learning_rate, "name": name, "advise_only": advise_only}
+        given |= {"learning_rate": learning_rate, "max_learning_rate": max_learning_rate}
+        given |= {"name": name, "advise_only": advise_only}
         self._loop = loop = validated(Loop, _plain(given), "Controller")
         self._terminal, self._quiet, self._rule = Terminal(every_step=False), quiet, Endless()
         policy, notes = adapted(
@@ -109,7 +112,9 @@ class Controller:
         for note in notes:
             self._say(f"warning: {note}")
         start = loop.start if advise_only else policy.starting_knobs(loop.start, loop.limits)
-        state = initial_state(policy, loop.start.batch_groups, start, warm=not advise_only)
+        state = initial_state(policy, loop.start.batch_groups, start, warm=not advise_only).limited_to(
+            loop.max_rate_scale
+        )
         self._progress = Progress(replace(state, learning_rate_scale=1.0) if advise_only else state, start)
         self._monitors = Monitors(validated(Monitor, {"port": port, "host": host}, "Controller"), self._say)
         self._path, self._advised = Path(run_folder) if run_folder else None, dict[str, float]()
@@ -163,6 +168,7 @@ class Controller:
         progress.knobs = loop.limits.made_workable(
             loop.start.changed({knob: progress.knobs.get(knob) for knob in moved})
         )
+        progress.controller = progress.controller.limited_to(loop.max_rate_scale)
         if loop.advise_only:
             progress.controller = replace(progress.controller, learning_rate_scale=1.0)
         self._progress, self._control = progress, None

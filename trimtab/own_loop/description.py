@@ -8,6 +8,7 @@ from controller.knobs import KNOBS, Knob, Knobs, Limits
 from controller.policy import Policy
 from controller.section import LARGEST, Section
 from controller.setting import Setting
+from controller.state import scale_limit
 
 STALENESS_CEILING, MAX_CONCURRENCY = 8, 512
 KL_SHARE = 0.25
@@ -24,6 +25,7 @@ class Loop(Section):
     batch_multiple: int = Field(1, ge=1, le=2**20)
     slots: int | None = Field(None, ge=1, le=2**16)
     learning_rate: float = Field(1.0, gt=0)
+    max_learning_rate: float | None = Field(None, gt=0)
     name: str = Field("your loop", min_length=1)
     advise_only: bool = False
 
@@ -32,6 +34,10 @@ class Loop(Section):
         values = self.knobs | self.fixed
         if both := self.knobs.keys() & self.fixed.keys():
             raise ValueError(f"{min(both)} is in both knobs and fixed")
+        if self.max_learning_rate and self.learning_rate > self.max_learning_rate:
+            raise ValueError(
+                f"learning_rate is {self.learning_rate:g}, above max_learning_rate ({self.max_learning_rate:g})"
+            )
         if "batch_groups" not in values:
             raise ValueError("batch_groups must be in knobs, or in fixed if your loop can't change it")
         if values["batch_groups"] % self.batch_multiple:
@@ -50,6 +56,10 @@ class Loop(Section):
         for knob, value in self.start.differences(self.limits.made_workable(self.start)).items():
             raise ValueError(f"{knob} is {self.start.get(knob)}, but the nearest value that could work is {value}")
         return self
+
+    @property
+    def max_rate_scale(self) -> float | None:
+        return scale_limit(self.learning_rate, self.max_learning_rate)
 
     @property
     def overlapped(self) -> bool:

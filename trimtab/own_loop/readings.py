@@ -22,7 +22,7 @@ NEEDS = {
     "learning_rate": ("step_kl", "entropy"),
 }
 """The signals without which each setting holds."""
-NEVER_NEGATIVE = ("staleness", "schedule_scale", "kl_floor", "groups", "prompt_tokens")
+NEVER_NEGATIVE = ("staleness", "schedule_scale", "kl_floor", "groups", "equal_groups", "prompt_tokens")
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Readings:
     schedule_scale: float | None = None
     prompt_tokens: float | None = None
     groups: float | None = None
+    equal_groups: float | None = None
     rewards: Sequence[float] = ()
     response_tokens: Sequence[Sequence[int]] = ()
     decode: Sequence[DecodeReading] = ()
@@ -96,6 +97,7 @@ class Readings:
             kl_by_lag=self.kl_by_lag,
             update_kl=self.step_kl,
             update_kl_floor=self.kl_floor,
+            taught_groups=None if self.equal_groups is None else max(0, groups - round(self.equal_groups)),
         )
         rest_s, limits = max(0.0, step_s - train_s - sync_s), loop.limits
         slot_s = {"training": train_s, "syncing": sync_s, "starved" if loop.overlapped else "generating": rest_s}

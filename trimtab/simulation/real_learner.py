@@ -50,7 +50,8 @@ class RealLearner(Learner):
         self._updates += result.updated
         tokens, train_s = self._work(outcomes, trainers)
         publish_s, self._recovery_s = self.conditions.costs.publish_s * self.jitter() + self._recovery_s, 0.0
-        return reading_of(replace(result, computed_tokens=tokens), entropy, train_s, publish_s)
+        reading = reading_of(replace(result, computed_tokens=tokens), entropy, train_s, publish_s)
+        return replace(reading, taught_groups=skipped.count(False))
 
     def account(self, seen: Observation) -> dict[str, Any]:
         before, self._reward = self._reward, self._student.held_out_reward

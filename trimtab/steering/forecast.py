@@ -33,5 +33,5 @@ class Forecast:
         return {
             "latency_curve": None if seen.outline else vars(self._estimates.costs.latency),
             "predicted_goodput": self._predicted,
-            "measured_goodput": float(progress) / seen.interval_s,
+            "measured_goodput": float(progress) / seen.interval_s if seen.taught else 0.0,
         }

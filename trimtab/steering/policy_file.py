@@ -1,5 +1,6 @@
 """Loads a policy by its file or its shipped name, and follows edits to it."""
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import combinations
 from pathlib import Path
@@ -70,11 +71,11 @@ def policy_warnings(policy: Policy, limits: Limits) -> Iterator[str]:
         yield f'The policy\'s max_staleness of {stalest} has no effect, because batching.at_update is "restart".'
 
 
-def starting_values(policy: Policy, learning_rate: float) -> str | None:
+def starting_values(policy: Policy, learning_rate: float, max_learning_rate: float | None = None) -> str | None:
     """A sentence that tells which of the job's starting values the policy replaces, if any."""
     values = [f"{knob} {value}" for knob, value in policy.start.knobs.items()]
     if scale := policy.start.rate_scale:
-        values.append(f"a learning rate of {scale * learning_rate:.3g}")
+        values.append(f"a learning rate of {min(scale * learning_rate, max_learning_rate or math.inf):.3g}")
     return f"In place of the job's values, the policy starts with {', '.join(values)}." if values else None
 
 

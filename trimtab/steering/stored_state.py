@@ -4,6 +4,7 @@ A new field with a default needs no migration. To rename or remove a field of th
 meaning, append a function to `MIGRATIONS`. A stored field that no class knows is an error, so none is lost in silence.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,16 @@ def _from_numpy(value: Any) -> Any:
 
 
 def _to_numpy(value: Any, _: Any) -> Any:
-    return np.array(value[ARRAY], dtype=float) if isinstance(value, dict) else value
+    return np.array(value[ARRAY], dtype=float) if isinstance(value, dict) else float(value)
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no infinity and no NaN, so they are stored as text that `float` reads."""
+    if isinstance(value, dict):
+        return {key: _strict(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(each) for each in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 converter = Converter(forbid_extra_keys=True)
@@ -40,7 +50,7 @@ converter.register_structure_hook_func(lambda kind: kind in (Array, Array | floa
 
 def to_stored(holder: Any) -> Stored:
     """`holder` is a dataclass whose field `controller` has the state."""
-    stored: Stored = converter.unstructure(holder)
+    stored: Stored = _strict(converter.unstructure(holder))
     stored["controller"]["version"] = len(MIGRATIONS) + 1
     return stored
 

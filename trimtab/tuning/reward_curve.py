@@ -1,5 +1,6 @@
 """Scores a real run by its reward against time. No policy setting enters, so a policy can't change the measure."""
 
+import math
 from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -13,6 +14,8 @@ EDGE_POINTS = 4
 LEVELS = (0.5, 0.7, 0.9)
 """Runs are timed to these shares of the reward that the reference run gained."""
 STANDARD_ERRORS = 3.0
+CLIMB = (0.2, 0.8)
+"""The middle of a climb lies between these shares of the whole gain."""
 
 
 class RewardCurve(NamedTuple):
@@ -66,3 +69,24 @@ class RewardCurve(NamedTuple):
 def collapsed(steps: Sequence[Step]) -> bool:
     """Whether the run collapsed at any time, even if it was rolled back or recovered."""
     return any(step.get("collapsed") or step.get("rollbacks") for step in steps)
+
+
+def rising_part(steps: Sequence[Step]) -> list[Step]:
+    """The steps in which the reward made the middle of its climb, or none if it never clearly rose.
+
+    A climb may take ten steps or ten thousand, so ever more steps are averaged until one stands out from the jitter.
+    """
+    rewards = np.array([step["reward_mean"] for step in steps], dtype=float)
+    size = 2
+    while 2 * size <= len(rewards):
+        count = len(rewards) // size
+        means = rewards[: count * size].reshape(count, size).mean(axis=1)
+        gains = means - means[0]
+        error = math.sqrt(float(np.mean(np.diff(rewards) ** 2)) / size)  # that of the difference of two means
+        by_luck = math.sqrt(2 * math.log(count / 2))  # the best of many is ahead by about so many errors
+        if gains.max() > (STANDARD_ERRORS + by_luck) * error > 0:
+            last = int(np.argmax(gains >= CLIMB[1] * gains.max()))
+            first = int(np.flatnonzero(gains[:last] <= CLIMB[0] * gains.max())[-1])
+            return list(steps[first * size : (last + 1) * size])
+        size *= 2
+    return []

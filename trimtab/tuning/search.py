@@ -137,7 +137,7 @@ class Search:
 
     @cached_property
     def _lessons(self) -> Lessons | None:
-        return lessons_of(self._run, self._numbers) if self._run else None
+        return lessons_of(self._run, self._numbers, checked=self._judge.learns) if self._run else None
 
     @property
     def _anchor(self) -> Policy:

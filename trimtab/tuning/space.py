@@ -21,6 +21,11 @@ def rounded(value: float) -> float:
     return float(f"{value:.3g}")
 
 
+def rounded_down(value: float) -> float:
+    """For a value that may be at a limit, which rounding must not take it past."""
+    return rounded(value) if rounded(value) <= value * (1 + 1e-9) else rounded(value * 0.995)
+
+
 def asked_of(policy: Policy, key: str) -> Any:
     """What the policy's `[tune]` section says of a key: a range, "pinned" or None."""
     return policy.tune.get(key, policy.tune.get(key.partition(".")[0]))

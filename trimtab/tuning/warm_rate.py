@@ -1,4 +1,4 @@
-"""Works out from one run's drift and collapses which learning rate the next should start with."""
+"""Works out from one run's rewards, drift and collapses which learning rate the next should start with."""
 
 import math
 from statistics import median
@@ -6,13 +6,18 @@ from typing import NamedTuple
 
 from controller.model.goodput import ideal_rate_scale
 from controller.policy import Policy
-from controller.rate import AFTER_COLLAPSE, kl_budget
+from controller.rate import AFTER_COLLAPSE, VAGUE, kl_budget
 from controller.signals.drift import DriftSignals
+from controller.signals.strain import Strain
 from trimtab.simulation.calibrate_phases import Step
 from trimtab.tuning.past_run import PastRun
+from trimtab.tuning.reward_curve import rising_part
 
 FIXED_RATE_MARGIN = 0.5
 """A rate that the drift will not steer is raised only to this share of what the KL budget allows."""
+UNCHECKED_REACH = 2.0
+"""Unless a trial checks it, a run starts at no more than this multiple of a rate at which the last one learnt."""
+CHECKED_REACH = 100.0
 
 
 class Rate(NamedTuple):
@@ -22,46 +27,88 @@ class Rate(NamedTuple):
     highest_scale: float
     source: str
 
+    def at_most(self, scale: float, why: str) -> "Rate":
+        return Rate(min(self.scale, scale), min(self.highest_scale, scale), why if self.scale > scale else self.source)
+
 
 def for_batch(policy: Policy, noise: float | None, batch: int, to: int) -> float:
     return ideal_rate_scale(noise, batch, float(to)) if noise and policy.learning_rate.follow_batch else 1.0
 
 
-def rate_of(run: PastRun, base: Policy, noise: float | None, batch: int) -> Rate:
-    """The rate for this batch size: what the run used, raised if its drift left room, and lowered if it collapsed."""
+def rate_of(run: PastRun, base: Policy, noise: float | None, batch: int, checked: bool = False) -> Rate:
+    """The rate for this batch size: what the run used, raised if its drift left room, and lowered if it collapsed.
 
+    `checked` says that trials will try the rate on a model that really learns, before anything is written.
+    """
+    rate = _suggested(run, base, noise, batch, checked)
+    return rate  # MAXRATE
+
+
+def _suggested(run: PastRun, base: Policy, noise: float | None, batch: int, checked: bool) -> Rate:
     def used(steps: list[Step]) -> list[float]:
-        rates = ((step["learning_rate"] / (step.get("schedule_scale") or 1), step["batch_groups"]) for step in steps)
-        scales = (rate * for_batch(base, noise, its_batch, batch) for rate, its_batch in rates)
-        return [scale / run.setting.learning_rate for scale in scales]
+        return [
+            _scale(run, step) / (step.get("schedule_scale") or 1) * for_batch(base, noise, step["batch_groups"], batch)
+            for step in steps
+        ]
 
     rollbacks = run.steps[-1].get("rollbacks") or 0
     steps = [step for step in run.steps if (step.get("rollbacks") or 0) == rollbacks]  # those since the last rollback
-    if (fell := next((index for index, step in enumerate(steps) if step.get("collapsed")), None)) is not None:
-        scale = AFTER_COLLAPSE * max(used(steps[: fell + 1]))
-        scale = min(scale, _within_budget(run, steps[: fell + 1], base, noise, batch) or scale)
-        return Rate(scale, scale, f"lowered, as {run.name} collapsed")
-    if rollbacks:
-        return Rate(scale := median(used(steps)), scale, f"the rate that {run.name} went on with after it collapsed")
-    scale, allowed = median(used(steps)), _within_budget(run, steps, base, noise, batch)
+    fell = next((index for index, step in enumerate(steps) if step.get("collapsed")), None)
+    steps = steps if fell is None else steps[: fell + 1]
+    taught = [step for step in steps if _taught(step)]
+    rising = rising_part([step for step in taught if step.get("reward_mean") is not None])
+    usual = median(used(rising or taught or steps))
+    last_step = (rising or steps)[-1]["step"]  # drift says little of a rate once the task is solved
+    allowed = _within_budget(run, [step for step in steps if step["step"] <= last_step], base, noise, batch)
     margin = 1.0 if base.learning_rate.mode == "auto" else FIXED_RATE_MARGIN
-    if allowed and margin * allowed > scale:
-        return Rate(margin * allowed, allowed, f"raised, as {run.name} drifted less than the KL budget allows")
-    return Rate(scale, max(scale, allowed or scale), f"the rate that {run.name} used")
+
+    if fell is not None:
+        scale = min(AFTER_COLLAPSE * max(used(taught or steps)), allowed or math.inf)
+        rate = Rate(scale, scale, f"lowered, as {run.name} collapsed")
+    elif rollbacks:
+        rate = Rate(usual, usual, f"the rate that {run.name} went on with after it collapsed")
+    elif allowed and margin * allowed > usual:
+        rate = Rate(margin * allowed, allowed, f"raised, as {run.name} drifted less than the KL budget allows")
+    else:
+        rate = Rate(usual, max(usual, allowed or usual), f"the rate that {run.name} used")
+
+    if checked:
+        return rate.at_most(CHECKED_REACH * usual, rate.source)
+    if rising:
+        learnt_at = median(_scale(run, step) for step in rising)
+        highest = max(UNCHECKED_REACH * learnt_at, min(usual, 1.0))  # the job's own rate needs no evidence
+        return rate.at_most(highest, f"{UNCHECKED_REACH:g} times the rate at which {run.name} learnt")
+    if run.learnt:
+        return rate.at_most(min(usual, 1.0), f"not raised, as the reward of {run.name} did not clearly rise")
+    return rate.at_most(usual, f"the rate that {run.name} used")
+
+
+def _scale(run: PastRun, step: Step) -> float:
+    """The multiple of the job's rate that a step really had."""
+    return step["learning_rate"] / run.setting.learning_rate
+
+
+def _taught(step: Step) -> bool:
+    """Whether the reward moved the weights. A record without `taught_groups` may show that it didn't in other ways."""
+    if step.get("taught_groups") is not None:
+        return step["taught_groups"] > 0
+    unmoved = step.get("updated") is False or step.get("grad_norm") == 0 or step.get("update_kl", [None])[0] == 0
+    return not unmoved
 
 
 def _within_budget(run: PastRun, steps: list[Step], base: Policy, noise: float | None, batch: int) -> float | None:
-    """The multiple of the job's rate at which the median step would have used up the KL budget."""
-    drift, scales = DriftSignals(), []
+    """The multiple of the job's rate at which the median clear reading would have used up the KL budget."""
+    drift, strain, scales = DriftSignals(), Strain(), []
     for step in steps:
-        readings = {int(lag): (tokens, kl) for lag, (tokens, kl) in (step.get("kl_by_lag") or {}).items()}
-        scale = step["learning_rate"] / run.setting.learning_rate
-        held_down = (step.get("schedule_scale") or 1) < 1
+        number = step["step"]
+        scale = _scale(run, step) if _taught(step) else 0.0
         if "update_kl" in step:
             kl, floor = step["update_kl"]
-            drift = drift.add_direct(kl, floor, step["step"], base.estimation, scale, step.get("schedule_scale") or 1)
+            drift = drift.add_direct(kl, floor, number, base.estimation, scale)
         else:
-            drift = drift.add(readings, step["step"], step["staleness_mean"], base.estimation, scale, held_down)
-        if drift.step_kl and step["entropy"]:
-            scales.append(math.sqrt(kl_budget(base, step["entropy"], drift.floor.mean, batch, noise) / drift.step_kl))
+            readings = {int(lag): (tokens, kl) for lag, (tokens, kl) in (step.get("kl_by_lag") or {}).items()}
+            drift = drift.add(readings, number, step["staleness_mean"], base.estimation, scale)
+        strain = strain.with_entropy(step.get("entropy"), number)
+        if drift.step_kl and drift.log_step_kl.step == number and drift.doubt <= VAGUE and strain.lowest_entropy:
+            scales.append(math.sqrt(kl_budget(base, strain.lowest_entropy, batch, noise) / drift.step_kl))
     return median(scales) if scales else None

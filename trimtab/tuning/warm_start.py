@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from controller.adaptation import adapted
 from controller.knobs import KNOBS, Knob, Knobs
-from controller.learned import FittedCosts, Learned
+from controller.learned import HIGHEST_SCALE, LOWEST_SCALE, FittedCosts, Learned
 from controller.model.search import settings_of
 from controller.policy import Policy
 from trimtab.simulation.calibrate_phases import noise_groups
@@ -15,7 +15,7 @@ from trimtab.simulation.plan import best_fixed, least_stale
 from trimtab.simulation.scenario import Scenario
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.reward_curve import collapsed
-from trimtab.tuning.space import is_pinned, rounded, start_within
+from trimtab.tuning.space import is_pinned, rounded, rounded_down, start_within
 from trimtab.tuning.warm_rate import Rate, for_batch, rate_of
 
 REACH = 2.0
@@ -54,8 +54,11 @@ class Found(NamedTuple):
     source: str
 
 
-def lessons_of(run: PastRun, base: Policy) -> Lessons:
-    """Knobs that `base` doesn't let the controller set, and keys that its `[tune]` section pins, stay as they are."""
+def lessons_of(run: PastRun, base: Policy, checked: bool = False) -> Lessons:
+    """Knobs that `base` doesn't let the controller set, and keys that its `[tune]` section pins, stay as they are.
+
+    `checked` says that trials will try the learning rate, which may then be further from the run's.
+    """
     limits = run.scenario.limits() if run.scenario else None
     base, _ = adapted(base, run.setting, limits)
     free = [knob for knob in run.movable if base.mode(knob) == "auto" and not is_pinned(base, f"start.{knob}")]
@@ -68,11 +71,15 @@ def lessons_of(run: PastRun, base: Policy) -> Lessons:
     noise, old_batch = noise_groups(run.steps), base.start.batch_groups or run.setting.batch_groups
     batch = knobs.batch_groups if "batch_groups" in free else base.batch_groups.value or old_batch
     old_scale = (base.start.rate_scale or 1.0) * for_batch(base, noise, old_batch, batch)
-    rate = rate_of(run, base, noise, batch)
+    rate = rate_of(run, base, noise, batch, checked)
     if sets_rate := base.learning_rate.bounds != (1.0, 1.0) and not is_pinned(base, "start.rate_scale"):
         found |= _with_rate(run, base, rate)
 
     learned = _facts(run, base, found, noise, batch if sets_rate else old_batch)
+    if sets_rate and run.learnt and not checked:
+        learned = learned.model_copy(
+            update={"highest_rate": rounded_down(rate.highest_scale * run.setting.learning_rate)}
+        )
     policy = base.changed({key: each.value for key, each in found.items()}).model_copy(update={"learned": learned})
     policy = start_within(policy, base)
     factor = policy.get("start.rate_scale") / old_scale if sets_rate else 1.0
@@ -81,7 +88,7 @@ def lessons_of(run: PastRun, base: Policy) -> Lessons:
 
 
 def _with_rate(run: PastRun, base: Policy, rate: Rate) -> dict[str, Found]:
-    found = {"start.rate_scale": Found(rounded(rate.scale), rate.source)}
+    found = {"start.rate_scale": Found(min(max(rounded_down(rate.scale), LOWEST_SCALE), HIGHEST_SCALE), rate.source)}
     if run.learnt and not base.collapse.max_rollbacks:
         found["collapse.max_rollbacks"] = Found(ROLLBACKS, "a tuned rate comes with a way back")
     if base.learning_rate.mode == "auto" and collapsed(run.steps):

@@ -79,7 +79,7 @@ def test_a_run_that_learns_nothing_ends_at_its_time_limit():
 def test_autopilot_finds_nearly_the_same_rate_from_far_below_and_far_above():
     low, high = (Run(learning(rate), **AUTOPILOT) for rate in (0.0004, 0.1))
     assert low.summary["reached_target"] and high.summary["reached_target"]
-    assert 0.5 < low.mean("learning_rate") / high.mean("learning_rate") < 2
+    assert 0.5 < low.steps[-1]["learning_rate"] / high.steps[-1]["learning_rate"] < 2
     assert not Run(learning(0.0004, hours=2 * low.hours)).summary["reached_target"]
     assert not Run(learning(0.1, hours=2 * high.hours)).summary["reached_target"]
     changes = [each for each in low.decisions if each["rate_change"]]
@@ -136,7 +136,8 @@ def with_readings(monkeypatch, change):
 
 
 def test_autopilot_keeps_its_low_rate_while_no_group_teaches(monkeypatch):
-    with_readings(monkeypatch, lambda seen: replace(seen.trainer, kl_by_lag={}) if seen.step < 12 else seen.trainer)
+    untaught = {"kl_by_lag": {}, "taught_groups": 0}
+    with_readings(monkeypatch, lambda seen: replace(seen.trainer, **untaught) if seen.step < 12 else seen.trainer)
     rates = [step["learning_rate"] for step in Run(learning(0.004, hours=0.1), **AUTOPILOT).steps]
     assert max(rates[:12]) == rates[0] < rates[-1] / 10
 

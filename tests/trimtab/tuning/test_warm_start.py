@@ -1,11 +1,13 @@
 """What one run teaches the next. The runs are simulated, some of them with a network that really learns."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import optuna
 import pytest
 
+from controller.adaptation import adapted
 from controller.policy import Policy
 from tests.scenarios import Run, scenario
 from tests.trimtab.commands import trimtab
@@ -64,9 +66,31 @@ def test_a_run_that_began_well_gives_the_base_policy(tmp_path):
 
 
 def test_a_rate_that_drifted_little_is_raised_and_the_next_run_learns_sooner():
-    taught = lessons(slow := learning(3e-4, hours=0.15))
-    assert (taught.rate_factor > 3, taught.policy.collapse.max_rollbacks) == (True, 3)
-    assert simulate(slow, taught.policy, 1)["held_out_reward"] > simulate(slow, Policy(), 1)["held_out_reward"] + 0.1
+    run = Run(slow := learning(3e-4, hours=0.15))
+    past, plain = PastRun.of("the run", run.summary, run.steps), simulate(slow, Policy(), 1)["held_out_reward"]
+    taught, for_trials = lessons_of(past, Policy()), lessons_of(past, Policy(), checked=True)
+    highest = max(step["learning_rate"] for step in run.steps)
+    assert highest < 3e-4 * taught.policy.start.rate_scale <= 2 * highest
+    assert (for_trials.rate_factor > 3, taught.policy.collapse.max_rollbacks) == (True, 3)
+    assert simulate(slow, taught.policy, 1)["held_out_reward"] > plain + 0.05
+    assert simulate(slow, for_trials.policy, 1)["held_out_reward"] > plain + 0.1
+
+    larger = past.setting.model_copy(update={"slots": 16 * past.setting.slots})
+    assert 3e-4 * adapted(taught.policy, larger, None)[0].start.rate_scale <= 2 * highest
+
+
+@pytest.mark.parametrize("base", ["default", "autopilot"])
+@pytest.mark.parametrize("kind", ["solved early", "solved from the start", "too hard"])
+def test_steps_that_trained_nothing_dont_raise_a_warm_start(kind, base):
+    """The records are as the last release wrote them: a KL term kept its steps going, at ever higher rates."""
+    run = Run(learning(0.004, hours=0.1))
+    learnt = run.steps if kind == "solved early" else []
+    idle = {"reward_mean": float(kind != "too hard"), "learning_rate": 0.4, "kl_by_lag": {"2": [99, 1e-9]}}
+    steps = [*learnt, *(run.steps[-1] | idle | {"step": len(learnt) + n} for n in range(1, 200))]
+    steps = [{key: value for key, value in step.items() if key != "taught_groups"} for step in steps]
+    taught = lessons_of(replace(PastRun.of("the run", run.summary, run.steps), steps=steps), load_policy(base))
+    assert 0.004 * taught.policy.start.rate_scale <= 2 * max(step["learning_rate"] for step in run.steps)
+    assert kind == "solved early" or taught.policy.start.rate_scale == 1
 
 
 def test_a_rate_that_collapsed_is_lowered():
@@ -91,7 +115,7 @@ def test_what_the_base_policy_pins_stays_the_jobs():
     assert start.trainers
     pinned = lessons(learning(3e-4, hours=0.05), tune={"start": "pinned"}).policy
     assert (pinned.start, pinned.collapse) == (Policy().start, Policy().collapse)
-    narrowed = lessons(learning(3e-4, hours=0.05), tune={"start.rate_scale": [0.5, 1.5]})
+    narrowed = lessons(learning(3e-4, hours=0.15), tune={"start.rate_scale": [0.5, 1.5]})
     assert narrowed.policy.start.rate_scale == 1.5
 
 
@@ -107,14 +131,14 @@ def test_runs_of_a_study_get_faster_by_bounded_steps_and_each_job_has_its_own(tm
     assert (scores[0], ends[0][1], min(scores[2:]) > 1.5, ends[-1][0] < ends[0][0] / 1.5) == (1, Policy(), True, True)
     second = optuna.load_study(study_name="s", storage=url).trials[1]
     assert Path(second.user_attrs["run_folder"]).is_dir()
-    assert second.params["start.rate_scale"] < 2 * production.RATE_STRIDE  # the batch may have grown too
+    assert second.params["start.rate_scale"] <= 4  # twice the rate of the first run, whose batch had grown
     other = JOB.updated(data={"path": "another"})
     assert production.run_as_trial(url, "s", other, None, train, print)["study"]["score"] == 1
     assert ends[-1][1] == Policy()
 
 
 def test_a_taught_policy_that_fails_is_not_tried_again(tmp_path):
-    url, workload, policies = f"sqlite:///{tmp_path}/study.db", learning(4e-4, hours=0.05), []
+    url, workload, policies = f"sqlite:///{tmp_path}/study.db", learning(4e-4, hours=0.15), []
 
     def train(policy):
         policies.append(policy)

@@ -1,0 +1,167 @@
+"""The learning rate's brakes, through the public `Controller`, which shares them with every kind of run."""
+
+import json
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from controller.knobs import Knobs
+from controller.policy import Policy
+from controller.rate import after_collapse
+from controller.state import initial_state
+from trimtab.control import Controller, load_policy
+from trimtab.errors import InputError
+from trimtab.profile import load_profile
+
+GROUPS = 16
+ABSURD = (1e30, 1e300, -1.0, 0.0, 1e-300, float("nan"), float("inf"))
+
+
+def autopilot(**options):
+    return Controller("autopilot", knobs={}, fixed={"batch_groups": GROUPS}, quiet=True, **options)
+
+
+def learning(controller, rng, step_kl=1e-7, **signals):
+    """A step of a healthy run whose rate is far too low."""
+    kl = step_kl * (controller.learning_rate_scale * signals.get("schedule_scale", 1)) ** 2
+    rewards = rng.binomial(8, 0.4, GROUPS) / 8
+    return {"step_s": 1, "step_kl": kl + signals.get("kl_floor", 0), "entropy": 1.0, "rewards": rewards} | signals
+
+
+def scales(controller, steps, signals):
+    rng, found = np.random.default_rng(0), [controller.learning_rate_scale]
+    for step in range(steps):
+        found.append(controller.step(**signals(step, rng)).learning_rate_scale)
+    return found
+
+
+def without_evidence(kind, controller, rng):
+    sound = learning(controller, rng)
+    return {
+        "empty": {"step_s": 1, "step_kl": 0.0, "entropy": 1.0, "rewards": [0.0] * GROUPS},
+        "solved": sound | {"step_kl": 1e-9, "rewards": [1.0] * GROUPS},
+        "equal": sound | {"equal_groups": GROUPS},
+        "missing": sound | {"step_kl": None},
+        "faint": sound | {"step_kl": 1.5e-3, "kl_floor": 1e-3},
+        "absurd": sound | {"step_kl": rng.choice(ABSURD), "entropy": rng.choice(ABSURD), "kl_floor": 1e30},
+    }[kind]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_rate_never_rises_without_evidence(seed):
+    rng, controller = np.random.default_rng(seed), autopilot()
+    kinds = ["sound", "sound", "noisy", "empty", "solved", "equal", "missing", "faint", "absurd"]
+    rose_at, has_reading = 0, False
+    for step, kind in enumerate(np.repeat(rng.choice(kinds, 24), rng.integers(1, 9, 24)), 1):
+        before = controller.learning_rate_scale
+        if kind in ("sound", "noisy"):
+            scatter = np.exp(rng.normal(0, 3 * (kind == "noisy")))
+            signals = learning(controller, rng, 1e-5 * scatter, entropy=rng.uniform(0.9, 1.1), kl_floor=0.0)
+        else:
+            signals = without_evidence(kind, controller, rng)
+        decision = controller.step(**signals)
+        after = decision.learning_rate_scale
+        has_reading = has_reading or "a step moves" in decision.message
+        if kind in ("empty", "solved", "equal"):
+            assert after <= before
+        elif kind not in ("sound", "noisy"):  # a run that has never seen its drift uses the job's rate
+            assert after <= (before if has_reading else max(before, 1))
+        if after > max(before, 1):
+            assert before >= 1 and after <= 2 * before and step - rose_at >= 2
+        rose_at = step if after > before else rose_at
+    json.dumps(controller.state_dict(), allow_nan=False)
+
+
+def test_a_rate_that_is_far_too_low_goes_to_the_jobs_and_then_doubles():
+    controller = autopilot()
+    found = scales(controller, 30, lambda _, rng: learning(controller, rng))
+    assert list(dict.fromkeys(found)) == pytest.approx([0.03, 0.3, 1, 2, 4, 8, 16, 32, 64, 100])
+
+
+def test_a_doubling_waits_for_samples_from_the_weights_that_the_last_one_made():
+    controller = Controller("autopilot", knobs={}, fixed={"batch_groups": GROUPS, "max_staleness": 6}, quiet=True)
+    found = scales(controller, 40, lambda _, rng: learning(controller, rng, staleness=6))
+    rises = [step for step, (before, after) in enumerate(pairwise(found)) if after > before and after >= 1]
+    assert len(rises) > 3 and min(np.diff(rises)) > 7
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        lambda step: {"entropy": 1.5**step},
+        lambda step: {"kl_floor": 1e-3 * 1.5**step, "step_kl": 1e-3},
+        lambda step: {"equal_groups": GROUPS - 1},
+        lambda step: {"rewards": [0.0] * (GROUPS - 1) + [0.125]},
+    ],
+    ids=["entropy rises", "gap rises", "task is solved", "reward falls"],
+)
+def test_a_sign_of_trouble_stops_the_doublings(trouble):
+    controller = autopilot()
+    sound = scales(controller, 8, lambda _, rng: learning(controller, rng, kl_floor=0.0))[-1]
+    found = scales(controller, 8, lambda step, rng: learning(controller, rng, **trouble(step + 1)))
+    assert sound > 1 and max(found) <= 2 * sound
+
+
+@pytest.mark.parametrize("signal", ["entropy", "kl_floor"])
+@pytest.mark.parametrize("value", [5.0, 1e30])
+def test_neither_a_rising_entropy_nor_a_rising_gap_raises_the_budget(signal, value):
+    controller = autopilot()
+    settled = scales(controller, 20, lambda _, rng: learning(controller, rng, 1e-4))[-1]
+    later = scales(controller, 20, lambda _, rng: learning(controller, rng, 1e-4, **{signal: value}))
+    assert 1 < settled < 10 and max(later) == settled
+
+
+def test_steps_without_a_gradient_are_not_taken_for_steps_without_drift():
+    """With a KL term such steps still report their tokens' KL, which is 0 as the weights have not moved."""
+    controller = Controller("autopilot", knobs={}, fixed={"batch_groups": GROUPS, "max_staleness": 4}, quiet=True)
+    by_lag = {0: (100, 1e-13), 2: (100, 1e-13)}
+    empty = {"step_s": 1, "kl_by_lag": by_lag, "staleness": 2, "entropy": 1.0}
+    assert set(scales(controller, 10, lambda *_: empty | {"rewards": [0.0] * GROUPS})) == {0.03}
+    assert controller.step(**empty, rewards=[0.0, 0.5] * 8).learning_rate_scale <= 0.03
+
+
+def test_a_warm_up_is_not_met_with_doublings():
+    controller = autopilot()
+    found = scales(controller, 30, lambda step, rng: learning(controller, rng, 1e-5, schedule_scale=(step + 1) / 40))
+    assert max(found) == 1
+
+
+@pytest.mark.parametrize(
+    ("schedule", "cap"), [([0.1] * 5, 1 / 3), ([0.3, 0.2, 0.1], 1 / 3), ([0.1, 0.2, 0.3], 0.1)], ids=str
+)
+def test_a_rollback_cuts_the_rate_three_times_whatever_the_schedule(schedule, cap):
+    controller = Controller(knobs={}, fixed={"batch_groups": GROUPS}, quiet=True)
+    for scale in schedule:
+        controller.step(step_s=1, schedule_scale=scale)
+    assert after_collapse(controller._progress.controller).learning_rate_scale == pytest.approx(cap)
+
+
+def test_the_rate_comes_back_with_the_batch_while_the_noise_is_only_a_bound():
+    script = [{"step": 5, "batch_groups": 16}, {"step": 10, "batch_groups": 64}, {"step": 20, "batch_groups": 256}]
+    policy = Policy.model_validate({"script": script, "batch_groups": {"mode": "pinned"}})
+    controller = Controller(policy, knobs={"batch_groups": 64}, quiet=True)
+    found = scales(controller, 30, lambda *_: {"step_s": 1, "noise_signal": 0.0, "noise_variance": 1.0})
+    assert (min(found) < 0.7, found[19], found[-1]) == (True, 1, 1)
+
+
+def test_the_highest_rate_binds_a_policy_a_warm_start_and_a_stored_state():
+    free, limits = autopilot(), {"learning_rate": 1e-6, "max_learning_rate": 3e-6}
+    scales(free, 30, lambda _, rng: learning(free, rng))
+    (resumed := autopilot(**limits)).load_state_dict(free.state_dict())
+    warm = load_policy("default").changed({"start.rate_scale": 50.0})
+    for controller in (autopilot(**limits), resumed, Controller(warm, knobs={"batch_groups": GROUPS}, **limits)):
+        found = scales(controller, 20, lambda _, rng, each=controller: learning(each, rng))
+        assert 2.99e-6 < 1e-6 * max(found) <= 3e-6
+    with pytest.raises(InputError, match="above max_learning_rate"):
+        autopilot(learning_rate=1e-5, max_learning_rate=1e-6)
+
+
+def test_a_state_with_an_infinity_is_strict_json_and_comes_back_whole():
+    controller = Controller(knobs={"batch_groups": GROUPS}, quiet=True)
+    state = initial_state(Policy(), GROUPS, Knobs(1, GROUPS, 0, 1), load_profile("h100-qwen3-8b").costs())
+    controller._progress = replace(controller._progress, controller=state)
+    again = Controller(knobs={"batch_groups": GROUPS}, quiet=True)
+    again.load_state_dict(json.loads(json.dumps(controller.state_dict(), allow_nan=False)))
+    assert again._progress.controller.signals.costs.profile.reward_workers == float("inf")
