@@ -68,6 +68,16 @@ def test_costly_lag_lowers_the_lag():
     assert costly.mean("staleness_mean") < 0.75 * cheap.mean("staleness_mean")
 
 
+def test_a_loss_that_clips_every_stale_response_is_given_no_lag(tamper):
+    def clipped(seen):
+        share = 0.5 * (1 - seen.batch.staleness_counts[0] / seen.batch.groups)
+        return replace(seen, trainer=replace(seen.trainer, masked_share=share))
+
+    assert Run(scenario(target_progress=30)).mean("staleness_mean") > 1
+    tamper(clipped)
+    assert Run(scenario(target_progress=30)).mean("staleness_mean") < 0.1
+
+
 def test_a_slow_sync_is_met_with_larger_steps_not_more_samplers():
     quick, slow = (Run(scenario(event=[{"at": 0.0, "sync_s": seconds}], target_progress=30)) for seconds in (0.5, 60.0))
     assert slow.mean("batch_groups") > 1.5 * quick.mean("batch_groups")

@@ -40,8 +40,7 @@ def rate_of(run: PastRun, base: Policy, noise: float | None, batch: int, checked
 
     `checked` says that trials will try the rate on a model that really learns, before anything is written.
     """
-    rate = _suggested(run, base, noise, batch, checked)
-    return rate  # MAXRATE
+    return _suggested(run, base, noise, batch, checked)
 
 
 def _suggested(run: PastRun, base: Policy, noise: float | None, batch: int, checked: bool) -> Rate:

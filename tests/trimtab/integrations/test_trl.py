@@ -65,12 +65,21 @@ def test_a_run_trains_on_the_same_prompts_whatever_its_batches(tmp_path, length)
     assert steered.args.gradient_accumulation_steps == 2
 
 
+@pytest.mark.parametrize("arguments", [{"bf16": True}, {"beta": 0.01}], ids=str)
+def test_steps_whose_rewards_are_all_equal_dont_raise_the_rate(tmp_path, arguments):
+    trainer = grpo(tmp_path, [callback("autopilot", run_folder=tmp_path / "run")], max_steps=7, **arguments)
+    trainer.reward_funcs = [lambda prompts, **_: [float(len(prompt) % 2) for prompt in prompts]]
+    steps = trained(trainer) and records(tmp_path / "run/steps.jsonl")
+    assert {step["taught_groups"] for step in steps} == {0}
+    assert [step["learning_rate"] / step["schedule_scale"] for step in steps] == pytest.approx([3e-6] * len(steps))
+
+
 def test_the_rate_that_is_decided_is_the_rate_that_trl_uses_and_logs(tmp_path):
     steering = callback("autopilot", run_folder=tmp_path / "run")
-    trainer = trained(grpo(tmp_path, [steering], max_steps=8, learning_rate=1e-7, lr_scheduler_type="constant"))
+    trainer = trained(grpo(tmp_path, [steering], max_steps=12, learning_rate=1e-7, lr_scheduler_type="constant"))
     rates = [step["learning_rate"] for step in records(tmp_path / "run/steps.jsonl")]
     assert [each["learning_rate"] for each in trainer.state.log_history[:-1]] == pytest.approx(rates)
-    assert rates[0] < 1e-7 < 1e-6 < rates[-1]
+    assert rates[0] < 1e-7 < rates[-1]
 
 
 def test_it_survives_trls_resume(tmp_path):

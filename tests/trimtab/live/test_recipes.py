@@ -170,6 +170,4 @@ def test_a_run_goes_on_from_an_adapter_and_its_checkpoint_exports_merged(job, tm
 def test_a_preset_learns_the_quickstart(job, tmp_path, preset):
     keys = settings(algorithm__preset=preset, cluster__slots=2, train__learning_rate=1e-4, train__target_reward=0.7)
     summary = trimtab("run", job, f"--out={tmp_path}/run", "--json", *keys).json
-    if preset == "gspo":  # its clip is so narrow that lag slows it severalfold
-        assert any("ratio_against" in warning for warning in summary["warnings"])
-    assert summary["reward_last"] >= (summary["reward_first"] + 0.1 if preset == "gspo" else 0.7)
+    assert summary["reward_last"] >= 0.7
