@@ -1,21 +1,29 @@
-"""A copy of what release 0f06efd stored, and the commands that the tests and the pins both run on it."""
+"""A copy of what a release stored, and the commands that the tests and the pins both run on it."""
 
+import io
 import json
+import os
+import runpy
 import shutil
 import signal
 import time
 import tomllib
-from contextlib import suppress
+from contextlib import chdir, redirect_stdout, suppress
 from http.client import HTTPException
 from pathlib import Path
+from unittest import mock
 
 import tomlkit
 
 import trimtab
 from tests.release import surface
 from tests.trimtab.commands import Command, free_port, records, settings, wait_for_steps
+from trimtab.cli import app
 
-FROZEN = Path(__file__).with_name("0f06efd")
+FROZEN = Path(__file__).parent
+RELEASES = ["0f06efd", "d3a4807"]
+"""The oldest comes first."""
+MADE_IN = "/srv/trimtab-release"
 ROWS = 36
 RESUMED_LEARNING_RATE = 1e-5
 """So low that the weights stay close to the ones that a resume loaded."""
@@ -33,12 +41,48 @@ COMMANDS = {
     "report": "report full-run lora-run simulated-run --out=report.html",
     "advise LOG": "advise other-frameworks/verl.log --trainers=4 --samplers=4",
     "advise METRICS": "advise other-frameworks/vllm.prom",
+    "run --dry-run, with an environment": "run every-key/agent-job.toml --dry-run",
+    "score": "score programs/rewards.toml programs/responses.jsonl",
+    "export": "export full-run --step=best --out=best-model",
+    "plan JOB": "plan every-key/job.toml --gpus=8 --response-tokens=8",
+    "simulate, with a learner": "simulate every-key/learner-scenario.toml --out=learner-run",
+    "tune --trials 0": "tune full-run --policy=autopilot --out=new-warm.toml --trials=0",
+    "advise RUN": "advise full-run",
 }
-"""The ones whose `--json` keys are pinned."""
+"""The ones whose `--json` keys are pinned, each from the first release that had it."""
+DEPENDS_ON_DECISIONS = (
+    "inputs.lend_s",
+    "inputs.move_s",
+    "inputs.proposed.episodes",
+    "kl_by_lag.",
+    "rate_change.",
+    "counter trimtab_guarded_decisions_total",
+)
+"""A short live run may have other lags, and no lending, role move, guarded proposal or change of episodes or rate."""
 
 
-def pinned(name):
-    return json.loads((FROZEN / "pins" / f"{name}.json").read_text())
+def pinned(name, release):
+    return json.loads((FROZEN / release / "pins" / f"{name}.json").read_text())
+
+
+def certain(lines):
+    """The lines of a pin that every live run has."""
+    return {line for line in lines if not line.startswith(DEPENDS_ON_DECISIONS)}
+
+
+def ever_pinned(name):
+    """For a pin that has lists of lines under its keys, the lines of all the releases together."""
+    lines = {}
+    for release in RELEASES:
+        for key, pin in pinned(name, release).items():
+            lines.setdefault(key, set()).update(pin)
+    return lines
+
+
+def in_releases(pattern):
+    """Each release's files that match, as pairs of the release and the path inside its folder."""
+    folders = [FROZEN / release for release in RELEASES]
+    return [(folder.name, str(file.relative_to(folder))) for folder in folders for file in sorted(folder.glob(pattern))]
 
 
 def toml(path):
@@ -66,8 +110,9 @@ def record_keys(run):
 
 
 class Copy:
-    def __init__(self, parent):
-        self.path = shutil.copytree(FROZEN, parent / "release")
+    def __init__(self, release, parent):
+        self.release, self.frozen = release, FROZEN / release
+        self.path = shutil.copytree(self.frozen, parent / "release")
         self._options = {"cwd": self.path, "env": {"XDG_CACHE_HOME": str(parent / "cache")}}
         self._answers = {}
 
@@ -75,12 +120,25 @@ class Copy:
         return Command(*arguments, "--json", **self._options)
 
     def answer(self, line):
-        """The `--json` output of a command line that must succeed. Each is run once."""
+        """The `--json` output of a command line that must succeed. Each is run once, in this process."""
         if line not in self._answers:
-            command = self.start(*line.split()).wait()
-            assert command.status == 0, command.stderr
-            self._answers[line] = command.json
+            output = io.StringIO()
+            with chdir(self.path), mock.patch.dict(os.environ, self._options["env"]), redirect_stdout(output):
+                status = app([*line.split(), "--json"], standalone_mode=False)
+            assert status == 0, output.getvalue()
+            self._answers[line] = json.loads(output.getvalue())
         return self._answers[line]
+
+    def export(self, run, step):
+        """An export has no `--set`, so it gets a copy of the run whose job names this copy's files."""
+        moved = shutil.copytree(self.frozen / run, self.path / f"{run}-for-{step}")
+        (moved / "job.toml").write_text((moved / "job.toml").read_text().replace(MADE_IN, str(self.path)))
+        return self.answer(f"export {moved.name} --step={step} --out={moved.name}-model")
+
+    def train(self, program, *arguments):
+        """Call the `train` function of a user's program, in this process."""
+        with chdir(self.path):
+            runpy.run_path(program)["train"](*arguments)
 
     def interrupted_simulation(self):
         """The command, and the metrics that it served after 40 steps."""
@@ -98,8 +156,7 @@ class Copy:
     def resume_full_run(self):
         """By the command, and on one trainer rank where the checkpoint has two. Returns the summary and the metrics."""
         port = free_port()
-        changes = {"cluster.profile": self.path / "profile.toml", "cluster.min_trainers": 1, "monitor.port": port}
-        overrides = self._prepare_resume("full-run") | changes
+        overrides = self._prepare_resume("full-run") | {"cluster.min_trainers": 1, "monitor.port": port}
         command = self.start("run", "full-run/job.toml", "--resume", *settings(**overrides))
         series = set()
         try:
@@ -117,6 +174,12 @@ class Copy:
         run = self.path / "lora-run"
         return trimtab.run(run / "job.toml", out=run, overrides=self._prepare_resume("lora-run"), resume=True)
 
+    def moved_paths(self, name):
+        """The overrides that point a run's own job at this copy."""
+        stored = values(toml(self.frozen / name / "job.toml"))
+        paths = {key: value for key, value in stored.items() if str(value).startswith(MADE_IN)}
+        return {key: value.replace(MADE_IN, str(self.path)) for key, value in paths.items()}
+
     def _prepare_resume(self, name):
         """Returns the overrides that point the run's own job at this copy, and end it with a whole epoch.
 
@@ -124,23 +187,21 @@ class Copy:
         also gains a bound on the batch, so that the run takes over ten more steps and records new samples.
         """
         run = self.path / name
-        steps = records(run / "steps.jsonl")
+        steps, rate = records(run / "steps.jsonl"), RESUMED_LEARNING_RATE
         policy = tomlkit.parse((run / "policy.toml").read_text())
         policy["script"] = tomlkit.array(f"[{{ step = {len(steps) + 1}, concurrency = 7 }}]")
+        if policy["learning_rate"].get("mode") == "auto":
+            rate /= policy["learning_rate"]["max_scale"]
         policy["batch_groups"]["max"] = batch = steps[-1]["batch_groups"]
         (run / "policy.toml").write_text(tomlkit.dumps(policy))
         groups = steps[-1]["ledger"]["issued"] + 11 * batch
-        return {
-            "model.name": self.path / "model",
-            "data.path": self.path / "train.jsonl",
-            "eval.path": self.path / "held-out.jsonl",
-            "reward.function": f"{self.path}/rewards.py:score",
+        return self.moved_paths(name) | {
             "eval.every_steps": 2,
             "cluster.slots": 2,
             "start.trainers": 1,
             "train.steps": 1000,
             "train.max_groups": (groups // ROWS + 1) * ROWS,
-            "train.learning_rate": RESUMED_LEARNING_RATE,
+            "train.learning_rate": rate,
         }
 
     def failed_run(self):

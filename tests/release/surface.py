@@ -3,15 +3,19 @@
 import dataclasses
 import inspect
 import re
+from importlib import import_module
 from urllib.request import ProxyHandler, build_opener
 
 from prometheus_client.parser import text_string_to_metric_families
 
-import trimtab
-import trimtab.control
 from tests.trimtab import commands
 
-KEYED_BY_DATA = {"ess_by_lag", "changes", "importances"}
+PUBLIC_MODULES = ("trimtab", "trimtab.control", "trimtab.integrations.torch", "trimtab.integrations.trl")
+METHODS = {
+    "trimtab.control.Controller": ("knobs", "learning_rate_scale", "step", "state_dict", "load_state_dict", "close"),
+    "trimtab.integrations.torch.GradientNoise": ("over",),
+}
+KEYED_BY_DATA = {"ess_by_lag", "kl_by_lag", "changes", "importances"}
 """The keys inside these objects are lags, or the policy keys that a search happened to move."""
 OPEN_LABELS = {"run", "version", "le", "reason", "outcome", "guard"}
 """The values of these labels depend on the run, or on what the controller decided."""
@@ -56,8 +60,10 @@ def _labels(labels):
 
 
 def public_names():
-    modules = (trimtab, trimtab.control)
-    return {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    """What the public modules export, and the methods that the docs tell a loop to call."""
+    modules = map(import_module, PUBLIC_MODULES)
+    names = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    return names | {f"{name}.{each}": getattr(names[name], each) for name, own in METHODS.items() for each in own}
 
 
 def parameters(thing):

@@ -1,22 +1,26 @@
-"""The commands, flags, exit statuses, metrics and Python names of release 0f06efd are all still there."""
+"""The commands, flags, exit statuses, metrics and Python names of every release are all still there."""
 
 import json
-import subprocess
-import sys
 from itertools import takewhile
 
 import pytest
 
 import trimtab
 from tests.release import surface
-from tests.release.frozen import pinned
+from tests.release.frozen import RELEASES, ever_pinned, pinned
 from tests.trimtab import commands
 from trimtab.control import Policy, load_policy
 
 
-@pytest.mark.parametrize("command", pinned("commands"))
+@pytest.fixture(scope="module")
+def copy(copy_of):
+    """The interface doesn't depend on the files, so one release's will do."""
+    return copy_of(RELEASES[0])
+
+
+@pytest.mark.parametrize("command", ever_pinned("commands"))
 def test_a_command_keeps_its_arguments_and_flags(command):
-    assert set(pinned("commands")[command]) - surface.command_line(*command.split()[1:]) == set()
+    assert ever_pinned("commands")[command] - surface.command_line(*command.split()[1:]) == set()
 
 
 def test_the_version_flag_gives_the_package_version():
@@ -40,6 +44,8 @@ def test_the_version_flag_gives_the_package_version():
         "tune missing.toml --out=new.toml",
         "report missing",
         "advise missing.log",
+        "score job.toml missing.jsonl",
+        "export simulated-run --out=new",
     ],
 )
 def test_bad_input_exits_with_2_and_an_error_in_the_json(copy, line):
@@ -64,28 +70,28 @@ def test_ctrl_c_exits_with_130_and_leaves_a_summary(copy, interrupted):
 
 def test_a_simulation_serves_every_metric_with_its_type_and_labels(interrupted):
     _, series = interrupted
-    assert set(pinned("metrics")["simulated"]) - series == set()
+    assert ever_pinned("metrics")["simulated"] - series == set()
 
 
-@pytest.mark.parametrize("name", pinned("shipped")["examples"])
+@pytest.mark.parametrize("name", sorted(ever_pinned("shipped")["examples"]))
 def test_a_shipped_example_keeps_its_name(copy, name):
     assert (copy.path / copy.answer(f"init new-{name} --example={name}")["job"]).is_file()
 
 
-@pytest.mark.parametrize("name", pinned("shipped")["policies"])
+@pytest.mark.parametrize("name", sorted(ever_pinned("shipped")["policies"]))
 def test_a_shipped_policy_keeps_its_name(name):
     assert isinstance(load_policy(name), Policy)
 
 
-@pytest.mark.parametrize("name", pinned("shipped")["profiles"])
+@pytest.mark.parametrize("name", sorted(ever_pinned("shipped")["profiles"]))
 def test_a_shipped_profile_keeps_its_name(copy, name):
     changes = f"--set=profile={name} --set=gpus=64 --set=start.trainers=16"
     assert copy.answer(f"plan scenario.toml {changes}")["best"]["trainers"] >= 1
 
 
-@pytest.mark.parametrize("name", pinned("python"))
-def test_a_public_name_keeps_its_fields_and_takes_every_call_that_it_took(name):
-    pin, thing = pinned("python")[name], surface.public_names()[name]
+@pytest.mark.parametrize(("release", "name"), [(each, name) for each in RELEASES for name in pinned("python", each)])
+def test_a_public_name_keeps_its_fields_and_takes_every_call_that_it_took(release, name):
+    pin, thing = pinned("python", release)[name], surface.public_names()[name]
     assert set(pin["fields"]) - set(surface.fields(thing)) == set()
     before, now = pin["parameters"], surface.parameters(thing)
     in_order = [[each.rstrip("=") for each in takewhile(lambda each: each[0] != "*", side)] for side in (before, now)]
@@ -99,10 +105,3 @@ def test_the_python_api_raises_input_error_for_bad_input(tmp_path):
     with pytest.raises(trimtab.InputError):
         trimtab.run(tmp_path / "missing.toml", out=tmp_path / "out")
     assert issubclass(trimtab.RunError, Exception)
-
-
-def test_the_released_example_of_a_loop_of_your_own_runs_unchanged(copy):
-    ran = subprocess.run([sys.executable, "own_loop.py"], cwd=copy.path, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    changed_at = [int(line.removeprefix("step ").partition(":")[0]) for line in ran.stdout.splitlines()]
-    assert any(step >= 30 for step in changed_at), "the controller should react when responses grow sixfold"

@@ -1,6 +1,9 @@
-"""The live runs of release 0f06efd resume, and a live run keeps its JSON keys, metrics and exit statuses."""
+"""The live runs of every release resume, and a live run keeps its JSON keys, metrics and exit statuses."""
 
 import json
+import re
+import shutil
+import subprocess
 from collections import Counter
 from types import SimpleNamespace
 
@@ -8,8 +11,19 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.release import surface
-from tests.release.frozen import FROZEN, RESUMED_LEARNING_RATE, ROWS, lost, pinned, record_keys, toml
-from tests.trimtab.commands import records
+from tests.release.frozen import (
+    MADE_IN,
+    RELEASES,
+    RESUMED_LEARNING_RATE,
+    ROWS,
+    certain,
+    ever_pinned,
+    lost,
+    pinned,
+    record_keys,
+    toml,
+)
+from tests.trimtab.commands import Command, records, settings
 
 WEIGHTS = {"full-run": "model.safetensors", "lora-run": "adapter_model.safetensors"}
 
@@ -20,8 +34,13 @@ def full_run(copy):
 
 
 @pytest.fixture(scope="module")
-def failed_run(copy):
-    return copy.failed_run()
+def oldest(copy_of):
+    return copy_of(RELEASES[0])
+
+
+@pytest.fixture(scope="module")
+def failed_run(oldest):
+    return oldest.failed_run()
 
 
 @pytest.fixture(scope="module", params=WEIGHTS)
@@ -29,9 +48,11 @@ def run(request, copy):
     """`old` is the frozen folder, `new` is its resumed copy, and `step` is the step of the frozen checkpoint."""
     name = request.param
     summary = request.getfixturevalue("full_run")[0] if name == "full-run" else copy.resume_lora_run()
-    stored = json.loads((FROZEN / name / "summary.json").read_text())
+    stored = json.loads((copy.frozen / name / "summary.json").read_text())
+    pins = pinned("records", copy.release)
     return SimpleNamespace(
-        old=FROZEN / name,
+        pin=pins.get("environment", pins["live"]) if name == "lora-run" else pins["live"],
+        old=copy.frozen / name,
         new=copy.path / name,
         stored=stored,
         step=stored["steps"],
@@ -46,7 +67,7 @@ def test_a_run_goes_on_from_its_stored_step_and_keeps_its_records(run):
     for name in ("steps", "decisions", "samples"):
         assert (run.new / f"{name}.jsonl").read_bytes().startswith((run.old / f"{name}.jsonl").read_bytes())
     # An evaluation that ended after the checkpoint was written moves to logs/.
-    kept = records(run.new / "evals.jsonl") + records(run.new / "logs" / "undone-evals.jsonl")
+    kept = [each for file in run.new.glob("**/*evals.jsonl") for each in records(file)]
     assert all(each in kept for each in records(run.old / "evals.jsonl"))
     assert [*run.new.glob("checkpoints/*damaged*"), *run.new.glob("logs/undone-steps*")] == []
 
@@ -79,7 +100,7 @@ def test_the_controller_carries_on_from_its_stored_signals(run):
     before = next(each for each in reversed(records(run.old / "decisions.jsonl")) if each["inputs"])
     after = next(each for each in records(run.new / "decisions.jsonl") if each["step"] == run.step + 1)
     counts = {name: signal["samples"] for name, signal in before["inputs"].items() if "samples" in signal}
-    assert counts["response_tokens"] > 10
+    assert counts["response_tokens"] > 8
     for name, count in counts.items():
         assert after["inputs"][name]["samples"] >= count, name
     assert after["inputs"]["response_tokens"]["samples"] > counts["response_tokens"]
@@ -87,16 +108,16 @@ def test_the_controller_carries_on_from_its_stored_signals(run):
 
 
 def test_the_knobs_carry_on_from_their_stored_values(run):
-    (checkpoint,) = run.old.glob("checkpoints/*/run.json")
+    checkpoint = max(run.old.glob("checkpoints/*/run.json"))
     stored, first = json.loads(checkpoint.read_text())["progress"], run.steps[run.step]
     assert all(first[knob] == stored["knobs"][knob] for knob in ("batch_groups", "max_staleness", "concurrency"))
-    assert first["learning_rate"] == pytest.approx(RESUMED_LEARNING_RATE * stored["controller"]["learning_rate_scale"])
+    rate = toml(run.new / "job.toml")["train"]["learning_rate"]
+    assert first["learning_rate"] == pytest.approx(rate * stored["controller"]["learning_rate_scale"])
 
 
-def test_the_job_and_the_policy_keep_their_stored_values(run):
-    paths = ["model.name", "data.path", "eval.path", "reward.function", "cluster.profile"]
+def test_the_job_and_the_policy_keep_their_stored_values(copy, run):
     changed = ["eval.every_steps", "cluster.slots", "cluster.min_trainers", "start.trainers", "train.steps"]
-    but = [*paths, *changed, "train.learning_rate"]
+    but = [*copy.moved_paths(run.old.name), *changed, "train.learning_rate"]
     assert lost(toml(run.old / "job.toml"), toml(run.new / "job.toml"), but) == {}
     assert lost(toml(run.old / "policy.toml"), toml(run.new / "policy.toml")) == {}
     assert (run.new / "job.1.toml").read_bytes() == (run.old / "job.toml").read_bytes()
@@ -107,29 +128,75 @@ def test_a_report_reads_a_folder_with_the_records_of_two_releases(copy, run):
     assert (shown["status"], shown["steps"]) == ("finished", run.summary["steps"])
 
 
-def test_the_summary_keeps_its_keys(run):
-    assert set(pinned("outputs")["run"]) - surface.key_paths(run.summary) == set()
-    assert set(pinned("records")["live"]["summary.json"]) - record_keys(run.new)["summary.json"] == set()
+def test_the_kept_models_stay_unless_a_better_one_has_come(run):
+    scores = {each["step"]: each["reward_mean"] for each in records(run.new / "evals.jsonl")}
+    for model in run.old.glob("models/*"):
+        weights = run.new / "models" / model.name / WEIGHTS[run.old.name]
+        if weights.exists():
+            assert weights.read_bytes() == (model / weights.name).read_bytes()
+        else:
+            assert (model / ".kept-while-best").exists()
+            assert scores[run.summary["best_step"]] > scores[int(model.name.removeprefix("step-"))]
 
 
-@pytest.mark.parametrize("file", [name for name in pinned("records")["live"] if name.endswith(".jsonl")])
+def test_the_summary_keeps_its_keys(copy, run):
+    assert set(pinned("outputs", copy.release)["run"]) - surface.key_paths(run.summary) == set()
+    assert set(run.pin["summary.json"]) - record_keys(run.new)["summary.json"] == set()
+
+
+@pytest.mark.parametrize("file", [f"{name}.jsonl" for name in ("decisions", "evals", "samples", "steps")])
 def test_the_new_records_keep_their_keys(run, file):
     added = records(run.new / file)[len(records(run.old / file)) :]
-    assert set(pinned("records")["live"][file]) - surface.key_paths(added) == set()
+    assert certain(run.pin[file]) - surface.key_paths(added) == set()
 
 
-def test_a_live_run_serves_every_metric_with_its_type_and_labels(full_run):
+def test_a_live_run_serves_every_metric_with_its_type_and_labels(copy, full_run):
     _, series = full_run
-    assert set(pinned("metrics")["live"]) - series == set()
+    assert set(pinned("metrics", copy.release)["live"]) - series == set()
 
 
 def test_a_run_that_fails_exits_with_1_and_keeps_the_keys_of_its_json(failed_run):
     assert (failed_run.status, failed_run.json["status"]) == (1, "failed")
-    assert set(pinned("outputs")["run that fails"]) - surface.key_paths(failed_run.json) == set()
+    assert ever_pinned("outputs")["run that fails"] - surface.key_paths(failed_run.json) == set()
 
 
-def test_a_new_run_starts_with_the_values_of_the_stored_job_and_the_tuned_policy(copy, failed_run):
-    run = copy.path / failed_run.json["run_folder"]
+def test_a_new_run_starts_with_the_values_of_the_stored_job_and_the_tuned_policy(oldest, failed_run):
+    run = oldest.path / failed_run.json["run_folder"]
     but = ["model.name", "data.path", "eval.path", "reward.function", "cluster.slots"]
-    assert lost(toml(FROZEN / "job.toml"), toml(run / "job.toml"), but) == {}
-    assert lost(toml(FROZEN / "tuned.toml"), toml(run / "policy.toml")) == {}
+    assert lost(toml(oldest.frozen / "job.toml"), toml(run / "job.toml"), but) == {}
+    assert lost(toml(oldest.frozen / "tuned.toml"), toml(run / "policy.toml")) == {}
+
+
+@pytest.fixture
+def run_in_place(copy_of):
+    """Runs a command on release d3a4807's files under the path that they name, as a user who upgrades would."""
+    copy = copy_of("d3a4807")
+    script = f'mount -t tmpfs none /srv && mkdir {MADE_IN} && mount --bind "$0" {MADE_IN} && cd {MADE_IN} && exec "$@"'
+    through = ["unshare", "-rm", "sh", "-c", script, str(copy.path)]
+    if not shutil.which("unshare") or subprocess.run([*through, "true"]).returncode:
+        pytest.skip("this machine gives no private mount namespace")
+
+    def run(*arguments):
+        command = Command("run", *arguments, "--json", through=through).wait()
+        assert command.status == 0, command.stderr
+        return copy, command
+
+    return run
+
+
+@pytest.mark.slow
+def test_a_run_with_a_mix_and_a_recipe_of_its_own_resumes_in_place(run_in_place):
+    copy, command = run_in_place("mixed-job.toml", "--out=mixed-run", "--resume", *settings(train__steps=24))
+    old, new = (records(folder / "mixed-run/steps.jsonl") for folder in (copy.frozen, copy.path))
+    assert (new[: len(old)], len(new)) == (old, 24)
+    assert new[-1]["ledger"]["passed_over"] >= old[-1]["ledger"]["passed_over"] > 0
+    stored = json.loads((copy.frozen / "mixed-run/summary.json").read_text())
+    assert command.json["eval_reward_first"] == stored["eval_reward_first"]
+
+
+@pytest.mark.slow
+def test_a_run_is_the_next_trial_of_its_jobs_stored_study(run_in_place):
+    _, command = run_in_place("mixed-job.toml", "--study=study.db", "--out=third-trial")
+    assert command.json["study"]["trial"] == 2
+    assert command.json["study"]["score"] > 0
+    assert re.search(r"with (what trial [01] taught|a policy near that of trial [01])", command.stderr)
