@@ -64,6 +64,9 @@ class Batching(Section):
     at_update: Literal["continue", "restart"] = Field(
         "continue", description="Whether a pool's untrained rollouts continue after an update, or restart on-policy"
     )
+    lockstep: bool = Field(
+        False, description="Deal each batch out at once, so that a synchronous run can be repeated exactly"
+    )
 
     @property
     def restarts(self) -> bool:
@@ -303,7 +306,8 @@ class Policy(Section):
         return Policy.model_validate(sections)
 
     def mode(self, knob: Knob) -> Mode:
-        mode: Mode = "pinned" if knob == "trainers" and self.lending.use == "always" else getattr(self, knob).mode
+        implied = knob == "trainers" or (knob == "concurrency" and self.batching.lockstep)
+        mode: Mode = "pinned" if implied and self.lending.use == "always" else getattr(self, knob).mode
         return mode
 
     def bounds(self, knob: Knob, limits: Limits) -> tuple[int, int]:
@@ -340,4 +344,6 @@ class Policy(Section):
             values["lending"] = 1
         if self.lending.use == "always":
             values["trainers"] = limits.slots
+            if self.batching.lockstep and self.concurrency.value is None:  # each engine runs all that it is dealt
+                values["concurrency"] = self.bounds("concurrency", limits)[1]
         return limits.made_workable(knobs.changed(values))

@@ -24,7 +24,7 @@ FREE_KNOBS = {
     "thrifty": set(KNOBS),
     "conservative": {"trainers", "concurrency", "lending"},
     "static": set(),
-    "sync": {"concurrency"},
+    "sync": set(),
 }
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from typing import cast
 
 import ray
@@ -21,6 +22,14 @@ WORKER = ray.remote(Worker)
 CONCURRENT_CALLS = 16
 """Enough for an order, a poll, a trainer call, four results and an abort, and as many from an abandoned attempt."""
 RESERVATION_POLL_S = 0.05
+
+
+def with_fixed_threads(setup: Setup, slots: int) -> Setup:
+    """Give each slot an even share of the cores, if it would otherwise take whichever are idle."""
+    if setup.most_threads == 1:
+        return setup
+    share = len(os.sched_getaffinity(0)) // slots
+    return setup._replace(most_threads=1, fixed_threads=max(1, min(share, setup.most_threads)))
 
 
 class Slot:
@@ -47,6 +56,8 @@ class Slot:
 
     async def start(self, setup: Setup, attempt: int) -> None:
         """Start the engine and the trainer ranks. Ray gives the GPUs to the sampler, and the ranks are told which."""
+        if self._checked.policy.batching.lockstep:
+            setup = with_fixed_threads(setup, self._checked.limits.slots)
         job, self.sampler = self._checked.job, self._new_worker(self._gpus)
         node = await self.sampler.prepare.remote(setup, self.name, None, attempt)
         self.node, engine = node.id, engine_config(self._checked, node.weights, self._serial)

@@ -191,10 +191,17 @@ class LiveWorkers:
             coordinator.loaded(slot, report.load_s, now)
         if report.handed_over is not None:
             coordinator.released(slot, self.groups.hand_back(report.handed_over), now)
-        if self.evaluation and (sampler := self._evaluating_sampler(slot)):
+        if self.evaluation:
+            self._feed_evaluation(self.evaluation, slot)
+
+    def _feed_evaluation(self, evaluation: Evaluation, slot: int) -> None:
+        scheduler = self.coordinator.scheduler
+        if scheduler.in_lockstep:
+            if self.coordinator.samplers_loaded:
+                evaluation.deal([self._samplers[each] for each in sorted(scheduler.samplers)])
+        elif sampler := self._evaluating_sampler(slot):
             share = EVALUATION_SEAT_SHARE if self.job.eval.overlap else 1
-            seats = max(1, int(share * coordinator.scheduler.knobs.concurrency))
-            self.evaluation.fill_seats(sampler, seats)
+            evaluation.fill_seats(sampler, max(1, int(share * scheduler.knobs.concurrency)))
 
     async def _score(self, group: StoredGroup) -> None:
         """Score a complete group, or play its episodes and score them. Tell the coordinator, unless it is discarded."""

@@ -188,6 +188,10 @@ class Coordinator:
     def weights_held(self) -> bool:
         return self._weights_held
 
+    @property
+    def samplers_loaded(self) -> bool:
+        return self._samplers.all_loaded
+
     def hold_weights(self) -> None:
         """Take no step until `free_weights`, so that an evaluation sees one version. Call it between two steps."""
         self._weights_held = True
@@ -245,7 +249,10 @@ class Coordinator:
         self._dispatch(now)
 
     def _dispatch(self, now: float) -> None:
-        if not self.stopping:
+        if self.scheduler.in_lockstep:
+            if not (self.stopping or self._weights_held):  # an evaluation has the engines to itself
+                self._samplers.deal(now)
+        elif not self.stopping:
             self._samplers.dispatch(now)
         if self.scheduler.episodes:
             self._meter.episode_limit.set(self.scheduler.short_of_episodes, now)

@@ -39,6 +39,16 @@ class Samplers:
         for ticket in self._scheduler.admit_episodes(now):
             self._workers.open(ticket)
 
+    def deal(self, now: float) -> None:
+        if self.all_loaded:
+            for slot, ticket in self._scheduler.deal(now):
+                self._generate(slot, ticket, now)
+
+    @property
+    def all_loaded(self) -> bool:
+        """Whether every engine that is up or waking has the newest weights."""
+        return not self._loading
+
     def turns_ready(self, group_id: int, count: int, now: float) -> bool:
         """Return whether the turns went straight back to their sampler. If not, they wait for `dispatch`."""
         if routed := self._scheduler.turns_ready(group_id, count):

@@ -9,6 +9,7 @@ With an environment, a group is admitted without seats, and takes one only for a
 import heapq
 import math
 from collections import Counter, OrderedDict
+from itertools import cycle
 
 from controller.knobs import Knobs
 from controller.policy import Batching
@@ -139,6 +140,30 @@ class Scheduler:
                 heapq.heappush(emptiest, (burden + ticket.unfinished, slot))
             else:
                 self._with_room.remove(slot)
+        return routed
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether groups go out by `deal`. An episode's turns can't, as they come whenever its tools answer."""
+        return self.batching.lockstep and not self._limit and not self.episodes
+
+    def deal(self, now: float) -> list[tuple[int, Ticket]]:
+        """Give all the groups that the batch lacks to the samplers in turn, however many seats they have.
+
+        Filling seats as they come free lets timing choose each group's engine and the rows beside it, and those decide
+        its random draws and its rounding. So groups that replace others also wait, until the last deal is scored.
+        """
+        if self.training or not self.samplers:
+            return []
+        tickets = list(self._handed_back.values())
+        self._handed_back.clear()
+        if not self._unready:
+            tickets += [self._admit(self.version, now) for _ in range(self._room())]
+        routed = list(zip(cycle(sorted(self.samplers)), tickets, strict=False))
+        for slot, ticket in routed:
+            ticket.slot = slot
+            self.samplers[slot].rollouts += ticket.unfinished
+        self._find_samplers_with_room()
         return routed
 
     def scored(self, group_id: int, outcome: Outcome, now: float) -> None:

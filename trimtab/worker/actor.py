@@ -50,6 +50,7 @@ class Worker:
     def prepare(self, setup: Setup, name: str, gpus: str | None, attempt: int) -> NodeInfo:
         self._pacer, self._hang_timeout_s, self._attempt = Pacer(setup.cpu_share), setup.hang_timeout_s, attempt
         self._most_threads = setup.most_threads
+        self._fixed_threads = setup.fixed_threads
         return prepare_process(setup, name, gpus)
 
     @ray.method
@@ -69,8 +70,11 @@ class Worker:
     def start_trainer(self, config: TrainerConfig, device: int) -> None:
         def start() -> None:
             with heavy_imports():
+                from trimtab.worker.idle_cores import fix_threads
                 from trimtab.worker.trainer_host import TrainerHost
 
+            if self._fixed_threads:
+                fix_threads(self._fixed_threads)
             self._trainer = TrainerHost(config, device, self._pacer, self._most_threads)
 
         self._on_compute_thread(start)
@@ -116,9 +120,16 @@ class Worker:
 
     @ray.method
     def order_sampler(self, attempt: int, orders: list[Call]) -> None:
-        """Queue methods of `SamplerHost`. Their results come back in later reports."""
-        for order in orders:
-            self._mailbox.put(partial(self._obey, attempt, order))
+        """Queue methods of `SamplerHost`. Their results come back in later reports.
+
+        No engine step falls between them, so groups that were dealt together start together.
+        """
+
+        def obey_all() -> None:
+            for order in orders:
+                self._obey(attempt, order)
+
+        self._mailbox.put(obey_all)
 
     @ray.method
     def poll(self, attempt: int, wait_s: float) -> Report:

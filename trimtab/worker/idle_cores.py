@@ -17,6 +17,13 @@ IDLE = 0.65
 """A core counts as free if other processes leave this share of it."""
 
 
+def fix_threads(threads: int) -> None:
+    """Give the calling thread so many threads, and have them add up their parts in a fixed order."""
+    torch.set_num_threads(threads)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
 class IdleCores:
     def __init__(self, most_threads: int) -> None:
         self._most, self._cores = most_threads, os.sched_getaffinity(0)

@@ -26,6 +26,8 @@ class Setup(NamedTuple):
     hang_timeout_s: float
     most_threads: int = 1
     """The most cores that a CPU slot may use while the others leave them idle."""
+    fixed_threads: int | None = None
+    """The threads that it uses whatever is idle, if the run must repeat exactly. Their number changes its rounding."""
 
 
 class NodeInfo(NamedTuple):

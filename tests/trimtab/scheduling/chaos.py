@@ -42,7 +42,7 @@ class Chaos:
 
     def random_policy(self):
         pool, at_update = self.rng.choice([0, 0, 2, 5]), self.rng.choice(["continue", "continue", "restart"])
-        return Policy(batching=Batching(pool_batches=pool, at_update=at_update))
+        return Policy(batching=Batching(pool_batches=pool, at_update=at_update, lockstep=self.rng.random() < 0.3))
 
     def run(self):
         self.coordinator.start()
