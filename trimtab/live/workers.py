@@ -15,7 +15,6 @@ from trimtab.cluster.sampler_client import SamplerClient
 from trimtab.cluster.slot_pool import SlotPool
 from trimtab.cluster.trainer_client import TrainerClient
 from trimtab.cluster.weight_sync import WeightSync
-from trimtab.environments.host_pool import FREE_LOSSES, EpisodesLost, PromptTooLong
 from trimtab.inputs.prompt_order import PromptOrder
 from trimtab.job import Job
 from trimtab.live.episodes import Episodes
@@ -24,9 +23,10 @@ from trimtab.live.group_store import GroupStore, StoredGroup
 from trimtab.live.resizing import Resizing
 from trimtab.live.scoring import Scoring
 from trimtab.live.tasks import Tasks
-from trimtab.rewards.pool import RewardError
 from trimtab.scheduling.coordinator import Coordinator
 from trimtab.scheduling.ledger import Ticket
+from trimtab.user_code.errors import EpisodesLost, PromptTooLong, RewardError
+from trimtab.user_code.supervisor import FREE_LOSSES
 from trimtab.worker.messages import Report
 from trimtab.worker.sampler_host import SamplerHost
 
