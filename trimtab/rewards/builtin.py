@@ -11,19 +11,56 @@ from trimtab.rewards.math_values import Parsed, equal, read_answer, read_stateme
 
 LIST_OF_TEXTS = re.compile(r"""\[\s*['"].*['"]\s*\]""", re.DOTALL)
 
+DICT_AS_TEXT = re.compile(r"""\{\s*(['"])\w+\1\s*:.*\}""", re.DOTALL)
+WORD = re.compile(r"(?<![\\\w])[^\W\d]{3}|[\u3040-\u9fff]")
+ARTICLES = {"a", "an", "the"}
+
 
 def math(response: str, answer: Any, prompt_text: str = "") -> float:
     """Returns 1 if the response's final answer is mathematically equal to the expected one, and otherwise 0.
 
     `prompt_text` shows whether the prompt has opened a `<think>` block, which the response must then close.
     """
-    expected = _expected(str(answer))
-    if isinstance(answer, list):  # the numbers [2, 5] may be an interval, or two roots
-        expected = [*expected, *_expected(str([str(item) for item in answer]))]
+    answers, phrases = _accepted(answer)
+    expected = [value for each in answers for value in _readings(each)]
     if (reply := after_thinking(response, prompt_text)) is None:
         return 0.0
-    given = [read_answer(text) for text in marked_answers(reply)] or [read_statement(reply)]
+    marked = marked_answers(reply)
+    if phrases and any(_words(text) in phrases for text in marked or [reply]):
+        return 1.0
+    given = [read_answer(text) for text in marked] or [read_statement(reply)]
     return float(any(equal(wanted, found) for wanted in expected for found in given))
+
+
+def _accepted(answer: Any) -> tuple[list[Any], set[str]]:
+    """Returns the mathematical answers and the phrases, any one of which is right. Only a dict can give several."""
+    if isinstance(answer, str) and DICT_AS_TEXT.fullmatch(answer.strip()):
+        with contextlib.suppress(ValueError, SyntaxError):
+            answer = ast.literal_eval(answer.strip())
+    if not isinstance(answer, dict):
+        return [answer], set()
+    filled = {key: value for key, value in answer.items() if value not in (None, [])}
+    if len(filled) != 1:
+        raise ValueError(
+            f"the math reward can't tell what the answer {answer!r:.200} asks for; name one of its fields in "
+            "data.answer_column, or give a reward.function of your own"
+        )
+    ((key, value),) = filled.items()
+    answers = value if key == "target" and isinstance(value, list) else [value]  # Search-R1 lists an answer's names
+    phrases = [each for each in answers if isinstance(each, str) and WORD.search(each) and "\\" not in each]
+    return [each for each in answers if each not in phrases], set(map(_words, phrases))
+
+
+def _words(text: str) -> str:
+    """As algebra, a word would equal its anagrams. So phrases are compared, without case, punctuation or articles."""
+    words = re.findall(r"\w+", text.replace("\\text", "").casefold())
+    return " ".join([word for word in words if word not in ARTICLES] or words)
+
+
+def _readings(answer: Any) -> list[Parsed]:
+    if isinstance(answer, list):  # the numbers [2, 5] may be an interval, or two roots
+        return [*_expected(str(answer)), *_expected(str([str(item) for item in answer]))]
+    return _expected(str(answer))
 
 
 @lru_cache(maxsize=1024)

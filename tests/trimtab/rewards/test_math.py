@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trimtab.rewards.builtin import math
+from trimtab.rewards.final_answer import marked_answers
 
 GSM8K = "She sold 48/2 = <<48/2=24>>24.\n#### 72"
 RIGHT = [
@@ -60,6 +61,24 @@ RIGHT = [
     ("<answer>It is 52 in all</answer>", "52"),
     ("<answer>42</answer> No: <answer> \\boxed{52} </answer>", "52"),
     ("I must use \\boxed{}. It is 52", "52"),
+    ("The side is $\\boxed{6}$, and there are four.\nAnswer: 24", "24"),
+    ("The side is \\boxed{6}.\n\n**Final Answer:** $\\frac{1}{2}$", "0.5"),
+    ("The side is \\boxed{6}. Answer: the perimeter is 24 cm.\nI hope that helps.", "24"),
+    ("\\boxed{6}\nAnswer: I make it **-$18** a day.", "-18"),
+    ("\\boxed{2\\pi}\nAnswer: it is 2\\pi in all", "2\\pi"),
+    ("\\boxed{A} fails.\nAnswer: B", "B"),
+    ("Answer: 6\nNo, that is the side. \\boxed{24}", "24"),
+    ("Answer: \\boxed{24}, from 4 sides", "24"),
+    ("Answer: $\\boxed{2}$ and $\\boxed{5}$", "2,5"),
+    ("\\boxed{24}\nAnswer: there are 24 apples in 3 boxes.", "24"),
+    ("\\boxed{24}\nAnswer: see above", "24"),
+    ("\\boxed{24}\nTo check the answer: 24 / 4 = 6", "24"),
+    ("Answer:\nStep 1 is to add.\nThat makes 24", "24"),
+    ("<answer>the  Nile.</answer>", {"target": ["Nile", "Iteru"]}),
+    ("<answer>iteru</answer>", {"target": ["Nile", "Iteru"]}),
+    ("\\boxed{\\text{New York}}", '{"target": ["New York", "NYC"]}'),
+    ("It is 0.5", {"target": ["one half", "1/2"]}),
+    ("\\boxed{7}", {"target": 7, "other": None}),
 ]
 WRONG = [
     ("She sold 24 clips.", GSM8K),
@@ -86,6 +105,11 @@ WRONG = [
     ("\\boxed{52}. No, \\boxed{42}", "52"),
     ("<think>\\boxed{52}</think>I give up.", "52"),
     ("<think>It is \\boxed{52}, unless", "52"),
+    ("One might say \\boxed{24}, but I prefer the side.\nAnswer: 6", "24"),
+    ("<answer>Lien</answer>", {"target": ["Nile"]}),
+    ("<answer>Nile or Congo</answer>", {"target": ["Nile"]}),
+    ("<think><answer>Nile</answer>", {"target": ["Nile"]}),
+    ("\\boxed{2}", {"roots": [2, 5]}),
 ]
 
 
@@ -108,9 +132,19 @@ def test_only_a_prompt_that_leaves_the_thinking_open_makes_a_response_cut_off(pr
     assert math("Maybe \\boxed{52}, unless", "52", prompt) == score
 
 
+@pytest.mark.parametrize("mark", ["Answer: ", "#### "])
+def test_a_mark_that_is_repeated_without_end_is_no_error(mark):
+    assert marked_answers(mark * 2000 + "5")[0].endswith("5")
+
+
 def test_a_blank_answer_is_an_error_and_never_a_score():
     with pytest.raises(ValueError, match="can't read the answer"):
         math("5", " ")
+
+
+def test_a_dict_that_says_more_than_the_answer_is_an_error_and_never_a_score():
+    with pytest.raises(ValueError, match=r"can't tell what .* asks for; name one of its fields"):
+        math("24", {"target": 24, "numbers": [4, 6]})
 
 
 def spellings(value):
