@@ -1,12 +1,25 @@
-"""Finds the tool calls in a model's reply, with the `response_template` of `transformers`."""
+"""Splits a model's reply into thinking, text and tool calls, with the `response_template` of `transformers`."""
 
+import json
 import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from trimtab.errors import InputError
+from trimtab.environments.call_forms import PYTHON_CALLS, ResponseTemplate, mended
+from trimtab.environments.python_calls import python_calls
+from trimtab.inputs.chat_template import ChatTemplate
+from trimtab.inputs.prompts import Prompts
+from trimtab.inputs.reply_text import ReplyText, delimiter_of
 
 Message = dict[str, Any]
 Schemas = list[dict[str, Any]]
+
+CALL_ENDINGS = ("<|call|>", "<|eom_id|>", "<|observation|>", "<|tool_response>")
+"""The stop tokens with which a model asks for a tool's result."""
+CALL_OPENINGS = ("<tool_call>", "<|tool_call>", "<|python_tag|>", "<\uff5ctool▁call▁begin\uff5c>")
+UNREADABLE = "The tool call could not be read"
+PARSER_ERRORS = (ValueError, TypeError, RecursionError)
 
 
 class Call(NamedTuple):
@@ -16,48 +29,41 @@ class Call(NamedTuple):
     """What is wrong with the call, if it can't be run."""
 
 
-def response_template_of(tokenizer: Any) -> dict[str, Any]:
-    """The tokenizer's own, or else the one that TRL has for its chat template."""
-    if not getattr(tokenizer, "response_template", None):
-        lacks = "the model's tokenizer has no response_template, which says how to find a tool call in a reply"
-        try:
-            from trl.chat_template_utils import add_response_schema
-
-            add_response_schema(tokenizer)
-        except ImportError:
-            raise InputError(f"{lacks}. TRL has one for many models: install Trimtab with its `trl` extra") from None
-        except ValueError:
-            raise InputError(f"{lacks}, and TRL has none for its chat template; see docs/agents.md") from None
-    if "tool_calls" not in tokenizer.response_template.get("fields", ()):
-        raise InputError("the response_template of the model's tokenizer has no tool_calls, so it can't use tools")
-    return dict(tokenizer.response_template)
-
-
 class ReplyParser:
-    def __init__(self, tokenizer: Any, template: dict[str, Any], tools: Schemas) -> None:
-        self._tokenizer, self._template, self._tools = tokenizer, template, tools
-        field = template["fields"]["tool_calls"]
-        literals = [field["open"]] if isinstance(field.get("open"), str) else field.get("open", ())
-        self._opening = re.compile(field.get("open_pattern") or "|".join(map(re.escape, literals)) or "(?!)", re.DOTALL)
+    def __init__(self, chat: ChatTemplate, template: ResponseTemplate) -> None:
+        self._chat, self._tokenizer, self._template = chat, chat.tokenizer, mended(template)
+        self._text = ReplyText(chat.tokenizer)
+        field = self._template.get("fields", {}).get("tool_calls", {})
+        self._opening = re.compile(delimiter_of(field, "open") or "(?!)", re.DOTALL)
+        self._calls_are_python = field == PYTHON_CALLS
 
-    def parse(self, tokens: list[int], before: str) -> tuple[Message, list[Call]]:
+    def parse(self, tokens: Sequence[int], before: str, tools: Schemas) -> tuple[Message, list[Call]]:
         """`before` is the end of the prompt, which may have opened the thinking already."""
-        text = self._tokenizer.decode(tokens)
+        text = self._tokenizer.decode(list(tokens))
         try:
-            message, calls = self._parsed(text, before)
-        except (ValueError, TypeError, RecursionError):
-            message, calls = self._parsed_apart(text, before)
-            message["content"] = self._tokenizer.decode(tokens, skip_special_tokens=True)
+            message, calls = self._parsed(text, before, tools)
+        except PARSER_ERRORS:
+            message, calls = {"content": self._text.decode(tokens)}, self._parsed_apart(text, before, tools)
+        content = str(message.get("content") or "")
+        if not calls and (text.endswith(CALL_ENDINGS) or any(mark in content for mark in CALL_OPENINGS)):
+            calls = [Call("unknown", {}, f"{UNREADABLE}: it is not in the form that the instructions give.")]
+        message["content"] = self._without_ending(content, tokens)
         sound = [{"type": "function", "function": {"name": n, "arguments": a}} for n, a, fault in calls if not fault]
-        message["content"] = str(message.get("content") or "").removesuffix(self._tokenizer.eos_token or "")
         return {"role": "assistant"} | message | ({"tool_calls": sound} if sound else {}), calls
 
-    def _parsed(self, text: str, before: str) -> tuple[Message, list[Call]]:
-        message = self._tokenizer.parse_response(text, self._template, prefix=before, tools=self._tools)
+    def _without_ending(self, content: str, tokens: Sequence[int]) -> str:
+        """A model may have more stop tokens than its `response_template` knows."""
+        last = self._tokenizer.decode(list(tokens[-1:]))
+        return content.removesuffix(last) if last in self._chat.control.special else content
+
+    def _parsed(self, text: str, before: str, tools: Schemas) -> tuple[Message, list[Call]]:
+        message = self._tokenizer.parse_response(text, self._template, prefix=before, tools=tools)
         found = message.pop("tool_calls", None) or []
+        if self._calls_are_python:
+            found = [call for block in found for call in python_calls(block, self._strings_have_escapes)]
         return message, list(map(_call_of, found if isinstance(found, list) else [found]))
 
-    def _parsed_apart(self, text: str, before: str) -> tuple[Message, list[Call]]:
+    def _parsed_apart(self, text: str, before: str, tools: Schemas) -> list[Call]:
         """Parse each call by itself, so that a malformed one doesn't cost the others.
 
         The text before a call stays, with the other calls defused, as it tells whether this one is inside the thinking.
@@ -65,17 +71,45 @@ class ReplyParser:
         starts, calls = [match.start() for match in self._opening.finditer(text)], []
         for start, end in zip(starts, [*starts[1:], len(text)], strict=False):
             try:
-                calls += self._parsed(self._opening.sub("", text[:start]) + text[start:end], before)[1]
-            except (ValueError, TypeError, RecursionError) as error:
-                calls.append(Call("unknown", {}, f"The tool call could not be read: {_cause(error)}"))
-        return {}, calls
+                calls += self._parsed(self._opening.sub("", text[:start]) + text[start:end], before, tools)[1]
+            except PARSER_ERRORS as error:
+                calls.append(Call("unknown", {}, f"{UNREADABLE}: {_cause(error)}"))
+        return calls
+
+    @cached_property
+    def _strings_have_escapes(self) -> bool:
+        """Whether the chat template, on which the model was trained, escapes a newline in an argument."""
+        call = {"type": "function", "function": {"name": "trial", "arguments": {"text": "trimtab\nlines"}}}
+        talk = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        return "trimtab\nlines" not in self._chat.templated(talk, {}, "a tool call", is_over=True)
+
+
+def completions_of(
+    prompts: Prompts, row: int, prompt: Sequence[int], replies: Iterable[Sequence[int]]
+) -> list[list[Message]] | None:
+    """The replies to a chat as TRL gives them to a reward, if the tokenizer has a `response_template` to parse them."""
+    messages, arguments = prompts.dataset.template_input(row)
+    if isinstance(messages, str) or not (parser := _own_parser(prompts.template)):
+        return None
+    before = prompts.template.tokenizer.decode(list(prompt))
+    return [[parser.parse(reply, before, arguments.get("tools", []))[0]] for reply in replies]
+
+
+@lru_cache(maxsize=4)
+def _own_parser(chat: ChatTemplate) -> ReplyParser | None:
+    template = getattr(chat.tokenizer, "response_template", None)
+    return ReplyParser(chat, template) if template else None
 
 
 def _call_of(found: Any) -> Call:
     function = found.get("function", found) if isinstance(found, dict) else None
     if not (isinstance(function, dict) and isinstance(name := function.get("name"), str)):
         return Call("unknown", {}, "A tool call needs the tool's name.")
-    if not isinstance(arguments := function.get("arguments") or {}, dict):
+    try:
+        arguments = json.loads(json.dumps(function.get("arguments") or {}))  # as they will reach the tool's process
+    except TypeError:
+        return Call(name, {}, "A tool call's arguments must be values that JSON has.")
+    if not isinstance(arguments, dict):
         return Call(name, {}, "A tool call's arguments must be names with their values.")
     return Call(name, arguments)
 

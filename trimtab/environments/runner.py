@@ -12,11 +12,15 @@ from trimtab.errors import InputError
 from trimtab.inputs.chat_template import ChatTemplate
 from trimtab.inputs.dataset import Dataset
 from trimtab.inputs.messages import Prompt
+from trimtab.inputs.reply_text import ReplyText
 from trimtab.job import Job
+from trimtab.rewards.conventions import AS_LIST
 from trimtab.rewards.pool import recipe_of
 from trimtab.user_code.errors import EnvironmentFailed, PromptTooLong, RewardError
 from trimtab.user_code.supervisor import HostPool, HostProcess
 
+READ_PROMPTS = {"prompts", "completions"}
+"""TRL's rewards may also take `prompts` through `**kwargs`."""
 READ_TRANSCRIPTS = {"solution_str", "solution_strs"}
 
 
@@ -34,6 +38,7 @@ class Rules(NamedTuple):
 
     offers: dict[str, Offer]
     stop_tokens: frozenset[int]
+    """The model's own, and those with which its chat template ends a turn."""
     response_template: dict[str, Any] | None
 
 
@@ -61,6 +66,8 @@ class Answer(NamedTuple):
 
 @dataclass
 class Conversation:
+    prompt: Prompt
+    """The row's prompt with the first observation, which is `opening`."""
     opening: str | None
     before: str
     """The text that came just before the reply that is awaited."""
@@ -77,6 +84,10 @@ class Group:
     conversations: list[Conversation] = field(default_factory=list)
 
 
+def chat_template_of(job: Job, tokenizer: Any) -> ChatTemplate:
+    return ChatTemplate(tokenizer, job.data.system_prompt, job.data.apply_chat_template, job.data.chat_template_kwargs)
+
+
 def host_settings(job: Job) -> Settings:
     environment = job.environment
     assert environment
@@ -89,14 +100,11 @@ class Runner:
 
     def __init__(self, job: Job, tokenizer: Any, rules: Rules, hosts: HostPool) -> None:
         assert job.environment
-        data, self._job, self._limits, self._offers = job.data, job, job.environment, rules.offers
-        template = ChatTemplate(tokenizer, data.system_prompt, data.apply_chat_template, data.chat_template_kwargs)
+        self._job, self._limits, self._offers = job, job.environment, rules.offers
+        template = chat_template_of(job, tokenizer)
+        self.text = ReplyText(tokenizer)
         self.tokens = TurnTokens(template, rules.stop_tokens, job.environment.max_observation_tokens)
-        self._parsers = {
-            name: ReplyParser(tokenizer, rules.response_template, offer.tools)
-            for name, offer in rules.offers.items()
-            if offer.tools and rules.response_template
-        }
+        self._parser = ReplyParser(template, rules.response_template) if rules.response_template else None
         self._hosts, self._groups = hosts, dict[int, Group]()
 
     async def open(self, number: int, problem: Problem, episodes: int) -> list[list[int]]:
@@ -116,22 +124,22 @@ class Runner:
                 f"with its tools and its first observation the prompt has {longest} tokens, which is over "
                 f"data.max_prompt_tokens ({self._job.data.max_prompt_tokens})"
             )
-        group.conversations = [Conversation(each, prompts[each].text) for each in observations]
+        extended = partial(self.tokens.extended, problem.prompt, apart=offer.takes_steps)
+        group.conversations = [Conversation(extended(each), each, prompts[each].text) for each in observations]
         return [prompts[each].tokens for each in observations]
 
     async def answer(self, number: int, index: int, reply: list[int]) -> Answer:
         """Give one episode's reply to its tools or to its environment."""
         group = self._groups[number]
-        talk, text = group.conversations[index], self.tokens.tokenizer.decode(reply, skip_special_tokens=True)
-        parser = self._parsers.get(group.environment)
-        message, calls = parser.parse(reply, talk.before) if parser else ({"role": "assistant", "content": text}, [])
+        talk = group.conversations[index]
+        message, calls = self._parsed(reply, talk.before, self.offer_of(number).tools)
         talk.turns, talk.tokens, talk.messages = talk.turns + 1, talk.tokens + reply, [*talk.messages, message]
         is_last, observed, answer = talk.turns >= self._limits.max_turns, list[Message](), Answer(None)
         if calls and not is_last:
             observed, errors = await self.use_tools(number, index, calls)
             answer = Answer(None, len(calls), errors)
         elif self.offer_of(number).takes_steps and not calls:
-            observation = await group.host.call(Host.step, number, index, text)
+            observation = await group.host.call(Host.step, number, index, self.text.decode(reply))
             if observation is not None and not is_last:
                 observed = [{"role": "user", "content": self.tokens.shortened(observation)}]
         if observed:
@@ -147,14 +155,17 @@ class Runner:
                 )
                 return answer._replace(tokens=piece.tokens)
         opening = [{"role": "environment", "content": talk.opening}] if talk.opening else []
-        return answer._replace(out_of_tokens=bool(observed), messages=opening + talk.messages)
+        messages = [{key: value for key, value in each.items() if key != AS_LIST} for each in talk.messages]
+        return answer._replace(out_of_tokens=bool(observed), messages=opening + messages)
 
     async def score(self, number: int, request: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
         """`request` is what a reward worker would get, and `arguments` are those that the rewards take."""
-        group, decode = self._groups[number], self.tokens.tokenizer.decode
+        group = self._groups[number]
         request["conversations"] = [talk.messages for talk in group.conversations]
+        if READ_PROMPTS.intersection(arguments):
+            request["prompts"] = [talk.prompt for talk in group.conversations]
         if READ_TRANSCRIPTS.intersection(arguments):
-            request["transcripts"] = [decode(talk.tokens, skip_special_tokens=True) for talk in group.conversations]
+            request["transcripts"] = [self.text.decode(talk.tokens) for talk in group.conversations]
         return await group.host.call(Host.score_episodes, number, request, failure=RewardError)
 
     async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
@@ -175,9 +186,17 @@ class Runner:
     async def use_tools(self, number: int, index: int, calls: list[Call]) -> tuple[list[Message], tuple[str, ...]]:
         sound = [{"name": call.name, "arguments": call.arguments} for call in calls if not call.fault]
         ran = iter(await self._groups[number].host.call(Host.use_tools, number, index, sound) if sound else ())
-        results = [(str({"error": call.fault}), True) if call.fault else next(ran) for call in calls]
-        messages = [
-            {"role": "tool", "name": call.name, "content": self.tokens.shortened(text)}
-            for call, (text, *_) in zip(calls, results, strict=True)
-        ]
-        return messages, tuple(text[:300] for text, failed, *_ in results if failed)
+        messages, errors = [], []
+        for call in calls:
+            text, failed, items = (str({"error": call.fault}), True, None) if call.fault else next(ran)
+            message = {"role": "tool", "name": call.name, "content": self.tokens.shortened(text)}
+            messages.append(message if items is None else message | {AS_LIST: items})
+            if failed:
+                errors.append(text[:300])
+        return messages, tuple(errors)
+
+    def _parsed(self, reply: list[int], before: str, tools: Schemas) -> tuple[Message, list[Call]]:
+        if self._parser is None:
+            return {"role": "assistant", "content": self.text.decode(reply)}, []
+        message, calls = self._parser.parse(reply, before, tools)
+        return message, calls if tools else []

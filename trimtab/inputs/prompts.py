@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from trimtab.errors import InputError
-from trimtab.inputs.chat_template import ChatTemplate, Rendered
+from trimtab.inputs.chat_template import ChatTemplate, Rendered, is_blank
 from trimtab.inputs.dataset import Dataset
+from trimtab.inputs.reply_text import ReplyText
 
 COUNT_BUDGET_S = 2.0
 PROBE_ROWS = 50
@@ -34,6 +35,7 @@ class Prompts:
         self.unusable: dict[int, str] = {}
         """The rows that `fitting` has turned down because the template or the model can't take them, and why."""
         self.dataset, self.template, self.unanswered = dataset, template, frozenset(unanswered)
+        self.reply_text = ReplyText(template.tokenizer)
         self._limit, self._sizes, self._vocabulary = max_prompt_tokens, np.asarray(dataset.prompt_bytes), vocabulary
         self._prepared: tuple[dict[int, list[int]], ...] = ({},)
         """The tokens from the last two calls of `prepare`, by row."""
@@ -89,6 +91,8 @@ class Prompts:
     def tokenize(self, row: int) -> list[int]:
         prepared = (rows[row] for rows in self._prepared if row in rows)
         if not (tokens := next(prepared, None) or self.template.encode([self.rendered(row)])[0]):
+            if is_blank(self.dataset.prompt(row)):
+                return [0]  # the environment gives this row's prompt, so these tokens are only counted
             raise InputError(f"the model's tokenizer makes no tokens of row {row}")
         if self._vocabulary and (highest := max(tokens)) >= self._vocabulary:
             raise InputError(f"row {row} has token {highest}, but the model has only {self._vocabulary} tokens")
@@ -99,7 +103,7 @@ class Prompts:
 
     def text(self, tokens: Iterable[int]) -> str:
         """Decode a prompt in the same way as a response, which is without special tokens."""
-        return str(self.template.tokenizer.decode(list(tokens), skip_special_tokens=True))
+        return self.reply_text.decode(tokens, is_prompt=True)
 
     def _is_huge(self, row: int) -> bool:
         """Spot a prompt that can't fit without tokenizing it, which for megabytes would stall the run for seconds."""

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from trimtab.inputs.columns import Row
-from trimtab.inputs.messages import BadPrompt
+from trimtab.inputs.messages import BadPrompt, without_nulls
 
 TEMPLATE_COLUMNS = frozenset({"tools", "chat_template_kwargs"})
 
@@ -23,14 +23,8 @@ def template_arguments(row: Row) -> dict[str, Any]:
 def _parsed(value: Any) -> Any:
     """A CSV cell gives its value as JSON or as a Python literal. Parquet adds nulls for the keys of other rows."""
     if not isinstance(value, str):
-        return None if value != value else _without_nulls(value)
+        return None if value != value else without_nulls(value)
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return _without_nulls(parse(value))
+            return without_nulls(parse(value))
     return value.strip()
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

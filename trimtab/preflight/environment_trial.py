@@ -6,9 +6,12 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
+from trimtab.environments.call_forms import response_template_of
 from trimtab.environments.host import Host
-from trimtab.environments.replies import Call, response_template_of
-from trimtab.environments.runner import Offer, Problem, Rules, Runner, host_settings
+from trimtab.environments.instance import WRONG_THREAD, WRONG_THREAD_REMEDY
+from trimtab.environments.replies import Call
+from trimtab.environments.runner import Offer, Problem, Rules, Runner, chat_template_of, host_settings
+from trimtab.environments.turn_tokens import stop_tokens_of_turns
 from trimtab.errors import InputError
 from trimtab.inputs.dataset import Dataset, require_answers
 from trimtab.inputs.model_files import ModelInfo
@@ -58,8 +61,9 @@ class Rehearsal(Scorer):
         reply = tokenizer.encode(text, add_special_tokens=False, verbose=False) or [min(self.rules.stop_tokens)]
         async with self.episode(dataset, row) as (number, prompt):
             answer = await self.runner.answer(number, 0, reply)
-            shown = tokenizer.decode(prompt, skip_special_tokens=True)
-            (reward,), _ = await self.score_in_parts(dataset, row, [text], [reply], shown, number)
+            response = self.runner.text.shown(text)
+            prompt_text = self.runner.text.decode(prompt, is_prompt=True)
+            (reward,), _ = await self.score_in_parts(dataset, row, [response], [reply], prompt_text, number)
         observation = tokenizer.decode(answer.tokens) if answer.tokens else None
         return {"prompt": tokenizer.decode(prompt), "reply": text, "observation": observation, "reward": reward}
 
@@ -87,7 +91,7 @@ async def rehearsal(job: Job, model: ModelInfo) -> AsyncIterator[Rehearsal]:
             offers = {name: Offer(**offer) for name, offer in (await hosts.emptiest().call(Host.describe)).items()}
         except RewardError as error:
             raise InputError(f"[environment] or {rewards_in_words(job)} can't be loaded: {error}") from None
-        yield Rehearsal(job, model, _rules(job, model, offers), hosts, arguments)
+        yield Rehearsal(job, model, rules_of(job, model, offers), hosts, arguments)
     finally:
         await hosts.stop()
 
@@ -99,9 +103,7 @@ def try_environment(job: Job, model: ModelInfo, datasets: list[Dataset], calls_t
 
 async def _try(job: Job, model: ModelInfo, datasets: list[Dataset], calls_tools: bool) -> EnvironmentTrial:
     async with rehearsal(job, model) as trial:
-        offers, needs_answers = trial.rules.offers.values(), reads_answers(trial.arguments, datasets[0])
-        for role in {"tool" for offer in offers if offer.tools} | {"user" for offer in offers if offer.takes_steps}:
-            trial.runner.tokens.check(role, {})
+        needs_answers = reads_answers(trial.arguments, datasets[0])
         shown: list[dict[str, Any]] = []
         try:
             for dataset, (part, numbers) in ((each, part) for each in datasets for part in each.parts.values()):
@@ -121,22 +123,27 @@ async def _try(job: Job, model: ModelInfo, datasets: list[Dataset], calls_tools:
             what = "the environment" if isinstance(error, EnvironmentFailed) else rewards_in_words(job)
             raise InputError(f"{what} {doing}: {error}") from None
     arguments = [*trial.arguments, *["answer"] * needs_answers]
-    return EnvironmentTrial(trial.rules, RewardTrial(arguments, _doubts(job, trial.rules)), shown[0])
+    return EnvironmentTrial(trial.rules, RewardTrial(arguments, _doubts(job, trial.rules, shown[0]["tools"])), shown[0])
 
 
-def _rules(job: Job, model: ModelInfo, offers: dict[str, Offer]) -> Rules:
+def rules_of(job: Job, model: ModelInfo, offers: dict[str, Offer]) -> Rules:
     if job.reward.function == ENVIRONMENTS_REWARD and not all(offer.gives_reward for offer in offers.values()):
         raise InputError("the environment has neither `get_reward` nor `step`, so it needs a reward.function")
     if ENVIRONMENTS_REWARD in (job.reward.weights or ()) and not any(each.gives_reward for each in offers.values()):
         raise InputError(f"reward.weights has {ENVIRONMENTS_REWARD!r}, but the environment gives no reward")
-    if not any(offer.tools for offer in offers.values()):
-        return Rules(offers, model.stop_tokens, None)
-    if not (model.tokenizer.chat_template and job.data.apply_chat_template):
+    template = chat_template_of(job, model.tokenizer)
+    roles = {"tool" for each in offers.values() if each.tools} | {
+        "user" for each in offers.values() if each.takes_steps
+    }
+    if "tool" in roles and not template.applies:
         raise InputError("tools need a chat template that shows them to the model, and this job applies none")
-    return Rules(offers, model.stop_tokens, response_template_of(model.tokenizer))
+    stop_tokens = stop_tokens_of_turns(template, model.stop_tokens, roles)
+    if "tool" in roles:
+        return Rules(offers, stop_tokens, response_template_of(model.tokenizer))
+    return Rules(offers, stop_tokens, getattr(model.tokenizer, "response_template", None) if template.applies else None)
 
 
-def _doubts(job: Job, rules: Rules) -> list[str]:
+def _doubts(job: Job, rules: Rules, tried: list[dict[str, Any]]) -> list[str]:
     assert job.environment
     offers, doubts = rules.offers.values(), []
     if any(offer.close_looks_like_a_tool for offer in offers):
@@ -146,6 +153,12 @@ def _doubts(job: Job, rules: Rules) -> list[str]:
         )
     if job.environment.max_turns == 1 and any(offer.tools for offer in offers):
         doubts.append("environment.max_turns is 1, and the calls in an episode's last reply are never run.")
+    doubts += [
+        f"The tool {each['name']!r} answered {each['result']!r:.200}, so it may need the main thread. "
+        + WRONG_THREAD_REMEDY
+        for each in tried
+        if WRONG_THREAD.search(each["result"])
+    ]
     return doubts
 
 

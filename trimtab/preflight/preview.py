@@ -1,10 +1,12 @@
 """Shows what a run would do before any GPU is taken: what the model would see, and what a response would score."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trimtab.environments.replies import completions_of
 from trimtab.errors import InputError
 from trimtab.inputs.columns import Row
 from trimtab.inputs.dataset import Dataset
@@ -12,12 +14,15 @@ from trimtab.inputs.model_files import read_model_info
 from trimtab.inputs.prompts import Prompts
 from trimtab.inputs.tables import read_rows
 from trimtab.job import Job
-from trimtab.preflight.checks import CheckedJob, load_source, prompts_of
+from trimtab.preflight.checks import CheckedJob, load_training_data, prompts_of
 from trimtab.preflight.environment_trial import rehearsal
-from trimtab.rewards.pool import RewardError, RewardPool, recipe_of, rewards_in_words
+from trimtab.rewards.pool import RewardPool, recipe_of, rewards_in_words
+from trimtab.user_code.errors import RewardError
 
 SAMPLED_ROWS = 500
 NEED_THE_TOKENIZER = {"completion_ids", "prompt_text"}
+MAY_BE_SPECIAL = re.compile(r"<[^<>]+>|\[[A-Z_/]+\]")
+"""A run shows a reward no special tokens. If the responses seem to have none, `score` needn't wait for a tokenizer."""
 
 
 def describe_data(checked: CheckedJob) -> dict[str, Any]:
@@ -46,7 +51,7 @@ def describe_data(checked: CheckedJob) -> dict[str, Any]:
 
 def score_responses(job: Job, path: Path, say: Callable[[str], None]) -> dict[str, Any]:
     """Score each line of a file as a group of its own, in the processes and with the arguments that a run uses."""
-    dataset = load_source(job.data, job.data)
+    dataset = load_training_data(job)
     lines = [
         _row_and_response(line, f"{path}: response {number}", dataset) for number, line in enumerate(read_rows(path))
     ]
@@ -77,12 +82,14 @@ async def _score(
     pool = RewardPool(recipe_of(job), job.reward.workers or 1, job.reward.timeout_s)
 
     async def score(row: int, response: str) -> float | str:
-        ids, text = None, ""
+        ids, text, conversations = None, "", None
         if prompts:
+            prompt = prompts.fitting(row) or []
             ids = [prompts.template.tokenizer.encode(response, add_special_tokens=False, verbose=False)]
-            text = prompts.text(prompts.fitting(row) or ())
+            text, response = prompts.text(prompt), prompts.reply_text.shown(response)
+            conversations = completions_of(prompts, row, prompt, ids) if "completions" in pool.arguments else None
         try:
-            return (await pool.score(dataset, row, [response], ids, text))[0]
+            return (await pool.score(dataset, row, [response], ids, text, conversations=conversations))[0]
         except RewardError as error:
             return str(error)
 
@@ -90,7 +97,8 @@ async def _score(
         arguments = await pool.start()
         if "answer" in arguments and not (dataset.answer_column or job.data.keep_unanswered):
             raise InputError(f"the reward needs answers, but Trimtab {dataset.unclear('answer')}")
-        prompts = _prompts(job, dataset, say) if NEED_THE_TOKENIZER.intersection(arguments) else None
+        has_marks = any(MAY_BE_SPECIAL.search(response) for _, response in lines)
+        prompts = _prompts(job, dataset, say) if has_marks or NEED_THE_TOKENIZER.intersection(arguments) else None
         return await asyncio.gather(*(score(*line) for line in lines))
     except RewardError as error:
         raise InputError(f"{rewards_in_words(job)} can't be loaded: {error}") from None
@@ -114,6 +122,9 @@ def _prompts(job: Job, dataset: Dataset, say: Callable[[str], None]) -> Prompts 
     try:
         model = read_model_info(job.model.name)
     except InputError as error:
-        say(f"warning: the reward gets no prompt_text, and bytes for token ids, so a run may score otherwise: {error}")
+        say(
+            "warning: the reward gets each response as it is, no prompt_text, and bytes for token ids, so a run may "
+            f"score otherwise: {error}"
+        )
         return None
     return prompts_of(dataset, job, model, needs_answers=False)

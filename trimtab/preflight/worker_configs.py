@@ -25,7 +25,7 @@ def engine_config(checked: CheckedJob, weights: str, serial: int) -> EngineConfi
         device=job.cluster.device,
         dtype=job.model.dtype,
         temperature=job.rollout.temperature,
-        stop_tokens=checked.model.stop_tokens,
+        stop_tokens=(checked.rules or checked.model).stop_tokens,
         max_context_tokens=_context_tokens(job),
         max_concurrency=job.rollout.max_concurrency,
         seed=(job.train.seed * 10_007 + serial) % 2**31,

@@ -10,11 +10,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from trimtab.inputs.columns import Row, find_column, listed
-from trimtab.rewards.loading import BadReward, Function
+from trimtab.rewards.loading import BadReward
+from trimtab.user_code.loading import Function
 
 Arguments = dict[str, Any]
 
 ANSWER_PARAMETERS = ("answer", "ground_truth", "solution")
+AS_LIST = "content_as_list"
+"""The key of a tool's message that has its result, if that was a list. TRL's rewards get it as the content."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class Request:
     prompt_text: str = ""  # empty unless a reward takes it
     logged: list[tuple[str, Any]] = field(default_factory=list)  # what the rewards have given to `log_metric`
     # With an environment, `responses` has each episode's last reply.
-    conversations: list[list[dict[str, Any]]] | None = None
+    conversations: list[list[dict[str, Any]]] | None = None  # also without one, if the replies have been parsed
+    prompts: list[Any] | None = None  # each episode's prompt with its first observation, for TRL's rewards
     transcripts: list[str] | None = None  # only if a reward takes verl's `solution_str`
     environments: list[Any] | None = None
 
@@ -42,23 +46,27 @@ def _own(request: Request) -> list[Arguments]:
     return [{"prompt": request.prompt, "response": text, "row": request.row} | answer for text in request.responses]
 
 
-def _conversations(request: Request) -> list[list[dict[str, Any]]]:
-    return request.conversations or [[{"role": "assistant", "content": text}] for text in request.responses]
+def _conversations(request: Request, lists: bool = False) -> list[list[dict[str, Any]]]:
+    """With `lists`, a tool's result that was a list is one. Otherwise it is the text that the model read."""
+
+    def shown(message: dict[str, Any]) -> dict[str, Any]:
+        rest = {key: value for key, value in message.items() if key != AS_LIST}
+        return rest | {"content": message[AS_LIST]} if lists and AS_LIST in message else rest
+
+    if request.conversations:
+        return [list(map(shown, messages)) for messages in request.conversations]
+    return [[{"role": "assistant", "content": text}] for text in request.responses]
 
 
 def _verl(request: Request) -> list[Arguments]:
     row, prefix = request.row, "extra_info."
     flattened = {name.removeprefix(prefix): value for name, value in row.items() if name.startswith(prefix)}
     extra_info = row.get("extra_info") or flattened
-    if isinstance(extra_info, dict):
-        extra_info = {"num_turns": None, "rollout_reward_scores": {}} | extra_info
     shared = {"data_source": row.get("data_source") or request.source, "ground_truth": request.answer}
     infos = [extra_info] * len(request.responses)
-    if request.conversations and isinstance(extra_info, dict):  # verl counts the prompt, and each side's turns
-        infos = [
-            extra_info | {"num_turns": 2 * sum(m["role"] == "assistant" for m in each)}
-            for each in request.conversations
-        ]
+    if isinstance(extra_info, dict):  # verl counts the prompt, and each side's turns
+        replies = [sum(each["role"] == "assistant" for each in talk) for talk in _conversations(request)]
+        infos = [{"rollout_reward_scores": {}} | extra_info | {"num_turns": 2 * count} for count in replies]
     texts = request.transcripts or request.responses
     return [shared | {"solution_str": text, "extra_info": info} for text, info in zip(texts, infos, strict=True)]
 
@@ -80,8 +88,8 @@ def _trl(request: Request) -> list[Arguments]:
         columns
         | ({"environments": request.environments} if request.environments else {})
         | {
-            "prompts": [request.prompt] * len(texts),
-            "completions": _conversations(request) if chat else texts,
+            "prompts": request.prompts or [request.prompt] * len(texts),
+            "completions": _conversations(request, lists=True) if chat else texts,
             "completion_ids": request.response_ids,
             "trainer_state": SimpleNamespace(**request.progress),
             "log_extra": _log,
@@ -152,7 +160,8 @@ class Reward:
         return [copy.deepcopy(call, {id(each): each for each in request.environments or ()}) for call in taken]
 
     def _recognise(self) -> Convention:
-        if "response" in self._names:
+        """A TRL reward's other parameters name columns, and a column may be called `response`."""
+        if "response" in self._names and not {"prompts", "completions", "completion_ids"} & set(self._required):
             return OWN
         for convention in (TRL, VERL_BATCH, VERL):
             if set(convention.names) & set(self._names):

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import wait
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ray
 
@@ -17,6 +17,7 @@ from trainer.buckets import Buckets, NamedWeights, fingerprint, unpacked_on
 from trainer.config import Lora
 from trimtab.heavy_imports import heavy_imports
 from trimtab.inputs.model_files import load_tokenizer
+from trimtab.inputs.reply_text import ReplyText
 from trimtab.weights.broadcast import Channel
 from trimtab.weights.object_store import Manifest, confirm
 from trimtab.weights.staging import Staging
@@ -46,17 +47,17 @@ def start_sampler(kind: str, config: EngineConfig, lora: Lora | None, pacer: Pac
     if config.stop_strings:
         engine.stop_strings = StopStrings(config.stop_strings, tokenizer.decode)
     cores = IdleCores(1 if kind == "vllm" else most_threads)  # vLLM sizes its buffers for the threads that it has
-    return SamplerHost(engine, tokenizer, base, pacer, cores)
+    return SamplerHost(engine, ReplyText(tokenizer), base, pacer, cores)
 
 
 class SamplerHost:
     """Every method but `collect` must run on the worker's compute thread."""
 
     def __init__(
-        self, engine: Engine, tokenizer: Any, base: "BaseWeights | None", pacer: Pacer, cores: IdleCores
+        self, engine: Engine, text: ReplyText, base: "BaseWeights | None", pacer: Pacer, cores: IdleCores
     ) -> None:
         """With `base`, the trainer sends only a LoRA adapter, which is merged into those weights."""
-        self.engine, self._tokenizer, self._cores = engine, tokenizer, cores
+        self.engine, self._text, self._cores = engine, text, cores
         self._base, self._pacer, self._channel = base, pacer, Channel(engine.config.device)
         self._staging, self._receiving = Staging(engine.config.device), Background(engine.config.device)
         self._fingerprints: dict[str, int] = {}
@@ -128,7 +129,7 @@ class SamplerHost:
             report, self._report = self._report, Report()
             self._news.clear()
         for rollout in report.finished:
-            rollout.text = self._tokenizer.decode(rollout.tokens.tolist(), skip_special_tokens=True)
+            rollout.text = self._text.decode(rollout.tokens)
         return report
 
     def emptied(self) -> "SamplerHost":
@@ -137,7 +138,7 @@ class SamplerHost:
         self._channel.close()
         if not self.engine.asleep:
             self.engine.sleep()
-        return SamplerHost(self.engine, self._tokenizer, self._base, self._pacer, self._cores)
+        return SamplerHost(self.engine, self._text, self._base, self._pacer, self._cores)
 
     def _received_while_sampling(self, manifest: Manifest, transport: Transport) -> Callable[[], Buckets]:
         buckets = transport.receive(manifest, self._channel)

@@ -6,7 +6,8 @@ import textwrap
 import pytest
 
 from trimtab.inputs.dataset import Dataset
-from trimtab.rewards.pool import RewardDeclined, RewardError, RewardPool
+from trimtab.rewards.pool import RewardPool
+from trimtab.user_code.errors import RewardDeclined, RewardError
 
 CHAT = [{"role": "user", "content": "2+2?"}]
 VERL_ROW = {"data_source": "sums", "prompt": CHAT, "reward_model": {"ground_truth": "4"}, "extra_info": {"index": 7}}
@@ -42,7 +43,7 @@ def test_verl(scored, kind):
         def score(response): return -1
 
         {kind} compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0.5, **kwargs):
-            assert (data_source, kwargs, extra_info.pop("index"), extra_info["num_turns"]) == ("sums", {{}}, 7, None)
+            assert (data_source, kwargs, extra_info.pop("index"), extra_info["num_turns"]) == ("sums", {{}}, 7, 2)
             return {{"score": (solution_str == ground_truth) + bonus, "pred": solution_str}}
     """
     assert scored(source, VERL_ROW) == (["data_source", "solution_str", "answer", "extra_info"], [1.5, 0.5])
@@ -75,6 +76,11 @@ def test_trl(scored, kind):
             return [(each[0]["content"] == right) + done for each, right in zip(completions, solution)]
     """
     assert scored(source, TRL_ROW, ":reward")[1] == [1.5, 0.5]
+
+
+def test_a_trl_reward_may_name_a_column_that_is_called_response(scored):
+    source = "def score(completions, response, **kwargs): return [a == b for a, b in zip(completions, response)]"
+    assert scored(source, {"prompt": "2+2?", "response": "4"})[1] == [1, 0]
 
 
 def test_a_list_of_trl_rewards_is_added_up_without_its_nones(scored):
