@@ -15,7 +15,7 @@ from trimtab.inputs.limits import MIB, WHOLE_TABLE, too_large
 DAMAGE = "\udcff"
 """Stands for bytes that aren't text, under the error handler `MARK_DAMAGE`. No valid file decodes to it."""
 MARK_DAMAGE = "trimtab-mark-damage"
-codecs.register_error(MARK_DAMAGE, lambda error: (DAMAGE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(MARK_DAMAGE, lambda error: (DAMAGE, error.end))
 
 SAVE_AS_UTF8 = 'save the file as UTF-8 (in Excel, as "CSV UTF-8")'
 

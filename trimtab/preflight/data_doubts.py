@@ -6,13 +6,14 @@ from typing import Any
 
 from trimtab.inputs.columns import find_column, listed
 from trimtab.inputs.dataset import HEAD_ROWS, Dataset
-from trimtab.inputs.held_out import MIN_SCORED_SHARE, HeldOut
+from trimtab.inputs.held_out import MIN_SCORED_SHARE, HeldOut, HeldOutSample
 from trimtab.inputs.media import holds_media
 from trimtab.inputs.messages import as_messages, problem_text
 from trimtab.inputs.prompts import Prompts
 from trimtab.inputs.template_arguments import TEMPLATE_COLUMNS
 from trimtab.job import Data, Job
 
+FEW_LEFT_OUT_SHARE = 0.1
 PARTS_OF_PROBLEMS = ("body", "context", "passage", "input", "instruction", "choices", "options", "table")
 NOT_PART_OF_PROBLEMS = re.compile(
     "answer|solution|rational|explan|reason|response|output|completion|target|label|truth|formula|equation"
@@ -45,24 +46,32 @@ def data_doubts(prompts: Prompts, job: Job, reward_arguments: Collection[str], h
 def held_out_doubts(held_out: HeldOut, job: Job) -> Iterator[str]:
     for name, sample in held_out.samples.items():
         which = f"the held-out set {name}" if name else "the held-out set"
-        if trained := sorted(held_out.in_training.intersection(sample.tokens)):
-            _, row = held_out.dataset.locate(trained[0])
-            how_many = "All" if len(trained) == len(sample.tokens) else f"{len(trained):,} of"
-            yield (
-                f"{how_many} the {len(sample.tokens):,} prompts drawn from {which} are in the training data too, such "
-                f"as its row {row}, so its score doesn't show what the model does on new problems. Give [eval] rows "
-                "that [data] lacks."
-            )
-        if len(sample.tokens) < MIN_SCORED_SHARE * sample.drawn:
-            causes = [
-                f"{sample.too_long:,} are longer than data.max_prompt_tokens ({job.data.max_prompt_tokens})"
-                * bool(sample.too_long),
-                f"{sample.unusable:,} have no answer or can't be used" * bool(sample.unusable),
-            ]
-            yield (
-                f"Of the {sample.drawn:,} rows drawn from {which}, {' and '.join(filter(None, causes))}. Every score "
-                "will be marked as partial, and none will choose a best model."
-            )
+        yield from _about_overlap(held_out, sample, which)
+        yield from _about_rows_left_out(sample, which, job.data.max_prompt_tokens)
+
+
+def _about_overlap(held_out: HeldOut, sample: HeldOutSample, which: str) -> Iterator[str]:
+    if trained := held_out.in_training.intersection(sample.tokens):
+        _, row = held_out.dataset.locate(min(trained))
+        how_many = "All" if len(trained) == len(sample.tokens) else f"{len(trained):,} of"
+        yield (
+            f"{how_many} the {len(sample.tokens):,} prompts drawn from {which} are in the training data too, such as "
+            f"its row {row}, so its score overstates what the model does on new problems. Give [eval] rows that [data] "
+            "lacks."
+        )
+
+
+def _about_rows_left_out(sample: HeldOutSample, which: str, max_prompt_tokens: int) -> Iterator[str]:
+    if sample.too_long + sample.unusable <= FEW_LEFT_OUT_SHARE * sample.drawn:
+        return
+    causes = {
+        f"are longer than data.max_prompt_tokens ({max_prompt_tokens})": sample.too_long,
+        "have no answer or can't be used": sample.unusable,
+    }
+    found = " and ".join(f"{count:,} {cause}" for cause, count in causes.items() if count)
+    is_partial = len(sample.tokens) < MIN_SCORED_SHARE * sample.drawn
+    effect = "will be partial, and can't choose the best model" if is_partial else "will leave them out"
+    yield f"Of the {sample.drawn:,} rows drawn from {which}, {found}. Its scores {effect}."
 
 
 def _about_blank_answers(prompts: Prompts) -> Iterator[str]:

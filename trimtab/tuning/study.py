@@ -86,7 +86,9 @@ class Study:
     def stored_policy(self, stored: dict[str, Any]) -> Policy:
         """The study doesn't fix `[start]` or `[collapse]`, so what today's base policy asks of them comes first."""
         base = self.space.base
-        own = {"tune": base.tune} | ({"collapse": base.collapse.model_dump()} if base.collapse.max_rollbacks else {})
+        own: dict[str, Any] = {"tune": base.tune}
+        if base.collapse != Policy().collapse:
+            own["collapse"] = base.collapse.model_dump()
         return start_within(validated(Policy, stored | own, f"a policy in the study {self}"), base)
 
     @property

@@ -115,9 +115,10 @@ def sums(numbers, form=str):
         (sums(range(20, 30)), None),
         (sums(range(20)), "All the 20 prompts drawn from the held-out set are in the training data"),
         (sums(range(17, 27), lambda text: [said("system", "0"), said("user", text)]), "3 of the 10 prompts"),
-        (sums([20, *(10**40 + each for each in range(19))]), "Of the 20 rows drawn from the held-out set, 19 are lo"),
+        (sums([20, *(10**40 + each for each in range(19))]), "19 are longer than data.max_prompt_tokens (20)"),
+        (sums([20, 10**40]), "Its scores will leave them out"),
     ],
-    ids=["apart", "the same", "overlapping", "too long"],
+    ids=["apart", "the same", "overlapping", "mostly too long", "half too long"],
 )
 def test_a_held_out_set_that_cannot_give_a_true_score_is_not_in_order(check, held_out, warning):
     warnings = check(sums(range(20)), "data.max_prompt_tokens=20", held_out=held_out)["warnings"]
