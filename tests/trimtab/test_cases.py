@@ -12,9 +12,10 @@ from trimtab.inputs.dataset import Dataset
 from trimtab.job import load_job
 from trimtab.live.launch import dry_run
 from trimtab.preflight.preview import score_responses
-from trimtab.rewards.pool import RewardError, RewardPool
+from trimtab.rewards.pool import RewardPool
 from trimtab.simulation.calibrate_table import curve_of_table
 from trimtab.simulation.commands import simulate
+from trimtab.user_code.errors import RewardError
 
 CASES = ROOT / "tests/cases"
 TEMPLATE = (

@@ -8,7 +8,6 @@ from itertools import count, cycle, islice
 from typing import Any
 
 from trimtab.cluster.sampler_client import SamplerClient
-from trimtab.environments.host_pool import FREE_LOSSES, EpisodesLost, PromptTooLong
 from trimtab.inputs.held_out import HeldOut, HeldOutSample
 from trimtab.inputs.suspects import LOSSES_TO_SUSPECT
 from trimtab.job import Job
@@ -17,7 +16,8 @@ from trimtab.live.group_store import GroupStore, StoredGroup
 from trimtab.live.pass_rates import Rewards, SetResult, summed_up
 from trimtab.live.scoring import Scoring
 from trimtab.live.tasks import Tasks
-from trimtab.rewards.pool import RewardError
+from trimtab.user_code.errors import EpisodesLost, PromptTooLong, RewardError
+from trimtab.user_code.supervisor import FREE_LOSSES
 from trimtab.worker.messages import Report, is_held_out
 from trimtab.worker.sampler_host import SamplerHost
 

@@ -15,7 +15,7 @@ from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.pass_rates import SetResult, figures_of, summed_up
 from trimtab.monitoring.metrics import Metrics
 from trimtab.monitoring.terminal import Terminal
-from trimtab.rewards.pool import RewardError
+from trimtab.user_code.errors import RewardError
 
 
 def dataset_of(texts, **columns):
