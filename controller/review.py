@@ -7,16 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from controller.decision import Check, Proposal
+from controller.judge import Measurement, Side, judge
 from controller.knobs import Knobs
 from controller.model.goodput import Learning
 from controller.observation import Observation
 from controller.policy import Guards
 from controller.signals.average import NORMAL_QUANTILE
 
-SAME_WORK_FACTOR = 1.25
-"""If the response length changed by more than this factor, the steps before and after a change can't be compared."""
-STEP_SCATTER = 0.5
-"""A lone step may be off the usual pace by this share, as its batch may have been waiting already."""
 FEWEST_STEPS = 3
 """A change is undone only if at least this many steps were measured before it."""
 
@@ -26,12 +23,7 @@ class Step(NamedTuple):
     response_tokens: int
     seconds: float
     lag: float = 0.0
-
-
-class Pace(NamedTuple):
-    goodput: float
-    relative_error: float
-    group_tokens: float
+    taught_share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -53,7 +45,7 @@ class Review:
         if self.settling_steps or not usable:
             return replace(self, slots=seen.limits.slots, recent=(), settling_steps=max(0, self.settling_steps - 1))
         tokens = sum(map(sum, seen.batch.response_tokens))
-        step = Step(seen.loss_groups, tokens, seen.interval_s, seen.batch.staleness_mean)
+        step = Step(seen.loss_groups, tokens, seen.interval_s, seen.batch.staleness_mean, _taught_share(seen))
         return replace(self, slots=seen.limits.slots, recent=(*self.recent, step)[-guards.verify_steps :])
 
     def after_change(self, seen: Observation, predicted_gain: float | None) -> "Review":
@@ -73,34 +65,37 @@ class Review:
         """Finish the review once enough steps are measured. The proposal undoes a change that clearly lost goodput."""
         if self.origin is None or len(self.recent) < guards.verify_steps:
             return None, None, self
-        check, error = self._check(learning)
-        gain, measured_enough = check.measured_gain or 0.0, len(self.before) >= min(FEWEST_STEPS, guards.verify_steps)
-        if gain > -guards.undo_loss or gain + error > 0 or not measured_enough:
-            return check, None, Review(self.slots, self.recent)
-        return check, Proposal(self.origin, "undo", check.message), Review(self.slots)
+        measured = judge(_side(self.before, learning), _side(self.recent, learning), 1, NORMAL_QUANTILE)
+        check = self._check(measured)
+        measured_enough = sum(step.taught_share > 0 for step in self.before) >= min(FEWEST_STEPS, guards.verify_steps)
+        if measured and measured_enough and measured.lost_more_than(guards.undo_loss):
+            return check, Proposal(self.origin, "undo", check.message), Review(self.slots)
+        return check, None, Review(self.slots, self.recent)
 
-    def _check(self, learning: Learning) -> tuple[Check, float]:
-        """Return the check, and half the width of the interval of its measured gain."""
-        what = f"the changes from step {self.changed_at} on"
-        unjudged = Check(self.changed_at, self.predicted_gain, None, f"{what} came before any step was timed")
+    def _check(self, measured: Measurement | None) -> Check:
+        gain = None
         if not self.before:
-            return unjudged, math.inf
-        old, new = _pace(self.before, learning), _pace(self.recent, learning)
-        growth = new.group_tokens / old.group_tokens
-        if not 1 / SAME_WORK_FACTOR < growth < SAME_WORK_FACTOR:
-            return unjudged._replace(
-                message=f"{what} can't be judged, as lengths changed by {growth - 1:+.0%}"
-            ), math.inf
-        ratio = new.goodput / old.goodput * max(1.0, growth)
-        error = ratio * NORMAL_QUANTILE * math.hypot(old.relative_error, new.relative_error)
-        measured = f"{ratio - 1:+.0%} (give or take {error:.0%})"
-        message = f"{what} changed goodput by {measured}, where {self.predicted_gain:+.0%} was predicted"
-        return Check(self.changed_at, self.predicted_gain, ratio - 1, message), error
+            finding = "came before any step was timed"
+        elif measured is None:
+            finding = "can't be judged, as too few groups had anything to teach"
+        elif not measured.same_lengths:
+            finding = f"can't be judged, as lengths changed by {measured.length_change:+.0%}"
+        else:
+            gain = measured.gain
+            interval = f"between {measured.low:+.0%} and {measured.high:+.0%}"
+            finding = f"changed goodput by {gain:+.0%} ({interval}), where {self.predicted_gain:+.0%} was predicted"
+        return Check(
+            self.changed_at, self.predicted_gain, gain, f"the changes from step {self.changed_at} on {finding}"
+        )
 
 
-def _pace(steps: tuple[Step, ...], learning: Learning) -> Pace:
-    groups, tokens, seconds, lags = np.array(steps, dtype=float).T
-    progress = learning.progress(groups, lags)
-    goodput = float(progress.sum() / seconds.sum())
-    error = float(np.linalg.norm(seconds - progress / goodput) / seconds.sum())
-    return Pace(goodput, math.hypot(error, STEP_SCATTER / len(steps)), max(float(tokens.sum() / groups.sum()), 1))
+def _taught_share(seen: Observation) -> float:
+    if not seen.taught:
+        return 0.0
+    groups = seen.batch.groups
+    return (seen.trainer.taught_groups or groups - seen.batch.skipped_groups) / groups
+
+
+def _side(steps: tuple[Step, ...], learning: Learning) -> Side:
+    groups, tokens, seconds, lags, taught_shares = np.array(steps, dtype=float).reshape(-1, len(Step._fields)).T
+    return Side(learning.progress(groups, lags), seconds, tokens / groups, taught_shares)
