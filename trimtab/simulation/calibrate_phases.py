@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from controller.judge import recorded_progress
 from controller.model.workload import capped_moment, lognormal_lengths
 from controller.signals.average import Average
+from trimtab.simulation.recorded_steps import Step as Step
 from trimtab.simulation.scenario import Scenario
-
-Step = dict[str, Any]
 
 MAX_PHASES = 6
 GROUPS_A_PHASE = 200
@@ -35,7 +34,7 @@ def fit_phases(steps: list[Step], longest: int, max_tokens: int, notes: list[str
     phases, progress = [], 0.0
     for part in parts:
         noise = noise_groups(part) or overall_noise or float(part[0]["batch_groups"])
-        made = sum(step["groups"] / (step["groups"] + noise / (step["ess"] or 1)) for step in part)
+        made = progress_of(part, noise)
         skipped = sum(step["skipped_groups"] for step in part) / sum(step["groups"] for step in part)
         phases.append(
             {
@@ -53,6 +52,13 @@ def fit_phases(steps: list[Step], longest: int, max_tokens: int, notes: list[str
     phases = [phase | {"at": phase["at"] / progress} for phase in phases]
     rounded = [{key: float(f"{value:.4g}") for key, value in phase.items()} for phase in phases]
     return rounded, float(f"{progress:.4g}"), cap
+
+
+def progress_of(steps: list[Step], noise_groups: float, bias_per_lag: float = 0.0) -> float:
+    """What the goodput formula gives for these steps together, in noise-free steps."""
+    rows = [(step["groups"], step["ess"] or 1, step["staleness_mean"]) for step in steps]
+    groups, ess, lag = np.array(rows, dtype=float).reshape(-1, 3).T
+    return float(recorded_progress(groups, ess, noise_groups, lag, bias_per_lag).sum())
 
 
 def fit_lengths(lengths: np.ndarray, cap: int) -> dict[str, float]:

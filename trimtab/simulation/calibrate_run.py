@@ -17,7 +17,8 @@ from trimtab.job import Job
 from trimtab.profile import Decode, Profile
 from trimtab.run_folder import read_run
 from trimtab.simulation.calibrate_environment import fit_environment
-from trimtab.simulation.calibrate_phases import Step, fit_phases
+from trimtab.simulation.calibrate_phases import fit_phases
+from trimtab.simulation.recorded_steps import Step, read_steps
 from trimtab.simulation.scenario import Scenario, scenario_from
 
 FEWEST_STEPS = 4
@@ -27,14 +28,18 @@ KNOBS = ("batch_groups", "max_staleness", "concurrency")
 
 def scenario_of_run(path: Path) -> tuple[Scenario, list[str]]:
     """Returns the fitted scenario, and notes on what had to be assumed."""
-    return scenario_of_steps(*read_run(path), path)
+    return scenario_of_steps(*read_run(path, read_steps), path)
 
 
 def scenario_of_steps(summary: dict[str, Any], steps: list[Step], path: Path) -> tuple[Scenario, list[str]]:
     if not any(step.get("decode") for step in steps):
         raise InputError(f"{path} has no timings of engines, so no scenario can be fitted to it")
+    whole = [step for step in steps if "decode" in step]  # of a long run, only a sample is
     try:
-        values, notes = _fit(summary if "limits" in summary else _summary_from_job(path, steps), steps, path)
+        values, notes = _fit(summary if "limits" in summary else _summary_from_job(path, steps), whole, path)
+        if len(whole) < len(steps):
+            values["target_progress"] *= len(steps) / len(whole)
+            notes.append(f"the fit is to a random {len(whole):,} of the run's {len(steps):,} steps")
         if "limits" not in summary:
             notes.append("the run's summary is missing or incomplete, so its limits come from job.toml and its steps")
     except (KeyError, TypeError) as error:

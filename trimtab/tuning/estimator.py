@@ -2,22 +2,24 @@
 
 from collections.abc import Sequence
 
-from trimtab.simulation.calibrate_phases import Step
+from trimtab.simulation.calibrate_phases import progress_of
+from trimtab.simulation.recorded_steps import Step, taught_groups
 from trimtab.simulation.scenario import Scenario
 
 BIAS_PER_LAG = 0.01
 """The progress lost for each step of lag, beyond what ESS shows. No single run can measure this bias, but without a
 charge for it tuning would always push staleness to its ceiling."""
-
-
-def progress(step: Step, noise_groups: float) -> float:
-    """A step's progress, in noise-free steps. It depends on the number of groups, so batch sizes compare fairly."""
-    groups: int = step["groups"]
-    return groups / (groups + noise_groups / (step["ess"] or 1)) / (1 + BIAS_PER_LAG * step["staleness_mean"])
+NO_GOODPUT = 1e-6
+"""The score of a run that trained nothing. It is not 0, because scores are compared by their ratio."""
 
 
 def goodput(steps: Sequence[Step], noise_groups: float) -> float:
-    return sum(progress(step, noise_groups) for step in steps) / steps[-1]["time_s"]
+    """In noise-free steps a second. Steps that trained nothing are left out, or a solved task would look fast."""
+    taught = [step for step in steps if taught_groups(step)]
+    if not taught:
+        return NO_GOODPUT
+    seconds: float = steps[-1]["time_s"] - sum(step["interval_s"] for step in steps if not taught_groups(step))
+    return progress_of(taught, noise_groups, BIAS_PER_LAG) / seconds
 
 
 def with_bias(scenario: Scenario) -> Scenario:

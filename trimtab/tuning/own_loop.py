@@ -7,7 +7,8 @@ from trimtab.errors import InputError
 from trimtab.inputs.settings import read_settings, validated
 from trimtab.own_loop.description import LoopFile
 from trimtab.run_folder import read_run
-from trimtab.tuning.past_run import PastRun
+from trimtab.simulation.recorded_steps import read_steps
+from trimtab.tuning.past_run import PastRun, max_rate_scale_of
 from trimtab.tuning.warm_start import lessons_of
 
 FEWEST_STEPS = 4
@@ -19,10 +20,12 @@ def is_own_loop(path: Path) -> bool:
 
 def warm_start_of(folder: Path, base: Policy) -> tuple[Policy, str]:
     """Return a policy that starts where the run ended, with the rate that its drift supports, and a sentence on it."""
-    loop, (_, steps) = validated(LoopFile, read_settings(folder / "job.toml"), str(folder)).loop, read_run(folder)
+    loop = validated(LoopFile, read_settings(folder / "job.toml"), str(folder)).loop
+    _, steps = read_run(folder, read_steps)
     if len(steps) < FEWEST_STEPS:
         raise InputError(f"{folder} is too short to tune from: it needs {FEWEST_STEPS} steps")
-    run = PastRun(f"the run {folder.resolve().name}", loop.setting, steps, None, tuple(loop.knobs))
+    name = f"the run {folder.resolve().name}"
+    run = PastRun(name, loop.setting, steps, None, tuple(loop.knobs), max_rate_scale_of(folder))
     warm = lessons_of(run, base)
     rate = f", at {warm.rate_factor:.2g} times its first learning rate" if warm.changes_rate else ""
     return (

@@ -10,19 +10,31 @@ from controller.setting import Setting
 from trimtab.errors import InputError
 from trimtab.inputs.settings import read_settings, validated
 from trimtab.job import Job, Start
-from trimtab.run_folder import read_records, read_run
-from trimtab.simulation.calibrate_phases import Step
+from trimtab.run_folder import read_run
 from trimtab.simulation.calibrate_run import scenario_of_steps
+from trimtab.simulation.recorded_steps import Step, read_steps
 from trimtab.simulation.scenario import Scenario, scenario_from
 from trimtab.tuning.estimator import with_bias
 
 
 def steps_of(folder: Path, summary: dict[str, Any]) -> list[Step]:
-    """A live run's steps. If it ended on a rollback, no later step shows that, so those that were undone are added."""
-    steps = read_records(folder / "steps.jsonl")
+    return _with_undone(read_steps(folder / "steps.jsonl"), folder, summary)
+
+
+def max_rate_scale_of(folder: Path) -> float | None:
+    """The job's `max_learning_rate`, as a multiple of its rate. A user's own loop has both under `[loop]`."""
+    job = read_settings(folder / "job.toml") if (folder / "job.toml").exists() else {}
+    section = job.get("train") or job.get("loop") or {}
+    if not section.get("max_learning_rate"):
+        return None
+    return float(section["max_learning_rate"] / section["learning_rate"])
+
+
+def _with_undone(steps: list[Step], folder: Path, summary: dict[str, Any]) -> list[Step]:
+    """If a live run ended on a rollback, no later step shows that, so those that were undone are added."""
     if (summary.get("rollbacks") or 0) <= ((steps[-1].get("rollbacks") or 0) if steps else 0):
         return steps
-    undone = read_records(folder / "logs/undone-steps.jsonl")
+    undone = read_steps(folder / "logs/undone-steps.jsonl")
     return (
         steps
         + undone[max((i for i, step in enumerate(undone) if step["step"] == len(steps) + 1), default=len(undone)) :]
@@ -37,19 +49,23 @@ class PastRun:
     scenario: Scenario | None
     """The scenario that is calibrated from the run. It is None if the run is too short for that."""
     movable: tuple[Knob, ...] = KNOBS
+    max_rate_scale: float | None = None
+    """The highest multiple of its learning rate that the run's job allows."""
 
     @classmethod
     def of(cls, name: str, summary: dict[str, Any], steps: list[Step]) -> "PastRun":
         scenario = None
         with contextlib.suppress(InputError):
             scenario = with_bias(scenario_of_steps(summary, steps, Path(name))[0])
-        return cls(name, Setting(**summary["setting"]), steps, scenario)
+        highest = max_rate_scale_of(Path(summary["run_folder"])) if "run_folder" in summary else None
+        return cls(name, Setting(**summary["setting"]), steps, scenario, max_rate_scale=highest)
 
     @classmethod
     def read(cls, folder: Path) -> "PastRun":
         """The scenario starts from the job's values, even if the run's policy had replaced them."""
-        (summary, _), file = read_run(folder), folder / "job.toml"
-        steps = steps_of(folder, summary)
+        file = folder / "job.toml"
+        summary, steps = read_run(folder, read_steps)
+        steps = _with_undone(steps, folder, summary)
         scenario, job = with_bias(scenario_of_steps(summary, steps, folder)[0]), read_settings(file)
         limits = scenario.limits()
         if (knobs := validated(Start, job.get("start", {}), str(file)).knobs(limits)) != scenario.starting_knobs():
@@ -61,9 +77,9 @@ class PastRun:
             setting = validated(Job, job, str(file)).setting(limits.slots)
         else:
             setting = scenario_from(job, str(file)).setting()
-        return cls(
-            f"the run {folder.resolve().name}", setting.model_copy(update={"slots": limits.slots}), steps, scenario
-        )
+        name = f"the run {folder.resolve().name}"
+        setting = setting.model_copy(update={"slots": limits.slots})
+        return cls(name, setting, steps, scenario, max_rate_scale=max_rate_scale_of(folder))
 
     @property
     def knobs(self) -> list[Knobs]:
