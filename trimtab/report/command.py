@@ -54,6 +54,7 @@ def _run_result(panel: Panel) -> dict[str, Any]:
         "time_s": run.elapsed_s,
         "bottleneck": recent_bottleneck(run)[0],
         "findings": dict(panel.findings),
+        "warnings": run.warnings,
         "effects": [_effect_result(effect) for effect in panel.effects],
     }
 

@@ -39,8 +39,10 @@ class Race:
 
 
 def races_of(runs: Sequence[Run]) -> list[Race]:
+    """A run whose reward was changed on the way has no one curve, so it doesn't race."""
     progress = [(run, run.column("progress")) for run in runs if run.simulated and run.has("progress")]
-    named = (("reward", reward_curves(runs)), ("progress", progress))
+    rewards = [(run, curve) for run, curve in reward_curves(runs) if not any(r.changes_the_reward for r in run.resumes)]
+    named = (("reward", rewards), ("progress", progress))
     return [_race(measure, curves) for measure, curves in named if len(curves) > 1]
 
 

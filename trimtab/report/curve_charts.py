@@ -1,14 +1,12 @@
 """The charts of a run whose x axis is not time: the latency curve, the distribution of lag, and ESS against lag."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from controller.model.fitting import Array, fit_relative
 from controller.model.latency import LatencyCurve, fit_latency
 from trimtab.report.figures import AMBER, BLUE, TEAL, VIOLET, Chart, Json, dots, ess_range, faded, line, numbers
 from trimtab.report.run import Run
-from trimtab.report.series import spaced
+from trimtab.report.spacing import spaced
 from trimtab.report.words import figure
 
 FEWEST_POINTS = 4
@@ -16,12 +14,12 @@ CONTEXT_COLOURS = (TEAL, BLUE, AMBER)
 
 
 def latency_chart(run: Run, points: int) -> Chart | None:
-    readings = [each for step in run.steps for each in step.decode or () if each.seconds > 0 and each.sequences > 0]
-    if len(readings) < FEWEST_POINTS:
+    readings = run.steps.decode.as_array()[:, 1:]
+    usable = np.flatnonzero((readings[:, 4] > 0) & (readings[:, 1] > 0))
+    if len(usable) < FEWEST_POINTS:
         return None
     # Sample at random. A step has one reading for each batch size, so a fixed stride could always pick the same size.
-    chosen = [readings[index] for index in np.random.default_rng(0).permutation(len(readings))[:points]]
-    sums = np.array([(one.steps, one.sequences, one.kv_tokens, one.prefill_tokens, one.seconds) for one in chosen])
+    sums = readings[np.random.default_rng(0).permutation(usable)[:points]]
     per_step = sums / sums[:, :1]
     sequences, kv_tokens, seconds = per_step[:, 1], per_step[:, 2], _without_prefill(per_step)
     curve, contexts = fit_latency(sequences, kv_tokens, seconds), kv_tokens / sequences
@@ -42,19 +40,17 @@ def latency_chart(run: Run, points: int) -> Chart | None:
 
 
 def lag_charts(run: Run) -> list[Chart]:
-    tokens: dict[int, float] = defaultdict(float)
-    readings: dict[int, list[tuple[float, float]]] = defaultdict(list)
-    for step in run.steps:
-        for lag, (count, ess) in (step.ess_by_lag or {}).items():
-            tokens[lag] += count
-            if count and ess:
-                readings[lag].append((ess, count))
-    if not readings:
+    _, all_lags, tokens, ess = run.steps.lags.as_array().T
+    measured = (tokens > 0) & (ess > 0)
+    if not measured.any():
         return []
-    lags, unit = sorted(readings), "rollouts" if run.simulated else "tokens"
-    shares = numbers(count / sum(tokens.values()) for count in tokens.values())
-    bars = {"type": "bar", "name": unit, "x": list(tokens), "y": shares, "marker": {"color": faded(VIOLET, 0.85)}}
-    ess_means = np.array([np.average(ess, weights=count) for ess, count in (np.array(readings[k]).T for k in lags)])
+    trained_lags = np.unique(all_lags).astype(int).tolist()
+    shares = numbers(tokens[all_lags == lag].sum() / tokens.sum() for lag in trained_lags)
+    unit = "rollouts" if run.simulated else "tokens"
+    bars = {"type": "bar", "name": unit, "x": trained_lags, "y": shares, "marker": {"color": faded(VIOLET, 0.85)}}
+    lags = np.unique(all_lags[measured]).astype(int).tolist()
+    at_each_lag = (measured & (all_lags == lag) for lag in lags)
+    ess_means = np.array([np.average(ess[rows], weights=tokens[rows]) for rows in at_each_lag])
     cost = line("ESS", numbers(lags), ess_means, TEAL) | {"mode": "lines+markers"}
     share_axes = _axes("lag, in weight versions", tickformat=".0%")
     ess_axes = _axes("lag, in weight versions", range=ess_range(ess_means.tolist()))

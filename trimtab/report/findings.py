@@ -10,13 +10,15 @@ import numpy as np
 from trimtab.formatting import counted, duration
 from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
 from trimtab.report.effects import Effect
-from trimtab.report.records import Setting, Step
+from trimtab.report.records import Setting
 from trimtab.report.run import Run
-from trimtab.report.series import ends, smoothed_reward, window_groups
+from trimtab.report.scores import held_out_reward, training_reward
+from trimtab.report.series import ends
 from trimtab.report.words import figure, listed, percent, shortened, steps_of
 
 LOW_ESS = 0.5
 NOTABLE_DRIFT = 1.25
+MOST_QUOTED = 5
 STATUS_SENTENCES = {
     "live": "Still running, after {}.",
     "finished": "Finished after {}.",
@@ -34,6 +36,7 @@ class Finding(NamedTuple):
 def findings_of(run: Run, effects: Sequence[Effect]) -> list[Finding]:
     topics = {
         "Outcome": _outcome(run),
+        "Resumes": _resumes(run),
         "Bottleneck": _bottleneck(run),
         "Controller": _controller(run),
         "Did it help?": _help(run, effects),
@@ -43,33 +46,60 @@ def findings_of(run: Run, effects: Sequence[Effect]) -> list[Finding]:
 
 
 def recent_bottleneck(run: Run) -> tuple[str, str]:
-    return _bottleneck_of(run.steps[-RECENT_STEPS:])
-
-
-def _bottleneck_of(steps: Sequence[Step]) -> tuple[str, str]:
-    return bottleneck([step.model_dump(exclude_unset=True) for step in steps])
+    return bottleneck(list(run.steps.latest))
 
 
 def _outcome(run: Run) -> Iterator[str]:
     span = f"{counted(run.last_step, 'step')} and {duration(run.elapsed_s)}" if run.steps else "no steps"
-    yield STATUS_SENTENCES.get(run.status, "Ended after {}.").format(span + (" (simulated)" if run.simulated else ""))
+    collapsed = run.status == "failed" and run.summary and run.summary.collapsed
+    ending = "Collapsed after {}." if collapsed else STATUS_SENTENCES.get(run.status, "Ended after {}.")
+    yield ending.format(span + (" (simulated)" if run.simulated else ""))
     if run.summary and run.summary.error:
         yield f"The error: {shortened(run.summary.error, 400).rstrip('.')}."
-    if reward := ends(smoothed_reward(run, window_groups(run))):
-        yield f"Reward {_went(*(f'{each:.3f}' for each in reward))}."
-    elif progress := ends(run.column("progress")):
+    yield from _saved_model(run)
+    yield from training_reward(run)
+    if not run.has("reward_mean") and (progress := ends(run.column("progress"))):
         yield f"It made {figure(progress[1])} noise-free steps of progress."
-    if held_out := ends(np.array([each.reward_mean for each in run.evaluations], dtype=float)):
-        yield f"On held-out prompts, reward {_went(*(f'{each:.3f}' for each in held_out))}."
-    if lengths := [step.response_tokens_mean for step in run.steps if step.response_tokens_mean]:
+    yield from held_out_reward(run)
+    lengths = run.column("response_tokens_mean")
+    if len(lengths := lengths[lengths > 0]):
         few = min(5, max(1, len(lengths) // 4))
         first, last = median(lengths[:few]), median(lengths[-few:])
         if not 1 / NOTABLE_DRIFT < last / first < NOTABLE_DRIFT:
             yield f"Responses {'grew' if last > first else 'shrank'} from {figure(first)} to {figure(last)} tokens."
+    if rates := ends(run.column("learning_rate")):
+        first_rate, last_rate = (f"{rate:.3g}" for rate in rates)
+        if first_rate != last_rate:
+            yield f"The learning rate was {first_rate} at the first step, and {last_rate} at the last."
 
 
-def _went(first: str, last: str) -> str:
-    return f"was {last}" if first == last else f"went from {first} to {last}"
+def _saved_model(run: Run) -> Iterator[str]:
+    if not run.summary or run.summary.model_step is None:
+        return
+    step = run.summary.model_step
+    if (run.column("collapsed")[run.column("step") == step] == 1).any():
+        yield f"model/ holds the collapsed weights of step {step}."
+    elif step != run.last_step:
+        yield f"model/ holds the weights of step {step}{', from before the collapse' if run.summary.collapsed else ''}."
+
+
+def _resumes(run: Run) -> Iterator[str]:
+    changing = [resume for resume in run.resumes if resume.changed]
+    if unchanged := len(run.resumes) - len(changing):
+        yield f"It was resumed {counted(unchanged, 'time')} with nothing changed."
+    if len(changing) > MOST_QUOTED:
+        yield f"{len(changing)} resumes changed the job, and these are the last."
+    for resume in changing[-MOST_QUOTED:]:
+        when = "At a step that wasn't recorded" if resume.step is None else f"At step {resume.step}"
+        changes = [f"{key} from {_value(old)} to {_value(new)}" for key, (old, new) in resume.changed.items()]
+        yield f"{when}, a resume changed {listed(changes)}."
+        if not resume.comparable:
+            scores = "Rewards" if resume.changes_the_reward else "Held-out scores"
+            yield f"{scores} from before it are not compared with later ones."
+
+
+def _value(value: object) -> str:
+    return "unset" if value is None else shortened(str(value), 100)
 
 
 def _bottleneck(run: Run) -> Iterator[str]:
@@ -81,7 +111,7 @@ def _bottleneck(run: Run) -> Iterator[str]:
         return
     yield sentence
     if len(run.steps) > RECENT_STEPS:
-        early, _ = _bottleneck_of(run.steps[1 : RECENT_STEPS + 1])
+        early, _ = bottleneck(run.steps.earliest[1:])
         moved = len(run.steps) > 2 * RECENT_STEPS and early not in (code, "unknown")
         start = "the roles were in balance" if early == "balanced" else f"the bottleneck was {early.replace('_', ' ')}"
         yield f"That is over the last {RECENT_STEPS} steps{f'; at the start {start}' if moved else ''}."
@@ -98,8 +128,11 @@ def _controller(run: Run) -> Iterator[str]:
         for change in reversed(run.changes):
             first |= change.before
             last = change.after | last
+        last.pop("learning_rate", None)  # a resume or a schedule moves it too, so the outcome gives it
         net = [f"{knob} from {first[knob]} to {end}" for knob, end in last.items() if first.get(knob, end) != end]
         yield f"Overall, it moved {listed(net)}." if net else "Every knob ended where it began."
+        if of_the_rate := sum("learning_rate" in change.changed for change in run.changes):
+            yield f"It changed the learning rate {counted(of_the_rate, 'time')}."
     elif any(decision.reason == "pinned" for decision in run.decisions):
         yield "It changed nothing: the policy pins every knob."
     else:
@@ -107,7 +140,7 @@ def _controller(run: Run) -> Iterator[str]:
     reasons = Counter(change.reason for change in run.changes)
     if reasons["undo"]:
         yield f"It undid {counted(reasons['undo'], 'change')} that lost goodput."
-    if stopped := [each for each in run.decisions if each.guard and not each.changed]:
+    if stopped := [each for each in run.holds if each.guard]:
         ((guard, _),) = Counter(each.guard for each in stopped).most_common(1)
         yield f"Guards stopped {counted(len(stopped), 'proposal')}; the most frequent guard was {guard}."
 
@@ -117,7 +150,7 @@ def _help(run: Run, effects: Sequence[Effect]) -> Iterator[str]:
         return
     measured = [(effect, effect.measured) for effect in effects if effect.measured]
     if not measured:
-        yield "The run can't show that: no change has enough comparable steps before and after it."
+        yield "The run can't show that: no change has enough comparable steps that trained, before and after it."
         return
     verdicts = Counter[str](effect.verdict for effect, _ in measured)
     phrases = {"helped": "showed a gain", "hurt": "showed a loss", "unclear": "stayed within noise or drift"}
@@ -139,18 +172,26 @@ def _help(run: Run, effects: Sequence[Effect]) -> Iterator[str]:
 
 
 def _warnings(run: Run) -> Iterator[str]:
-    if collapsed := [step.step for step in run.steps if step.collapsed]:
-        ending = "had not recovered by the last step" if run.steps[-1].collapsed else "later recovered"
-        yield f"Training had collapsed by step {collapsed[0]}, and {ending}."
+    steps = run.column("step").astype(int)
+    yield from (shortened(warning, 600) for warning in run.warnings[:MOST_QUOTED])
+    if len(run.warnings) > MOST_QUOTED:
+        yield f"The run gave {counted(len(run.warnings) - MOST_QUOTED, 'more warning')}, listed at the page's end."
+    if untaught := int((run.column("taught_groups") == 0).sum()):
+        yield f"{untaught:,} of the {counted(len(steps), 'step')} trained nothing."
+    collapsed = run.column("collapsed") == 1
+    if collapsed.any():
+        ending = "had not recovered by the last step" if collapsed[-1] else "later recovered"
+        yield f"Training had collapsed by step {steps[collapsed][0]}, and {ending}."
     if run.summary and run.summary.rollbacks:
         yield f"The run undid {counted(run.summary.rollbacks, 'collapse')}, and went on at a lower learning rate."
     if run.faults:
         recovery_s = [fault.recovery_s for fault in run.faults if fault.recovery_s is not None]
         cost = f", and recovery took {duration(sum(recovery_s))}" if recovery_s else ""
         yield f"The run had {counted(len(run.faults), 'fault')}{cost}."
-    if low := [(step.ess, step.step) for step in run.steps if step.ess is not None and step.ess < LOW_ESS]:
-        ess, step = min(low)
-        yield f"ESS was under {LOW_ESS} in {counted(len(low), 'step')}, and fell to {ess:.2f} at step {step}."
+    ess = run.column("ess")
+    if low := int((ess < LOW_ESS).sum()):
+        worst = int(np.nanargmin(ess))
+        yield f"ESS was under {LOW_ESS} in {counted(low, 'step')}, and fell to {ess[worst]:.2f} at step {steps[worst]}."
     ledger = run.summary.groups if run.summary else {}
     if lost := [f"{counted(ledger[fate], 'group')} {fate}" for fate in ("failed", "dropped") if ledger.get(fate)]:
         yield f"The ledger has {listed(lost)}."

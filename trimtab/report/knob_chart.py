@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from controller.model.fitting import Array
 from trimtab.report.effects import Effect
 from trimtab.report.figures import BLUE, GREY, RED, TEAL, Chart, Clock, Json, dots, label, line
 from trimtab.report.records import Decision
 from trimtab.report.run import Run
-from trimtab.report.series import spaced
+from trimtab.report.spacing import spaced
 from trimtab.report.words import differences, figure, percent, steps_of
 
 STRIPS = ("trainers", "batch_groups", "max_staleness", "concurrency", "episodes", "lending", "learning_rate")
@@ -26,7 +27,7 @@ Explained = tuple[Decision, Effect]
 
 
 def knob_chart(run: Run, clock: Clock, changes: Sequence[Explained], points: int) -> Chart | None:
-    values = {knob: {getattr(step, knob) for step in run.steps} - {None} for knob in STRIPS}
+    values = {knob: _distinct(run.column(knob)) for knob in STRIPS}
     if not (knobs := [knob for knob in STRIPS if len(values[knob]) > (knob in ONLY_IF_MOVED)]):
         return None
     traces: list[Json] = []
@@ -45,6 +46,10 @@ def knob_chart(run: Run, clock: Clock, changes: Sequence[Explained], points: int
         traces += [trace | {"yaxis": f"y{suffix}"} for trace in strip]
     caption = "Point at a mark for the reason. ▲ helped, ▼ hurt, ● unclear, ○ not measured." if changes else ""
     return Chart("The knobs", caption, traces, layout, wide=True, height=STRIP_PIXELS * len(knobs) + 50)
+
+
+def _distinct(values: Array) -> list[float]:
+    return np.unique(values[np.isfinite(values)]).tolist()
 
 
 def _setting(run: Run, knob: str, clock: Clock, points: int) -> Json:

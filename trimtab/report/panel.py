@@ -15,8 +15,9 @@ from trimtab.report.findings import Finding, findings_of, recent_bottleneck
 from trimtab.report.knob_chart import Explained, knob_chart
 from trimtab.report.records import Decision
 from trimtab.report.rollouts import Rollout, chosen_rollouts
-from trimtab.report.run import Run
-from trimtab.report.series import Bins, ends, smoothed_reward, window_groups
+from trimtab.report.run import MOST_SAMPLE_STEPS, Run
+from trimtab.report.scores import last_reward
+from trimtab.report.series import Bins, ends
 from trimtab.report.time_charts import TimeCharts
 from trimtab.report.words import figure
 
@@ -30,7 +31,7 @@ class Budget(NamedTuple):
 
     @classmethod
     def among(cls, runs: int) -> "Budget":
-        return cls(max(50, min(600, 3000 // runs)), max(10, 1000 // runs), max(1, min(8, 16 // runs)))
+        return cls(max(50, min(600, 3000 // runs)), max(10, 1000 // runs), max(1, min(MOST_SAMPLE_STEPS, 16 // runs)))
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def panel_of(run: Run, budget: Budget) -> Panel:
         figures=_figures(run) if run.steps else {},
         effects=effects,
         rows=[(burst[0][1], [change for change, _ in burst]) for burst in bursts],
-        holds=Counter(each.guard or each.reason for each in run.decisions if not each.changed).most_common(20),
+        holds=Counter(each.guard or each.reason for each in run.holds).most_common(20),
         charts=_charts(run, shown, budget.points) if run.steps else {},
         steps_a_point=Bins(len(run.steps), budget.points).width,
         rollouts=chosen_rollouts(run.samples, budget.sample_steps),
@@ -78,8 +79,9 @@ def _most_telling(effects: list[Effect], most: int) -> list[Explained]:
 
 def _figures(run: Run) -> dict[str, str]:
     figures = {"Steps": f"{run.last_step:,}", "Time": duration(run.elapsed_s)}
-    if reward := ends(smoothed_reward(run, window_groups(run))):
-        figures["Reward"] = f"{reward[1]:.3f}"
+    reward = last_reward(run)
+    if reward is not None:
+        figures["Reward"] = f"{reward:.3f}"
     if progress := ends(run.column("progress")):
         figures["Progress"] = figure(progress[1])
     if groups := np.nansum(run.groups):

@@ -1,6 +1,7 @@
 """The schemas of the run folder's records, limited to what a report reads. Nearly every field may be absent."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from trimtab.errors import InputError
 from trimtab.monitoring.readings import reasons_of
+from trimtab.simulation.recorded_steps import taught_groups
 
 Count = Annotated[int, Field(ge=0, lt=10**12)]
 Amount = Annotated[float, Field(ge=0, lt=1e30)]
@@ -46,6 +48,10 @@ class Step(Record):
     tool_errors: Count | None = None
     learning_rate: Amount | None = None
     groups: Count | None = None
+    skipped_groups: Count | None = None
+    taught_groups: Count | None = None
+    updated: bool | None = None
+    grad_norm: float | None = None
     response_tokens_mean: Amount | None = None
     staleness_mean: Amount | None = None
     staleness_max: Amount | None = None
@@ -75,6 +81,14 @@ class Step(Record):
             return {key: value for key, value in record.items() if key not in BULK}
         return record
 
+    @model_validator(mode="after")
+    def _with_taught_groups(self) -> Self:
+        update_kl = (self.model_extra or {}).get("update_kl")
+        self.taught_groups = taught_groups(
+            vars(self) | {"update_kl": update_kl if isinstance(update_kl, list) else None}
+        )
+        return self
+
 
 class RateChange(BaseModel):
     before: Amount
@@ -89,6 +103,7 @@ class Decision(Record):
     after: dict[str, Setting]
     predicted_gain: Number | None = None
     guard: str | None = None
+    warning: str | None = None
     rate_change: RateChange | None = None
 
     @model_validator(mode="after")
@@ -118,6 +133,27 @@ class Evaluation(Record):
     time_s: Amount
     reward_mean: Number | None = None
     prompts: Count | None = None
+    failed: Count | None = None
+    too_long: Count | None = None
+    unusable: Count | None = None
+    in_training: Count | None = None
+    partial: bool = False
+    number: int = 0
+    """How many records of the file came before this one."""
+
+
+class Resume(BaseModel):
+    step: Count | None
+    """The step that the run went on from, if that was recorded."""
+    changed: dict[str, tuple[Any, Any]] = {}
+    comparable: bool = True
+    training_comparable: bool = False
+    """Whether training rewards can be compared across the resume, although held-out scores can't."""
+    evals: Count = 0
+
+    @property
+    def changes_the_reward(self) -> bool:
+        return not (self.comparable or self.training_comparable)
 
 
 class Fault(Record):
@@ -133,19 +169,22 @@ class Summary(BaseModel):
     role_moves: Count | None = None
     rollbacks: Count | None = None
     groups: dict[str, int] = {}
+    reward_last: Number | None = None
+    model_step: Count | None = None
+    collapsed: bool | None = None
+    warnings: list[str] = []
 
 
-Kind = TypeVar("Kind", bound=Record)
+Kind = TypeVar("Kind", bound=BaseModel)
 
 
-def salvage(path: Path, kind: type[Kind]) -> tuple[list[Kind], list[str]]:
-    """Returns a file's valid records and a note on each damaged line, so that a crashed run can still be reported."""
-    records, damage = [], []
+def salvage(path: Path, kind: type[Kind], damage: list[str]) -> Iterator[Kind]:
+    """Yields a file's valid records, and notes each other line in `damage`, so that a crashed run can be reported."""
     try:
         with path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:
-                    records.append(kind.model_validate(parse(line)))
+                    yield kind.model_validate(parse(line))
                 except (ValueError, RecursionError) as error:
                     if line.strip() and line.endswith(b"\n"):  # a line with no newline was cut, or is being written
                         damage.append(f"line {number} {problem(error)}")
@@ -153,7 +192,6 @@ def salvage(path: Path, kind: type[Kind]) -> tuple[list[Kind], list[str]]:
         pass
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}") from error
-    return records, damage
 
 
 def parse(text: bytes) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from trimtab.report.records import Sample
-from trimtab.report.series import spaced
+from trimtab.report.spacing import spaced
 from trimtab.report.words import shortened
 
 PROMPT_CHARACTERS = 2000

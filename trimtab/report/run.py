@@ -1,20 +1,49 @@
 """Reads one run folder, whether its run is still going, has ended or has crashed."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from controller.model.fitting import Array
 from trimtab.errors import InputError
-from trimtab.report.records import Decision, Evaluation, Fault, Kind, Sample, Step, Summary, parse, problem, salvage
+from trimtab.report.records import (
+    Decision,
+    Evaluation,
+    Fault,
+    Kind,
+    Resume,
+    Sample,
+    Step,
+    Summary,
+    parse,
+    problem,
+    salvage,
+)
+from trimtab.report.resumes import unrecorded_resumes
+from trimtab.report.spacing import spaced
+from trimtab.report.step_table import StepTable
 from trimtab.run_folder import FORMAT_VERSION, is_locked
 
 TEXT_FILES = ("error.txt", "job.toml", "policy.toml")
 TEXT_FILE_BYTES = 20_000
+MOST_SAMPLE_STEPS = 8
+
+
+class Hold(NamedTuple):
+    """What a report needs of a decision that changed nothing, as most do."""
+
+    step: int
+    reason: str
+    guard: str | None
+    warning: str | None
+
+
+Stepped = TypeVar("Stepped", bound=Decision | Hold | Evaluation)
 
 
 @dataclass(frozen=True)
@@ -24,10 +53,11 @@ class Run:
     status: str
     """The status in `summary.json`, or else `live` or `crashed`."""
     summary: Summary | None
-    steps: list[Step]
-    """In order of step and of time."""
-    decisions: list[Decision]
+    steps: StepTable
+    decisions: list[Decision | Hold]
     samples: list[Sample]
+    """Those of a few evenly spaced steps."""
+    resumes: list[Resume]
     evaluations: list[Evaluation]
     faults: list[Fault]
     texts: dict[str, str]
@@ -37,10 +67,10 @@ class Run:
 
     def column(self, field: str) -> Array:
         """The field's value at each step, with NaN where it is missing."""
-        return np.array([getattr(step, field) for step in self.steps], dtype=float)
+        return self.steps.column(field)
 
     def has(self, field: str) -> bool:
-        return any(getattr(step, field) is not None for step in self.steps)
+        return bool(np.isfinite(self.column(field)).any())
 
     @cached_property
     def simulated(self) -> bool:
@@ -50,7 +80,10 @@ class Run:
 
     @cached_property
     def time_s(self) -> Array:
-        return self.column("time_s")
+        """When each step ended. Where the clock restarts, the time before the restart is added."""
+        recorded = self.column("time_s")
+        restarts = np.diff(recorded, prepend=0) < 0
+        return recorded + np.cumsum(np.where(restarts, np.roll(recorded, 1), 0))
 
     @cached_property
     def interval_s(self) -> Array:
@@ -61,11 +94,29 @@ class Run:
     @cached_property
     def groups(self) -> Array:
         """The groups in each step. A step takes every group that is due, which can be more than the batch size."""
-        return np.array([step.groups or step.batch_groups for step in self.steps], dtype=float)
+        return np.where(self.column("groups") > 0, self.column("groups"), self.column("batch_groups"))
 
     @cached_property
     def changes(self) -> list[Decision]:
-        return [decision for decision in self.decisions if decision.changed]
+        return [decision for decision in self.decisions if isinstance(decision, Decision)]
+
+    @cached_property
+    def holds(self) -> list[Hold]:
+        return [decision for decision in self.decisions if isinstance(decision, Hold)]
+
+    @property
+    def reward_changes(self) -> list[int]:
+        """The steps after which the training reward meant something else."""
+        return [resume.step for resume in self.resumes if resume.changes_the_reward and resume.step is not None]
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What the run itself warned of. A run with no summary has left only the controller's warnings."""
+        said = [*(self.summary.warnings if self.summary else ()), *filter(None, (d.warning for d in self.decisions))]
+        sentences: dict[str, str] = {}
+        for warning in said:
+            sentences.setdefault(warning.lower().rstrip("."), f"{warning[:1].upper()}{warning[1:].rstrip('.')}.")
+        return list(sentences.values())
 
     @property
     def role_moves(self) -> int:
@@ -75,11 +126,11 @@ class Run:
 
     @property
     def last_step(self) -> int:
-        return self.steps[-1].step if self.steps else 0
+        return int(self.column("step")[-1]) if self.steps else 0
 
     @property
     def elapsed_s(self) -> float:
-        return self.steps[-1].time_s if self.steps else 0.0
+        return float(self.time_s[-1]) if self.steps else 0.0
 
 
 def load_runs(folders: Sequence[Path]) -> list[Run]:
@@ -99,29 +150,45 @@ def load_run(path: Path, name: str) -> Run:
     except OSError as error:
         raise InputError(f"can't read {error.filename or path}: {error.strerror}") from error
 
-    def read(file: str, kind: type[Kind]) -> list[Kind]:
-        records, damage = salvage(path / file, kind)
-        if damage and not records and kind is Step:
+    def read(file: str, kind: type[Kind]) -> Iterator[Kind]:
+        damage: list[str] = []
+        yield from salvage(path / file, kind, damage)
+        if damage and kind is Step and not steps:
             raise InputError(f"{path / file} holds no step that Trimtab wrote: {damage[0]}")
         if damage:
             notes.append(f"{len(damage)} of the lines of {file} could not be read: {damage[0]}.")
-        return records
 
-    steps = _on_one_clock(_last_attempt(read("steps.jsonl", Step)))
-    last = steps[-1].step if steps else 0  # a live run goes on writing while its files are read
+    steps = StepTable()
+    for step in read("steps.jsonl", Step):
+        steps.add(step)
+    last = steps.latest[-1]["step"] if steps else 0  # a live run goes on writing while its files are read
+    decisions = _last_attempt(map(_change_or_hold, read("decisions.jsonl", Decision)), repeats=True)
+    shown = _evenly_spaced({sample.step for sample in read("samples.jsonl", Sample)})
+    evaluations = (each.model_copy(update={"number": n}) for n, each in enumerate(read("evals.jsonl", Evaluation)))
+    resumes = list(read("resumes.jsonl", Resume))
     return Run(
         name=name,
         path=path,
         status="live" if live else summary.status if summary else "crashed",
         summary=summary,
         steps=steps,
-        decisions=[one for one in _last_attempt(read("decisions.jsonl", Decision), repeats=True) if one.step <= last],
-        samples=read("samples.jsonl", Sample),
-        evaluations=_last_attempt(read("evals.jsonl", Evaluation)),
-        faults=read("faults.jsonl", Fault),
+        decisions=[decision for decision in decisions if decision.step <= last],
+        samples=[sample for sample in salvage(path / "samples.jsonl", Sample, []) if sample.step in shown],
+        resumes=[*unrecorded_resumes(path, resumes), *resumes],
+        evaluations=_last_attempt(evaluations),
+        faults=list(read("faults.jsonl", Fault)),
         texts=texts,
         notes=notes,
     )
+
+
+def _change_or_hold(decision: Decision) -> Decision | Hold:
+    return decision if decision.changed else Hold(decision.step, decision.reason, decision.guard, decision.warning)
+
+
+def _evenly_spaced(steps: set[int]) -> set[int]:
+    ordered = sorted(steps)
+    return {ordered[index] for index in spaced(len(ordered), MOST_SAMPLE_STEPS)}
 
 
 def _name(path: Path, paths: Sequence[Path]) -> str:
@@ -158,22 +225,12 @@ def _end_of(path: Path) -> str:
     return path.read_bytes()[-TEXT_FILE_BYTES:].decode(errors="replace")
 
 
-def _last_attempt(records: list[Kind], repeats: bool = False) -> list[Kind]:
+def _last_attempt(records: Iterable[Stepped], repeats: bool = False) -> list[Stepped]:
     """Drops records of steps that were redone from a checkpoint. With `repeats`, a step may have several records."""
-    kept: list[Kind] = []
+    kept: list[Stepped] = []
     for record in records:
         if kept and kept[-1].step >= record.step + repeats:
             while kept and kept[-1].step >= record.step:
                 kept.pop()
         kept.append(record)
     return kept
-
-
-def _on_one_clock(steps: list[Step]) -> list[Step]:
-    """Makes the steps' times increase: where the clock restarts, the time before the restart is added."""
-    offset_s = last_s = 0.0
-    for step in steps:
-        if step.time_s + offset_s < last_s:
-            offset_s = last_s
-        last_s = step.time_s = step.time_s + offset_s
-    return steps

@@ -43,12 +43,19 @@ def window_groups(run: Run) -> int:
 def smoothed_reward(run: Run, groups: int) -> Array:
     """The mean reward over the latest steps that contain `groups` groups, so its noise is the same at any batch size.
 
-    The value is NaN until that many groups are trained. A run that has fewer in all gets one value, at its end.
+    The value is NaN until that many groups are trained. A run that has fewer in all gets one value, at its end. Where a
+    resume changed the reward, the mean starts again.
     """
     rewards = run.column("reward_mean")
     weights = np.where(np.isfinite(rewards), np.nan_to_num(run.groups, nan=1.0), 0)
-    counts, totals = (np.concatenate([[0], np.cumsum(each)]) for each in (weights, weights * np.nan_to_num(rewards)))
-    starts = np.searchsorted(counts, counts[1:] - min(groups, counts[-1]), side="right") - 1
+    cuts = np.searchsorted(run.column("step"), sorted(run.reward_changes), side="right")
+    parts = zip(np.split(np.nan_to_num(rewards), cuts), np.split(weights, cuts), strict=True)
+    return np.concatenate([_trailing_mean(values, its_weights, groups) for values, its_weights in parts])
+
+
+def _trailing_mean(values: Array, weights: Array, window: int) -> Array:
+    counts, totals = (np.concatenate([[0], np.cumsum(each)]) for each in (weights, weights * values))
+    starts = np.searchsorted(counts, counts[1:] - min(window, counts[-1]), side="right") - 1
     return np.where(starts >= 0, _divided(totals[1:] - totals[starts], counts[1:] - counts[starts]), np.nan)
 
 
@@ -56,11 +63,6 @@ def ends(values: Array) -> tuple[float, float] | None:
     """The first and last values that are not missing."""
     known = values[np.isfinite(values)]
     return (float(known[0]), float(known[-1])) if len(known) else None
-
-
-def spaced(count: int, most: int) -> list[int]:
-    """Up to `most` evenly spaced indices below `count`, including the first and the last."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 
 def _divided(top: Array, bottom: Array) -> Array:

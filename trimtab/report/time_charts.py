@@ -6,7 +6,10 @@ from controller.model.fitting import Array
 from trimtab.report import figures
 from trimtab.report.figures import AMBER, BLUE, GREY, RED, TEAL, VIOLET, Chart, Clock, Json, faded, label, line
 from trimtab.report.run import Run
-from trimtab.report.series import Bins, smoothed_reward, spaced, window_groups
+from trimtab.report.scores import coverage
+from trimtab.report.series import Bins, smoothed_reward, window_groups
+from trimtab.report.spacing import spaced
+from trimtab.report.step_table import SLOT_STATES
 
 STATE_COLOURS = {
     "training": BLUE,
@@ -17,7 +20,7 @@ STATE_COLOURS = {
     "generating": TEAL,
 }
 """In stacking order, from the bottom: the trainers' states, the states of both roles, and the samplers' states."""
-FAULTS_MARKED = 50
+EVENTS_MARKED = 50
 
 
 class TimeCharts:
@@ -38,7 +41,7 @@ class TimeCharts:
                 *self._held_out(),
             ]
             caption = f"The mean of each step, and the mean of the last {groups:,} groups trained."
-            return Chart("Reward", caption, traces, self._with_faults(self.clock.layout()))
+            return Chart("Reward", caption, traces, self._with_events(self.clock.layout()))
         traces = [line("progress", self._x, self._bins.last(run.column("progress")), BLUE, width=2.5)]
         caption = "In noise-free steps. A simulation has no reward."
         return Chart("Simulated progress", caption, traces, self.clock.layout()) if run.has("progress") else None
@@ -68,8 +71,7 @@ class TimeCharts:
     def slots(self) -> Chart | None:
         run, traces = self._run, []
         x = self.clock.x([0.0, *self._bins.last(run.time_s)])
-        seconds = {state: [(step.slot_s or {}).get(state) for step in run.steps] for state in STATE_COLOURS}
-        booked = {state: np.array(values, dtype=float) for state, values in seconds.items()}
+        booked = {state: run.column(f"slot_s/{state}") for state in SLOT_STATES}
         if not (total := sum(np.nansum(values) for values in booked.values())):
             return None
         for state, colour in STATE_COLOURS.items():
@@ -79,7 +81,7 @@ class TimeCharts:
             hover = f"{state} %{{y:.1f}}<extra></extra>"
             traces.append(area | {"stackgroup": "slots", "fillcolor": faded(colour, 0.85), "hovertemplate": hover})
         caption = "Slots by state. A starved trainer has no batch, and a blocked sampler has no rollouts."
-        layout = self._with_faults(self.clock.layout(rangemode="tozero"))
+        layout = self._with_events(self.clock.layout(rangemode="tozero"))
         return Chart("Where the time went", caption, traces, layout, wide=True)
 
     def throughput(self) -> Chart | None:
@@ -90,10 +92,12 @@ class TimeCharts:
         return self._chart("Throughput", "Groups trained a second.", traces, rangemode="tozero")
 
     def goodput(self) -> Chart | None:
-        traces = [
-            *self._mean("measured_goodput", "simulated" if self._run.simulated else "measured", BLUE, width=1.5),
-            *self._mean("predicted_goodput", "predicted", AMBER),
-        ]
+        run, traces = self._run, []
+        if run.has("measured_goodput"):
+            earned = run.column("measured_goodput") * (run.column("taught_groups") > 0)
+            name = "simulated" if run.simulated else "measured"
+            traces.append(line(name, self._x, self._bins.mean(earned), BLUE, width=1.5))
+        traces += self._mean("predicted_goodput", "predicted", AMBER)
         return self._chart("Goodput", "Learning progress, in noise-free steps a second.", traces, rangemode="tozero")
 
     def staleness(self) -> Chart | None:
@@ -156,24 +160,34 @@ class TimeCharts:
         return [line(name, self._x, getattr(self._bins, pooling)(self._run.column(field)), colour, **style)]
 
     def _held_out(self) -> list[Json]:
-        scores = [(each.time_s, each.reward_mean) for each in self._run.evaluations if each.reward_mean is not None]
-        if not scores:
-            return []
-        time_s, rewards = np.array(scores)[spaced(len(scores), self._points)].T
-        return [
-            figures.dots("held out", self.clock.x(time_s), rewards, color=AMBER, size=8, symbol="diamond")
-            | {"cliponaxis": False}
-        ]
+        traces = []
+        for name, partial, symbol in (("held out", False, "diamond"), ("held out, partial", True, "diamond-open")):
+            scored = [
+                each for each in self._run.evaluations if each.reward_mean is not None and each.partial == partial
+            ]
+            if shown := [scored[index] for index in spaced(len(scored), self._points)]:
+                x = self.clock.x(each.time_s for each in shown)
+                rewards = np.array([each.reward_mean for each in shown], dtype=float)
+                trace = figures.dots(name, x, rewards, color=AMBER, size=8, symbol=symbol)
+                traces.append(trace | {"cliponaxis": False, "text": [label(coverage(each)) for each in shown]})
+        return traces
 
-    def _with_faults(self, layout: Json) -> Json:
-        faults = [self._run.faults[index] for index in spaced(len(self._run.faults), FAULTS_MARKED)]
-        rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": RED, "width": 1, "dash": "dot"}}
-        flag = {"text": "▼", "yref": "paper", "y": 1, "yshift": 5, "showarrow": False, "font": {"color": RED}}
-        marks = list(zip(self.clock.x(fault.time_s for fault in faults), faults, strict=True))
-        return layout | {
-            "shapes": [rule | {"x0": x, "x1": x} for x, _ in marks],
-            "annotations": [flag | {"x": x, "hovertext": label(f"Fault: {fault.what:.300}")} for x, fault in marks],
-        }
+    def _with_events(self, layout: Json) -> Json:
+        """Marks the faults, and the resumes that changed something."""
+        run = self._run
+        events = [(fault.time_s, f"Fault: {fault.what:.300}", RED) for fault in run.faults]
+        for resume in run.resumes:
+            if resume.changed and resume.step is not None:
+                time_s = float(np.interp(resume.step, run.column("step"), run.time_s))
+                events.append((time_s, f"Resumed with another {', '.join(resume.changed):.300}", GREY))
+        shapes, flags = [], []
+        for time_s, text, colour in (events[index] for index in spaced(len(events), EVENTS_MARKED)):
+            (x,) = self.clock.x([time_s])
+            style = {"color": colour, "width": 1, "dash": "dot"}
+            shapes.append({"type": "line", "yref": "paper", "x0": x, "x1": x, "y0": 0, "y1": 1, "line": style})
+            flag = {"text": "▼", "yref": "paper", "x": x, "y": 1, "yshift": 5, "showarrow": False}
+            flags.append(flag | {"font": {"color": colour}, "hovertext": label(text)})
+        return layout | {"shapes": shapes, "annotations": flags}
 
 
 def _from_zero(values: Array) -> Array:

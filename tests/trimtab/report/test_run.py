@@ -59,8 +59,8 @@ def test_steps_taken_again_replace_the_lost_ones_on_one_clock(tmp_path):
     again = [step | {"time_s": step["time_s"] - 10} for step in steps([1.0] * 30, reward_mean=1.0)[10:]]
     decisions = [change(15, trainers=2), change(11, trainers=3)]
     run = load(write_run(tmp_path / "run", steps=steps([1.0] * 20) + again, decisions=decisions))
-    assert [step.step for step in run.steps] == run.time_s.tolist() == list(range(1, 31))
-    assert run.steps[10].reward_mean == 1
+    assert run.column("step").tolist() == run.time_s.tolist() == list(range(1, 31))
+    assert run.column("reward_mean")[10] == 1
     assert [each.step for each in run.decisions] == [11]
 
 

@@ -1,0 +1,67 @@
+"""What a run's resumes changed. A folder from before `resumes.jsonl` has only its earlier jobs to show that."""
+
+import contextlib
+from itertools import count, pairwise, takewhile
+from pathlib import Path
+from typing import Any
+
+from trimtab.errors import InputError
+from trimtab.inputs.settings import read_settings, validated
+from trimtab.job import Job
+from trimtab.report.records import Resume
+
+HELD_OUT_KEYS = ("eval.path", "eval.s", "eval.max_prompts", "eval.temperature")
+SCORE_KEYS = (
+    *("reward.function", "reward.weights", "environment.", "rollout.max_tokens", "rollout.temperature", "rollout.stop"),
+    *("data.answer_column", "data.system_prompt", "data.apply_chat_template", "data.chat_template_kwargs"),
+)
+"""A change of a key that starts like one of these changes what a reward means."""
+HARMLESS_KEYS = (
+    *("train.steps", "train.max_groups", "train.max_time_s", "train.target_", "train.checkpoint_", "train.keep_"),
+    "monitor.",
+)
+"""These say when a run ends and what it writes, and change nothing in its steps."""
+
+
+def unrecorded_resumes(folder: Path, recorded: list[Resume]) -> list[Resume]:
+    """The changes from `job.1.toml` on to `job.toml` that no record names. Their steps are unknown."""
+    earlier = list(takewhile(Path.is_file, (folder / f"job.{number}.toml" for number in count(1))))
+    if not earlier:
+        return []
+    jobs = []
+    for path in (*earlier, folder / "job.toml"):
+        with contextlib.suppress(InputError):
+            jobs.append(_keys(path))
+    named = {key for resume in recorded for key in resume.changed}
+    resumes = []
+    for old, new in pairwise(jobs):
+        changed = {key: (old.get(key), new.get(key)) for key in old | new if key not in named}
+        changed = {key: values for key, values in changed.items() if _unplaced(values[0]) != _unplaced(values[1])}
+        same_rewards = not any(key.startswith(SCORE_KEYS) for key in changed)
+        same_held_out = not any(key.startswith(HELD_OUT_KEYS) for key in changed)
+        comparable = same_rewards and same_held_out
+        if changed:
+            resumes.append(Resume(step=None, changed=changed, comparable=comparable, training_comparable=same_rewards))
+    return resumes
+
+
+def changes_the_steps(resume: Resume) -> bool:
+    return not all(key.startswith(HARMLESS_KEYS) for key in resume.changed)
+
+
+def _keys(path: Path) -> dict[str, Any]:
+    """A job's values by dotted key. Defaults are filled in, since each release writes more keys."""
+    settings = read_settings(path)
+    if "model" in settings:
+        settings = validated(Job, settings, str(path)).model_dump()
+    sections = {name: section for name, section in settings.items() if isinstance(section, dict) and name != "start"}
+    return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+
+
+def _unplaced(value: Any) -> Any:
+    """A job has absolute paths, so moving its folder changes them all. Only the files' names are compared."""
+    if isinstance(value, dict):
+        return {key: _unplaced(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_unplaced(each) for each in value]
+    return Path(value).name if isinstance(value, str) and value.startswith("/") else value

@@ -1,0 +1,76 @@
+"""Where a run's reward began and ended, in training and on held-out prompts. No two unlike scores are compared."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trimtab.errors import InputError
+from trimtab.monitoring.readings import describe_coverage
+from trimtab.report.records import Evaluation
+from trimtab.report.run import Run
+from trimtab.report.series import FEWEST_WINDOW_GROUPS, ends, smoothed_reward
+from trimtab.run_folder import first_reward
+
+
+def last_reward(run: Run) -> float | None:
+    """The summary's figure, or the same mean over the last groups if there is no summary."""
+    if run.summary and run.summary.reward_last is not None:
+        return run.summary.reward_last
+    latest = smoothed_reward(run, FEWEST_WINDOW_GROUPS)[run.column("step") > max(run.reward_changes, default=0)]
+    rewards = ends(latest)
+    return rewards[1] if rewards else None
+
+
+def training_reward(run: Run) -> Iterator[str]:
+    last = last_reward(run)
+    if last is None:
+        return
+    first = _first_reward(run)
+    if first is None:
+        yield f"Reward ended at {last:.3f}."
+    elif run.reward_changes:
+        yield f"Since the resume at step {run.reward_changes[-1]}, reward {_went(first, last)}."
+    else:
+        yield f"Reward {_went(first, last)}."
+
+
+def held_out_reward(run: Run) -> Iterator[str]:
+    """A partial score is of other prompts than a whole one, so it is quoted but never compared."""
+    scored = [each for each in _comparable_evaluations(run) if each.reward_mean is not None]
+    whole = [each for each in scored if not each.partial]
+    if whole:
+        first, last = whole[0], whole[-1]
+        went = _went(*np.array([first.reward_mean, last.reward_mean], dtype=float))
+        steps = f"at step {last.step}" if first is last else f"between steps {first.step} and {last.step}"
+        whole_run = (first.step, last.step) == (0, run.last_step)
+        yield f"On held-out prompts, reward {went}{'' if whole_run else f' {steps}'}."
+        for each in [last] if coverage(first) == coverage(last) else [first, last]:
+            if coverage(each):
+                yield f"At step {each.step}: {coverage(each)}."
+    if scored and scored[-1].partial:
+        last = scored[-1]
+        yield f"The held-out reward of step {last.step} was {last.reward_mean:.3f} ({coverage(last)})."
+
+
+def coverage(evaluation: Evaluation) -> str:
+    return describe_coverage(evaluation.model_dump())
+
+
+def _first_reward(run: Run) -> float | None:
+    if any(resume.step is None and resume.changes_the_reward for resume in run.resumes):
+        return None
+    try:
+        return first_reward(run.path)
+    except (InputError, KeyError, TypeError):  # the first records are damaged, which the warnings say
+        return None
+
+
+def _comparable_evaluations(run: Run) -> list[Evaluation]:
+    breaks = [resume for resume in run.resumes if not resume.comparable]
+    if any(resume.step is None for resume in breaks):
+        return run.evaluations[-1:]
+    return [each for each in run.evaluations if not breaks or each.number >= breaks[-1].evals]
+
+
+def _went(first: float, last: float) -> str:
+    return f"was {last:.3f}" if f"{first:.3f}" == f"{last:.3f}" else f"went from {first:.3f} to {last:.3f}"
