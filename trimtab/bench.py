@@ -104,4 +104,11 @@ def _memory(checked: CheckedJob) -> Memory | None:
     if not (checked.machine.on_cuda and checked.model.shape):
         return None
     gpu_gb = checked.machine.device_bytes / 1e9
-    return Memory(gpu_gb=gpu_gb, lora_rank=checked.job.model.lora_rank, **vars(checked.model.shape))
+    job = checked.job
+    return Memory(
+        gpu_gb=gpu_gb,
+        lora_rank=job.model.lora_rank,
+        activation_checkpointing=bool(job.train.activation_checkpointing),
+        kl_term=job.algorithm.kl_coef > 0,
+        **vars(checked.model.shape),
+    )

@@ -1,5 +1,6 @@
 """The schema of a profile: the time and memory that one model needs on one kind of slot."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -55,12 +56,15 @@ class Memory(Section):
     experts: int = Field(1, ge=1)
     active_experts: int = Field(1, ge=1)
     lora_rank: int | None = Field(None, ge=1)
+    activation_checkpointing: bool = True
+    kl_term: bool = False
+    """These two and `lora_rank` say what kind of training the profile's speed is for."""
     linked_gpus: int = Field(8, ge=1)
     """The most GPUs that NVLink joins."""
 
     @property
     def shape(self) -> ModelShape:
-        return ModelShape(**self.model_dump(exclude={"gpu_gb", "lora_rank", "linked_gpus"}))
+        return ModelShape(**self.model_dump(include={field.name for field in fields(ModelShape)}))
 
 
 class Profile(Section):

@@ -20,11 +20,14 @@ def plan(
     response_tokens: Annotated[
         float | None, typer.Option(metavar="N", help="The mean length of a job's responses, if you know it.")
     ] = None,
+    equal_share: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="The share of a job's groups whose rewards are all equal.")
+    ] = None,
 ) -> None:
     """Predict the fastest and the cheapest settings for a job, a scenario or a run, beside its own."""
     from trimtab.simulation import commands
 
-    planning = partial(commands.plan, source, overrides or [], gpus, response_tokens, budget, deadline)
+    planning = partial(commands.plan, source, overrides or [], gpus, response_tokens, budget, deadline, equal_share)
     answer(planning, results.plan, as_json)
 
 

@@ -11,11 +11,12 @@ Table = list[tuple[str, ...]]
 
 def dry_run(result: dict[str, Any]) -> str:
     warnings = result["warnings"]
+    prompts = f"prompts in {result['prompt_column']!r}, " if result["prompt_column"] else ""
     lines = [
         "The job can run, but see the warnings below."
         if warnings
         else "The job, its data and its reward are in order.",
-        "  data     {rows} rows; prompts in {prompt_column!r}, answers in {answer_column!r}".format_map(result),
+        f"  data     {result['rows']} rows; {prompts}answers in {result['answer_column']!r}",
         f"  answer   {result['first_answer']!r:.200}",
     ]
     if count := result["prompts_too_long"]:
@@ -25,7 +26,12 @@ def dry_run(result: dict[str, Any]) -> str:
         lines.append(f"  left out {others} rows that have no answer or can't be used")
     if (algorithm := result["algorithm"])["preset"] != "trimtab" or algorithm["kl_coef"]:
         lines.append("  recipe   " + ", ".join(f"{key} {value}" for key, value in algorithm.items()))
-    lines += [f"  layout   {result['layout']}", "\nThe model will see row 0 as:"]
+    lines.append(f"  layout   {result['layout']}")
+    if "learning_rate" in result:
+        lines.append(
+            "  start    a learning rate of {learning_rate:.3g}, and {batch_groups} groups a step".format_map(result)
+        )
+    lines.append("\nThe model will see row 0 as:")
     lines += [*_quoted(result["rendered_prompt"]), *_trial_episode(result["trial_episode"])]
     return "\n".join([*lines, *_memory(result["memory"]), *_warnings(warnings)])
 
@@ -79,6 +85,9 @@ def summary(result: dict[str, Any]) -> str:
     groups = ", ".join(f"{count} {fate.replace('_', ' ')}" for fate, count in result["groups"].items() if count)
     unchanged = result["status"] == "finished" and not result["updates"]
     outcome = "Ended with the model unchanged" if unchanged else result["status"].capitalize()
+    if result["status"] == "failed" and result.get("collapsed"):
+        outcome = "Collapsed"
+    since = f", since step {result['scores_since_step']}" if result.get("scores_since_step") else ""
     lines = [
         f"{outcome} after {result['steps']} steps and {duration(result['wall_s'])}"
         + (" (simulated)." if result["simulated"] else "."),
@@ -89,10 +98,11 @@ def summary(result: dict[str, Any]) -> str:
     if result.get("bubble_ratio") is not None:
         lines.append(f"  idle seats   {result['bubble_ratio']:.0%} (the bubble ratio)")
     if result.get("reward_first") is not None:
-        lines.append(f"  reward       {result['reward_first']:.3f} -> {result['reward_last']:.3f}")
+        lines.append(f"  reward       {result['reward_first']:.3f} -> {result['reward_last']:.3f}{since}")
     if result.get("eval_reward_last") is not None:
         first = "" if result["eval_reward_first"] is None else f"{result['eval_reward_first']:.3f} -> "
-        lines.append(f"  held out     {first}{result['eval_reward_last']:.3f}")
+        partial = " (partial: many prompts were left out; see evals.jsonl)" if result.get("eval_partial") else ""
+        lines.append(f"  held out     {first}{result['eval_reward_last']:.3f}{since}{partial}")
     if len(pass_at := result.get("eval_pass_at") or {}) > 1:
         lines.append(f"               {', '.join(f'pass@{k} {share:.3f}' for k, share in pass_at.items())}")
     if (best := result.get("best_step")) in result.get("kept_steps", ()):
@@ -115,7 +125,10 @@ def summary(result: dict[str, Any]) -> str:
     if result.get("prompts_too_long"):
         lines.append(f"  left out     {result['prompts_too_long']} prompts longer than data.max_prompt_tokens")
     if result.get("model"):
-        lines.append(f"  model        {result['model']}")
+        step = "" if result.get("model_step") in (None, result["steps"]) else f" (step {result['model_step']})"
+        lines.append(f"  model        {result['model']}{step}")
+    if result.get("collapsed_model"):
+        lines.append(f"  collapsed    {result['collapsed_model']}")
     return "\n".join([*lines, f"  run folder   {result['run_folder']}", *_warnings(result["warnings"])])
 
 
@@ -130,6 +143,7 @@ BOTTLENECKS = {
     "stragglers": "stragglers; the trainers wait for long responses that have reached the staleness limit",
 }
 ASSUMED_WIDTHS = "\n  Latencies beyond the profile's own width are assumed, from another model's public measurements."
+SHARED_SLOTS = 'Note: to run a row with no samplers, set lending.use = "always" in the policy, and no start.trainers.'
 BASELINES = {
     "controller": "this policy",
     "informed": "is told the workload, and pays nothing for role moves",
@@ -168,6 +182,7 @@ def plan(result: dict[str, Any]) -> str:
             *_options("\nThe cheapest on each size of cluster", sizes),
             *_options("\nThe fastest at each gradient noise scale, which only a run can measure", noises),
             *_memory(result["memory"]),
+            *([SHARED_SLOTS] if "notes" in result else []),
             *(f"Note: {note}." for note in result.get("notes", ())),
         ]
     )

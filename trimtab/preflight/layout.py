@@ -3,6 +3,7 @@
 import os
 
 from trimtab.errors import InputError
+from trimtab.inputs.model_files import ModelInfo
 from trimtab.job import Job
 from trimtab.preflight.machines import Machine
 
@@ -47,6 +48,19 @@ def fit_to_machine(job: Job, machine: Machine, slots: int) -> Job:
             "weight_sync": sync if cluster.weight_sync == "auto" else cluster.weight_sync,
         },
     )
+
+
+def fit_to_model(job: Job, model: ModelInfo) -> Job:
+    """Return the job with no prompt so long that its response would pass the model's last position."""
+    if model.max_positions is None:
+        return job
+    room = model.max_positions - job.rollout.max_tokens
+    if room < 1:
+        raise InputError(
+            f"rollout.max_tokens is {job.rollout.max_tokens}, which leaves no room for a prompt "
+            f"in the model's {model.max_positions} positions"
+        )
+    return job.updated(data={"max_prompt_tokens": min(job.data.max_prompt_tokens, room)})
 
 
 def _engine(job: Job, machine: Machine) -> str:

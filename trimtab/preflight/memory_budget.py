@@ -1,10 +1,10 @@
-"""Predicts the memory that each role needs, and refuses a layout that can't fit."""
+"""Predicts the memory that each role needs, and refuses a layout that can't fit. `run` and `plan` share it."""
 
 import math
 from dataclasses import replace
 from typing import Any
 
-from controller.model.memory import ModelShape, Training, fewest_ranks, sampler_budget, trainer_budget
+from controller.model.memory import WEIGHT_BYTES, ModelShape, Training, fewest_ranks, sampler_budget, trainer_budget
 from trimtab.errors import InputError
 from trimtab.job import Job
 from trimtab.preflight.machines import Machine
@@ -55,6 +55,12 @@ class MemoryBudget:
             "sampler": sampler,
         }
 
+    def kv_capacity_tokens(self, width: int | None = None) -> int:
+        """Return the tokens that a sampler's cache holds on GPUs, at the job's own width unless another is given."""
+        width, size = width or self._width, self._training.compute_bytes
+        cache_bytes = width * sampler_budget(self._shape, self._engine_bytes, width, size)["KV cache"]
+        return max(0, int(cache_bytes / (self._shape.kv_bytes_per_token * size / WEIGHT_BYTES)))
+
     def _fewest(self, training: Training, offload: bool) -> float:
         ranks = fewest_ranks(self._shape, training, self._machine.device_bytes, 0 if offload else self._engine_bytes)
         return math.ceil(ranks / self._width) if ranks else math.inf
@@ -77,10 +83,9 @@ class MemoryBudget:
 
     def _check_sampler(self) -> None:
         size, share = self._training.compute_bytes, self._job.rollout.gpu_memory_share
-        one_sequence = self._longest * self._shape.kv_bytes_per_token * size / 2
 
         def fits(width: int) -> bool:
-            return width * sampler_budget(self._shape, self._engine_bytes, width, size)["KV cache"] >= one_sequence
+            return self.kv_capacity_tokens(width) >= self._longest
 
         if not fits(self._width):
             wider = next((f"set cluster.gpus_per_slot = {width}" for width in WIDTHS if fits(width)), "use larger GPUs")

@@ -28,6 +28,8 @@ from trimtab.simulation.scenario import Scenario, is_job, load_scenario, scenari
 from trimtab.simulation.shopping import Wishes, at_best_width, whole_plan
 from trimtab.steering.policy_file import check_policy, load_policy, policy_warnings, starting_values
 
+MOST_EQUAL_SHARE = 0.9
+"""Beyond this, a run that replaces equal groups stops waiting for a full batch."""
 MOST_JOBS = 8
 """`compare` has no more searches than this to run side by side."""
 SPEED_WHEN_SERVING = 60.0
@@ -41,18 +43,23 @@ def plan(
     response_tokens: float | None = None,
     budget_gpu_hours: float | None = None,
     deadline_hours: float | None = None,
+    equal_share: float | None = None,
 ) -> dict[str, Any]:
     numbers = {"--response-tokens": response_tokens, "--budget": budget_gpu_hours, "--deadline": deadline_hours}
     for flag, number in numbers.items():
         if number is not None and not 0 < number < math.inf:
             raise InputError(f"{flag} is {number:g}, but it should be above 0")
+    if equal_share is not None and not 0 <= equal_share <= MOST_EQUAL_SHARE:
+        raise InputError(f"--equal-share is {equal_share:g}, but it should be from 0 to {MOST_EQUAL_SHARE}")
     overrides, wishes = list(overrides), Wishes(budget_gpu_hours, deadline_hours)
     if not source.is_dir() and is_job(read_settings(source, overrides)):
         from trimtab.simulation.job_scenario import Given, plan_job
 
-        return plan_job(load_job(source, overrides), Given(gpus, response_tokens), wishes)
+        return plan_job(load_job(source, overrides), Given(gpus, response_tokens, equal_share), wishes)
     if response_tokens:
         raise InputError(f"--response-tokens is for a job, and {source} has its own lengths")
+    if equal_share is not None:
+        raise InputError(f"--equal-share is for a job, and {source} has its own zero_advantage_share")
     overrides += [f"gpus={gpus}"] if gpus else []
     if not source.is_dir():
         return whole_plan(load_scenario(source, overrides), wishes, keeps_slots=not any(wishes))

@@ -27,8 +27,6 @@ TRAIN_EFFICIENCY = 0.34
 SYNC_BYTES_PER_S, GATHER_BYTES_PER_S, PINNED_BYTES_PER_S = 8.5e9, 50e9, 25e9
 MOST_STAGED_BYTES = 32e9
 """Larger weights are assumed not to fit in host memory, so that both roles wait for the whole broadcast."""
-LORA_TRAIN_GAIN = 4 / 3
-"""With activation checkpointing a step is four passes' worth of matrix products, and frozen weights save one."""
 
 
 class ModelOnGpu(Section):
@@ -92,16 +90,30 @@ def with_lora(profile: Profile, rank: int) -> Profile:
     """Only the adapter is sent, but a sampler pauses to read the base weights from pageable memory and merge it."""
     assert profile.memory
     shape = profile.memory.shape
+    memory = profile.memory.model_copy(update={"lora_rank": rank})
     changes = {
-        "train_tokens_per_s": LORA_TRAIN_GAIN * profile.train_tokens_per_s,
+        "train_tokens_per_s": profile.train_tokens_per_s * _passes(profile.memory) / _passes(memory),
         "publish_s": profile.publish_s * min(1.0, shape.adapter_parameters(rank) / shape.parameters),
         "load_s": WEIGHT_BYTES * shape.parameters / SYNC_BYTES_PER_S,
         "transfer_s": 0.0,
         "min_trainers": 1,
     }
     sources = profile.sources | dict.fromkeys(changes, "assumed: from the costs of full training")
-    memory = profile.memory.model_copy(update={"lora_rank": rank})
     return profile.model_copy(update=changes | {"memory": memory, "sources": sources})
+
+
+def with_passes(profile: Profile, activation_checkpointing: bool, kl_term: bool) -> Profile:
+    assert profile.memory
+    recipe = {"activation_checkpointing": activation_checkpointing, "kl_term": kl_term}
+    memory = profile.memory.model_copy(update=recipe)
+    speed = profile.train_tokens_per_s * (_passes(profile.memory) / _passes(memory))
+    return profile.model_copy(update={"train_tokens_per_s": speed, "memory": memory})
+
+
+def _passes(memory: Memory) -> int:
+    """A step's matrix products, in forward passes. The backward pass costs two, or one if the weights are frozen."""
+    backward = 1 if memory.lora_rank else 2
+    return 1 + backward + memory.activation_checkpointing + memory.kl_term
 
 
 def _read_config(model: str, base: Path) -> dict[str, Any]:

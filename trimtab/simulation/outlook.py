@@ -47,7 +47,7 @@ def true_estimates(scenario: Scenario, conditions: Conditions) -> Estimates:
     )
     episodes = typical_episodes(scenario.environment, scenario.group_size) if scenario.environment else None
     work = Workload(scenario.group_size, phase.prompt_tokens, lengths, phase.zero_advantage_share, episodes)
-    return Estimates(costs, work, learning, noise_known=True)
+    return scenario.with_extra_work(Estimates(costs, work, learning, noise_known=True))
 
 
 def stretches_of(scenario: Scenario) -> list[Stretch]:

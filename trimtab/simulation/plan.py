@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 
 from controller.knobs import Knobs
-from controller.model.memory import ENGINE_SHARE, sampler_budget, trainer_budget
-from controller.model.pipeline import predict
 from controller.model.search import Space, search, settings_of
 from trimtab.simulation.outlook import Stretch, carried_over, layouts, seconds_at, stretches_of
 from trimtab.simulation.scenario import Scenario
@@ -48,20 +46,7 @@ def plan(scenario: Scenario) -> dict[str, Any]:
         "bottleneck": best["bottleneck"],
         "gain_over_sync": options["sync"]["hours"] / best["hours"],
         "transport": scenario.profile.transport,
-        "memory": _memory(scenario, best["trainers"]),
-    }
-
-
-def _memory(scenario: Scenario, trainers: int) -> dict[str, Any] | None:
-    if not (memory := scenario.profile.memory):
-        return None
-    width, gpu_bytes = scenario.profile.gpus_per_slot, 1e9 * memory.gpu_gb
-    return {
-        "device_bytes": gpu_bytes,
-        "min_trainers": scenario.profile.min_trainers,
-        "trainers": trainers,
-        "trainer": trainer_budget(memory.shape, scenario.training(), trainers * width),
-        "sampler": sampler_budget(memory.shape, ENGINE_SHARE * gpu_bytes, width),
+        "memory": scenario.memory_use(best["trainers"]),
     }
 
 
@@ -74,7 +59,7 @@ def describe(scenario: Scenario, stretches: list[Stretch], knobs: Knobs) -> dict
     worst = episodes = waits_s = 0.0
     for stretch in stretches:
         costs = stretch.truth.costs
-        each = predict(costs, stretch.truth.work, stretch.slots, carried_over(settings, slots, stretch))
+        each = stretch.truth.predict(stretch.slots, carried_over(settings, slots, stretch))
         seconds, step_s = float(seconds_at([stretch], slots, settings)[0]), float(each.step_s[0])
         steps = seconds / step_s
         means = {"trainer_s": each.trainer_s[0], "sampler_s": each.sampler_s[0], "lag": each.lag[0]}

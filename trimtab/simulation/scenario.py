@@ -9,9 +9,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from controller.knobs import KNOBS, Knob, Knobs, Limits
-from controller.model.memory import Training, fewest_ranks
+from controller.model.memory import ENGINE_SHARE, Training, fewest_ranks, sampler_budget, trainer_budget
 from controller.section import Section
 from controller.setting import Setting
+from controller.signals.estimates import Estimates
 from trimtab.errors import InputError
 from trimtab.inputs.settings import read_settings, validated
 from trimtab.job import Start
@@ -179,7 +180,38 @@ class Scenario(Section):
 
     def training(self) -> Training:
         longest = self.max_tokens + max(phase.prompt_tokens for phase in self.phase)
-        return Training(math.ceil(longest), lora_rank=self.profile.memory.lora_rank if self.profile.memory else None)
+        memory = self.profile.memory
+        if memory is None:
+            return Training(math.ceil(longest))
+        return Training(
+            math.ceil(longest),
+            checkpointing=memory.activation_checkpointing,
+            lora_rank=memory.lora_rank,
+            reference=memory.kl_term,
+        )
+
+    def widths(self) -> list[int]:
+        """The widths of slot that can be planned for, narrowest first."""
+        return [self.gpus_per_slot] if self.gpus_per_slot else widths_of(self.profile)
+
+    def profile_at(self, width: int) -> Profile:
+        return widened(self.profile, width)
+
+    def memory_use(self, trainers: int) -> dict[str, Any] | None:
+        if not (memory := self.profile.memory):
+            return None
+        width, gpu_bytes = self.profile.gpus_per_slot, 1e9 * memory.gpu_gb
+        return {
+            "device_bytes": gpu_bytes,
+            "min_trainers": self.profile.min_trainers,
+            "trainers": trainers,
+            "trainer": trainer_budget(memory.shape, self.training(), trainers * width),
+            "sampler": sampler_budget(memory.shape, ENGINE_SHARE * gpu_bytes, width),
+        }
+
+    def with_extra_work(self, estimates: Estimates) -> Estimates:
+        """Adds the work that a scenario's keys can't describe. Only the scenario of a job has any."""
+        return estimates
 
     def starting_knobs(self) -> Knobs:
         return self.start.knobs(self.limits())

@@ -11,7 +11,6 @@ from trimtab.profile import Profile
 from trimtab.simulation.outlook import stretches_of
 from trimtab.simulation.plan import best_fixed, describe, least_stale, plan
 from trimtab.simulation.scenario import Scenario
-from trimtab.simulation.widths import widened, widths_of
 
 Option = dict[str, Any]
 
@@ -37,7 +36,7 @@ def fitting_trainers(wanted: float, slots: int, profile: Profile) -> int:
 
 def variant(scenario: Scenario, width: int, gpus: int | None = None) -> Scenario | None:
     """The scenario with other slots, or None if its GPUs don't make enough of those. Its trainers keep their share."""
-    profile, gpus = widened(scenario.profile, width), gpus or scenario.gpus
+    profile, gpus = scenario.profile_at(width), gpus or scenario.gpus
     sizes = [gpus, *(event.gpus for event in scenario.event if event.gpus)]
     if any(size % width or size < profile.min_trainers * width for size in sizes):
         return None
@@ -62,7 +61,7 @@ def own_option(scenario: Scenario) -> Option:
 def by_width(scenario: Scenario, gpus: int | None = None) -> list[Option]:
     """The best settings at each width, narrowest first, until a wider one gains nothing."""
     options: list[Option] = []
-    for width in [scenario.gpus_per_slot] if scenario.gpus_per_slot else widths_of(scenario.profile):
+    for width in scenario.widths():
         if other := variant(scenario, width, gpus):
             options.append(best_option(other) | {"latency_assumed": width != scenario.profile.gpus_per_slot})
             if len(options) > 1 and options[-1]["hours"] > options[-2]["hours"]:
@@ -76,7 +75,7 @@ def fastest(options: list[Option]) -> Option:
 
 
 def at_best_width(scenario: Scenario) -> Scenario:
-    if scenario.gpus_per_slot or len(widths_of(scenario.profile)) == 1:
+    if len(scenario.widths()) == 1:
         return scenario
     return variant(scenario, fastest(by_width(scenario))["gpus_per_slot"]) or scenario
 
@@ -96,9 +95,10 @@ def whole_plan(scenario: Scenario, wishes: Wishes, keeps_slots: bool) -> dict[st
             f"cheapest {_cost(cheapest)}"
         )
     chosen = fastest([option for option in allowed if option in widths] or allowed)
-    result = plan(scenario if keeps_slots else variant(scenario, chosen["gpus_per_slot"], chosen["gpus"]) or scenario)
+    planned = scenario if keeps_slots else variant(scenario, chosen["gpus_per_slot"], chosen["gpus"]) or scenario
+    result = plan(planned)
     if not wishes.allow(result["best"]):  # it is the best with separate roles, and only lending keeps within them
-        result |= {"best": chosen, "bottleneck": chosen["bottleneck"]}
+        result |= {"best": chosen, "bottleneck": chosen["bottleneck"], "memory": planned.memory_use(chosen["trainers"])}
     return result | {
         "fastest": chosen,
         "widths": widths,

@@ -49,8 +49,11 @@ def test_a_budget_and_a_deadline_bound_the_plan_or_are_refused():
 
 def test_a_job_is_planned_beside_its_own_settings_and_lora_needs_fewer_gpus(job):
     config = job.parent / "model/config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | QWEN3_8B | {"head_dim": 128}))
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | QWEN3_8B | {"head_dim": 128, "max_position_embeddings": 40960})
+    )
     keys = ["cluster.gpu=A100-40GB", "rollout.max_tokens=2048", "train.steps=50", "train.max_groups=9999"]
+    keys += ["model.dtype=bfloat16", "rollout.engine=auto"]
     full = commands.plan(job, keys, gpus=16)
     assert (full["yours"]["steps"], full["yours"]["batch_groups"]) == (50, 8)
     assert full["best"]["hours"] < full["yours"]["hours"]
