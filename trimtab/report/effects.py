@@ -13,6 +13,7 @@ import numpy as np
 
 from controller.judge import Measurement, Side, Verdict, judge, recorded_progress
 from controller.model.fitting import Array
+from controller.model.goodput import unclipped_share
 from trimtab.report.records import Decision
 from trimtab.report.resumes import changes_the_steps
 from trimtab.report.run import Run
@@ -105,10 +106,11 @@ class _Steps:
         if (self._simulated_progress[indices] > 0).all():
             return self._simulated_progress[indices]
         ess = self._ess[indices]
+        unclipped = unclipped_share(np.nan_to_num(run.column("masked_share")[indices]))
         noise = run.column("noise_scale_groups")[indices]
         if (noise > 0).any():
             on_policy = float(np.median((noise * ess)[noise > 0]))
             progress: Array = recorded_progress(run.groups[indices], ess, on_policy)
-            return progress
+            return progress * unclipped
         same_batch = len(np.unique(run.column("batch_groups")[indices])) == 1
-        return np.ones(len(indices)) if same_batch else None
+        return unclipped if same_batch else None

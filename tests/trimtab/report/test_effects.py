@@ -41,6 +41,11 @@ def test_speed_bought_with_lag_pays_for_its_ess(effects):
     assert effect.measured.gain == pytest.approx((16 / 48) / (16 / 32) - 1)
 
 
+def test_speed_bought_with_lag_pays_for_the_tokens_that_the_loss_drops(effects):
+    (effect,) = effects(steps([1.0] * 20 + [0.8] * 20, masked_share=switch(0.0, 0.25)))
+    assert (effect.measured.gain, effect.verdict) == (pytest.approx(0.5 / 0.8 - 1), "hurt")
+
+
 def test_a_drift_in_the_noise_estimate_is_not_a_gain(effects):
     (effect,) = effects(steps([1.0] * 40, noise_scale_groups=switch(64, 4)))
     assert effect.measured.gain == pytest.approx(0)
