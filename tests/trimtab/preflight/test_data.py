@@ -105,6 +105,15 @@ def test_only_rows_for_an_environment_may_have_no_prompt(row):
         Dataset("", [row], None, None)
 
 
+def test_with_no_prompt_column_the_text_of_reset_is_the_prompt(check, job):
+    job.with_name("env.py").write_text(
+        "class Sum:\n    def reset(self, left, **_):\n        return f'{left}+1='\n"
+        "    def get_reward(self):\n        return 1.0\n"
+    )
+    result = check([{"left": 4}], "environment.factory=env.py:Sum", held_out=[{"left": 5}])
+    assert (result["prompt_column"], result["rendered_prompt"], result["warnings"]) == (None, "4+1=;", [])
+
+
 def sums(numbers, form=str):
     return [{"prompt": form(f"{number}=")} for number in numbers]
 
