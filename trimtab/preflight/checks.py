@@ -12,7 +12,6 @@ from controller.policy import Policy
 from controller.setting import Setting
 from trimtab.environments.replies import Schemas
 from trimtab.environments.runner import Rules
-from trimtab.errors import InputError
 from trimtab.inputs.chat_template import ChatTemplate
 from trimtab.inputs.dataset import Dataset, load_dataset
 from trimtab.inputs.held_out import HeldOut
@@ -22,7 +21,7 @@ from trimtab.inputs.prompts import Prompts
 from trimtab.job import Cluster, Data, Eval, Job, Source
 from trimtab.preflight.data_doubts import data_doubts, held_out_doubts
 from trimtab.preflight.environment_trial import try_environment
-from trimtab.preflight.layout import count_slots, fit_to_machine
+from trimtab.preflight.layout import count_slots, fit_to_machine, fit_to_model
 from trimtab.preflight.machines import Machine
 from trimtab.preflight.memory_budget import MemoryBudget
 from trimtab.preflight.recipe_trial import recipe_doubts, try_adapter, try_loss
@@ -93,7 +92,7 @@ def preflight(
     dataset, held_out, trial = check_inputs(unsplit if resuming else job, reward_rows)
     machine, model = survey(job.cluster), read_model_info(job.model.name)
     slots = count_slots(job, machine)
-    job = _fit_to_model(fit_to_machine(job, machine, slots), model)
+    job = fit_to_model(fit_to_machine(job, machine, slots), model)
     if model.shape:
         fewest = MemoryBudget(job, model.shape, machine).min_trainers(slots)
         job = job.updated(cluster={"min_trainers": max(fewest, job.cluster.min_trainers)})
@@ -171,15 +170,3 @@ def prompts_of(rows: Dataset, job: Job, model: ModelInfo, needs_answers: bool, t
     arguments = (data.chat_template_kwargs or {}) | ({"tools": tools} if tools else {})
     template = ChatTemplate(model.tokenizer, data.system_prompt, data.apply_chat_template, arguments)
     return Prompts(rows, template, data.max_prompt_tokens, rows.unanswered if needs_answers else (), vocabulary)
-
-
-def _fit_to_model(job: Job, model: ModelInfo) -> Job:
-    if model.max_positions is None:
-        return job
-    room = model.max_positions - job.rollout.max_tokens
-    if room < 1:
-        raise InputError(
-            f"rollout.max_tokens is {job.rollout.max_tokens}, which leaves no room for a prompt "
-            f"in the model's {model.max_positions} positions"
-        )
-    return job.updated(data={"max_prompt_tokens": min(job.data.max_prompt_tokens, room)})
