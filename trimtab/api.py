@@ -21,13 +21,14 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     resume: bool = False,
     study: str | None = None,
+    false_alarm: bool = False,
 ) -> dict[str, Any]:
     """Train as `trimtab run` does, and return the summary. `overrides` maps keys like `train.steps` to values.
 
     The run gets a process of its own, because a private Ray cluster has to be set up before Ray is imported.
     Progress goes to standard error. Ctrl-C lets the run write a checkpoint, and is then raised here.
     """
-    arguments = command(job, policy=policy, out=out, overrides=overrides, resume=resume)
+    arguments = command(job, policy=policy, out=out, overrides=overrides, resume=resume, false_alarm=false_alarm)
     status, output = _outlast_interrupts(arguments, os.environ | ({STUDY_VARIABLE: study} if study else {}))
     result: dict[str, Any] = json.loads(output or "{}")
     if status == 2:
@@ -44,8 +45,10 @@ def command(
     out: Where | None = None,
     overrides: Mapping[str, Any] | None = None,
     resume: bool = False,
+    false_alarm: bool = False,
 ) -> list[str]:
-    arguments = [sys.executable, "-P", "-m", "trimtab", "run", "--json", *(["--resume"] if resume else [])]
+    arguments = [sys.executable, "-P", "-m", "trimtab", "run", "--json"]
+    arguments += [flag for flag, given in (("--resume", resume), ("--false-alarm", false_alarm)) if given]
     arguments += [f"--{key}={os.fspath(path)}" for key, path in (("policy", policy), ("out", out)) if path is not None]
     for key, value in (overrides or {}).items():
         if value is None:

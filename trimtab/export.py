@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config import Lora
-from trimtab.checkpoints.kept_models import FOR_ITS_SCORE, KeptModels
+from trimtab.checkpoints.kept_models import KeptModels
+from trimtab.checkpoints.own_files import FOR_ITS_SCORE, MANIFEST, step_of_model
 from trimtab.checkpoints.progress import BASE_WEIGHTS
 from trimtab.checkpoints.same_model import weights_fingerprint
 from trimtab.checkpoints.store import CheckpointStore, step_of
@@ -17,11 +18,11 @@ from trimtab.inputs.model_files import load_tokenizer, local_weights
 from trimtab.inputs.settings import read_settings, validated
 from trimtab.job import Job
 from trimtab.preflight.training_configs import lora_of
-from trimtab.run_folder import read_summary
+from trimtab.run_folder import comparable_since, read_summary
 
 
 def export(run: Path, out: Path, asked: str | None, say: Callable[[str], None]) -> dict[str, Any]:
-    """`asked` is a step's number, `best`, or None for the latest step that is kept."""
+    """`asked` is a step's number, `best`, or None for the latest kept step that isn't from a collapse."""
     if not (run / "steps.jsonl").is_file():
         raise InputError(f"{run} is not the folder of a run: it has no steps.jsonl")
     if "model" not in (settings := read_settings(run / "job.toml")):
@@ -41,26 +42,25 @@ def export(run: Path, out: Path, asked: str | None, say: Callable[[str], None]) 
 
 
 def _kept_steps(run: Path) -> dict[int, Path]:
-    """Where each step's weights are. A summary from before `model_step` gives it only if the run finished."""
+    """Where each step's weights are. If `model/` doesn't have its step, the summary may."""
     models, summary = KeptModels(run), read_summary(run)
     kept = {step_of(path): path for path in CheckpointStore(run, 0, print).paths()}
     kept |= {step: models.path(step) for step in models.steps()}
     final = summary.get("model_step", summary.get("steps") if summary.get("status") == "finished" else None)
+    if (saved := step_of_model(run / "model")) is not None:
+        final = saved
     return kept | ({final: run / "model"} if final is not None and (run / "model").is_dir() else {})
 
 
 def _choose(run: Path, asked: str | None, kept: dict[int, Path], say: Callable[[str], None]) -> int:
     if not kept:
         raise InputError(f"{run} has kept neither a model nor a checkpoint")
-    if asked == "best":
-        if (step := (models := KeptModels(run)).best(kept)) is None:
-            raise InputError(f"{run} has no best step, as no kept model was evaluated; give the job an [eval] section")
-        scores = models.scores()
-        if scores[top := max(scores, key=scores.__getitem__)] > scores[step]:
-            other = f"step {top}, which wasn't kept," if top else "the model before training"
-            say(f"warning: step {step} scored {scores[step]:.3g}, but {other} scored {scores[top]:.3g}")
-    elif asked is None or (asked.isdecimal() and len(asked) < 20):
-        step = max(kept) if asked is None else int(asked)
+    if asked is None:
+        step = _latest_good(run, kept, say)
+    elif asked == "best":
+        step = _best(run, kept, say)
+    elif asked.isdecimal() and len(asked) < 20:
+        step = int(asked)
     else:
         raise InputError(f"--step is {asked!r}, but it should be a step's number or best")
     if step not in kept:
@@ -71,10 +71,43 @@ def _choose(run: Path, asked: str | None, kept: dict[int, Path], say: Callable[[
     return step
 
 
+def _latest_good(run: Path, kept: dict[int, Path], say: Callable[[str], None]) -> int:
+    saved, store = step_of_model(run / "model"), CheckpointStore(run, 0, print)
+    if saved is not None and read_summary(run).get("collapsed"):
+        return saved
+    latest = store.peek()
+    if not (latest and latest.progress.health.collapse):
+        return max(kept)
+    healthy_step = latest.progress.health.healthy_step
+    models = [step for step in KeptModels(run).steps() if step <= healthy_step]
+    checkpoint = store.last_good(healthy_step)
+    good = [checkpoint.progress.step] if checkpoint else models
+    if not good:
+        raise InputError(f"{run} collapsed, and kept nothing from before; --step {max(kept)} gives the collapsed model")
+    say(f"warning: the run had collapsed by step {latest.progress.step}, and step {max(good)} is its last good one")
+    return max(good)
+
+
+def _best(run: Path, kept: dict[int, Path], say: Callable[[str], None]) -> int:
+    models = KeptModels(run)
+    if (step := models.best(kept)) is None:
+        raise InputError(
+            f"{run} has no best step, as no kept model has a held-out score that is whole and was measured as the "
+            "latest was; give the job an [eval] section, or see evals.jsonl"
+        )
+    scores = models.scores()
+    if scores[top := max(scores, key=scores.__getitem__)] > scores[step]:
+        other = f"step {top}, which wasn't kept," if top else "the model before training"
+        say(f"warning: step {step} scored {scores[step]:.3g}, but {other} scored {scores[top]:.3g}")
+    if comparable_since(run).evals and (earlier := [str(each) for each in models.steps() if each not in scores]):
+        say(f"warning: a resume changed how models are scored, so these steps weren't compared: {', '.join(earlier)}")
+    return step
+
+
 def _write(job: Job, run: Path, source: Path, folder: Path) -> None:
     lora, is_checkpoint = lora_of(job), source.parent.name == "checkpoints"
     if not (lora or is_checkpoint):
-        shutil.copytree(source, folder, ignore=shutil.ignore_patterns(FOR_ITS_SCORE))
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns(FOR_ITS_SCORE, MANIFEST))
         return
     with heavy_imports():
         import torch

@@ -24,6 +24,7 @@ from tests.release.frozen import (
     toml,
 )
 from tests.trimtab.commands import Command, records, settings
+from trimtab.run_folder import first_reward
 
 WEIGHTS = {"full-run": "model.safetensors", "lora-run": "adapter_model.safetensors"}
 
@@ -76,8 +77,8 @@ def test_the_clocks_and_totals_carry_on(run):
     assert run.steps[run.step]["time_s"] > run.steps[run.step - 1]["time_s"]
     assert run.summary["wall_s"] > run.steps[-1]["time_s"]
     assert run.summary["role_moves"] >= run.stored["role_moves"]
-    for key in ("reward_first", "eval_reward_first"):
-        assert run.summary[key] == pytest.approx(run.stored[key])
+    assert run.summary["reward_first"] == pytest.approx(first_reward(run.old))
+    assert run.summary["eval_reward_first"] == pytest.approx(run.stored["eval_reward_first"])
 
 
 def test_the_ledger_balances_and_each_prompt_is_trained_once_an_epoch(run):

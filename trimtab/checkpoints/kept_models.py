@@ -1,6 +1,6 @@
 """The run's `models/` folder, which has the model of every Nth step and of the best evaluation.
 
-What belongs there follows from `evals.jsonl` and the job alone, so a resume or a rollback needs no further state.
+What belongs there follows from the run's records and the job, so a resume or a rollback needs no further state.
 """
 
 import math
@@ -10,11 +10,10 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from trimtab.checkpoints.store import rename_aside, step_of
+from trimtab.checkpoints.own_files import FOR_ITS_SCORE, new_draft, rename_aside, retire_model, sweep
+from trimtab.checkpoints.store import step_of
 from trimtab.job import Train
-from trimtab.run_folder import read_records
-
-FOR_ITS_SCORE = ".kept-while-best"
+from trimtab.run_folder import comparable_evals
 
 
 class KeptModels:
@@ -28,10 +27,10 @@ class KeptModels:
         return sorted(step_of(path) for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
 
     def scores(self) -> dict[int, float]:
-        """The held-out reward by step. An evaluation during which the weights changed describes no one model."""
-        records = read_records(self._run / "evals.jsonl")
-        exact = (each for each in records if each.get("last_step") == each["step"] and each["reward_mean"] is not None)
-        return {each["step"]: each["reward_mean"] for each in exact}
+        """The held-out rewards that may choose the best model, by step. An evaluation during which the weights
+        changed describes no one model, and a partial one doesn't describe the set."""
+        exact = (each for each in comparable_evals(self._run) if each.get("last_step") == each["step"])
+        return {each["step"]: each["reward_mean"] for each in exact if not each.get("partial")}
 
     def best(self, among: Iterable[int]) -> int | None:
         """Which of these trained steps has the highest held-out reward. Of equal ones, it is the earliest."""
@@ -47,8 +46,7 @@ class KeptModels:
 
     def link(self, model: Path, step: int, settings: Train) -> None:
         """Keep a model that is on disk already. Its files are never changed in place, so they can be shared."""
-        draft = self.path(step).with_suffix(".part")
-        shutil.rmtree(draft, ignore_errors=True)
+        draft = new_draft(self._folder)
         try:
             shutil.copytree(model, draft, copy_function=os.link)
         except OSError:  # some network file systems have no hard links
@@ -70,13 +68,17 @@ class KeptModels:
         wanted = {self.best(step for step in steps if step <= end) for end in ends}
         for step in steps:
             if step in scores and step not in wanted and (self.path(step) / FOR_ITS_SCORE).exists():
-                shutil.rmtree(self.path(step), ignore_errors=True)
+                retire_model(self.path(step))
+        sweep(self._folder)
 
-    def undo_after(self, step: int) -> None:
+    def keep_for_good(self) -> None:
+        """Later scores will be measured in another way, so none of them can show that these models are outdone."""
+        for step in self.steps():
+            (self.path(step) / FOR_ITS_SCORE).unlink(missing_ok=True)
+
+    def undo_after(self, step: int) -> dict[Path, Path]:
         """Later steps will be taken again, with other results, so their models must not pass for the new ones."""
-        for later in self.steps():
-            if later > step:
-                rename_aside(self.path(later), "undone")
+        return {self.path(later): rename_aside(self.path(later), "undone") for later in self.steps() if later > step}
 
 
 def _is_nth(step: int, settings: Train) -> bool:

@@ -5,21 +5,26 @@ from typing import Any
 
 from controller.episodes import starting_episodes
 from controller.knobs import Knobs, Limits
+from controller.signals.health import Health
 from controller.state import State, initial_state
+from trimtab.checkpoints.fingerprints import ids_fingerprint
 from trimtab.errors import InputError
 from trimtab.inputs.prompt_order import Position
 from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.training_configs import lora_of
 
 BASE_WEIGHTS = "the fingerprint of the LoRA adapter's base model"
+TOKEN_IDS = "the fingerprint of the tokenizer's ids"
 
 
 @dataclass(frozen=True)
 class Rewards:
-    """The mean reward of each of the run's first groups, and of each of its latest."""
-
     first: tuple[float, ...] = ()
+    """Stored checkpoints may have this, but nothing reads it."""
     last: tuple[float, ...] = ()
+    """The mean reward of each of the latest groups."""
+    equal: tuple[tuple[int, float], ...] = ()
+    """With `skip_equal_prompts`, each row whose latest group had equal rewards, and that reward."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,17 @@ class Progress:
     """Whether an evaluation was under way or due, and so has to be started again."""
     records: dict[str, int] = field(default_factory=dict)
     """The sizes of the run folder's record files."""
+    job: dict[str, Any] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """The job that wrote the checkpoint, and what its scores depended on. A resume may change both."""
+
+    @property
+    def health(self) -> Health:
+        return self.controller.signals.health
+
+    def with_health(self, health: Health) -> "Progress":
+        signals = replace(self.controller.signals, health=health)
+        return replace(self, controller=replace(self.controller, signals=signals))
 
     def knobs_for(self, limits: Limits) -> Knobs:
         """Return the knobs to start with. On another number of slots, the trainer keeps its share of them."""
@@ -62,7 +78,7 @@ def at_the_start(checked: CheckedJob) -> Progress:
     knobs = checked.policy.starting_knobs(job.start.knobs(limits), limits)
     state = initial_state(checked.policy, job.start.batch_groups, knobs, checked.profile, warm=True)
     state = replace(state, episodes=starting_episodes(checked.policy, job.start.episodes, knobs, limits))
-    return Progress(identity_of(checked), knobs, limits.slots, state)
+    return Progress({}, knobs, limits.slots, state.limited_to(job.train.max_rate_scale))
 
 
 def identity_of(checked: CheckedJob) -> dict[str, Any]:
@@ -70,6 +86,7 @@ def identity_of(checked: CheckedJob) -> dict[str, Any]:
     return {
         "the model": checked.model.fingerprint,
         **{f"the model's {key}": value for key, value in checked.model.beyond_shapes.items()},
+        TOKEN_IDS: ids_fingerprint(checked.model.tokenizer),
         "model.lora_rank": lora and lora.rank,
         "model.lora_alpha": lora and lora.alpha,
         BASE_WEIGHTS: checked.base_fingerprint if lora else None,

@@ -3,18 +3,20 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from trimtab.checkpoints.progress import BASE_WEIGHTS, Progress
+from trimtab.checkpoints.changes import Change, Changes
+from trimtab.checkpoints.progress import BASE_WEIGHTS, TOKEN_IDS, Progress
+from trimtab.checkpoints.rollbacks import checkpoint_of_alarm
 from trimtab.checkpoints.same_model import check_shapes, weights_fingerprint
-from trimtab.checkpoints.store import CheckpointStore
+from trimtab.checkpoints.store import Checkpoint, CheckpointStore
 from trimtab.errors import InputError
-from trimtab.inputs.model_files import local_weights
+from trimtab.inputs.model_files import load_tokenizer, local_weights
 from trimtab.inputs.settings import read_settings
 from trimtab.job import Job, Start
 from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.training_configs import lora_of
-from trimtab.run_folder import lock, read_records, read_summary
+from trimtab.run_folder import iter_records, lock, read_summary
 
 
 def folder_to_resume(job_file: Path, out: Path | None, name: str) -> Path | None:
@@ -33,38 +35,92 @@ def folder_to_resume(job_file: Path, out: Path | None, name: str) -> Path | None
     lock(out).close()
     if (out / "job.toml").exists() and "model" not in read_settings(out / "job.toml"):
         raise InputError(f"{out} holds a simulated run, which can't be resumed")
-    if read_summary(out).get("status") == "finished" and not any(out.glob("checkpoints/step-*")):
+    if read_summary(out).get("status") == "finished" and not CheckpointStore(out, 0, print).paths():
         raise InputError(f"the run in {out} has finished and kept no checkpoint, so resuming would start it again")
     return out.resolve()
 
 
-def progress_to_resume(
-    folder: Path, checked: CheckedJob, start: Start, weights: str, say: Callable[[str], None]
-) -> Progress | None:
-    """Return the state that the run goes on from, and say what differs. `start` is the section as the user gave it."""
-    store = CheckpointStore(folder, 0, say)
+class Resume(NamedTuple):
+    """How a run goes on."""
+
+    progress: Progress | None
+    changes: Changes
+    false_alarm: bool = False
+    """Whether it goes on from its last collapse, in place of its latest checkpoint."""
+    collapsed: Progress | None = None
+    """The state in which it ended, if it first has to go back from there."""
+    rate_lowered: bool = False
+    """Whether the job's learning rate is lower than the one that the run ended with."""
+
+
+def plan_resume(
+    folder: Path, checked: CheckedJob, start: Start, weights: str, false_alarm: bool, say: Callable[[str], None]
+) -> Resume:
+    """Choose the state that the run goes on from, and say what differs. `start` is the section as the user gave it."""
+    store, job = CheckpointStore(folder, 0, say), checked.job
     before = read_settings(folder / "job.toml") if (folder / "job.toml").exists() else {}
-    if latest := store.peek():
-        latest.progress.check_continues(checked)
-        check_shapes(reversed(store.paths()), weights, lora_of(checked.job))
-        if lora_of(checked.job) and BASE_WEIGHTS not in latest.progress.identity:
-            _check_base_by_name(before.get("model", {}).get("name", checked.job.model.name), checked, say)
-        _check_tuned_rate(before.get("train", {}).get("learning_rate"), checked.job, latest.progress, say)
-        _warn_of_start(before.get("start", {}), start, latest.progress, say)
-    else:
+    changes = Changes(checked, before)
+    latest = checkpoint_of_alarm(folder) if false_alarm else store.peek()
+    if latest is None:
         check_may_start_again(folder)
         say("The run has no checkpoint, so it starts again from its first step.")
-    if changes := _changes(before, checked.job):
-        say(f"The job differs from the one that ran before: {'; '.join(changes)}")
-    return latest.progress if latest else None
+        return Resume(None, changes)
+    progress = latest.progress
+    _check_same_run(folder, latest, checked, weights, before, say)
+    _warn_of_start(before.get("start", {}), start, progress, say)
+    rate_lowered = job.train.learning_rate < (progress.job or before).get("train", {}).get("learning_rate", 0)
+    _tell(changes.since(progress), job, progress.step, say)
+    rules = checked.policy.collapse
+    if false_alarm or not progress.health.collapse or not (rules.stop_after_steps or rules.max_rollbacks):
+        return Resume(progress, changes, false_alarm)
+    good = store.last_good(progress.health.healthy_step)
+    return Resume(good.progress if good else None, changes, collapsed=progress, rate_lowered=rate_lowered)
 
 
 def check_may_start_again(folder: Path) -> None:
-    if (folder / "model").exists() and read_records(folder / "steps.jsonl"):
+    if (folder / "model").exists() and any(iter_records(folder / "steps.jsonl")):
         raise InputError(
             f"the run in {folder} has no usable checkpoint, and starting it again would overwrite its trained model/. "
             "Move that folder away first, or start a new run with it as model.name"
         )
+
+
+def _check_same_run(
+    folder: Path,
+    latest: Checkpoint,
+    checked: CheckedJob,
+    weights: str,
+    before: dict[str, Any],
+    say: Callable[[str], None],
+) -> None:
+    job, progress = checked.job, latest.progress
+    progress.check_continues(checked)
+    check_shapes([latest.path, *reversed(CheckpointStore(folder, 0, say).paths())], weights, lora_of(job))
+    if TOKEN_IDS not in progress.identity:
+        _check_ids_by_saved_model(folder / "model", checked)
+    if lora_of(job) and BASE_WEIGHTS not in progress.identity:
+        _check_base_by_name(before.get("model", {}).get("name", job.model.name), checked, say)
+    _check_tuned_rate(before.get("train", {}).get("learning_rate"), job, progress, say)
+
+
+def _check_ids_by_saved_model(saved: Path, checked: CheckedJob) -> None:
+    """If a checkpoint has no fingerprint of the tokenizer, the model that the run saved has the tokenizer itself."""
+    try:
+        before = load_tokenizer(str(saved)).get_vocab() if (saved / "tokenizer_config.json").is_file() else None
+    except Exception:  # transformers raises many kinds, and a damaged copy shows nothing
+        return
+    if before and before != checked.model.tokenizer.get_vocab():
+        raise InputError(f"this job can't resume that run: its tokenizer's ids differ from those in {saved}")
+
+
+def _tell(change: Change, job: Job, step: int, say: Callable[[str], None]) -> None:
+    if change.changed:
+        listed = "; ".join(f"{key} {old} -> {new}" for key, (old, new) in change.changed.items())
+        say(f"The job differs from the one that ran before: {listed}")
+    if not change.training_comparable:
+        say(f"warning: training rewards after step {step} can't be compared with earlier ones, and won't be")
+    if not change.held_out_comparable and job.eval.given:
+        say(f"warning: held-out scores start afresh at step {step}. The models that were kept for earlier ones stay")
 
 
 def _check_base_by_name(name: str, checked: CheckedJob, say: Callable[[str], None]) -> None:
@@ -101,16 +157,3 @@ def _warn_of_start(before: dict[str, Any], start: Start, progress: Progress, say
                 f"warning: start.{knob} = {value} is ignored, because a resumed run goes on from its checkpoint, where "
                 f'it is {now}. To change it, give [{knob}] mode = "pinned" and a value in the policy'
             )
-
-
-def _changes(before: dict[str, Any], job: Job) -> list[str]:
-    """List the keys that differ from the last start. `--set` isn't remembered, so a key can change by accident."""
-    changes = []
-    for name, section in job:
-        if not before or section is None or name in ("format_version", "start"):
-            continue
-        for key, field in type(section).model_fields.items():
-            value = section.model_dump(exclude_none=True).get(key)
-            if (old := before.get(name, {}).get(key, field.default)) != value:
-                changes.append(f"{name}.{key} {old} -> {value}")
-    return changes

@@ -5,18 +5,18 @@ import contextlib
 import json
 import os
 import re
-import secrets
 import shutil
-from collections.abc import Awaitable, Callable, Iterator
-from itertools import count
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from trimtab.checkpoints.encoding import decode, encode
+from trimtab.checkpoints.own_files import new_draft, rename_aside, retire, sweep
 from trimtab.checkpoints.progress import Progress
 from trimtab.errors import InputError, RunError
+from trimtab.files import write_whole
 
 FORMAT_VERSION = 1
 STATE_FILE = "run.json"
@@ -41,6 +41,10 @@ class CheckpointStore:
     def __init__(self, run_folder: Path, keep: int, say: Callable[[str], None]) -> None:
         self._folder, self._keep, self._say = run_folder / "checkpoints", max(keep, 1), say
         self._begun: list[int] = []
+        self._damaged: dict[Path, Path] = {}
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:06}"
 
     def steps(self) -> list[int]:
         """Return the steps that a run may go back to, with that of a checkpoint that may still be under way."""
@@ -53,10 +57,28 @@ class CheckpointStore:
 
     def peek(self) -> Checkpoint | None:
         """Return what `latest` would, but change nothing."""
-        for path in reversed(self.paths()):
+        return self.last_readable(self.paths())
+
+    def last_good(self, healthy_step: int) -> Checkpoint | None:
+        return self.last_readable([path for path in self._undoubted() if step_of(path) <= healthy_step])
+
+    def _undoubted(self) -> list[Path]:
+        """A checkpoint from a dip is no good, even if the run came back from it, or seemed to for a lucky step."""
+        found = (self.last_readable([path]) for path in self.paths())
+        healths = {each.path: each.progress.health for each in found if each}
+        return [path for path, health in healths.items() if not (health.collapse or health.doubted_steps)]
+
+    @staticmethod
+    def last_readable(paths: Sequence[Path]) -> Checkpoint | None:
+        for path in reversed(paths):
             with contextlib.suppress(*DAMAGE):
                 return _read(path)
         return None
+
+    def amend(self, path: Path, progress: Progress) -> None:
+        """Replace the state that goes with a checkpoint's tensors."""
+        state = json.loads((path / STATE_FILE).read_text()) | {"progress": encode(progress)}
+        write_whole(path / STATE_FILE, json.dumps(state, default=np.generic.item).encode())
 
     def latest(self) -> Checkpoint | None:
         """Return the newest checkpoint whose files look whole. Its tensors are checked later, as they load."""
@@ -76,40 +98,46 @@ class CheckpointStore:
         except DAMAGE as error:
             raise ValueError(str(error)) from None
 
+    def latest_bytes(self) -> int:
+        return sum(file.lstat().st_size for path in self.paths()[-1:] for file in path.iterdir())
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._folder.parent).free
+
     def leaves_no_room_for_a_model(self) -> bool:
         """The weights are a third of a checkpoint, and the rest is Adam's state."""
-        stored = sum(file.stat().st_size for path in self.paths()[-1:] for file in path.iterdir())
-        return shutil.disk_usage(self._folder.parent).free < stored / 2
+        return self.free_bytes() < self.latest_bytes() / 2
 
     def remove_all(self) -> None:
-        for path in [*self._folder.glob("*.part"), *map(_mark_for_removal, self.paths())]:
-            shutil.rmtree(path, ignore_errors=True)
+        for path in self.paths():
+            self._retire(path)
+        sweep(self._folder)
         with contextlib.suppress(OSError):
             self._folder.rmdir()
 
-    def newest_until(self, step: int) -> Path | None:
-        return next((path for path in reversed(self.paths()) if step_of(path) <= step), None)
-
-    def undo_after(self, step: int) -> None:
-        """Remove the checkpoints after this step. The newest is only renamed, in case the alarm was false."""
-        if later := [path for path in self.paths() if step_of(path) > step]:
-            rename_aside(later.pop(), "collapsed")
-        for path in later:
-            shutil.rmtree(_mark_for_removal(path), ignore_errors=True)
+    def undo_after(self, step: int, why: str) -> dict[Path, Path]:
+        """Set aside the checkpoints after this step, and return the new name of each."""
+        return {path: rename_aside(path, why) for path in self.paths() if step_of(path) > step}
 
     def outdated(self, healthy_step: int | None = None) -> list[Path]:
         """Return the oldest checkpoints, which need not be kept. With `healthy_step`, spare the newest that is known to
         be good, and the one after it, which is the next that may prove good."""
-        spared = []
+        spared: list[Path] = []
         if healthy_step is not None:
-            later = [path for path in self.paths() if step_of(path) > healthy_step]
-            spared = [self.newest_until(healthy_step), *later[:1]]
+            undoubted = self._undoubted()
+            good = [path for path in undoubted if step_of(path) <= healthy_step]
+            spared = [*good[-1:], *undoubted[len(good) :][:1]]
         return [old for old in self.paths()[: -self._keep] if old not in spared]
 
     def set_aside(self, path: Path, cause: str) -> None:
-        aside = rename_aside(path, "damaged")
+        aside = self._damaged[path] = rename_aside(path, "damaged")
         before = self.paths()[-1].name if self.paths() else "the start of the run"
         self._say(f"warning: checkpoint {path.name} is damaged ({cause}). It is kept as {aside.name}; using {before}.")
+
+    def put_back_damaged(self) -> None:
+        """Give the checkpoints that this process has set aside their names again."""
+        for path, aside in self._damaged.items():
+            aside.rename(path)
 
     async def begin(
         self, progress: Callable[[], Progress], begin_tensors: BeginTensors, healthy_step: int | None = None
@@ -118,7 +146,7 @@ class CheckpointStore:
 
         Only one may be under way at a time.
         """
-        draft = self._folder / f"{secrets.token_hex(4)}.part"
+        draft = new_draft(self._folder)
         await self._sweep()
         with self._explaining(draft):
             self._folder.mkdir(exist_ok=True)
@@ -132,22 +160,28 @@ class CheckpointStore:
                 _commit(draft, state, await checksum())
             self._begun = []
             for old in self.outdated(healthy_step):
-                _mark_for_removal(old)
+                self._retire(old)
             await self._sweep()
 
         return finish
 
     async def _sweep(self) -> None:
         """Delete drafts and pruned checkpoints. That can take minutes, so it is kept off the driver's loop."""
-        for leftover in list(self._folder.glob("*.part")):
-            await asyncio.to_thread(shutil.rmtree, leftover, ignore_errors=True)
+        await asyncio.to_thread(sweep, self._folder)
+
+    def _retire(self, checkpoint: Path) -> None:
+        own: list[str] = []
+        with contextlib.suppress(OSError, *DAMAGE):
+            own = [*json.loads((checkpoint / STATE_FILE).read_text())["files"], STATE_FILE]
+        if aside := retire(checkpoint, own):
+            self._say(f"warning: what Trimtab didn't write in checkpoints/{checkpoint.name} is kept in {aside.name}")
 
     @contextlib.contextmanager
     def _explaining(self, draft: Path) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            free_gb = shutil.disk_usage(self._folder.parent).free / 1e9
+            free_gb = self.free_bytes() / 1e9
             shutil.rmtree(draft, ignore_errors=True)
             last = f"{self.paths()[-1].name} is whole" if self.paths() else "There is no earlier one"
             raise RunError(
@@ -158,16 +192,6 @@ class CheckpointStore:
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
-
-
-def rename_aside(checkpoint: Path, why: str) -> Path:
-    names = (checkpoint.with_name(f"{checkpoint.name}.{why}-{number}") for number in count(1))
-    return checkpoint.rename(next(name for name in names if not name.exists()))
-
-
-def _mark_for_removal(checkpoint: Path) -> Path:
-    """Rename it first, so that a crash can't leave half a checkpoint under a whole one's name."""
-    return checkpoint.rename(checkpoint.with_name(f"{checkpoint.name}-{secrets.token_hex(4)}.part"))
 
 
 def _commit(draft: Path, progress: Progress, checksum: int) -> None:

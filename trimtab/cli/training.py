@@ -35,6 +35,9 @@ def run(
     resume: Annotated[
         bool, typer.Option("--resume", help="Resume the run in --out, or this job's latest run, from its checkpoint.")
     ] = False,
+    false_alarm: Annotated[
+        bool, typer.Option("--false-alarm", help="With --resume, go on from the last collapse, as the model is sound.")
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the job and show a prompt, with no weights.")
     ] = False,
@@ -46,15 +49,16 @@ def run(
     from trimtab.live import launch
 
     def train() -> Result:
-        run = launch.Launch(job, overrides or [], out, resume)
+        run = launch.Launch(job, overrides or [], out, resume, false_alarm)
         if study and run.resuming:
             run.terminal.say("A resumed run keeps its policy and isn't a trial, as its timing would mislead.")
         if not study or run.resuming:
             return run.train(run.policy(policy))
+        from trimtab.checkpoints.fingerprints import read_fingerprints
         from trimtab.tuning.production import run_as_trial
 
         base = run.policy(policy) if policy else None
-        return run_as_trial(study, study_name, run.job, base, run.train, run.terminal.say)
+        return run_as_trial(study, study_name, run.job, base, run.train, run.terminal.say, read_fingerprints(run.job))
 
     if dry_run:
         answer(lambda: launch.dry_run(job, policy, overrides or []), results.dry_run, as_json)
@@ -78,7 +82,7 @@ def score(
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the model.")],
-    step: Annotated[str | None, typer.Option(metavar="N|best", help="Default: the latest step that is kept.")] = None,
+    step: Annotated[str | None, typer.Option(metavar="N|best", help="Default: the latest good step.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write the model of a kept step as a folder that transformers loads. A LoRA adapter is merged in."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trimtab.checkpoints.progress import Progress, at_the_start, identity_of
+from trimtab.checkpoints.progress import Progress
 from trimtab.checkpoints.store import Checkpoint, CheckpointStore
 from trimtab.cluster.faults import Faults, TrainerLost
 from trimtab.cluster.sampler_client import refill_s
@@ -21,8 +21,8 @@ from trimtab.live.checkpointing import Checkpointing
 from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.final_model import ModelKeeper
 from trimtab.live.group_store import GroupStore
+from trimtab.live.live_control import LiveControlLoop
 from trimtab.live.pass_rates import figures_of
-from trimtab.live.rollbacks import Rollbacks
 from trimtab.live.scoring import Scoring
 from trimtab.live.stop_rule import LiveStopRule
 from trimtab.live.tasks import Tasks
@@ -34,7 +34,7 @@ from trimtab.run_folder import RunFolder
 from trimtab.scheduling.coordinator import Coordinator
 from trimtab.scheduling.ledger import Ledger
 from trimtab.scheduling.scheduler import Scheduler
-from trimtab.steering.control_loop import ControlLoop, Listener
+from trimtab.steering.control_loop import Listener
 from trimtab.steering.policy_file import PolicyFile
 
 CHECK_INTERVAL_S = 0.05
@@ -46,6 +46,8 @@ class Attempt:
 
     checked: CheckedJob
     checkpoint: Checkpoint | None
+    start: Progress
+    """The checkpoint's state, or that of a new run, with what a rollback or a resume has changed in it."""
     checkpoints: CheckpointStore
     slots: SlotPool
     trainer: TrainerClient
@@ -53,7 +55,6 @@ class Attempt:
     scoring: Scoring
     models: ModelKeeper
     faults: Faults
-    rollbacks: Rollbacks
     suspects: Suspects
     held_out_losses: Losses
     folder: RunFolder
@@ -61,21 +62,15 @@ class Attempt:
     listeners: list[Listener]
     wall_s: Callable[[], float]
     say: Callable[[str], None]
+    saves_model: bool
 
     def __post_init__(self) -> None:
-        checked, job, slots = self.checked, self.checked.job, self.slots.active
-        start = self.checkpoint.progress if self.checkpoint else at_the_start(checked)
-        self._start = start = self.rollbacks.applied_to(start)
+        checked, job, slots, start = self.checked, self.checked.job, self.slots.active, self.start
         capacity = min(slot.kv_capacity_tokens for slot in slots)
         self.policy_file.limits = limits = replace(checked.limits, slots=len(slots), kv_capacity_tokens=capacity)
         self.scheduler = Scheduler(start.knobs_for(limits), job.rollout.group_size, job.train.max_groups)
         self.scheduler.version, self.scheduler.ledger = start.step, Ledger(start.closed)
-        self.stop_rule = LiveStopRule(job.train, start)
-        policy, current = self.policy_file.policy, self.policy_file.current
-        self.control = ControlLoop(
-            policy, start.controller, job.train.learning_rate, self.stop_rule, self.listeners, current
-        )
-        self.control.seat_s, self.control.taken_seat_s = start.seat_s
+        self.stop_rule = LiveStopRule(job, start)
         weights = [source.weight for source in job.data.mix or () if source.weight]
         self.prompts = PromptOrder(
             checked.train,
@@ -85,6 +80,9 @@ class Attempt:
             self.suspects,
             weights,
             job.data.skip_equal_prompts,
+        )
+        self.control = LiveControlLoop(
+            job, start, self.policy_file, self.stop_rule, self.prompts, self.listeners, self.saves_model
         )
         self._groups, self._tasks = GroupStore(job.rollout.group_size, job.rollout.max_tokens), Tasks()
         held_out, losses = checked.held_out, self.held_out_losses
@@ -107,23 +105,26 @@ class Attempt:
         self._workers.coordinator, self.coordinator.roles.moves = self.coordinator, start.role_moves
         begin = self.trainer.begin_checkpoint
         self._checkpointing = Checkpointing(
-            job, self.checkpoints, start.step, self.control, self._progress, begin, self._tasks, self.say
+            checked, self.checkpoints, start.step, self.control, self._progress, begin, self._tasks, self.say
         )
         self._workers.finish_writing = self._checkpointing.finish_writing
 
+    async def start_trainer(self) -> None:
+        await self.within_timeout("starting", self.trainer.start(self.scheduler.knobs.trainers, self.checkpoint))
+
     async def restore(self) -> None:
         """Start the trainer, and take the run folder's records back to the step that it starts from."""
-        await self.within_timeout("starting", self.trainer.start(self.scheduler.knobs.trainers, self.checkpoint))
-        self.folder.rewind(self._start.records)
-        self.models.undo_after(self._start.step)
-        self.faults.reached(self._start.step, self._start.time_s)
+        await self.start_trainer()
+        self.folder.rewind(self.start.records)
+        self.models.undo_after(self.start.step)
+        self.faults.reached(self.start.step, self.start.time_s)
 
     async def train(self) -> None:
         """Run the training loop to its end and write a checkpoint. Raise as soon as any background task fails."""
-        if self.stop_rule.reached:
+        if self.stop_rule.reached or self.control.stopped_by_collapse:
             return
-        if self._start.evaluating:
-            self._workers.evaluate(self._start.step, self._start.time_s)
+        if self.start.evaluating:
+            self._workers.evaluate(self.start.step, self.start.time_s)
         loop = TrainingLoop(
             job=self.checked.job,
             workers=self._workers,
@@ -140,7 +141,7 @@ class Attempt:
         )
         self._tasks.spawn("watching", watch_steps(self.coordinator, self.checked.job.cluster.timeout_s, self.say))
         try:
-            await self._tasks.wait(training := self._tasks.spawn("training", loop.run(self._start.time_s)))
+            await self._tasks.wait(training := self._tasks.spawn("training", loop.run(self.start.time_s)))
         except Exception as error:
             if isinstance(error, TrainerLost):
                 self.suspects.lost(self._workers.rows_in_step)
@@ -183,8 +184,8 @@ class Attempt:
 
     def _progress(self) -> Progress:
         """This is right only while the trainer's state is at the scheduler's version."""
-        return Progress(
-            identity=identity_of(self.checked),
+        return replace(
+            self.start,
             knobs=self.control.decided or self.scheduler.knobs,
             slots=min(self.slots.most or self.coordinator.limits.slots, self.coordinator.limits.slots),
             controller=self.control.state,

@@ -10,29 +10,36 @@ from ray.exceptions import RayError, RayTaskError
 from trimtab.checkpoints.progress import Progress
 from trimtab.checkpoints.store import BeginTensors, CheckpointStore
 from trimtab.errors import RunError
-from trimtab.job import Job
+from trimtab.live.live_control import LiveControlLoop
 from trimtab.live.tasks import Tasks
-from trimtab.steering.control_loop import ControlLoop
+from trimtab.preflight.checks import CheckedJob
+from trimtab.preflight.storage import CHECKPOINT_BYTES, trained_parameters
 
 TEMPORARY_SHARE = 0.01
 """With `keep_checkpoints = 0`, the run spends this share of its time on a checkpoint that it deletes at the end."""
-ROLLBACK_SHARE, ROLLBACK_STEPS = 0.02, 10
-"""A run that may roll back spends up to this share of its time on checkpoints, at least so many steps apart."""
+GUARD_STEPS, GUARD_GROWTH = 5, 0.25
+"""A guard checkpoint is a state to go back to after a collapse. One is due when the run has grown by this share of its
+steps, and by at least so many, which covers the early steps in which a model gains most."""
+GUARD_SHARE, TIMED_GUARD_STEPS = 0.02, 10
+"""Further ones take up to this share of the run's time, at least so many steps apart."""
+ROOM_FOR_A_GUARD = 2.5
+"""The disk must have room for so many checkpoints: the guard, the run's last, and the model."""
 
 
 class Checkpointing:
     def __init__(
         self,
-        job: Job,
+        checked: CheckedJob,
         store: CheckpointStore,
         step: int,
-        control: ControlLoop,
+        control: LiveControlLoop,
         progress: Callable[[], Progress],
         begin_tensors: BeginTensors,
         tasks: Tasks,
         say: Callable[[str], None],
     ) -> None:
         """`step` is the one that the attempt starts from."""
+        job = checked.job
         self._settings, self._store, self._say = job.train, store, say
         self._control, self._progress, self._begin_tensors = control, progress, begin_tensors
         self._tasks = tasks
@@ -40,46 +47,70 @@ class Checkpointing:
         self._temporary = not job.train.keep_checkpoints
         self._may_recover, self._gave_up = job.cluster.max_recoveries > 0, False
         self._saved_step, self._saved_at, self._write_s = step, time.monotonic(), 0.0
-
-    @property
-    def _may_roll_back(self) -> bool:
-        return self._control.policy.collapse.max_rollbacks > 0
+        self._expected_bytes = CHECKPOINT_BYTES * trained_parameters(checked)
+        self._warned_of_room = False
 
     async def write_if_due(self, step: int, is_last: bool) -> None:
         every_steps, every_s = self._settings.checkpoint_every_steps, self._settings.checkpoint_every_s
         if self._temporary:
             every_s = min(every_s, self._write_s / TEMPORARY_SHARE)
-        if self._may_roll_back and step - self._saved_step >= ROLLBACK_STEPS:
-            every_s = min(every_s, self._write_s / ROLLBACK_SHARE)
         writing = self._under_way and not self._under_way.done()
         timely = time.monotonic() - self._saved_at >= every_s and not writing
-        if ((every_steps and step % every_steps == 0) or timely) and (finish := await self._begin(step, is_last)):
+        asked_for = timely or bool(every_steps and step % every_steps == 0)
+        if not (asked_for or (not writing and not is_last and self._guard_is_due(step))):
+            return
+        if finish := await self._begin(step, is_last, optional=self._temporary or not asked_for):
             self._under_way = self._tasks.spawn("writing a checkpoint", self._beside_training(finish))
 
     async def write(self, step: int, is_last: bool = False) -> None:
         """Write a checkpoint of this step, unless there is one, and wait for it."""
-        if finish := await self._begin(step, is_last):
+        if finish := await self._begin(step, is_last, optional=self._temporary):
             await finish()
 
     async def finish_writing(self) -> None:
         if self._under_way:
             await asyncio.wait([self._under_way])
 
-    async def _begin(self, step: int, is_last: bool) -> Callable[[], Awaitable[None]] | None:
+    def _guard_is_due(self, step: int) -> bool:
+        if self._gave_up or self._control.state.signals.health.collapse or not self._may_go_back:
+            return False
+        steps = step - self._saved_step
+        grown = steps >= max(GUARD_STEPS, GUARD_GROWTH * self._saved_step)
+        cheap = steps >= TIMED_GUARD_STEPS and time.monotonic() - self._saved_at >= self._write_s / GUARD_SHARE
+        return (grown or cheap) and self._has_room_for_a_guard()
+
+    def _has_room_for_a_guard(self) -> bool:
+        needed = ROOM_FOR_A_GUARD * (self._store.latest_bytes() or self._expected_bytes)
+        has_room = self._store.free_bytes() >= needed
+        if not (has_room or self._warned_of_room):
+            self._warned_of_room = True
+            self._say(
+                f"warning: until the disk has {needed / 1e9:.3g} GB free, the run writes no extra checkpoints, so a "
+                "collapse would take it further back"
+            )
+        return has_room
+
+    @property
+    def _may_go_back(self) -> bool:
+        """It is false only for a run that wants no checkpoints, no recovery and no answer to a collapse."""
+        return not self._temporary or self._may_recover or self._control.acts_on_collapse
+
+    async def _begin(self, step: int, is_last: bool, optional: bool) -> Callable[[], Awaitable[None]] | None:
         await self.finish_writing()
-        of_use = not is_last and not self._gave_up and (self._may_recover or self._may_roll_back)
+        started, health = time.monotonic(), self._control.state.signals.health
+        of_use = self._may_go_back and not self._gave_up and (health.collapse or not is_last)
         if step <= self._saved_step or (self._temporary and not of_use):
             return None
-        started, health = time.monotonic(), self._control.state.signals.health
-        healthy_step = health.healthy_step if health.collapse or self._may_roll_back else None
+        healthy_step = None if is_last and health.is_sound else health.healthy_step
 
         async def finish() -> None:
-            with self._unless_temporary():
+            with self._forgiving(optional):
                 await written()
-            self._saved_step, self._saved_at = step, time.monotonic()
+                self._saved_step = step
+            self._saved_at = time.monotonic()
             self._write_s = self._saved_at - started
 
-        with self._unless_temporary():
+        with self._forgiving(optional):
             written = await self._store.begin(self._progress, self._begin_tensors, healthy_step)
             return finish
         return None
@@ -94,12 +125,12 @@ class Checkpointing:
             self._say("warning: a checkpoint was lost with a worker that was writing it")
 
     @contextlib.contextmanager
-    def _unless_temporary(self) -> Iterator[None]:
-        """Let an error end the run, unless the user asked for no checkpoints."""
+    def _forgiving(self, optional: bool) -> Iterator[None]:
+        """Let an error end the run only if the user asked for the checkpoint."""
         try:
             yield
         except RunError as error:
-            if not self._temporary:
+            if not optional:
                 raise
             self._gave_up = True
-            self._say(f"warning: the run goes on without its temporary checkpoint: {error.__cause__}")
+            self._say(f"warning: the run goes on without its temporary checkpoints: {error.__cause__}")

@@ -7,33 +7,36 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import IO, Any
 
 from trimtab import __version__
-from trimtab.checkpoints.resume import check_may_start_again
-from trimtab.checkpoints.store import CheckpointStore, Damaged, step_of
+from trimtab.checkpoints.changes import Changes
+from trimtab.checkpoints.progress import Progress, at_the_start
+from trimtab.checkpoints.resume import Resume, check_may_start_again
+from trimtab.checkpoints.rollbacks import Rollbacks
+from trimtab.checkpoints.store import Checkpoint, CheckpointStore, Damaged
 from trimtab.cluster.faults import Faults, TrainerLost
 from trimtab.cluster.rendezvous import Rendezvous
 from trimtab.cluster.runner_pool import RunnerPool
 from trimtab.cluster.slot_pool import SlotPool
 from trimtab.cluster.trainer_client import TrainerClient
 from trimtab.cluster.weight_sync import WeightSync
-from trimtab.errors import RunError
+from trimtab.errors import InputError, RunError
+from trimtab.inputs.held_out import HeldOut
 from trimtab.inputs.prompt_order import Position
-from trimtab.inputs.prompts import Prompts
 from trimtab.inputs.suspects import Suspects
 from trimtab.live.attempt import Attempt
 from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.final_model import ModelKeeper, evaluate_model
-from trimtab.live.rollbacks import Rollbacks
+from trimtab.live.score_figures import score_figures
 from trimtab.live.scoring import Scoring
 from trimtab.live.signals import stop_requests
+from trimtab.live.starting_point import StartingPoint
 from trimtab.live.tasks import Tasks
 from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.worker_configs import most_threads
 from trimtab.rewards.pool import RewardPool, recipe_of
-from trimtab.run_folder import RunFolder, read_records
+from trimtab.run_folder import RunFolder, iter_records
 from trimtab.steering.control_loop import Listener
 from trimtab.steering.policy_file import PolicyFile
 from trimtab.worker.messages import Setup
@@ -55,6 +58,7 @@ class Driver:
         wall_s: Callable[[], float],
         reward_log: IO[bytes],
         saves_model: bool = True,
+        resume: Resume | None = None,
     ) -> None:
         job, cluster, reward = checked.job, checked.job.cluster, checked.job.reward
         self._checked, self._folder, self._listeners, self._say, self._wall_s = checked, folder, listeners, say, wall_s
@@ -63,8 +67,9 @@ class Driver:
         shared, logs = Path(self._rendezvous.next_file("shared")), folder.path / "logs"
         timing = cluster.cpu_share, cluster.hang_timeout_s, most_threads(checked)
         setup = Setup(__version__, logs, shared, job.model.name, weights, *timing)
-        latest = self._checkpoints.latest()
-        self.slots = SlotPool(checked, setup, self._faults, latest.progress.slots_started if latest else 0, say)
+        resume = resume or Resume(None, Changes(checked))
+        latest = resume.collapsed or resume.progress
+        self.slots = SlotPool(checked, setup, self._faults, latest.slots_started if latest else 0, say)
         self._trainer = TrainerClient(self.slots, job, self._rendezvous, say)
         self._on_runners = bool(job.environment or reward.on_workers)
         self._pool = (
@@ -75,10 +80,11 @@ class Driver:
         self._scoring = Scoring(self._pool, checked.train, job, say)
         self._models = ModelKeeper(job, self._trainer, checked.model.tokenizer, folder.path, self._checkpoints, say)
         self._policy_file = PolicyFile(folder.path / "policy.toml", checked.policy, checked.limits, say)
-        position = latest.progress.position if latest else Position()
+        position = latest.position if latest else Position()
         self._suspects = Suspects(position.left_out, say, position.losses)
-        self._held_out_losses, self._rollbacks = Losses(), Rollbacks(folder)
+        self._held_out_losses, self._rollbacks = Losses(), Rollbacks(folder, self._checkpoints)
         self._attempt: Attempt | None = None
+        self._starting_point = StartingPoint(checked, resume, folder, self._checkpoints, self._rollbacks)
         self._interrupted, self._saves_model = False, saves_model
 
     async def run(self, warm: SlotPool | None = None) -> str:
@@ -89,7 +95,11 @@ class Driver:
             if warm:
                 await self.slots.take_over(warm)
             await self._run_attempts()
-        return "interrupted" if self._interrupted else "finished"
+        if self._interrupted:
+            return "interrupted"
+        if self._saves_model and self._attempt and self._attempt.control.state.signals.health.collapse:
+            raise RunError(self._explain_collapse(self._attempt))
+        return "finished"
 
     async def _run_attempts(self) -> None:
         try:
@@ -98,12 +108,18 @@ class Driver:
                 await self._pool.start()
             else:
                 await asyncio.gather(self._pool.start(), self.slots.fill())
+            if (to_step := self._starting_point.answer_last_alarm(self._say)) is not None:
+                self._models.set_aside_later(to_step)
             while not await self._run_attempt():
                 await self.slots.fill()
             if self._scoring.gave_up:
                 raise self._scoring.gave_up
         except asyncio.CancelledError:
             pass
+        except InputError:
+            if self._starting_point.earliest_step is None:  # the resume is refused
+                self._checkpoints.put_back_damaged()
+            raise
         finally:
             await self._pool.stop()
             with contextlib.suppress(RunError):
@@ -114,7 +130,7 @@ class Driver:
 
     def figures(self) -> dict[str, Any]:
         """Return the run's figures for `summary.json`."""
-        attempt, checkpoints, model = self._attempt, self._checkpoints.paths(), self._folder.path / "model"
+        attempt, checkpoints = self._attempt, self._checkpoints.paths()
         figures: dict[str, Any] = {
             "setting": self._checked.setting.model_dump(),
             **self._models.figures(),
@@ -128,25 +144,18 @@ class Driver:
             "broadcasts": self._trainer.broadcasts,
             "micro_batch_tokens": self._trainer.micro_batch_tokens,
             "checkpoint": str(checkpoints[-1]) if checkpoints else None,
-            "model": str(model) if model.exists() else None,
         }
         if attempt is None:
             return figures
-        scheduler, rewards = attempt.scheduler, attempt.stop_rule.rewards()
-        if rewards.last:
-            figures |= {"reward_first": fmean(rewards.first), "reward_last": fmean(rewards.last)}
-        if scores := [
-            each for each in read_records(self._folder.path / "evals.jsonl") if each["reward_mean"] is not None
-        ]:
-            final = scores[-1]["reward_mean"] if scores[-1]["step"] == scheduler.version else None
-            first = scores[0]["reward_mean"] if scores[0]["step"] == 0 else None
-            figures |= {"eval_reward_first": first, "eval_reward_last": final}
-            figures |= {"eval_pass_at": scores[-1].get("pass_at") if final is not None else None}
-        limits = attempt.coordinator.limits
-        slot_s = sum(sum(step["slot_s"].values()) for step in read_records(self._folder.path / "steps.jsonl"))
+        scheduler, limits, health = attempt.scheduler, attempt.coordinator.limits, attempt.control.state.signals.health
+        if health.collapse:
+            good = self._checkpoints.last_good(health.healthy_step)
+            figures["checkpoint"] = str(good.path) if good else None
+        figures |= score_figures(self._folder.path, scheduler.version, attempt.stop_rule.rewards().last)
+        slot_s = sum(sum(step["slot_s"].values()) for step in iter_records(self._folder.path / "steps.jsonl"))
         return figures | {
             "steps": scheduler.version,
-            "collapsed": bool(attempt.control.state.signals.health.collapse),
+            "collapsed": bool(health.collapse),
             "gpu_hours": slot_s * self._checked.job.cluster.gpus_per_slot / 3600,
             "role_moves": attempt.coordinator.roles.moves,
             "groups": scheduler.ledger.counts(),
@@ -157,47 +166,26 @@ class Driver:
 
     async def _run_attempt(self) -> bool:
         """Train from the latest checkpoint, and return whether the run is over."""
-        checked = self._checked
-        self._attempt = attempt = Attempt(
-            checked=checked,
-            checkpoint=self._checkpoints.latest(),
-            checkpoints=self._checkpoints,
-            slots=self.slots,
-            trainer=self._trainer,
-            weight_sync=WeightSync(self._trainer, checked.job.cluster, self._rendezvous, self._say),
-            scoring=self._scoring,
-            models=self._models,
-            faults=self._faults,
-            rollbacks=self._rollbacks,
-            suspects=self._suspects,
-            held_out_losses=self._held_out_losses,
-            folder=self._folder,
-            policy_file=self._policy_file,
-            listeners=self._listeners,
-            wall_s=self._wall_s,
-            say=self._say,
-        )
+        checked, checkpoint = self._checked, self._checkpoints.latest()
+        start = self._starting_point.state_of(checkpoint)
+        self._attempt = attempt = self._new_attempt(checkpoint, start)
         try:
             await attempt.restore()
+            self._starting_point.restored(start.step)
             self._faults.settle()
-            if attempt.checkpoint or self.slots.attempt > 1:
-                self._say(f"Going on from step {attempt.scheduler.version}, on {len(self.slots.active)} slots.")
+            if checkpoint or self.slots.attempt > 1:
+                self._say(f"Going on from step {start.step}, on {len(self.slots.active)} slots.")
             await attempt.train()
-            if (healthy_step := attempt.control.roll_back_to) is not None:
-                self._roll_back(attempt, healthy_step)
+            if attempt.control.roll_back_to is not None:
+                self._roll_back(attempt)
                 return self._interrupted
-            if collapsed := attempt.control.state.signals.health.collapse:
-                self._warn_of_collapsed_model(attempt.control.state.signals.health.healthy_step)
-            keeps_none = attempt.stop_rule.reached and not checked.job.train.keep_checkpoints and not collapsed
-            if keeps_none and self._checkpoints.leaves_no_room_for_a_model():
-                self._checkpoints.remove_all()
-            if self._saves_model:
-                await attempt.within_timeout("saving the model", self._models.save_final(attempt.scheduler.version))
-            if keeps_none:
-                self._checkpoints.remove_all()
+            if self._saves_model and attempt.control.state.signals.health.collapse:
+                await self._save_both_models(attempt)
+                return True
+            await self._save_final_model(attempt)
         except Damaged as damage:
-            assert attempt.checkpoint
-            self._checkpoints.set_aside(attempt.checkpoint.path, str(damage))
+            assert checkpoint
+            self._checkpoints.set_aside(checkpoint.path, str(damage))
             if not self._checkpoints.latest():
                 check_may_start_again(self._folder.path)
             return False
@@ -213,23 +201,75 @@ class Driver:
         self._models.keep_final_if_due()
         return True
 
-    def _roll_back(self, attempt: Attempt, healthy_step: int) -> None:
-        """Leave a good checkpoint as the latest, so that the next attempt starts from it."""
-        good = self._checkpoints.newest_until(healthy_step)
-        to_step = step_of(good) if good else 0
-        self._rollbacks.add(attempt.scheduler.version, attempt.stop_rule.time_s, to_step, attempt.control.state)
-        self._checkpoints.undo_after(to_step)
+    def _new_attempt(self, checkpoint: Checkpoint | None, start: Progress) -> Attempt:
+        return Attempt(
+            checked=self._checked,
+            checkpoint=checkpoint,
+            start=start,
+            checkpoints=self._checkpoints,
+            slots=self.slots,
+            trainer=self._trainer,
+            weight_sync=WeightSync(self._trainer, self._checked.job.cluster, self._rendezvous, self._say),
+            scoring=self._scoring,
+            models=self._models,
+            faults=self._faults,
+            suspects=self._suspects,
+            held_out_losses=self._held_out_losses,
+            folder=self._folder,
+            policy_file=self._policy_file,
+            listeners=self._listeners,
+            wall_s=self._wall_s,
+            say=self._say,
+            saves_model=self._saves_model,
+        )
+
+    async def _save_final_model(self, attempt: Attempt) -> None:
+        keeps_none = attempt.stop_rule.reached and not self._checked.job.train.keep_checkpoints
+        if keeps_none and self._checkpoints.leaves_no_room_for_a_model():
+            self._checkpoints.remove_all()
+        if self._saves_model:
+            await attempt.within_timeout("saving the model", self._models.save_final(attempt.scheduler.version))
+        if keeps_none:
+            self._checkpoints.remove_all()
+
+    async def _save_both_models(self, collapsed: Attempt) -> None:
+        """Save the collapsed weights, and then load the last good ones to save them as the run's model."""
+        await collapsed.within_timeout("saving the model", self._models.save_collapsed(collapsed.scheduler.version))
+        await collapsed.close()
+        while self._models.final_step is None:
+            good = self._checkpoints.last_good(collapsed.control.state.signals.health.healthy_step)
+            await self.slots.fill()
+            attempt = self._new_attempt(good, good.progress if good else at_the_start(self._checked))
+            try:
+                await attempt.start_trainer()
+                self._models.set_aside_later(attempt.start.step)
+                await attempt.within_timeout("saving the model", self._models.save_final(attempt.start.step))
+            except Damaged as damage:
+                assert good
+                self._checkpoints.set_aside(good.path, str(damage))
+            except TrainerLost as loss:
+                self._faults.found(str(loss))
+            finally:
+                await attempt.close()
+
+    def _explain_collapse(self, attempt: Attempt) -> str:
+        health, figures = attempt.control.state.signals.health, self._models.figures()
+        beside = f", and {Path(path).name}/ the collapsed ones" if (path := figures["collapsed_model"]) else ""
+        return (
+            f"training collapsed by step {health.collapse_step}: {health.collapse}. model/ has the last good weights, "
+            f"from step {figures['model_step']}{beside}. --resume goes on from the good ones at a lower learning "
+            "rate. If the model is sound, add --false-alarm to go on from where the run stopped"
+        )
+
+    def _roll_back(self, attempt: Attempt) -> None:
+        control, step = attempt.control, attempt.scheduler.version
+        assert control.decision and control.decision.rate_change
+        rate_scale = control.decision.rate_change.before
+        to_step = self._rollbacks.go_back(step, attempt.stop_rule.time_s, control.state, rate_scale)
         self._faults.rolled_back(to_step)
-        if not good and (model := self._folder.path / "model").exists():  # nothing else holds what that run had learnt
-            model.rename(kept := model.with_name(f"model.before-rollback-{len(self._rollbacks)}"))
-            self._say(f"warning: the run starts again from step 0, and its earlier model is kept as {kept.name}/")
+        self._models.set_aside_later(to_step)
 
-    def _warn_of_collapsed_model(self, healthy_step: int) -> None:
-        good = self._checkpoints.newest_until(healthy_step)
-        before = f"checkpoints/{good.name} is from before it" if good else "no checkpoint is from before it"
-        self._say(f"warning: the saved model is from after the collapse, and {before}")
-
-    async def _evaluate_final_model(self, attempt: Attempt, held_out: Prompts) -> None:
+    async def _evaluate_final_model(self, attempt: Attempt, held_out: HeldOut) -> None:
         """Have every slot sample the held-out set. The model is saved by now, so a fault costs only this score."""
         job, tasks = self._checked.job, Tasks()
         step, seats = attempt.scheduler.version, attempt.scheduler.knobs.concurrency
@@ -239,6 +279,8 @@ class Driver:
         samplers = [self.slots.client(slot) for slot in range(len(self.slots.active))]
         for sampler in samplers:
             attempt.weight_sync.load(sampler, step)
+        if attempt.scheduler.in_lockstep:
+            evaluation.deal(samplers)
         try:
             await evaluate_model(evaluation, tasks, samplers, seats, job.cluster.timeout_s)
         except TrainerLost as error:

@@ -1,12 +1,22 @@
 """Saves the final model and those of the steps that are kept, and scores the final one on the held-out set."""
 
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from trimtab.checkpoints.kept_models import KeptModels
-from trimtab.checkpoints.store import CheckpointStore, step_of
+from trimtab.checkpoints.own_files import (
+    name_aside,
+    new_draft,
+    rename_aside,
+    retire_model,
+    step_of_model,
+    sweep,
+    write_manifest,
+)
+from trimtab.checkpoints.store import CheckpointStore
 from trimtab.cluster.faults import TrainerLost, cause_of
 from trimtab.cluster.sampler_client import SamplerClient
 from trimtab.cluster.trainer_client import TrainerClient
@@ -32,17 +42,35 @@ class ModelKeeper:
         self._kept, self._checkpoints, self._say = KeptModels(run_folder), checkpoints, say
         self.final_step: int | None = None
         """The step that `model/` is from, if this process wrote it."""
+        self._collapsed: Path | None = None
         self._resumed_step = 0
 
     async def save_final(self, step: int) -> None:
+        if (step_of_model(self._run_folder / "model") or 0) > step:
+            self.set_aside_later(step)
         for name in ("model", "merged") if self._job.model.merge_lora else ("model",):
             try:
-                await self._save(self._run_folder / name, merge_lora=name == "merged")
+                await self._save(self._run_folder / name, step, merge_lora=name == "merged")
             except OSError as error:
                 raise RunError(
                     f"can't write {self._run_folder / name}: {error}; make room, and finish with --resume"
                 ) from error
         self.final_step = step
+
+    async def save_collapsed(self, step: int) -> None:
+        folder = name_aside(self._run_folder / "model", "collapsed")
+        try:
+            await self._save(folder, step, merge_lora=False)
+            self._collapsed = folder
+        except OSError as error:
+            self._say(f"warning: the collapsed model could not be kept: {error}")
+
+    def set_aside_later(self, step: int) -> None:
+        """The run has gone back to this step. A model that an earlier stop saved may be all that is left of more."""
+        model = self._run_folder / "model"
+        saved = step_of_model(model)
+        if model.exists() and (saved is None or saved > step):
+            self._say(f"warning: the earlier model/ is kept as {rename_aside(model, 'before-rollback').name}/")
 
     async def keep_if_due(self, step: int) -> None:
         """The trainer must be free, and still at this step. A full disk costs only this model.
@@ -52,7 +80,7 @@ class ModelKeeper:
         evaluated = step % self._job.eval.every_steps == 0 or step == self._resumed_step
         if self._kept.is_due(step, self._job.train, self._job.eval.given and evaluated):
             try:
-                await self._save(self._kept.path(step), merge_lora=False)
+                await self._save(self._kept.path(step), step, merge_lora=False)
                 self._prune()
             except OSError as error:
                 self._say(f"warning: the model of step {step} could not be kept: {error}")
@@ -72,23 +100,36 @@ class ModelKeeper:
 
     def figures(self) -> dict[str, Any]:
         steps = self._kept.steps()
-        return {"model_step": self.final_step, "best_step": self._kept.best(steps), "kept_steps": steps}
+        model = self._run_folder / "model"
+        return {
+            "model": str(model) if model.exists() else None,
+            "model_step": step_of_model(model),
+            "collapsed_model": self._collapsed and str(self._collapsed),
+            "best_step": self._kept.best(steps),
+            "kept_steps": steps,
+        }
 
     def _prune(self) -> None:
         self._kept.prune(self._checkpoints.steps())
 
-    async def _save(self, folder: Path, merge_lora: bool) -> None:
-        shutil.rmtree(draft := folder.with_suffix(".part"), ignore_errors=True)
+    async def _save(self, folder: Path, step: int, merge_lora: bool) -> None:
+        """A resumed run finds in `folder` the model that it saved when it last stopped."""
+        sweep(folder.parent)
+        draft = new_draft(folder.parent)
         try:
             folder.parent.mkdir(exist_ok=True)
             await self._trainer.save_model(draft, merge_lora)
             self._tokenizer.save_pretrained(draft)
+            write_manifest(draft, step)
         except OSError:
             shutil.rmtree(draft, ignore_errors=True)
             raise
         if folder.parent != self._run_folder:
-            self._kept.mark(draft, step_of(folder), self._job.train)
-        _swap_in(draft, folder)
+            self._kept.mark(draft, step, self._job.train)
+        if os.path.lexists(folder) and (aside := retire_model(folder)):
+            self._say(f"warning: what Trimtab didn't write in {folder.name}/ is kept in {aside.name}/")
+        draft.rename(folder)
+        sweep(folder.parent)
 
 
 async def evaluate_model(
@@ -113,13 +154,3 @@ async def evaluate_model(
             raise TrainerLost.timed_out("it", timeout_s)
     finally:
         await tasks.cancel_all()
-
-
-def _swap_in(draft: Path, folder: Path) -> None:
-    """Rename the draft to `folder`. A resumed run finds there the model that it saved when it last stopped."""
-    old = folder.with_suffix(".old")
-    shutil.rmtree(old, ignore_errors=True)
-    if folder.exists():
-        folder.rename(old)
-    draft.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)

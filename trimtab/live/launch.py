@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from controller.policy import Policy
-from trimtab.checkpoints.progress import Progress
-from trimtab.checkpoints.resume import folder_to_resume, progress_to_resume
+from trimtab.checkpoints.progress import Progress, at_the_start
+from trimtab.checkpoints.resume import Resume, folder_to_resume, plan_resume
 from trimtab.checkpoints.same_model import weights_fingerprint
 from trimtab.cluster.ray_cluster import joined_cluster, private_cluster, smallest_store_bytes
 from trimtab.errors import InputError, RunError
@@ -45,7 +45,10 @@ def dry_run(job_file: Path, policy: str | None, overrides: Iterable[str]) -> dic
     job, chosen = load_job(job_file, overrides), load_policy(policy or "default")
     check = partial(preflight, survey=named_machine) if job.cluster.gpu else checked_job
     checked = check(job, chosen, reward_rows=DRY_RUN_REWARD_ROWS)
+    start = at_the_start(checked)
     return describe_data(checked) | {
+        "learning_rate": job.train.learning_rate * start.controller.learning_rate_scale,
+        "batch_groups": start.knobs.batch_groups,
         "layout": _layout(checked),
         "memory": checked.memory,
         "algorithm": job.algorithm.resolved().model_dump(exclude_none=True),
@@ -55,10 +58,20 @@ def dry_run(job_file: Path, policy: str | None, overrides: Iterable[str]) -> dic
 class Launch:
     """One `trimtab run`. The constructor loads the job and chooses the run folder, but writes nothing."""
 
-    def __init__(self, job_file: Path, overrides: Iterable[str], out: Path | None, resume: bool = False) -> None:
+    def __init__(
+        self,
+        job_file: Path,
+        overrides: Iterable[str],
+        out: Path | None,
+        resume: bool = False,
+        false_alarm: bool = False,
+    ) -> None:
         name = job_file.resolve().parent.name if job_file.stem == "job" else job_file.stem
         self.terminal, self.job = Terminal(), load_job(job_file, overrides)
         resumed = folder_to_resume(job_file, out, name) if resume else None
+        if false_alarm and not resumed:
+            raise InputError("--false-alarm is for a run that has collapsed; add --resume, and name it with --out")
+        self._false_alarm = false_alarm
         self.resuming, self.path = resumed is not None, resumed or choose_folder(out, name)
         if resume and not resumed:
             self.terminal.say(f"{self.path} holds no run yet, so this is its start.")
@@ -72,30 +85,35 @@ class Launch:
         started, say = time.monotonic(), self.terminal.say
         with contextlib.ExitStack() as stack:
             monitors = stack.enter_context(contextlib.closing(Monitors(self.job.monitor, say)))
-            weights, earlier = self._check(policy, stack)
-            checked = self.checked
+            weights, resume = self._check(policy, stack)
+            checked, earlier = self.checked, resume.progress if resume else None
             stack.enter_context(signals_interrupt())
-            self._started = started - (earlier.wall_s if earlier else 0)
+            ended = (resume.collapsed or earlier) if resume else None
+            self._started = started - (ended.wall_s if ended else 0)
             folder = RunFolder(self.path, checked.job, checked.policy, self.resuming)
             say(f"Starting {_layout(checked)}; {len(checked.train.dataset)} prompts. Writing to {self.path}")
-            if not earlier and (start := starting_values(checked.policy, checked.job.train.learning_rate)):
+            train = checked.job.train
+            if not earlier and (start := starting_values(checked.policy, train.learning_rate, train.max_learning_rate)):
                 say(start)
             summary = {"status": "failed", "simulated": False, **_figures_of(earlier)}
             try:
-                self._drive(weights, folder, monitors, summary)
+                self._drive(weights, resume, folder, monitors, summary)
             except (KeyboardInterrupt, SystemExit):  # Ray turns a SIGTERM during start-up into SystemExit
                 summary["status"] = "interrupted"
             except Exception as error:
+                if isinstance(error, InputError) and folder.withdraw():
+                    raise
                 summary["error"] = self._explain(error)
                 if isinstance(error, InputError):
                     self._close(folder, summary)
                     raise
             return self._close(folder, summary)
 
-    def _drive(self, weights: str, folder: RunFolder, monitors: Monitors, summary: Summary) -> None:
+    def _drive(
+        self, weights: str, resume: Resume | None, folder: RunFolder, monitors: Monitors, summary: Summary
+    ) -> None:
         checked, terminal, logs = self.checked, self.terminal, self.path / "logs"
         logs.mkdir(exist_ok=True)
-        (self.path / "error.txt").unlink(missing_ok=True)
         terminal.log_to(logs / "driver.log")
         monitors.start(self.path, checked.job.model_dump())
         with terminal, cluster_for(checked, self.path), (logs / "rewards.log").open("ab") as reward_log:
@@ -104,22 +122,24 @@ class Launch:
             for doubt in storage_doubts(checked, self.path, smallest_store_bytes()):
                 terminal.say(f"warning: {doubt}")
             listeners: list[Listener] = [folder, terminal, monitors]
-            driver = Driver(checked, weights, folder, listeners, terminal.say, self._wall_s, reward_log)
+            driver = Driver(checked, weights, folder, listeners, terminal.say, self._wall_s, reward_log, resume=resume)
             try:
                 summary["status"] = asyncio.run(driver.run())
             finally:
                 summary |= driver.figures()
 
-    def _check(self, policy: Policy, stack: contextlib.ExitStack) -> tuple[str, Progress | None]:
-        """Make every check, writing nothing. Return the model's folder, and the state that a resume goes on from."""
+    def _check(self, policy: Policy, stack: contextlib.ExitStack) -> tuple[str, Resume | None]:
+        """Make every check, writing nothing. Return the model's folder, and how a resume goes on."""
         checked = preflight(self.job, policy, lambda cluster: survey(cluster, stack), self.resuming)
         weights, say = local_weights(checked.job.model.name), self.terminal.say
         stays_in_use = lora_of(self.job) or self.job.algorithm.kl_coef
         self.checked = replace(checked, base_fingerprint=weights_fingerprint(weights) if stays_in_use else None)
-        earlier = progress_to_resume(self.path, self.checked, self.job.start, weights, say) if self.resuming else None
-        for warning in (*checked.warnings, *(() if earlier else checked.adaptations)):
+        resume = None
+        if self.resuming:
+            resume = plan_resume(self.path, self.checked, self.job.start, weights, self._false_alarm, say)
+        for warning in (*checked.warnings, *(() if resume and resume.progress else checked.adaptations)):
             say(f"warning: {warning}")
-        return weights, earlier
+        return weights, resume
 
     def _close(self, folder: RunFolder, summary: Summary) -> Summary:
         updates = folder.count_updates()

@@ -8,7 +8,7 @@ from typing import Any
 from controller.observation import Observation
 from trainer.batch import StepResult
 from trimtab.checkpoints.progress import Progress, Rewards
-from trimtab.job import Train
+from trimtab.job import Job
 from trimtab.live.group_store import StoredGroup
 from trimtab.live.schedule import schedule_scale
 
@@ -16,20 +16,24 @@ from trimtab.live.schedule import schedule_scale
 class LiveStopRule:
     """Ends the run at the first of the job's limits on steps, groups and time, or at its target reward."""
 
-    def __init__(self, settings: Train, start: Progress) -> None:
+    def __init__(self, job: Job, start: Progress) -> None:
         self.notes: dict[str, Any] = {}
         """Fields to add to the next step's record."""
-        self._settings = settings
+        self.equal_rewards = dict(start.rewards.equal)
+        """The latest reward of each row that the run may skip."""
+        self._settings, self._skips_equal = job.train, job.data.skip_equal_prompts
         self._trained = start.closed.get("trained", 0)
-        self._first_rewards = list(start.rewards.first)
-        self._last_rewards = deque(start.rewards.last, maxlen=settings.target_window_groups)
+        self._last_rewards = deque(start.rewards.last, maxlen=job.train.target_window_groups)
         self._check(start.step, start.time_s)
 
     def trained(self, groups: list[StoredGroup], result: StepResult) -> None:
         rewards = [fmean(sample.reward for sample in group.samples) for group in groups]
         self._trained += len(groups)
-        self._first_rewards += rewards[: max(0, self._settings.target_window_groups - len(self._first_rewards))]
         self._last_rewards += rewards
+        for group, reward in zip(groups, rewards, strict=True):
+            self.equal_rewards.pop(group.row, None)
+            if self._skips_equal and group.is_equal:
+                self.equal_rewards[group.row] = reward
         names = {name: None for group in groups for name in group.metrics}
         self.notes |= {
             "reward_mean": fmean(rewards),
@@ -56,4 +60,4 @@ class LiveStopRule:
         self.reached = on_target or (self.share or 0) >= 1
 
     def rewards(self) -> Rewards:
-        return Rewards(tuple(self._first_rewards), tuple(self._last_rewards))
+        return Rewards(last=tuple(self._last_rewards), equal=tuple(self.equal_rewards.items()))

@@ -11,6 +11,7 @@ from optuna.trial import FrozenTrial
 
 from controller.adaptation import adapted
 from controller.policy import Policy
+from trimtab.checkpoints.fingerprints import Fingerprints, code_fingerprints
 from trimtab.job import Job
 from trimtab.study_address import StudyAddress
 from trimtab.tuning.past_run import PastRun, steps_of
@@ -18,21 +19,21 @@ from trimtab.tuning.reward_curve import RewardCurve, collapsed
 from trimtab.tuning.space import MAJOR_KEYS, Range, asked_of, is_pinned, rounded
 from trimtab.tuning.study import Study
 from trimtab.tuning.warm_start import lessons_of
+from trimtab.tuning.workloads import workload_tag
 
 STRIDE = 1.5
 """A key is searched within this factor of its value in the best run."""
-RATE_STRIDE = 3.0
-"""No run starts at more than this multiple of the learning rate of the run that it learns from."""
 COLLAPSED_SCORE = 0.01
 SAME_JOB: dict[str, Any] = {
     "model": True,
     "data": True,
     "reward": {"function", "functions", "weights"},
     "algorithm": True,
+    "environment": {"tools", "factory", "max_turns", "max_turn_tokens", "max_observation_tokens"},
     "rollout": True,
     "cluster": {"slots", "gpus_per_slot"},
 }
-"""Runs are compared with each other if they agree in these parts of their jobs."""
+"""Runs are compared with each other if they agree in these parts of their jobs, and in their fingerprints."""
 
 Summary = dict[str, Any]
 
@@ -42,11 +43,20 @@ class NoScore(Exception):
 
 
 def run_as_trial(
-    url: str, name: str, job: Job, base: Policy | None, train: Callable[[Policy], Summary], say: Callable[[str], None]
+    url: str,
+    name: str,
+    job: Job,
+    base: Policy | None,
+    train: Callable[[Policy], Summary],
+    say: Callable[[str], None],
+    fingerprints: Fingerprints | None = None,
 ) -> Summary:
+    """`fingerprints` are by default only those of the job's code."""
     study = Study(StudyAddress.of(url), name, base)
     identity = job.model_dump_json(include=SAME_JOB, exclude_defaults=True)  # a later release's new keys don't count
-    runs = JobRuns(study, f"run-{hashlib.sha256(identity.encode()).hexdigest()[:12]}")
+    settings_tag = f"run-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+    with study.guarded():
+        runs = JobRuns(study, workload_tag(study, settings_tag, fingerprints or code_fingerprints(job)))
     outcome: Summary = {}
     report: dict[str, Any] = {"url": str(study.address), "name": study.name, "trial": None, "score": None}
 
@@ -99,9 +109,6 @@ class JobRuns:
         """The run's speed over that of the job's first run whose reward rose. Until there is one, runs score 1."""
         lessons, curve, fell = lessons_of(run, policy), RewardCurve.of(run.steps), collapsed(run.steps)
         taught, rate = lessons.policy, run.setting.learning_rate
-        if lessons.sets_rate and lessons.rate_factor > RATE_STRIDE:
-            scale = taught.get("start.rate_scale") * RATE_STRIDE / lessons.rate_factor
-            taught = taught.changed({"start.rate_scale": rounded(scale)})
         began: dict[str, float] = {
             f"start.{knob}": run.knobs[0].get(knob) for knob in taught.start.knobs if knob != "lending"
         }

@@ -39,9 +39,9 @@ class RealRuns:
         self.score_name = {"reward": "mean reward", "goodput": "goodput", "eval": "held-out reward"}[objective]
         # A trial stands for the opening of a long run, so its rate doesn't decay. A fault would spoil its timing.
         opening = {"schedule": "constant", "final_rate_share": 0.0, "keep_best": False, "keep_model_every_steps": None}
-        self._job = job.updated(train=dict(opening), cluster={"max_recoveries": 0})
+        self.job = job.updated(train=dict(opening), cluster={"max_recoveries": 0})
         if job.eval.given:  # only the last evaluation counts, so the others must not take the trial's time
-            self._job = self._job.updated(eval={"overlap": True, "every_steps": 10**9})
+            self.job = self.job.updated(eval={"overlap": True, "every_steps": 10**9})
         self._ended: dict[tuple[str, int, float], Ended] = {}
         self._noise_groups: float | None = None
 
@@ -89,7 +89,7 @@ class RealRuns:
             return pruned
 
         try:
-            with self._runners.lease(self._job, self.path.parent) as runner:
+            with self._runners.lease(self.job, self.path.parent) as runner:
                 ended = runner.run(Order(policy, seed, seconds), should_stop)
                 if ended.summary["faults"] or not (pruned or ended.summary["status"] == "finished"):
                     raise RunError("it lost a worker" if ended.summary["faults"] else "it was interrupted")

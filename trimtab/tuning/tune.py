@@ -12,6 +12,7 @@ from typing import Any
 
 from controller.adaptation import adapted
 from controller.policy import Policy
+from trimtab.checkpoints.fingerprints import read_fingerprints
 from trimtab.errors import InputError, RunError
 from trimtab.inputs.settings import read_settings
 from trimtab.job import load_job
@@ -33,6 +34,7 @@ from trimtab.tuning.space import rounded
 from trimtab.tuning.study import FINISHED, Study
 from trimtab.tuning.trial_runners import Runners
 from trimtab.tuning.warm_start import Lessons, lessons_of
+from trimtab.tuning.workloads import workload_tag
 
 MOST_DEFAULT_JOBS = 8
 """A cap on the default number of parallel trials, since trials that run together can't learn from each other."""
@@ -75,6 +77,8 @@ def tune(paths: Sequence[Path], out: Path, options: Options) -> dict[str, Any]:
         with study.guarded():
             seeds = options.seeds or _usual_seeds(study, sources, judge, options.trials)
             workload = _workload(sources, seeds)
+            if fingerprints := [read_fingerprints(each.job) for each in sources if isinstance(each, RealRuns)]:
+                workload = workload_tag(study, workload, sorted(fingerprints, key=str))
             trials = len(study.trials_of(workload, *FINISHED)) + options.trials
             warm = lessons_of(teacher(), base) if teacher and (run or not trials) else None
             if warm and warm.notable and options.trials and not out.exists():

@@ -39,11 +39,11 @@ def without_new_fields(now, then):
 
 
 @pytest.mark.parametrize("file", RELEASED, ids=lambda file: file.parents[2].name)
-def test_every_value_that_the_first_release_stored_is_read(file):
+def test_every_value_that_a_release_stored_is_read(file):
     stored = json.loads(file.read_text())["progress"]
     assert stored["controller"]["signals"]["learning"]["signal"]["samples"] > 0
     again = json.loads(json.dumps(encode(decode(stored, file))))
-    assert again["controller"].pop("version") == 1
+    assert again["controller"].pop("version") == stored["controller"].pop("version", 1) == 1
     assert without_new_fields(again, stored) == stored
 
 

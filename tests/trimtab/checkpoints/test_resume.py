@@ -84,7 +84,9 @@ def test_torn_and_corrupt_checkpoints_fall_back_to_the_one_before(story):
     assert story.second.stderr.count("is damaged") == 2
     assert f"Going on from step {story.whole}," in story.second.stderr
     assert (story.out / "steps.jsonl").read_text().splitlines()[: story.whole] == story.kept
-    assert len(list((story.out / "checkpoints").glob("step-??????"))) == 3
+    *spared, _, _, latest = sorted(story.out.glob("checkpoints/step-??????/run.json"))
+    doubted = json.loads(latest.read_text())["progress"]["controller"]["signals"]["health"]["doubted_steps"]
+    assert len(spared) <= (2 if doubted else 0)
 
 
 def test_sigterm_checkpoints_the_very_step_that_it_stops_at(story):
@@ -155,6 +157,42 @@ def test_another_architecture_is_refused_and_no_file_changes(story, tmp_path):
     command = trimtab(*story.arguments, f"--out={copy}", *settings(model__name=other))
     assert (command.status, "which was (128, 256) and is now (128, 128)" in command.stderr) == (2, True)
     assert contents(copy) == before
+
+
+def test_a_resume_with_another_reward_and_held_out_set_compares_nothing_and_deletes_nothing(story, tmp_path):
+    copy, before = shutil.copytree(story.out, tmp_path / "copy"), story.last.json
+    backup = contents((copy / "model").rename(copy / "model.old"))
+    reward = (story.folder / "rewards.py").read_text().replace("return float(", "return -5 + float(")
+    (tmp_path / "rewards.py").write_text(reward)
+    (tmp_path / "held-out.jsonl").write_text("".join((story.folder / "held-out.jsonl").open().readlines()[:8]))
+    keys = settings(reward__function=tmp_path / "rewards.py:score", eval__path=tmp_path / "held-out.jsonl")
+    keys += settings(cluster__slots=1, train__max_groups=3 * ROWS + 64, train__learning_rate=1e-5)
+    command = trimtab(*story.arguments, f"--out={copy}", *keys)
+    assert command.status == 0, command.stderr
+    summary, (*earlier, resume) = command.json, records(copy / "resumes.jsonl")
+    assert [(each["step"], each["comparable"]) for each in earlier] == [(story.whole, True), (story.stopped_at, True)]
+    assert (resume["step"], resume["comparable"]) == (summary["scores_since_step"], False) == (before["steps"], False)
+    assert resume["changed"]["train.learning_rate"] == [1e-4, 1e-5]
+    assert {"reward", "held-out set"} <= resume["changed"].keys()
+    assert not any(step["collapsed"] for step in records(copy / "steps.jsonl"))
+    assert all(-5 <= summary[f"{kind}reward_{end}"] <= -4 for kind in ("", "eval_") for end in ("first", "last"))
+    assert before["best_step"] in summary["kept_steps"] and summary["best_step"] >= before["steps"]
+    assert contents(copy / "model.old") == backup
+
+
+@pytest.mark.slow
+def test_a_resume_that_is_refused_only_as_its_tensors_load_changes_nothing_but_its_logs(story, tmp_path):
+    copy = shutil.copytree(story.out, tmp_path / "copy", ignore=shutil.ignore_patterns("*.damaged-*"))
+    *older, latest = sorted(copy.glob("checkpoints/step-??????"))
+    for folder in older:
+        shutil.rmtree(folder)
+    (state := latest / "run.json").write_text(json.dumps(json.loads(state.read_text()) | {"checksum": 1}))
+
+    def outside_logs():
+        return {path: digest for path, digest in contents(copy).items() if path.parent.name != "logs"}
+
+    before, command = outside_logs(), trimtab(*story.arguments, f"--out={copy}", *settings(cluster__slots=1))
+    assert (command.status, "no usable checkpoint" in command.stderr, outside_logs()) == (2, True, before)
 
 
 def test_a_trained_model_with_no_checkpoint_is_never_trained_over(story, tmp_path):

@@ -1,0 +1,53 @@
+"""The control loop of a live run, which also knows how prompts were drawn, and stops after a collapse."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from controller.knobs import Knobs
+from controller.observation import Observation
+from trimtab.checkpoints.progress import Progress
+from trimtab.inputs.prompt_order import PromptOrder
+from trimtab.job import Job
+from trimtab.live.stop_rule import LiveStopRule
+from trimtab.steering.control_loop import ControlLoop, Listener
+from trimtab.steering.policy_file import PolicyFile
+
+
+class LiveControlLoop(ControlLoop):
+    def __init__(
+        self,
+        job: Job,
+        start: Progress,
+        policy_file: PolicyFile,
+        stop_rule: LiveStopRule,
+        prompts: PromptOrder,
+        listeners: Sequence[Listener],
+        saves_model: bool,
+    ) -> None:
+        """A tuning trial saves no model. It is scored over a fixed time, so no collapse stops it."""
+        policy, rate = policy_file.policy, job.train.learning_rate
+        state = start.controller.limited_to(job.train.max_rate_scale)
+        super().__init__(policy, state, rate, stop_rule, listeners, policy_file.current)
+        self.seat_s, self.taken_seat_s = start.seat_s
+        self.saves_model, self._step = saves_model, start.step
+        self._prompts, self._in_file_order = prompts, not job.data.shuffle
+        self._equal_rewards = stop_rule.equal_rewards
+
+    @property
+    def acts_on_collapse(self) -> bool:
+        rules = self.policy.collapse
+        return rules.max_rollbacks > 0 or (self.saves_model and rules.stop_after_steps > 0)
+
+    @property
+    def stopped_by_collapse(self) -> bool:
+        """A dip may pass, so a collapse has to last for some steps."""
+        health, patience = self.state.signals.health, self.policy.collapse.stop_after_steps
+        return self.saves_model and bool(health.collapse) and 0 < patience <= self._step - health.collapse_step
+
+    def after_step(self, seen: Observation) -> Knobs | None:
+        rewards = [self._equal_rewards[row] for row in self._prompts.skipped_rows if row in self._equal_rewards]
+        self._prompts.skipped_rows.clear()
+        batch = replace(seen.batch, passed_over_rewards=rewards, in_file_order=self._in_file_order)
+        self._step = seen.step
+        knobs = super().after_step(replace(seen, batch=batch))
+        return None if self.stopped_by_collapse else knobs
