@@ -42,7 +42,8 @@ def without_new_fields(now, then):
 def test_every_value_that_a_release_stored_is_read(file):
     stored = json.loads(file.read_text())["progress"]
     assert stored["controller"]["signals"]["learning"]["signal"]["samples"] > 0
-    again = json.loads(json.dumps(encode(decode(stored, file))))
+    again = json.loads(json.dumps(encode(decode(stored, file)), allow_nan=False))
+    stored = json.loads(json.dumps(stored), parse_constant=lambda name: str(float(name)))  # infinity is stored as text
     assert again["controller"].pop("version") == stored["controller"].pop("version", 1) == 1
     assert without_new_fields(again, stored) == stored
 
