@@ -94,7 +94,8 @@ def _resumes(run: Run) -> Iterator[str]:
         changes = [f"{key} from {_value(old)} to {_value(new)}" for key, (old, new) in resume.changed.items()]
         yield f"{when}, a resume changed {listed(changes)}."
         if not resume.comparable:
-            scores = "Rewards" if resume.changes_the_reward else "Held-out scores"
+            scores = "Held-out scores" if resume.changes_held_out_scores else "Training rewards"
+            scores = "Rewards" if resume.changes_held_out_scores and resume.changes_the_reward else scores
             yield f"{scores} from before it are not compared with later ones."
 
 

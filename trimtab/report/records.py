@@ -148,12 +148,17 @@ class Resume(BaseModel):
     changed: dict[str, tuple[Any, Any]] = {}
     comparable: bool = True
     training_comparable: bool = False
-    """Whether training rewards can be compared across the resume, although held-out scores can't."""
+    held_out_comparable: bool = False
+    """If not all scores can be compared across the resume, these two say which still can."""
     evals: Count = 0
 
     @property
     def changes_the_reward(self) -> bool:
         return not (self.comparable or self.training_comparable)
+
+    @property
+    def changes_held_out_scores(self) -> bool:
+        return not (self.comparable or self.held_out_comparable)
 
 
 class Fault(Record):

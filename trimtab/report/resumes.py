@@ -5,17 +5,12 @@ from itertools import count, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
+from trimtab.checkpoints.changes import NAMED_BY, Change, Changed
 from trimtab.errors import InputError
 from trimtab.inputs.settings import read_settings, validated
 from trimtab.job import Job
 from trimtab.report.records import Resume
 
-HELD_OUT_KEYS = ("eval.path", "eval.s", "eval.max_prompts", "eval.temperature")
-SCORE_KEYS = (
-    *("reward.function", "reward.weights", "environment.", "rollout.max_tokens", "rollout.temperature", "rollout.stop"),
-    *("data.answer_column", "data.system_prompt", "data.apply_chat_template", "data.chat_template_kwargs"),
-)
-"""A change of a key that starts like one of these changes what a reward means."""
 HARMLESS_KEYS = (
     *("train.steps", "train.max_groups", "train.max_time_s", "train.target_", "train.checkpoint_", "train.keep_"),
     "monitor.",
@@ -37,16 +32,19 @@ def unrecorded_resumes(folder: Path, recorded: list[Resume]) -> list[Resume]:
     for old, new in pairwise(jobs):
         changed = {key: (old.get(key), new.get(key)) for key in old | new if key not in named}
         changed = {key: values for key, values in changed.items() if _unplaced(values[0]) != _unplaced(values[1])}
-        same_rewards = not any(key.startswith(SCORE_KEYS) for key in changed)
-        same_held_out = not any(key.startswith(HELD_OUT_KEYS) for key in changed)
-        comparable = same_rewards and same_held_out
         if changed:
-            resumes.append(Resume(step=None, changed=changed, comparable=comparable, training_comparable=same_rewards))
+            resumes.append(_resume(changed))
     return resumes
 
 
 def changes_the_steps(resume: Resume) -> bool:
     return not all(key.startswith(HARMLESS_KEYS) for key in resume.changed)
+
+
+def _resume(changed: Changed) -> Resume:
+    renamed: Changed = {what: (None, None) for what, keys in NAMED_BY.items() if changed.keys() & keys}
+    record = Change(changed | renamed).record(step=0, evals=0)
+    return Resume.model_validate(record | {"step": None, "changed": changed})
 
 
 def _keys(path: Path) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def _first_reward(run: Run) -> float | None:
 
 
 def _comparable_evaluations(run: Run) -> list[Evaluation]:
-    breaks = [resume for resume in run.resumes if not resume.comparable]
+    breaks = [resume for resume in run.resumes if resume.changes_held_out_scores]
     if any(resume.step is None for resume in breaks):
         return run.evaluations[-1:]
     return [each for each in run.evaluations if not breaks or each.number >= breaks[-1].evals]

@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from tests.trimtab.report.folders import SUMMARY, change, reported, steps, write_run
+from trimtab.checkpoints.changes import Change
 from trimtab.report.run import load_runs
 from trimtab.run_folder import first_reward
 
@@ -86,6 +87,14 @@ def test_no_score_is_compared_across_a_change_of_its_meaning(tmp_path, only_held
     assert "reward went from 4.000 to 4.500 between steps 20 and 40." in run["findings"]["Outcome"]
     assert len(result["comparisons"]) == only_held_out
     assert (set(page.trace("Reward", "run")["y"]) == {None, 0.1, 5.0}) != only_held_out
+
+
+def test_other_training_data_leaves_the_held_out_scores_comparable(tmp_path):
+    resumes = [Change({"data": ("a", "b")}).record(step=20, evals=1)]
+    folder = write_run(tmp_path / "run", evals=[scored(0, 0.1), scored(40, 0.9)], resumes=resumes)
+    findings = reported(tmp_path, folder)[0]["findings"]
+    assert "Since the resume at step 20" in findings["Outcome"] and "from 0.100 to 0.900" in findings["Outcome"]
+    assert "Training rewards from before it" in findings["Resumes"]
 
 
 @pytest.mark.parametrize(
