@@ -7,6 +7,7 @@ from statistics import fmean
 
 from controller.observation import EpisodeReading
 from trainer.batch import teaches
+from trimtab.environments.replies import completions_of
 from trimtab.errors import RunError
 from trimtab.inputs.prompts import Prompts
 from trimtab.job import Job
@@ -35,8 +36,13 @@ class Scoring:
 
     async def rewards(self, prompts: Prompts, group: StoredGroup) -> Scores:
         texts, tokens = [each.text for each in group.finished], [each.tokens for each in group.finished]
-        prompt_text = prompts.text(group.finished[0].prompt) if "prompt_text" in self.pool.arguments else ""
-        return await self.pool.score_in_parts(prompts.dataset, group.row, texts, tokens, prompt_text, group.number)
+        prompt = group.finished[0].prompt
+        prompt_text = prompts.text(prompt) if "prompt_text" in self.pool.arguments else ""
+        parses = "completions" in self.pool.arguments and not group.played
+        conversations = completions_of(prompts, group.row, prompt, tokens) if parses else None
+        return await self.pool.score_in_parts(
+            prompts.dataset, group.row, texts, tokens, prompt_text, group.number, conversations
+        )
 
     async def score(self, group: StoredGroup) -> Outcome:
         """Give a training group its rewards, and return what the scheduler needs to know. Raise `RewardError`."""
