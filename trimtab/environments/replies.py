@@ -80,7 +80,8 @@ class ReplyParser:
     def _strings_have_escapes(self) -> bool:
         """Whether the chat template, on which the model was trained, escapes a newline in an argument."""
         call = {"type": "function", "function": {"name": "trial", "arguments": {"text": "trimtab\nlines"}}}
-        talk = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        reply: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        talk = [{"role": "user", "content": "?"}, reply]
         return "trimtab\nlines" not in self._chat.templated(talk, {}, "a tool call", is_over=True)
 
 

@@ -179,7 +179,7 @@ def _stand_in(messages: list[Message]) -> list[Message]:
     if messages[0]["role"] != "tool":
         return [{"role": "assistant", "content": REPLY}, *messages]
     results = [message | {"tool_call_id": f"call{number:05}"} for number, message in enumerate(messages)]
-    calls = [
+    calls: list[Message] = [
         {"type": "function", "id": result["tool_call_id"], "function": {"name": result["name"], "arguments": {}}}
         for result in results
     ]

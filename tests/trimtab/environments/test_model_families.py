@@ -1,11 +1,17 @@
 """What models write that their templates don't, and what tools, environments and rewards then get."""
 
+import asyncio
 import json
 
 import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 from trl.chat_template_utils import gemma4_template
 
 from controller.policy import Policy
+from sampler.engine import EngineConfig
+from sampler.rollout import Rollout
+from sampler.torch_engine import TorchEngine
 from tests.trimtab.environments.families import save_model, tokenizer_of
 from tests.trimtab.environments.rehearsing import job_with
 from tests.trimtab.environments.test_every_template import TOOLS, Family
@@ -13,9 +19,15 @@ from trimtab.environments.replies import Call, ReplyParser
 from trimtab.environments.runner import Offer
 from trimtab.errors import InputError
 from trimtab.inputs.reply_text import ReplyText
+from trimtab.live.group_store import StoredGroup
 from trimtab.live.launch import checked_job
+from trimtab.live.scoring import Scoring
 from trimtab.preflight.preview import describe_data, score_responses
 from trimtab.preflight.worker_configs import engine_config
+from trimtab.rewards.pool import RewardPool
+from trimtab.worker.cpu_slots import Pacer
+from trimtab.worker.idle_cores import IdleCores
+from trimtab.worker.sampler_host import SamplerHost
 
 HI = Call("say", {"text": "hi"})
 LLAMA_HI = '{"name": "say", "parameters": {"text": "hi"}}'
@@ -161,6 +173,39 @@ def test_a_trl_reward_gets_the_thinking_apart_if_the_tokenizer_has_a_response_te
     assert scores(tmp_path, job, f"{THOUGHT}left<turn|>") == [1]
 
 
+def test_in_a_run_a_sampler_marks_the_thinking_and_a_trl_reward_gets_it_apart(tmp_path):
+    code = """
+def as_in_trl(completions): return [each[0]["content"].startswith("left") for each in completions]
+def as_text(response): return 10 * response.startswith("<think>Perhaps \\\\boxed{7}.</think>left")
+score = [as_in_trl, as_text]  # def score
+"""
+    job = job_of(tmp_path, "gemma4", code, response_template=gemma4_template)
+    torch.manual_seed(0)
+    LlamaForCausalLM(LlamaConfig.from_pretrained(job.model.name)).save_pretrained(job.model.name)
+    checked = checked_job(job, Policy())
+    tokenizer, prompts = checked.model.tokenizer, checked.train
+    begun = tokenizer.encode(f"{THOUGHT}left.")
+    engine = TorchEngine(EngineConfig(job.model.name, "cpu", "float32", 1.0, frozenset(), 999, 1))
+    sampler = SamplerHost(engine, ReplyText(tokenizer), None, Pacer(None), IdleCores(1))
+    rollout = Rollout(0, 0, prompts.tokenize(0), len(begun) + 1)
+    for token in begun:  # the model adds one token, at random
+        rollout.append(token, -1.0, 0)
+    sampler.generate([rollout])
+    while engine.busy:
+        sampler.step()
+    group = StoredGroup(0, 0, {}, finished=sampler.collect(0).finished)
+
+    async def rewards():
+        pool = RewardPool(job.reward.function, 1, 60)
+        await pool.start()
+        try:
+            return (await Scoring(pool, prompts, job, pytest.fail).rewards(prompts, group)).rewards
+        finally:
+            await pool.stop()
+
+    assert asyncio.run(rewards()) == [11]
+
+
 def test_a_base_model_stops_at_the_templates_end_of_turn_and_a_tools_list_stays_one_for_trl(tmp_path):
     job = job_of(tmp_path, "qwen2_5_base", TRAINS)
     call = '<tool_call>\n{"name": "trains", "arguments": {"town": "%s"}}\n</tool_call><|im_end|>'
@@ -168,6 +213,12 @@ def test_a_base_model_stops_at_the_templates_end_of_turn_and_a_tools_list_stays_
     checked = checked_job(job, Policy())
     stops = checked.model.tokenizer.convert_ids_to_tokens(engine_config(checked, "", 0).stop_tokens)
     assert set(stops) == {"<eos>", "<|im_end|>"}
+
+
+def test_a_tool_that_returns_an_error_about_its_thread_is_warned_of(tmp_path):
+    code = TRAINS.replace('["08:10", "09:40"] if town == "Arlen" else []', '"signal only works in main thread"')
+    checked = checked_job(job_of(tmp_path, "qwen3", code), Policy(), reward_rows=2)
+    assert any("'trains' answered" in each and "may need the main thread" in each for each in checked.warnings)
 
 
 @pytest.mark.parametrize("applies", ["true", "false"])
