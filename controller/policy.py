@@ -199,6 +199,12 @@ class LearningRate(Section):
     kl_budget: Annotated[float, Tunable(0.005, 0.2)] = Field(
         0.025, gt=0, le=1, description="The KL that auto allows a step with no noise, as a share of the entropy"
     )
+    ordinary_kl: float = Field(
+        0.004,
+        gt=0,
+        le=1,
+        description="The KL of a step, as a share of the entropy, to which a rate is raised unchecked",
+    )
 
     @property
     def bounds(self) -> tuple[float, float]:

@@ -9,6 +9,10 @@ In `auto` mode one step may move the model by at most a KL budget, which is a sh
 The run starts far below the job's rate. If its first steps show no drift, it goes to the job's rate and stays there.
 Any other rise needs a clear reading from this very step, and goes only as far as the cautious end of that reading
 allows. Beyond the job's rate it is a doubling at most, and waits until the last rise has been seen to be healthy.
+The budget is a ceiling, and too hot to aim at, so there the rate aims only at the KL of an ordinary step.
+
+Adam takes a whole step however few groups have a gradient, so a high rate goes on harming a model whose task is solved.
+What a warm start or `auto` has added to the job's rate therefore shrinks with the share of the groups that teach.
 """
 
 import math
@@ -109,7 +113,17 @@ def _gain(ratio: float) -> float | None:
 def _for_batch(batch_groups: int, state: State) -> Aim:
     noise, start = state.signals.learning.noise(), state.start_batch_groups
     why = f"the job's rate is for {start} groups and the batch is {batch_groups}"
-    return Aim(state.rate_scale_for(batch_groups), f"{why}; {noise_in_words(noise)}" if noise else why)
+    why += f"; {noise_in_words(noise)}" if noise else ""
+    return _worn(Aim(state.rate_scale_for(batch_groups), why), state.base_rate_scale, state)
+
+
+def _worn(aim: Aim, raised_by: float, state: State) -> Aim:
+    """Lower an aim that is `raised_by` times the job's, as fewer groups teach. It stays at the job's or above."""
+    strain = state.signals.strain
+    if raised_by <= 1 or strain.left_to_teach == 1:
+        return aim
+    scale = aim.scale * max(strain.left_to_teach, 1 / raised_by)
+    return Aim(scale, f"{aim.why}; only {strain.taught_share.mean:.0%} of the groups still have a gradient")
 
 
 def _within_budget(policy: Policy, seen: Observation, batch_groups: int, state: State) -> Aim:
@@ -120,28 +134,36 @@ def _within_budget(policy: Policy, seen: Observation, batch_groups: int, state: 
         return Aim(now if is_opening else state.base_rate_scale, "no drift can be measured, so the job's rate is used")
 
     budget = kl_budget(policy, entropy, batch_groups, signals.learning.noise_groups())
+    ordinary_kl = policy.learning_rate.ordinary_kl * entropy
     why = (
-        f"a step moves the model by a KL of {drift.step_kl * now**2:.2g} (within a factor of {drift.doubt:.1f}), "
-        f"and the budget is {budget:.2g}"
+        f"a step moves the model by a KL of {drift.step_kl * now**2:.2g} (within a factor of {drift.doubt:.1f}); "
+        f"an ordinary one has {ordinary_kl:.2g}, and the budget is {budget:.2g}"
     )
-    likely = math.sqrt(budget / drift.step_kl)
-    if likely <= now:
-        return Aim(likely, why)
+    in_budget = math.sqrt(budget / drift.step_kl)
+    ordinary = math.sqrt(ordinary_kl / drift.step_kl)
+
+    def aim(doubt: float) -> Aim:
+        """The aim if a step's KL is `doubt` times the likely one."""
+        wanted = max(ordinary / math.sqrt(doubt), state.base_rate_scale)
+        worn = _worn(Aim(wanted, why), wanted, state)
+        return min(worn, Aim(in_budget / math.sqrt(doubt), why))
+
+    if (likely := aim(1.0)).scale <= now:
+        return likely
     if drift.log_step_kl.step != seen.step or drift.doubt > VAGUE:
         return Aim(now, why)
 
-    cautious = likely / math.sqrt(drift.doubt)
     if now < state.base_rate_scale:
         ceiling = state.base_rate_scale
     else:
         ceiling = DOUBLING * now if _last_rise_is_healthy(seen, state, budget) else now
-    return Aim(max(now, min(cautious, ceiling)), why)
+    return Aim(max(now, min(aim(drift.doubt).scale, ceiling)), why)
 
 
 def _last_rise_is_healthy(seen: Observation, state: State, budget: float) -> bool:
     """Whether weights that were trained at the present rate have been sampled, and showed nothing amiss."""
     health, strain = state.signals.health, state.signals.strain
-    if strain.warming_up or strain.sign(budget):
+    if strain.warming_up or strain.shows(budget):
         return False
     sampled_by = seen.step - 1 - seen.batch.staleness_mean
     return sampled_by > state.rate_rose_at and (health.is_sound or not health.reward.samples)

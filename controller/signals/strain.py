@@ -14,8 +14,10 @@ ENTROPY_RISE = 1.25
 """The entropy has risen once it is this multiple of its lowest."""
 GAP_RISE = 2.0
 """The gap at lag 0 has risen once it is this multiple of its lowest, and large beside the KL budget."""
-TAUGHT_LEFT = 0.5
+TAUGHT_LEFT = 0.75
 """The task is wearing out once the share of groups that teach has fallen to this share of its highest."""
+TAUGHT_HALF_LIFE_STEPS, TAUGHT_LEVEL_STEPS = 1.5, 6.0
+"""The half-lives of that share as it is now, and of the level that it has held."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Strain:
     """The latest KL between sampler and trainer for the same weights."""
     lowest_gap: float | None = None
     taught_share: Average = field(default_factory=Average)
+    taught_level: Average = field(default_factory=Average)
     highest_taught_share: float = 0.0
     taught_steps: int = 0
     schedule_scales: tuple[float, ...] = ()
@@ -34,12 +37,14 @@ class Strain:
     def observe(self, seen: Observation) -> "Strain":
         trainer = seen.trainer
         taught = seen.taught * seen.batch.groups if trainer.taught_groups is None else trainer.taught_groups
-        taught_share = self.taught_share.add(taught / max(seen.batch.groups, 1), seen.step, HALF_LIFE_STEPS)
-        settled = taught_share.samples >= HALF_LIFE_STEPS
+        share = taught / max(seen.batch.groups, 1)
+        level = self.taught_level.add(share, seen.step, TAUGHT_LEVEL_STEPS)
+        settled = level.samples >= HALF_LIFE_STEPS
         strain = replace(
             self.with_entropy(trainer.entropy, seen.step),
-            taught_share=taught_share,
-            highest_taught_share=max(self.highest_taught_share, taught_share.mean * settled),
+            taught_share=self.taught_share.add(share, seen.step, TAUGHT_HALF_LIFE_STEPS),
+            taught_level=level,
+            highest_taught_share=max(self.highest_taught_share, level.mean * settled),
             taught_steps=self.taught_steps + seen.taught,
             schedule_scales=(seen.schedule_scale, *self.schedule_scales)[:REMEMBERED_STEPS],
         )
@@ -59,15 +64,18 @@ class Strain:
         now, *earlier = self.schedule_scales or (1.0,)
         return now < 1 and (not earlier or now > earlier[0])
 
-    def sign(self, kl_budget: float) -> str | None:
-        """The first sign that is there, in words."""
-        if self.lowest_entropy and self.entropy.mean - self.entropy.standard_error > ENTROPY_RISE * self.lowest_entropy:
-            return "the entropy has risen"
-        if self.lowest_gap is not None and self.gap > GAP_RISE * self.lowest_gap + kl_budget:
-            return "the gap between sampler and trainer has risen"
-        if self.taught_share.mean < TAUGHT_LEFT * self.highest_taught_share:
-            return "few groups still have a gradient"
-        return None
+    @property
+    def left_to_teach(self) -> float:
+        """This is 1 while about as many groups teach as ever did, and falls to 0 with their share."""
+        enough = TAUGHT_LEFT * self.highest_taught_share
+        return min(self.taught_share.mean / enough, 1.0) if enough else 1.0
+
+    def shows(self, kl_budget: float) -> bool:
+        """Whether the entropy or the gap has risen, or the task is wearing out."""
+        entropy = self.entropy.mean - self.entropy.standard_error
+        entropy_rose = self.lowest_entropy is not None and entropy > ENTROPY_RISE * self.lowest_entropy
+        gap_rose = self.lowest_gap is not None and self.gap > GAP_RISE * self.lowest_gap + kl_budget
+        return entropy_rose or gap_rose or self.left_to_teach < 1
 
 
 def _lower(lowest: float | None, value: float) -> float:

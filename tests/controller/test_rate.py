@@ -122,6 +122,22 @@ def test_steps_without_a_gradient_are_not_taken_for_steps_without_drift():
     assert controller.step(**empty, rewards=[0.0, 0.5] * 8).learning_rate_scale <= 0.03
 
 
+@pytest.mark.parametrize("policy", ["autopilot", "default"])
+def test_what_was_added_to_the_jobs_rate_goes_when_the_task_is_solved(policy):
+    warm = load_policy(policy).changed({"start.rate_scale": 8.0})
+    controller = Controller(warm, knobs={}, fixed={"batch_groups": GROUPS}, quiet=True)
+    hot = scales(controller, 12, lambda _, rng: learning(controller, rng, 1e-5, equal_groups=2))[-1]
+    found = scales(controller, 12, lambda _, rng: learning(controller, rng, 1e-5, equal_groups=GROUPS))
+    assert hot >= 8 and found[3] < hot / 2 and 1 <= found[-1] <= 2
+
+
+def test_beyond_the_jobs_rate_it_aims_at_an_ordinary_step_and_not_at_the_budget():
+    policy = load_policy("autopilot").changed({"learning_rate.kl_budget": 1.0})
+    controller = Controller(policy, knobs={}, fixed={"batch_groups": GROUPS}, quiet=True)
+    scale = scales(controller, 40, lambda _, rng: learning(controller, rng, 1e-5))[-1]
+    assert 0.4 < 1e-5 * scale**2 / policy.learning_rate.ordinary_kl <= 1
+
+
 def test_a_warm_up_is_not_met_with_doublings():
     controller = autopilot()
     found = scales(controller, 30, lambda step, rng: learning(controller, rng, 1e-5, schedule_scale=(step + 1) / 40))

@@ -9,7 +9,7 @@ from controller.policy import Policy
 from controller.rate import AFTER_COLLAPSE, VAGUE, kl_budget
 from controller.signals.drift import DriftSignals
 from controller.signals.strain import Strain
-from trimtab.simulation.calibrate_phases import Step
+from trimtab.simulation.recorded_steps import Step, taught_groups
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.reward_curve import rising_part
 
@@ -40,7 +40,8 @@ def rate_of(run: PastRun, base: Policy, noise: float | None, batch: int, checked
 
     `checked` says that trials will try the rate on a model that really learns, before anything is written.
     """
-    return _suggested(run, base, noise, batch, checked)
+    rate = _suggested(run, base, noise, batch, checked)
+    return rate.at_most(run.max_rate_scale, "the job's max_learning_rate") if run.max_rate_scale else rate
 
 
 def _suggested(run: PastRun, base: Policy, noise: float | None, batch: int, checked: bool) -> Rate:
@@ -54,12 +55,14 @@ def _suggested(run: PastRun, base: Policy, noise: float | None, batch: int, chec
     steps = [step for step in run.steps if (step.get("rollbacks") or 0) == rollbacks]  # those since the last rollback
     fell = next((index for index, step in enumerate(steps) if step.get("collapsed")), None)
     steps = steps if fell is None else steps[: fell + 1]
-    taught = [step for step in steps if _taught(step)]
+    taught = [step for step in steps if taught_groups(step)]
     rising = rising_part([step for step in taught if step.get("reward_mean") is not None])
     usual = median(used(rising or taught or steps))
     last_step = (rising or steps)[-1]["step"]  # drift says little of a rate once the task is solved
     allowed = _within_budget(run, [step for step in steps if step["step"] <= last_step], base, noise, batch)
     margin = 1.0 if base.learning_rate.mode == "auto" else FIXED_RATE_MARGIN
+    if not checked:  # the budget is a ceiling, and too hot to aim at
+        margin = min(margin, math.sqrt(base.learning_rate.ordinary_kl / kl_budget(base, 1.0, batch, noise)))
 
     if fell is not None:
         scale = min(AFTER_COLLAPSE * max(used(taught or steps)), allowed or math.inf)
@@ -67,7 +70,7 @@ def _suggested(run: PastRun, base: Policy, noise: float | None, batch: int, chec
     elif rollbacks:
         rate = Rate(usual, usual, f"the rate that {run.name} went on with after it collapsed")
     elif allowed and margin * allowed > usual:
-        rate = Rate(margin * allowed, allowed, f"raised, as {run.name} drifted less than the KL budget allows")
+        rate = Rate(margin * allowed, allowed, f"raised, as {run.name} drifted little")
     else:
         rate = Rate(usual, max(usual, allowed or usual), f"the rate that {run.name} used")
 
@@ -87,20 +90,12 @@ def _scale(run: PastRun, step: Step) -> float:
     return step["learning_rate"] / run.setting.learning_rate
 
 
-def _taught(step: Step) -> bool:
-    """Whether the reward moved the weights. A record without `taught_groups` may show that it didn't in other ways."""
-    if step.get("taught_groups") is not None:
-        return step["taught_groups"] > 0
-    unmoved = step.get("updated") is False or step.get("grad_norm") == 0 or step.get("update_kl", [None])[0] == 0
-    return not unmoved
-
-
 def _within_budget(run: PastRun, steps: list[Step], base: Policy, noise: float | None, batch: int) -> float | None:
     """The multiple of the job's rate at which the median clear reading would have used up the KL budget."""
     drift, strain, scales = DriftSignals(), Strain(), []
     for step in steps:
         number = step["step"]
-        scale = _scale(run, step) if _taught(step) else 0.0
+        scale = _scale(run, step) if taught_groups(step) else 0.0
         if "update_kl" in step:
             kl, floor = step["update_kl"]
             drift = drift.add_direct(kl, floor, number, base.estimation, scale)
