@@ -39,6 +39,8 @@ class Habits:
 
     def learn(self, call: SyncCall[Any]) -> None:
         self.sets_alarms |= call.set_an_alarm
+        if self.mean_wait_s is None and not call.was_on_main_thread:
+            return  # among hundreds of threads any call looks slow, so only the main thread can give a first verdict
         before = call.waited_s if self.mean_wait_s is None else self.mean_wait_s
         self.mean_wait_s = before + NEWEST_SHARE * (call.waited_s - before)
 

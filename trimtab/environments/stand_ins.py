@@ -26,6 +26,11 @@ from trimtab.user_code.keeper import STOP_SIGNALS
 
 Result = TypeVar("Result")
 
+WAITING_RATIO = 10
+"""A call must be idle this many times as long as it computes, or a crowded machine could make it seem to wait."""
+SHORTEST_NAP_S = 0.5
+"""Hundreds of timers that looked more often would take the CPU from the calls that they time."""
+
 _real_signal, _real_getsignal = signal.signal, signal.getsignal
 _real_alarm, _real_setitimer = signal.alarm, signal.setitimer
 _real_connect, _real_get_event_loop = sqlite3.connect, asyncio.get_event_loop
@@ -44,13 +49,29 @@ _latest_handlers: dict[int, Any] = {}
 """The last handler that any episode's thread has set. Its object's next call may set an alarm on the main thread."""
 
 
+class _Stopwatch:
+    """Splits the time since it was made into its thread's computing, the other threads', and idleness."""
+
+    def __init__(self) -> None:
+        self._own_clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._own_began = time.clock_gettime(self._own_clock)
+        self._idle_began = time.monotonic() - time.process_time()
+
+    def own_s(self) -> float:
+        return time.clock_gettime(self._own_clock) - self._own_began
+
+    def idle_s(self) -> float:
+        return max(0.0, time.monotonic() - time.process_time() - self._idle_began)
+
+
 class SyncCall(Generic[Result]):
     """One call of the user's code, on whichever thread runs it."""
 
     def __init__(self, function: Callable[[], Result]) -> None:
         self.set_an_alarm = False
         self.waited_s = 0.0
-        """How long the process was idle during the call. It stays 0 if the call ran until its alarm rang."""
+        """How long the process was idle during the call. It stays 0 if the call mostly computed, or ran out of time."""
+        self.was_on_main_thread = False
         self._function = function
         self._alarm_due: float | None = None
         self._alarm_rang = False
@@ -60,16 +81,17 @@ class SyncCall(Generic[Result]):
         self._queued_s = 0.0
 
     def run(self) -> Result:
-        began, busy_before = time.monotonic(), time.process_time()
+        watch = _Stopwatch()
         _here.call = self
+        self.was_on_main_thread = not _off_main_thread()
         try:
             return self._function()
         finally:
             _here.call = None
             self.give_up_turns()
             self.set_alarm(0)
-            if not self._alarm_rang:
-                self.waited_s = max(0.0, time.monotonic() - began - (time.process_time() - busy_before))
+            if not self._alarm_rang and watch.idle_s() > WAITING_RATIO * watch.own_s():
+                self.waited_s = watch.idle_s()
 
     def queued_s(self) -> float:
         """How long it has waited for other calls to be done with a connection."""
@@ -110,10 +132,11 @@ class SyncCall(Generic[Result]):
 
 
 class _Timer:
-    """An alarm for the thread that makes it."""
+    """An alarm for the thread that makes it. Other threads' computing doesn't count, as in TRL there would be none."""
 
     def __init__(self, seconds: float, interval_s: float) -> None:
         self._thread, self._handlers = threading.get_ident(), _here.handlers
+        self._watch = _Stopwatch()
         self._cancelled, self._ringing = threading.Event(), threading.RLock()
         threading.Thread(target=self._wait, args=(seconds, interval_s), daemon=True).start()
 
@@ -121,12 +144,19 @@ class _Timer:
         with self._ringing:
             self._cancelled.set()
 
-    def _wait(self, seconds: float, interval_s: float) -> None:
-        while seconds and not self._cancelled.wait(seconds):
+    def _wait(self, due_s: float, interval_s: float) -> None:
+        nap_s = due_s
+        while not self._cancelled.wait(nap_s):
             with self._ringing:
-                if not self._cancelled.is_set():
+                if self._cancelled.is_set():
+                    return
+                spent_s = self._watch.own_s() + self._watch.idle_s()
+                if spent_s >= due_s:
                     self._ring()
-            seconds = interval_s
+                    if not interval_s:
+                        return
+                    due_s += interval_s
+            nap_s = max(due_s - spent_s, min(due_s, SHORTEST_NAP_S))
 
     def _ring(self) -> None:
         handler = self._handlers.get(signal.SIGALRM, _real_getsignal(signal.SIGALRM))

@@ -13,7 +13,6 @@ from trimtab.job import ENVIRONMENTS_REWARD, Job
 from trimtab.rewards.host import RewardHost, RewardSettings
 from trimtab.rewards.recipe import Recipe
 from trimtab.rewards.scoring import Scores
-from trimtab.user_code.errors import RewardDeclined as RewardDeclined
 from trimtab.user_code.errors import RewardError
 from trimtab.user_code.supervisor import HostPool, HostProcess
 

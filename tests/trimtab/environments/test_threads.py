@@ -46,6 +46,12 @@ def spin():
     while True:
         pass
 
+def compute(seconds):
+    began = time.thread_time()
+    while time.thread_time() < began + seconds:
+        pass
+    return threading.current_thread().name
+
 def check(given):
     from math_verify import parse, verify
     return verify(parse("$1/2$"), parse(given))
@@ -132,6 +138,7 @@ def test_an_alarm_that_could_not_be_foreseen_rings_and_moves_its_tool_to_the_mai
     async def play(use):
         assert await use("unseen", code="limited('spin()', 0.05)") == TOO_LATE
         assert await use("unseen", code="limited('time.sleep(999)', 0.05)") == TOO_LATE
+        assert [await use("unseen", code="limited('compute(0.1)', 60)") for _ in range(2)] == ["MainThread"] * 2
 
     with_host(play)
 
