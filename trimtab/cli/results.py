@@ -27,10 +27,9 @@ def dry_run(result: dict[str, Any]) -> str:
     if (algorithm := result["algorithm"])["preset"] != "trimtab" or algorithm["kl_coef"]:
         lines.append("  recipe   " + ", ".join(f"{key} {value}" for key, value in algorithm.items()))
     lines.append(f"  layout   {result['layout']}")
-    if "learning_rate" in result:
-        lines.append(
-            "  start    a learning rate of {learning_rate:.3g}, and {batch_groups} groups a step".format_map(result)
-        )
+    lines.append(
+        f"  start    a learning rate of {result['learning_rate']:.3g}, and {result['batch_groups']} groups a step"
+    )
     lines.append("\nThe model will see row 0 as:")
     lines += [*_quoted(result["rendered_prompt"]), *_trial_episode(result["trial_episode"])]
     return "\n".join([*lines, *_memory(result["memory"]), *_warnings(warnings)])

@@ -91,12 +91,17 @@ def _resumes(run: Run) -> Iterator[str]:
         yield f"{len(changing)} resumes changed the job, and these are the last."
     for resume in changing[-MOST_QUOTED:]:
         when = "At a step that wasn't recorded" if resume.step is None else f"At step {resume.step}"
-        changes = [f"{key} from {_value(old)} to {_value(new)}" for key, (old, new) in resume.changed.items()]
+        changes = [_change(key, old, new) for key, (old, new) in resume.changed.items()]
         yield f"{when}, a resume changed {listed(changes)}."
         if not resume.comparable:
             scores = "Held-out scores" if resume.changes_held_out_scores else "Training rewards"
             scores = "Rewards" if resume.changes_held_out_scores and resume.changes_the_reward else scores
             yield f"{scores} from before it are not compared with later ones."
+
+
+def _change(key: str, old: object, new: object) -> str:
+    """A name that isn't a job's key stands for content, such as the reward's code, and its values are hashes."""
+    return f"{key} from {_value(old)} to {_value(new)}" if "." in key else f"the {key}"
 
 
 def _value(value: object) -> str:

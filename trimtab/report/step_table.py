@@ -32,7 +32,7 @@ class Rows:
         self._values.extend([math.nan if value is None else value for value in row])
 
     def drop_from(self, step: int) -> None:
-        kept = bisect_left(range(len(self)), step, key=lambda row: self._values[row * self._width])
+        kept = bisect_left(range(len(self)), float(step), key=lambda row: self._values[row * self._width])
         del self._values[kept * self._width :]
 
     def as_array(self) -> Array:

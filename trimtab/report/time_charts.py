@@ -35,9 +35,10 @@ class TimeCharts:
         run = self._run
         if run.has("reward_mean"):
             groups = window_groups(run)
+            smoothed = line("smoothed", self._x, self._bins.last(smoothed_reward(run, groups)), BLUE, width=2.5)
             traces = [
                 *self._mean("reward_mean", "each step", faded(BLUE, 0.35), width=1),
-                line("smoothed", self._x, self._bins.last(smoothed_reward(run, groups)), BLUE, width=2.5),
+                smoothed | {"connectgaps": not run.reward_changes},  # a line across one would look like learning
                 *self._held_out(),
             ]
             caption = f"The mean of each step, and the mean of the last {groups:,} groups trained."

@@ -179,7 +179,7 @@ def _evaluations(job: Job, notes: list[str]) -> Evaluations | None:
     settings = job.eval
     if not settings.given:
         return None
-    paths = [source.path for source in settings.sets or ()] or [settings.path]
+    paths = [source.path for source in settings.sets or ()] or [settings.path or ""]
     if missing := _first_missing(paths):
         notes.append(f"{missing} doesn't exist, so each held-out set is taken to have eval.max_prompts prompts")
         prompts = len(paths) * settings.max_prompts
@@ -192,7 +192,7 @@ def _evaluations(job: Job, notes: list[str]) -> Evaluations | None:
 def _prompts(job: Job, model: ModelInfo, notes: list[str]) -> tuple[float, int | None]:
     """The prompts' mean length and their number. A plan may come before the data does."""
     sources = job.data.mix or ()
-    if missing := _first_missing([source.path for source in sources] or [job.data.path]):
+    if missing := _first_missing([source.path for source in sources] or [job.data.path or ""]):
         notes.append(f"{missing} doesn't exist, so prompts are taken to be half of data.max_prompt_tokens")
         return max(1.0, job.data.max_prompt_tokens / 2), None
     prompts = prompts_of(load_training_data(job), job, model, needs_answers=False)
@@ -209,5 +209,5 @@ def _mean_length(prompts: Prompts, rows: range) -> float | None:
     return fmean(lengths) if lengths else None
 
 
-def _first_missing(paths: list[Any]) -> str | None:
+def _first_missing(paths: list[str]) -> str | None:
     return next((path for path in paths if Path(path).is_absolute() and not Path(path).exists()), None)

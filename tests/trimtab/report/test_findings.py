@@ -94,7 +94,7 @@ def test_other_training_data_leaves_the_held_out_scores_comparable(tmp_path):
     folder = write_run(tmp_path / "run", evals=[scored(0, 0.1), scored(40, 0.9)], resumes=resumes)
     findings = reported(tmp_path, folder)[0]["findings"]
     assert "Since the resume at step 20" in findings["Outcome"] and "from 0.100 to 0.900" in findings["Outcome"]
-    assert "Training rewards from before it" in findings["Resumes"]
+    assert "a resume changed the data. Training rewards from before it" in findings["Resumes"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,18 @@
+"""What the terminal says of a run's end."""
+
+from trimtab.cli import results
+
+ENDED = {"status": "finished", "simulated": False, "steps": 40, "updates": 40, "wall_s": 9, "role_moves": 0}
+ENDED |= {"groups": {"trained": 640}, "run_folder": "run", "warnings": [], "model": "run/model", "model_step": 40}
+
+
+def test_a_collapse_is_named_with_the_step_that_was_saved():
+    assert "(step" not in results.summary(ENDED)
+    said = results.summary(ENDED | {"status": "failed", "collapsed": True, "model_step": 18})
+    assert said.startswith("Collapsed after 40 steps") and "run/model (step 18)" in said
+
+
+def test_scores_say_since_when_they_count_and_whether_they_are_partial():
+    scores = {"reward_first": 0.1, "reward_last": 0.2, "eval_reward_first": 0.3, "eval_reward_last": 0.4}
+    said = results.summary(ENDED | scores | {"scores_since_step": 20, "eval_partial": True})
+    assert "0.100 -> 0.200, since step 20" in said and "0.300 -> 0.400, since step 20 (partial" in said
