@@ -127,7 +127,7 @@ class ChatTemplate:
         before, _, after = self.templated([question], {}, "a trial prompt").rpartition(PLACEHOLDER)
         with contextlib.suppress(InputError):  # some templates take no system prompt
             with_system = self.templated([{"role": "system", "content": "?"}, question], {}, "a trial prompt")
-            before = with_system.rpartition(PLACEHOLDER)[0]
+            before = with_system.rpartition(PLACEHOLDER)[0] or before
         added = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token not in REPLY_TAGS]
         self._openings = tuple(token for token in added if token in before and not after.lstrip().startswith(token))
         self._start = start if (start := self.tokenizer.bos_token) and before.startswith(start) else ""
