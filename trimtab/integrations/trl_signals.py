@@ -100,7 +100,8 @@ class GrpoSignals(StepSignals):
         self._probed, self._before = self._newest, None
 
     def take(self) -> dict[str, Any]:
-        signals = super().take() | self._drift | {"rewards": self._rewards}
+        signals = super().take() | self._drift
+        signals["rewards"] = self._rewards
         if self._rewards:  # one generation may serve several steps, or a step may have several
             self._equal_share = self._equal_groups / len(self._rewards)
         signals["equal_groups"] = math.floor(self._equal_share * signals["groups"])

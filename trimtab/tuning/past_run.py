@@ -10,7 +10,7 @@ from controller.setting import Setting
 from trimtab.errors import InputError
 from trimtab.inputs.settings import read_settings, validated
 from trimtab.job import Job, Start
-from trimtab.run_folder import read_run
+from trimtab.run_folder import comparable_since, read_run
 from trimtab.simulation.calibrate_run import scenario_of_steps
 from trimtab.simulation.recorded_steps import Step, read_steps
 from trimtab.simulation.scenario import Scenario, scenario_from
@@ -51,6 +51,8 @@ class PastRun:
     movable: tuple[Knob, ...] = KNOBS
     max_rate_scale: float | None = None
     """The highest multiple of its learning rate that the run's job allows."""
+    rewards_after_step: int = 0
+    """A resume changed how rewards are measured after this step, so earlier ones can't be compared with later ones."""
 
     @classmethod
     def of(cls, name: str, summary: dict[str, Any], steps: list[Step]) -> "PastRun":
@@ -79,7 +81,8 @@ class PastRun:
             setting = scenario_from(job, str(file)).setting()
         name = f"the run {folder.resolve().name}"
         setting = setting.model_copy(update={"slots": limits.slots})
-        return cls(name, setting, steps, scenario, max_rate_scale=max_rate_scale_of(folder))
+        since = comparable_since(folder).step
+        return cls(name, setting, steps, scenario, max_rate_scale=max_rate_scale_of(folder), rewards_after_step=since)
 
     @property
     def knobs(self) -> list[Knobs]:

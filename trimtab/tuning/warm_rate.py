@@ -56,7 +56,8 @@ def _suggested(run: PastRun, base: Policy, noise: float | None, batch: int, chec
     fell = next((index for index, step in enumerate(steps) if step.get("collapsed")), None)
     steps = steps if fell is None else steps[: fell + 1]
     taught = [step for step in steps if taught_groups(step)]
-    rising = rising_part([step for step in taught if step.get("reward_mean") is not None])
+    scored = [step for step in taught if step.get("reward_mean") is not None and step["step"] > run.rewards_after_step]
+    rising = rising_part(scored)
     usual = median(used(rising or taught or steps))
     last_step = (rising or steps)[-1]["step"]  # drift says little of a rate once the task is solved
     allowed = _within_budget(run, [step for step in steps if step["step"] <= last_step], base, noise, batch)

@@ -93,6 +93,15 @@ def test_steps_that_trained_nothing_dont_raise_a_warm_start(kind, base):
     assert kind == "solved early" or taught.policy.start.rate_scale == 1
 
 
+def test_a_warm_start_obeys_the_jobs_highest_rate_and_takes_no_changed_reward_for_learning():
+    run = Run(learning(3e-4, hours=0.15))
+    past = PastRun.of("the run", run.summary, run.steps)
+    assert lessons_of(replace(past, max_rate_scale=1.2), Policy()).policy.start.rate_scale == 1.2
+    shifted = [step | {"reward_mean": 0.1 + 0.01 * (step["step"] % 2) + (step["step"] > 20)} for step in run.steps]
+    assert lessons_of(replace(past, steps=shifted), Policy()).policy.start.rate_scale > 1
+    assert lessons_of(replace(past, steps=shifted, rewards_after_step=20), Policy()).policy.start.rate_scale <= 1
+
+
 def test_a_rate_that_collapsed_is_lowered():
     run = Run(learning(0.004, hours=0.05))
     run.steps[-1]["collapsed"] = True
