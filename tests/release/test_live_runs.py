@@ -94,7 +94,10 @@ def test_training_goes_on_from_the_stored_weights(run):
     assert new.keys() == old.keys()
     moved = max(abs(new[name] - old[name]).max() for name in old)
     assert 0 < moved < 20 * RESUMED_LEARNING_RATE * (run.summary["steps"] - run.step)
-    assert moved < toml(run.old / "job.toml")["train"]["learning_rate"], "less than one of the stored run's steps"
+    stored_rate = toml(run.old / "job.toml")["train"]["learning_rate"]
+    if toml(run.old / "policy.toml")["learning_rate"].get("mode") == "auto":
+        stored_rate = run.steps[run.step - 1]["learning_rate"]
+    assert moved < stored_rate, "less than one of the stored run's steps"
 
 
 def test_the_controller_carries_on_from_its_stored_signals(run):
