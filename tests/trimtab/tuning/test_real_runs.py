@@ -29,17 +29,19 @@ def score(response, answer):
 
 
 def test_a_run_of_a_study_starts_from_what_the_last_one_measured(job, tmp_path):
-    study = f"--study={tmp_path}/study.db"
-    first, second = (trimtab("run", job, f"--out={tmp_path}/{n}", study, "--json", *SHORT) for n in range(2))
+    (base := tmp_path / "base.toml").write_text("start.rate_scale = 1.5")
+    study = f"--study={tmp_path}/study.db", f"--policy={base}"
+    first, second = (trimtab("run", job, f"--out={tmp_path}/{n}", *study, "--json", *SHORT) for n in range(2))
     trials = optuna.load_study(study_name="trimtab", storage=f"sqlite:///{tmp_path}/study.db").trials
     assert [trial.value for trial in trials] == [1, second.json["study"]["score"]]
-    assert load_policy(str(tmp_path / "0/policy.toml")) == Policy()
+    assert load_policy(str(tmp_path / "0/policy.toml")) == load_policy(str(base))
     taught, step = load_policy(str(tmp_path / "1/policy.toml")), records(tmp_path / "1/steps.jsonl")[0]
     assert taught.learned.architecture == first.json["setting"]["architecture"]
     assert step["learning_rate"] == pytest.approx(2e-5 * taught.start.rate_scale)
-    assert (step["learning_rate"] > 3e-5, step["batch_groups"]) == (True, taught.start.batch_groups)
+    highest = max(each["learning_rate"] for each in records(tmp_path / "0/steps.jsonl"))
+    assert (step["learning_rate"] <= 2 * highest, step["batch_groups"]) == (True, taught.start.batch_groups)
     assert "In place of the job's values" in second.stderr
-    copied = trimtab("run", job, f"--out={tmp_path}/1", "--resume", *SHORT, "--set=train.learning_rate=3e-4")
+    copied = trimtab("run", job, f"--out={tmp_path}/0", "--resume", *SHORT, "--set=train.learning_rate=3e-4")
     assert (copied.status, "set it back to 2e-05" in copied.stderr) == (2, True)
 
 
