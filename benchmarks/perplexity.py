@@ -1,0 +1,76 @@
+"""What the learning rate does to a pretrained model: `python -m benchmarks.perplexity FOLDER TEXT [SEED]`.
+
+distilgpt2 learns to use the word "the" in four tokens, which takes it under a minute. `autopilot` trains it for three
+minutes, and so do a warm start from that run and the fixed rate that learns soonest. Each model's perplexity is then
+measured on TEXT, a file of plain prose. Finished runs in FOLDER are kept and reused.
+"""
+
+import json
+import math
+import sys
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import trimtab
+from benchmarks.tables import print_table
+from trimtab.run_folder import read_run
+from trimtab.tuning.tune import Options, tune
+
+JOB = Path(__file__).parent / "jobs/one-word.toml"
+MODEL = "distilbert/distilgpt2"
+FIXED_RATES = (3e-6, 1e-5, 3e-5, 1e-4)
+SWEEP = {"train.target_reward": 0.95, "train.target_window_groups": 32, "train.max_time_s": 75}
+WINDOWS, WINDOW_TOKENS = 16, 256
+OPENINGS = ("Yesterday,", "After lunch,", "Last winter,", "At first", "On Monday", "In the end")
+PEOPLE = (
+    "the teacher",
+    "my neighbour",
+    "a young doctor",
+    "the old farmer",
+    "her brother",
+    "the committee",
+    "a student",
+)
+VERBS = ("said that", "walked to", "wanted to", "looked at", "asked for", "thought about", "came back from")
+
+
+def perplexity(model: str, text: str) -> float:
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL).encode(text, verbose=False))
+    windows = tokens[: WINDOWS * WINDOW_TOKENS].view(WINDOWS, 1, WINDOW_TOKENS)
+    network = AutoModelForCausalLM.from_pretrained(model).eval()
+    with torch.no_grad():
+        return math.exp(sum(float(network(window, labels=window).loss) for window in windows) / WINDOWS)
+
+
+def main(folder: Path, text: str, seed: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    prompts = [" ".join(words) for words in product(OPENINGS, PEOPLE, VERBS)]
+    (data := folder / "train.jsonl").write_text("".join(json.dumps({"prompt": each}) + "\n" for each in prompts))
+    rows: list[list[Any]] = [["Untrained", "", "", "", f"{perplexity(MODEL, text):.1f}"]]
+
+    def train(name: str, policy: str, keys: dict[str, Any]) -> float:
+        """Return the seconds that the run took, or infinity if it missed its target."""
+        if not (out := folder / name).exists():
+            trimtab.run(JOB, policy=policy, out=out, overrides={"data.path": str(data), "train.seed": seed} | keys)
+        summary, steps = read_run(out)
+        highest = max(step["learning_rate"] for step in steps)
+        figures = [f"{steps[-1]['time_s']:.0f}", f"{highest:.1e}", f"{summary['reward_last']:.3f}"]
+        rows.append([name, *figures, f"{perplexity(summary['model'], text):.1f}"])
+        print(*rows[-1], file=sys.stderr)
+        return steps[-1]["time_s"] if summary["reward_last"] >= SWEEP["train.target_reward"] else math.inf
+
+    train("autopilot", "autopilot", {})
+    tune([folder / "autopilot"], folder / "tuned.toml", Options(trials=0))
+    train("warm-start", str(folder / "tuned.toml"), {})
+    seconds = {rate: train(f"sweep-{rate:g}", "static", SWEEP | {"train.learning_rate": rate}) for rate in FIXED_RATES}
+    best = min(FIXED_RATES, key=seconds.__getitem__)
+    train(f"fixed-{best:g}", "static", {"train.learning_rate": best})
+    print_table(["run", "seconds", "highest rate", "last reward", "perplexity"], rows)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).read_text(), int(sys.argv[3]) if sys.argv[3:] else 0)
