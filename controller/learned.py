@@ -77,7 +77,7 @@ class Learned(Setting):
         None, gt=0, le=LARGEST, description="The gradient noise scale, by which the rate is scaled for another batch"
     )
     highest_rate: float | None = Field(
-        None, gt=0, description="Scaling the starting rate for a larger batch doesn't take it above this"
+        None, gt=0, description="Scaling the rate for a larger batch doesn't take it above this"
     )
     costs: FittedCosts | None = None
     sources: dict[str, str] = Field({}, description="Where each learned value came from, by its key")

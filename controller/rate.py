@@ -63,6 +63,8 @@ def set_rate(policy: Policy, seen: Observation, batch_groups: int, state: State)
         wanted = min(wanted, state.highest_supported_scale(policy) if may_rise else target)
 
     low, high = state.rate_bounds(policy)
+    if low > 1:  # a warm start's bound, which gave way as the task wore out, must not force the rate back up
+        low = min(low, max(now, 1.0))
     wanted = min(max(wanted, low), high)
     tolerance = rules.tolerance * (WITH_A_NEW_BATCH if batch_groups != seen.knobs.batch_groups else 1)
     is_far = abs(math.log(wanted / target)) >= math.log1p(tolerance)
@@ -163,7 +165,7 @@ def _within_budget(policy: Policy, seen: Observation, batch_groups: int, state: 
 def _last_rise_is_healthy(seen: Observation, state: State, budget: float) -> bool:
     """Whether weights that were trained at the present rate have been sampled, and showed nothing amiss."""
     health, strain = state.signals.health, state.signals.strain
-    if strain.warming_up or strain.shows(budget):
+    if strain.warming_up or strain.entropy.step != seen.step or strain.shows(budget):
         return False
     sampled_by = seen.step - 1 - seen.batch.staleness_mean
     return sampled_by > state.rate_rose_at and (health.is_sound or not health.reward.samples)

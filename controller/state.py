@@ -62,6 +62,11 @@ class State:
         """`rate_target`, or the present multiple if no target has been set."""
         return self.rate_target or self.learning_rate_scale
 
+    @property
+    def found_rate_scale(self) -> float:
+        """The multiple of the job's rate that tuning or `auto` has found. A user may copy the result into the job."""
+        return self.learning_rate_scale if self.rate_mode == "auto" else self.base_rate_scale
+
     def collapsed_limit(self, policy: Policy, seen: Observation) -> int:
         """The highest staleness limit that may be chosen now. It is lower for a while after ESS has collapsed."""
         recent = seen.step - self.collapsed_at < policy.guards.undo_rest_steps
@@ -74,6 +79,11 @@ class State:
 
     def rate_bounds(self, policy: Policy) -> tuple[float, float]:
         low, high = (self.base_rate_scale * end for end in policy.learning_rate.bounds)
+        learned = policy.learned if policy.start.rate_scale and policy.learning_rate.mode == "job" else None
+        if learned and learned.highest_rate:  # no trial has checked a warm start, so a larger batch adds no more
+            high = min(high, max(learned.highest_rate / learned.learning_rate, self.base_rate_scale))
+        if 1 < low < high:  # a warm start's rate may come down to the job's as the task wears out
+            low = max(low * self.signals.strain.left_to_teach, 1.0)
         cap = min(self.rate_cap or math.inf, self.max_rate_scale or math.inf)
         return min(low, cap), min(high, cap)
 

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from trimtab.inputs.model_files import load_tokenizer, local_weights
 from trimtab.inputs.settings import read_settings, validated
 from trimtab.job import Job
 from trimtab.preflight.training_configs import lora_of
-from trimtab.run_folder import comparable_since, read_summary
+from trimtab.run_folder import comparable_since, iter_records, read_summary
 
 
 def export(run: Path, out: Path, asked: str | None, say: Callable[[str], None]) -> dict[str, Any]:
@@ -76,15 +77,19 @@ def _latest_good(run: Path, kept: dict[int, Path], say: Callable[[str], None]) -
     if saved is not None and read_summary(run).get("collapsed"):
         return saved
     latest = store.peek()
-    if not (latest and latest.progress.health.collapse):
+    last_steps = deque(iter_records(run / "steps.jsonl"), maxlen=1)  # a killed run may have no checkpoint of it
+    collapsed_by = [step["step"] for step in last_steps if step.get("collapsed")]
+    if latest and latest.progress.health.collapse:
+        collapsed_by.append(latest.progress.step)
+    if not collapsed_by:
         return max(kept)
-    healthy_step = latest.progress.health.healthy_step
+    healthy_step = latest.progress.health.healthy_step if latest else 0
     models = [step for step in KeptModels(run).steps() if step <= healthy_step]
     checkpoint = store.last_good(healthy_step)
     good = [checkpoint.progress.step] if checkpoint else models
     if not good:
         raise InputError(f"{run} collapsed, and kept nothing from before; --step {max(kept)} gives the collapsed model")
-    say(f"warning: the run had collapsed by step {latest.progress.step}, and step {max(good)} is its last good one")
+    say(f"warning: the run had collapsed by step {min(collapsed_by)}, and step {max(good)} is its last good one")
     return max(good)
 
 

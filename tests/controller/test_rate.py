@@ -92,10 +92,12 @@ def test_a_doubling_waits_for_samples_from_the_weights_that_the_last_one_made():
     [
         lambda step: {"entropy": 1.5**step},
         lambda step: {"kl_floor": 1e-3 * 1.5**step, "step_kl": 1e-3},
+        lambda step: {"entropy": None},
+        lambda step: {"entropy": 1e30},
         lambda step: {"equal_groups": GROUPS - 1},
         lambda step: {"rewards": [0.0] * (GROUPS - 1) + [0.125]},
     ],
-    ids=["entropy rises", "gap rises", "task is solved", "reward falls"],
+    ids=["entropy rises", "gap rises", "entropy is missing", "entropy is absurd", "task is solved", "reward falls"],
 )
 def test_a_sign_of_trouble_stops_the_doublings(trouble):
     controller = autopilot()
@@ -124,11 +126,11 @@ def test_steps_without_a_gradient_are_not_taken_for_steps_without_drift():
 
 @pytest.mark.parametrize("policy", ["autopilot", "default"])
 def test_what_was_added_to_the_jobs_rate_goes_when_the_task_is_solved(policy):
-    warm = load_policy(policy).changed({"start.rate_scale": 8.0})
+    warm = load_policy(policy).changed({"start.rate_scale": 20.0})
     controller = Controller(warm, knobs={}, fixed={"batch_groups": GROUPS}, quiet=True)
     hot = scales(controller, 12, lambda _, rng: learning(controller, rng, 1e-5, equal_groups=2))[-1]
     found = scales(controller, 12, lambda _, rng: learning(controller, rng, 1e-5, equal_groups=GROUPS))
-    assert hot >= 8 and found[3] < hot / 2 and 1 <= found[-1] <= 2
+    assert hot >= 20 and found[3] < hot / 2 and 1 <= found[-1] < 1.3
 
 
 def test_beyond_the_jobs_rate_it_aims_at_an_ordinary_step_and_not_at_the_budget():
@@ -172,6 +174,20 @@ def test_the_highest_rate_binds_a_policy_a_warm_start_and_a_stored_state():
         assert 2.99e-6 < 1e-6 * max(found) <= 3e-6
     with pytest.raises(InputError, match="above max_learning_rate"):
         autopilot(learning_rate=1e-5, max_learning_rate=1e-6)
+
+
+def test_a_larger_batch_takes_a_warm_start_no_further_than_its_run_supports():
+    learned = {"model": "your loop", "slots": 1, "learning_rate": 1.0, "batch_groups": 8, "highest_rate": 2.5}
+    sections = {"script": [{"step": 5, "batch_groups": 64}], "start": {"rate_scale": 2.0}, "learned": learned}
+    controller = Controller(Policy.model_validate(sections), knobs={"batch_groups": 8}, quiet=True)
+    assert max(scales(controller, 40, lambda *_: {"noise_signal": 1.0, "noise_variance": 60.0})) == 2.5
+
+
+def test_a_rate_that_autopilot_found_isnt_multiplied_again_on_a_resume():
+    first = autopilot(learning_rate=1e-6)
+    found = 1e-6 * scales(first, 20, lambda _, rng: learning(first, rng))[-1]
+    with pytest.raises(InputError, match="set it back to 1e-06"):
+        autopilot(learning_rate=found).load_state_dict(first.state_dict())
 
 
 def test_a_state_with_an_infinity_is_strict_json_and_comes_back_whole():

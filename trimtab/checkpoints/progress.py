@@ -53,6 +53,8 @@ class Progress:
     job: dict[str, Any] = field(default_factory=dict)
     fingerprints: dict[str, str] = field(default_factory=dict)
     """The job that wrote the checkpoint, and what its scores depended on. A resume may change both."""
+    is_guard: bool = False
+    """Whether it was written only as a state to go back to, and so doesn't count toward `train.keep_checkpoints`."""
 
     @property
     def health(self) -> Health:

@@ -138,7 +138,7 @@ def _check_base_by_name(name: str, checked: CheckedJob, say: Callable[[str], Non
 
 def _check_tuned_rate(before: float | None, job: Job, progress: Progress, say: Callable[[str], None]) -> None:
     """The checkpoint has the rate as a multiple of the job's, so a tuned rate that was copied into the job is wrong."""
-    rate, scale = job.train.learning_rate, progress.controller.base_rate_scale
+    rate, scale = job.train.learning_rate, progress.controller.found_rate_scale
     if scale == 1 or before in (None, rate):
         return
     effect = (

@@ -58,13 +58,16 @@ class Rollbacks:
         controller = start.controller.rolled_back(len(self), last["rate_cap"])
         return replace(start, controller=controller, time_s=last["time_s"])
 
-    def dismiss_alarm(self) -> None:
+    def dismiss_alarm(self) -> int | None:
         """Make the checkpoint of the last alarm the latest, with its reward as the new baseline.
 
         Rollbacks that the run never got beyond had the same cause, so their cuts of the rate are taken back too.
+        If that reverses a rollback, return the step at which the two courses of the run parted.
         """
         alarm = checkpoint_of_alarm(self._folder.path)
+        parted_at = None
         if alarm.path not in self._checkpoints.paths():
+            parted_at = self._records[-1]["to_step"]
             alarm = self._go_forward(alarm)
         progress, state = alarm.progress, alarm.progress.controller
         while self._records and self._records[-1]["step"] > state.signals.health.healthy_step:
@@ -74,6 +77,7 @@ class Rollbacks:
         self._folder.keep_first("rollbacks", len(self))
         progress = replace(progress, controller=state).with_health(Health(healthy_step=progress.step))
         self._checkpoints.amend(alarm.path, progress)
+        return parted_at
 
     def _go_forward(self, alarm: Checkpoint) -> Checkpoint:
         """Reverse the last rollback. What the run has done since is set aside in its turn."""

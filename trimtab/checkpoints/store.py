@@ -127,7 +127,14 @@ class CheckpointStore:
             undoubted = self._undoubted()
             good = [path for path in undoubted if step_of(path) <= healthy_step]
             spared = [*good[-1:], *undoubted[len(good) :][:1]]
-        return [old for old in self.paths()[: -self._keep] if old not in spared]
+        paths = self.paths()
+        asked_for = [path for path in paths if not self._is_guard(path)]
+        kept = {*asked_for[-self._keep :], *paths[-1:], *spared}
+        return [old for old in paths if old not in kept]
+
+    def _is_guard(self, path: Path) -> bool:
+        checkpoint = self.last_readable([path])
+        return bool(checkpoint and checkpoint.progress.is_guard)
 
     def set_aside(self, path: Path, cause: str) -> None:
         aside = self._damaged[path] = rename_aside(path, "damaged")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 
 from ray.exceptions import RayError, RayTaskError
 
@@ -59,12 +60,12 @@ class Checkpointing:
         asked_for = timely or bool(every_steps and step % every_steps == 0)
         if not (asked_for or (not writing and not is_last and self._guard_is_due(step))):
             return
-        if finish := await self._begin(step, is_last, optional=self._temporary or not asked_for):
+        if finish := await self._begin(step, is_last, is_guard=not asked_for):
             self._under_way = self._tasks.spawn("writing a checkpoint", self._beside_training(finish))
 
     async def write(self, step: int, is_last: bool = False) -> None:
         """Write a checkpoint of this step, unless there is one, and wait for it."""
-        if finish := await self._begin(step, is_last, optional=self._temporary):
+        if finish := await self._begin(step, is_last, is_guard=False):
             await finish()
 
     async def finish_writing(self) -> None:
@@ -95,13 +96,17 @@ class Checkpointing:
         """It is false only for a run that wants no checkpoints, no recovery and no answer to a collapse."""
         return not self._temporary or self._may_recover or self._control.acts_on_collapse
 
-    async def _begin(self, step: int, is_last: bool, optional: bool) -> Callable[[], Awaitable[None]] | None:
+    async def _begin(self, step: int, is_last: bool, is_guard: bool) -> Callable[[], Awaitable[None]] | None:
         await self.finish_writing()
         started, health = time.monotonic(), self._control.state.signals.health
         of_use = self._may_go_back and not self._gave_up and (health.collapse or not is_last)
         if step <= self._saved_step or (self._temporary and not of_use):
             return None
         healthy_step = None if is_last and health.is_sound else health.healthy_step
+        optional = self._temporary or is_guard
+
+        def progress() -> Progress:
+            return replace(self._progress(), is_guard=is_guard)
 
         async def finish() -> None:
             with self._forgiving(optional):
@@ -111,7 +116,7 @@ class Checkpointing:
             self._write_s = self._saved_at - started
 
         with self._forgiving(optional):
-            written = await self._store.begin(self._progress, self._begin_tensors, healthy_step)
+            written = await self._store.begin(progress, self._begin_tensors, healthy_step)
             return finish
         return None
 

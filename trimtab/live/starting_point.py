@@ -25,13 +25,17 @@ class StartingPoint:
         """The earliest step that an attempt has started from. The checkpoints up to it are an earlier process's."""
 
     def answer_last_alarm(self, say: Callable[[str], None]) -> int | None:
-        """If a resumed run had ended collapsed, go back and return the step. It gets a lower rate, unless the job
-        brings one."""
+        """If a resumed run had ended collapsed, go back, with a lower rate unless the job brings one.
+
+        Return the step after which the run's earlier models belong to a course that it has left.
+        """
         if self._resume.false_alarm:
-            self._rollbacks.dismiss_alarm()
+            return self._rollbacks.dismiss_alarm()
         if not (ended := self._resume.collapsed):
             return None
-        state, lowered = ended.controller, self._resume.rate_lowered
+        state = ended.controller
+        follows_the_job = state.rate_mode == "job" and state.base_rate_scale == 1  # others would undo a lower rate
+        lowered = self._resume.rate_lowered and follows_the_job
         capped = state if lowered else after_collapse(state)
         to_step = self._rollbacks.go_back(ended.step, ended.time_s, capped, state.learning_rate_scale)
         rate = "the job's lower rate" if lowered else "a third of its rate at most"

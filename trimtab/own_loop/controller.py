@@ -44,6 +44,8 @@ class Progress:
     """The last step at which the loop gave each signal."""
     told: list[str] = field(default_factory=list)
     records: dict[str, int] = field(default_factory=dict)
+    learning_rate: float | None = None
+    """The loop's rate, which the controller's scale multiplies."""
 
 
 class Endless:
@@ -155,7 +157,8 @@ class Controller:
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that the controller has learnt, in a form that `json.dumps` takes."""
-        return to_stored(replace(self._progress, records=self._folder.mark() if self._folder else {}))
+        records = self._folder.mark() if self._folder else {}
+        return to_stored(replace(self._progress, records=records, learning_rate=self._loop.learning_rate))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. The run folder's later records are set aside, as those steps are taken again."""
@@ -165,6 +168,12 @@ class Controller:
             causes = "; ".join(transform_error(error)) if isinstance(error, BaseValidationError) else repr(error)
             raise InputError(f"that is not the state_dict of a Controller of this release: {causes}") from None
         loop, moved = self._loop, () if self._loop.advise_only else self._loop.knobs
+        before, scale = progress.learning_rate, progress.controller.found_rate_scale
+        if before and loop.learning_rate > before and scale > 1 and not loop.advise_only:
+            raise InputError(
+                f"that state multiplies learning_rate by {scale:.3g}, so {loop.learning_rate:g} would train at "
+                f"{scale * loop.learning_rate:.3g}; set it back to {before:g}"
+            )
         progress.knobs = loop.limits.made_workable(
             loop.start.changed({knob: progress.knobs.get(knob) for knob in moved})
         )

@@ -66,7 +66,9 @@ def _suggested(run: PastRun, base: Policy, noise: float | None, batch: int, chec
         margin = min(margin, math.sqrt(base.learning_rate.ordinary_kl / kl_budget(base, 1.0, batch, noise)))
 
     if fell is not None:
-        scale = min(AFTER_COLLAPSE * max(used(taught or steps)), allowed or math.inf)
+        # A run that collapsed in its warm-up never had the full rate.
+        warmed_up_to = max(step.get("schedule_scale") or 1 for step in run.steps if step["step"] <= steps[-1]["step"])
+        scale = min(AFTER_COLLAPSE * warmed_up_to * max(used(taught or steps)), allowed or math.inf)
         rate = Rate(scale, scale, f"lowered, as {run.name} collapsed")
     elif rollbacks:
         rate = Rate(usual, usual, f"the rate that {run.name} went on with after it collapsed")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -31,6 +32,13 @@ def test_a_good_checkpoint_is_spared_however_far_the_healthy_step_trails(tmp_pat
         write_checkpoint(store, progress_at(step), healthy_step=step - 25)
         assert len(store.paths()) <= 3
     assert 40 <= store.last_good(75).progress.step <= 75
+
+
+def test_guards_dont_take_the_place_of_the_checkpoints_that_were_asked_for(tmp_path):
+    store = CheckpointStore(tmp_path, 3, print)
+    for step in range(10, 181, 10):
+        write_checkpoint(store, replace(progress_at(step), is_guard=step % 50 > 0), healthy_step=step - 25)
+    assert ({50, 100, 150, 180} <= set(store.steps()), len(store.steps()) <= 6) == (True, True)
 
 
 @pytest.mark.parametrize("dip", [{"collapse": "it fell"}, {"doubted_steps": 2}])

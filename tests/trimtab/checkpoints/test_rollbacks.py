@@ -45,7 +45,7 @@ def test_a_false_alarm_brings_back_the_checkpoints_models_records_and_rate(tmp_p
     run.collapse(at=50, healthy_step=35, attempt="the same again")
     assert run.store.steps() == [10, 20, 30]
     run.train(40, "after it")
-    run.rollbacks.dismiss_alarm()
+    assert run.rollbacks.dismiss_alarm() == 30, "a model/ from after this step is set aside"
 
     resumed = run.rollbacks.applied_to(run.store.latest().progress)
     assert (run.store.steps(), resumed.health.collapse, resumed.health.healthy_step) == ([10, 20, 30, 40, 50], None, 50)
@@ -72,3 +72,12 @@ def test_export_gives_the_good_step_of_a_run_that_was_killed_in_a_collapse(tmp_p
     run.train(30, "the only one", collapse="it fell", healthy_step=15)
     assert export(tmp_path / "run", tmp_path / "good", None, print)["step"] == 10
     assert export(tmp_path / "run", tmp_path / "asked-for", "30", print)["step"] == 30
+
+
+def test_export_gives_the_good_step_even_if_no_checkpoint_shows_the_collapse(tmp_path, job):
+    run = Run(tmp_path / "run")
+    shutil.copy(job, tmp_path / "run")
+    run.train(20, "the only one", healthy_step=15)
+    run.folder.step({"step": 35, "collapsed": True})
+    (tmp_path / "run/models/step-000035").mkdir()
+    assert export(tmp_path / "run", tmp_path / "good", None, print)["step"] == 10

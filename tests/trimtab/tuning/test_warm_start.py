@@ -110,6 +110,16 @@ def test_a_rate_that_collapsed_is_lowered():
     assert "collapsed" in taught.policy.learned.sources["start.rate_scale"]
 
 
+def test_a_rate_that_collapsed_in_its_warm_up_is_lowered_from_what_the_run_really_had():
+    run = Run(learning(0.004, hours=0.05))
+    for step in run.steps:
+        step |= {"schedule_scale": step["step"] / 89, "learning_rate": 0.004 * step["step"] / 89, "kl_by_lag": {}}
+    run.steps[-1]["collapsed"] = True
+    pinned = Policy.model_validate({"batch_groups": {"mode": "pinned"}})
+    taught = lessons_of(PastRun.of("the run", run.summary, run.steps), pinned)
+    assert 0.004 * taught.policy.start.rate_scale < run.steps[-1]["learning_rate"] / 2
+
+
 def test_a_collapse_that_was_undone_on_the_last_step_still_counts(tmp_path):
     kept, undone = [{"step": 1, "rollbacks": 0}], [{"step": 2, "rollbacks": 0}, {"step": 3, "rollbacks": 1}]
     (tmp_path / "logs").mkdir()
