@@ -13,6 +13,7 @@ LIST_OF_TEXTS = re.compile(r"""\[\s*['"].*['"]\s*\]""", re.DOTALL)
 
 DICT_AS_TEXT = re.compile(r"""\{\s*(['"])\w+\1\s*:.*\}""", re.DOTALL)
 WORD = re.compile(r"(?<![\\\w])[^\W\d]{3}|[\u3040-\u9fff]")
+WORD_OR_NUMBER = re.compile(r"(?:(?<!\w)-\$?(?=\d))?\w+")
 ARTICLES = {"a", "an", "the"}
 
 
@@ -46,14 +47,16 @@ def _accepted(answer: Any) -> tuple[list[Any], set[str]]:
             "data.answer_column, or give a reward.function of your own"
         )
     ((key, value),) = filled.items()
-    answers = value if key == "target" and isinstance(value, list) else [value]  # Search-R1 lists an answer's names
+    if key != "target":
+        return [value], set()
+    answers = value if isinstance(value, list) else [value]  # Search-R1 lists an answer's names
     phrases = [each for each in answers if isinstance(each, str) and WORD.search(each) and "\\" not in each]
     return [each for each in answers if each not in phrases], set(map(_words, phrases))
 
 
 def _words(text: str) -> str:
-    """As algebra, a word would equal its anagrams. So phrases are compared, without case, punctuation or articles."""
-    words = re.findall(r"\w+", text.replace("\\text", "").casefold())
+    """Phrases are compared without case, punctuation or articles. A number keeps its minus."""
+    words = WORD_OR_NUMBER.findall(text.replace("\\text", "").replace("\N{MINUS SIGN}", "-").casefold())
     return " ".join([word for word in words if word not in ARTICLES] or words)
 
 

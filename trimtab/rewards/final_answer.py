@@ -16,6 +16,8 @@ ANSWER_LINE = re.compile(
     r"(?:^[ \t*#>]*|(?<=[.!] )\**)(?:final )?answer(?:\*\*)?:(?:\*\*)?\s*(\S.*)", re.IGNORECASE | re.MULTILINE
 )
 SENTENCE = re.compile(r"(?<![\\\w{])[^\W\d]{2,},? +[^\W\d]")
+WORDS = re.compile(r"(?<![\\\w{])[^\W\d]{3}|^[^\W\d]{2}")
+"""A bare value has none, but for LaTeX's commands and a short unit such as cm."""
 NUMBER = re.compile(r"(?:(?<!\w)-\$?)?\.?\d+(?:[.,/]\d+)*%?")
 FORMULA = re.compile(r"\\[A-Za-z]|[\^√π]|\d[A-Za-z]\b")
 LIST_JOINT = re.compile(r"[\s$]*(?:\\\))?\s*(?:,|,? ?and)\s*(?:\\\()?[\s$]*")
@@ -47,8 +49,9 @@ def marked_answers(text: str, depth: int = 0) -> list[str]:
     marks = [mark for mark in (*boxes, *tags, *_hash_lines(text)) if mark.text.strip()]
     end = len(text.rstrip())
     first_end = min((mark.end for mark in marks), default=end)
+    lines = _answer_lines(text, only_bare=bool(marks))
     # An `Answer:` that no other mark precedes, and that more lines follow, only heads the working.
-    marks += [line for line in _answer_lines(text) if line.end >= first_end and not _overlaps(line, marks)]
+    marks += [line for line in lines if line.end >= first_end and not _overlaps(line, marks)]
     if not marks:
         return []
     last = max(marks, key=lambda mark: mark.end)
@@ -74,10 +77,15 @@ def _boxes(text: str) -> Iterator[Span]:
             yield Span(starts[opening], brace.end(), text[opening + 1 : brace.start()])
 
 
-def _answer_lines(text: str) -> Iterator[Span]:
-    """Yields the lines that state a value. A sentence does so only if it has one number and no formula."""
+def _answer_lines(text: str, only_bare: bool) -> Iterator[Span]:
+    """Yields the lines that state a value. A sentence does so only if it has one number and no formula.
+
+    Reading words is a guess, which must not overrule a box. `only_bare` leaves out the lines that have any.
+    """
     for line in ANSWER_LINE.finditer(text):
-        value = line[1].replace("**", "").strip()
+        value = line[1].replace("**", "").replace("\N{MINUS SIGN}", "-").strip()
+        if only_bare and (WORDS.search(value) or SENTENCE.search(value)):
+            continue
         numbers = NUMBER.findall(value)
         if not SENTENCE.search(value):
             if re.search(r"\w", value):

@@ -22,7 +22,8 @@ Parsed = list[Any]
 
 E_NOTATION = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][+-]?\d{1,3}(?![\w^]|\.\d)")
 SPACED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(\s\d{3})+([.,]\d+)?")
-FROM_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {ord("\N{MINUS SIGN}"): ord("-")}
+"""Full-width characters, and the typographic minus."""
 DELIMITED = re.compile(r"\$+([^$]+)\$+|\\\((.+)\\\)|\\\[(.+)\\\]|\*\*(.+)\*\*", re.DOTALL)
 CURRENCY = re.compile(r"\\\$|[€£¥₹]|^\$(?=[^$]*$)|(?<=^-)\$|^([^$]*)\$$")
 NOUN = r"(?=[A-Za-z]*[aeiouy])[A-Za-z]{3,}"
@@ -36,11 +37,13 @@ NOT_UNITS = re.compile(
     r"\b(hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial|percent|abc|xyz|sin|cos|tan|log|exp)\b"
 )
 PROSE = re.compile(r"(?<![\\\w{])[A-Za-z]{2,}[ :]+[A-Za-z\d$\\-]")
+PLAIN_WORD = re.compile(r"(?!(?:abc|abcd|xyz)$)(?=.*[AEIOUaeiouy])[A-Za-z][a-z]{2,}")
+"""Letters such as mgh, nRT or abc are a product, whose order doesn't matter."""
 
 
 def read_answer(text: str) -> Parsed:
     """Parses text that is meant to be an answer and nothing else. If it is a sentence after all, that is read too."""
-    text = text.translate(FROM_FULL_WIDTH).strip().removesuffix(".")
+    text = text.translate(TO_ASCII).strip().removesuffix(".")
     if delimited := DELIMITED.fullmatch(text):
         text = delimited[delimited.lastindex or 0].strip()
     text = _without_e_notation(CURRENCY.sub(r"\1", text)).strip()
@@ -54,11 +57,11 @@ def read_answer(text: str) -> Parsed:
 
 def read_statement(text: str) -> Parsed:
     """Parses the value with which a piece of prose ends."""
-    return list(parse(_without_e_notation(text)))
+    return list(parse(_without_e_notation(text.replace("\N{MINUS SIGN}", "-"))))
 
 
 def equal(expected: Parsed, given: Parsed) -> bool:
-    if not (expected and given):
+    if not (expected and given) or _is_anagram(str(expected[-1]), str(given[-1])):
         return False
     try:
         wanted, found = timeout(TIMEOUT_S)(lambda: (_numbers(expected[0]), _numbers(given[0])))()
@@ -70,6 +73,15 @@ def equal(expected: Parsed, given: Parsed) -> bool:
         if _is_real(expected[0]) and _is_real(given[0]):
             return True
     return bool(verify(expected, given))
+
+
+def _is_anagram(expected: str, given: str) -> bool:
+    """Math-Verify reads a word as the product of its letters, so Lien would equal Nile."""
+    if not PLAIN_WORD.fullmatch(expected):
+        return False
+    wanted = list(expected.lower())
+    found = re.findall("[a-z]", re.sub(r"\\[A-Za-z]+", "", given).lower())
+    return found != wanted and sorted(found) == sorted(wanted)
 
 
 def _without_e_notation(text: str) -> str:
