@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import json
 import os
-import re
 import traceback
 from collections.abc import Awaitable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +20,14 @@ from trimtab.user_code.main_thread import Deadline, TooLate
 
 LAST_CALL_S = 2.0
 """A call that is under way gets this long to end before `close` is called beside it."""
-WRONG_THREAD = re.compile(r"\b(main|same|different|another) thread\b|threaded environment", re.IGNORECASE)
-"""How Python, sqlite, Math-Verify and browsers word it when they are called on a thread that they don't allow."""
+WRONG_THREAD_ERRORS = (
+    ("builtins.ValueError", "signal only works in main thread"),
+    ("builtins.ValueError", "set_wakeup_fd only works in main thread"),
+    ("builtins.ValueError", "doesn't support threaded environment"),
+    ("sqlite3.ProgrammingError", "can only be used in that same thread"),
+    ("greenlet.error", "switch to a different thread"),
+)
+"""The type and wording with which Python, Math-Verify, sqlite and browsers refuse the thread that calls them."""
 WRONG_THREAD_REMEDY = (
     "Make it a plain `def`, and set `main_thread = True` on that tool or on the environment's factory."
 )
@@ -132,7 +137,7 @@ class Instance:
             return await self._in_time(result, name) if inspect.isawaitable(result) else result
         except Exception as error:
             # The model is not at fault for such an error, so it must not read it, and learn to do without the tool.
-            if WRONG_THREAD.search(str(error)) and not (insists or isinstance(error, BadCode)):
+            if _is_about_the_thread(error) and not (insists or isinstance(error, BadCode)):
                 raise BadEnvironment(f"{name} needs the main thread. {WRONG_THREAD_REMEDY} {describe(error)}") from None
             raise
 
@@ -141,13 +146,12 @@ class Instance:
         deadline = Deadline(self._timeout_s, call.queued_s)
         async with self._one_at_a_time:
             try:
-                if insists or habits.suits_main_thread:
+                if insists or habits.sets_alarms:
                     async with self._lanes.queue_for_main:
-                        if insists or habits.suits_main_thread:  # the calls ahead may have shown that it is slow
-                            return await self._on_main_thread(call, name, deadline)
+                        return await self._on_main_thread(call, name, deadline)
                 return await self._on_own_thread(call, name, deadline)
             finally:
-                habits.learn(call)
+                habits.sets_alarms |= call.set_an_alarm
 
     async def _on_main_thread(self, call: SyncCall[Any], name: str, deadline: Deadline) -> Any:
         outcome = self._lanes.main_thread.submit(call.run, name, deadline)
@@ -163,9 +167,8 @@ class Instance:
         except RuntimeError as error:  # this is no error of the tool's, so the model mustn't be told of it
             raise BadEnvironment(f"{error}; lower environment.max_episodes") from None
         self._last_call = call, outcome
-        in_time = await deadline.is_met_by(outcome)
-        call.give_up_turns()
-        if not in_time:
+        if not await deadline.is_met_by(outcome):
+            call.give_up_turns()
             raise Hung(self._too_long(name))
         return outcome.result()
 
@@ -182,6 +185,15 @@ class Instance:
 
     def _too_long(self, name: str) -> str:
         return f"{name} took longer than environment.timeout_s ({self._timeout_s:g} s)"
+
+
+def _is_about_the_thread(error: BaseException) -> bool:
+    """A library such as SQLAlchemy wraps the real error in one of its own, which quotes it."""
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    kinds = {f"{type(each).__module__}.{type(each).__name__}" for each in chain}
+    return any(kind in kinds and wording in str(error) for kind, wording in WRONG_THREAD_ERRORS)
 
 
 def _contained(function: Function) -> Any:

@@ -1,8 +1,8 @@
 """Chooses the thread for each sync call of a tool or an environment. A call is placed before it begins, and runs once.
 
-A call runs on its episode's own thread, so that slow ones overlap, and `stand_ins` makes alarms and sqlite work there.
+A call runs on its episode's own thread, so that slow ones overlap, and `stand_ins` makes sqlite work there.
 But only the main thread can be interrupted inside C code, such as a sleep, a regular expression or a huge power. So a
-function that sets alarms runs on the main thread, one call at a time, unless it spends its time waiting.
+function that sets alarms runs on the main thread, one call at a time, however slow it is.
 """
 
 import asyncio
@@ -16,14 +16,11 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from trimtab.environments import stand_ins
-from trimtab.environments.stand_ins import SyncCall
 from trimtab.user_code.loading import Function
 from trimtab.user_code.main_thread import MainThread
 
-SIGNS_OF_ALARMS = {"SIGALRM", "ITIMER_REAL", "math_verify", "main_thread"}
+SIGNS_OF_ALARMS = {"SIGALRM", "ITIMER_REAL", "interrupt_main", "math_verify", "main_thread"}
 """Code that mentions one of these names is expected to set alarms, so that even its first call is placed well."""
-LONG_WAIT_S = 0.05
-NEWEST_SHARE = 0.1
 
 
 @dataclass
@@ -31,25 +28,13 @@ class Habits:
     """What is known of one function."""
 
     sets_alarms: bool
-    mean_wait_s: float | None = None
-
-    @property
-    def suits_main_thread(self) -> bool:
-        return self.sets_alarms and (self.mean_wait_s or 0.0) < LONG_WAIT_S
-
-    def learn(self, call: SyncCall[Any]) -> None:
-        self.sets_alarms |= call.set_an_alarm
-        if self.mean_wait_s is None and not call.was_on_main_thread:
-            return  # among hundreds of threads any call looks slow, so only the main thread can give a first verdict
-        before = call.waited_s if self.mean_wait_s is None else self.mean_wait_s
-        self.mean_wait_s = before + NEWEST_SHARE * (call.waited_s - before)
 
 
 class Lanes:
     def __init__(self, main_thread: MainThread) -> None:
         self.main_thread = main_thread
         self.queue_for_main = asyncio.Lock()
-        """Calls wait here, where they can still change lane, and so a reward never waits for more than one."""
+        """Calls wait here, so that a reward never waits for more than one."""
         self._habits: dict[object, Habits] = {}
 
     def habits_of(self, function: Function) -> Habits:

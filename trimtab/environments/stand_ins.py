@@ -1,7 +1,8 @@
 """Gives a sync call on an episode's own thread what Python keeps for the main thread, where TRL makes every call.
 
-- **Alarms.** Each such thread has its own `SIGALRM` handler and timer. What the handler raises is raised in the call,
-  at its next Python instruction.
+- **Alarms.** `lanes` keeps a function that sets alarms on the main thread, but may only find that out from a call
+  that is under way. For that call, the thread has its own `SIGALRM` handler and timer. What the handler raises is
+  raised at the call's next Python instruction.
 - **sqlite.** A connection works on any thread. A call that uses one has it to itself until that call ends, so calls
   see each other's writes in the way that they would in TRL.
 - **`asyncio.get_event_loop`** gives the thread a loop.
@@ -26,14 +27,16 @@ from trimtab.user_code.keeper import STOP_SIGNALS
 
 Result = TypeVar("Result")
 
-WAITING_RATIO = 10
-"""A call must be idle this many times as long as it computes, or a crowded machine could make it seem to wait."""
 SHORTEST_NAP_S = 0.5
 """Hundreds of timers that looked more often would take the CPU from the calls that they time."""
 
 _real_signal, _real_getsignal = signal.signal, signal.getsignal
 _real_alarm, _real_setitimer = signal.alarm, signal.setitimer
 _real_connect, _real_get_event_loop = sqlite3.connect, asyncio.get_event_loop
+
+
+class Abandoned(BaseException):
+    """Ends a call that nobody waits for, when it next uses a connection."""
 
 
 class _ThreadState(threading.local):
@@ -49,49 +52,27 @@ _latest_handlers: dict[int, Any] = {}
 """The last handler that any episode's thread has set. Its object's next call may set an alarm on the main thread."""
 
 
-class _Stopwatch:
-    """Splits the time since it was made into its thread's computing, the other threads', and idleness."""
-
-    def __init__(self) -> None:
-        self._own_clock = time.pthread_getcpuclockid(threading.get_ident())
-        self._own_began = time.clock_gettime(self._own_clock)
-        self._idle_began = time.monotonic() - time.process_time()
-
-    def own_s(self) -> float:
-        return time.clock_gettime(self._own_clock) - self._own_began
-
-    def idle_s(self) -> float:
-        return max(0.0, time.monotonic() - time.process_time() - self._idle_began)
-
-
 class SyncCall(Generic[Result]):
     """One call of the user's code, on whichever thread runs it."""
 
     def __init__(self, function: Callable[[], Result]) -> None:
         self.set_an_alarm = False
-        self.waited_s = 0.0
-        """How long the process was idle during the call. It stays 0 if the call mostly computed, or ran out of time."""
-        self.was_on_main_thread = False
         self._function = function
         self._alarm_due: float | None = None
-        self._alarm_rang = False
         self._timer: _Timer | None = None
         self._turns: list[threading.Lock] = []
+        self._abandoned, self._changing_turns = False, threading.Lock()
         self._queued_since: float | None = None
         self._queued_s = 0.0
 
     def run(self) -> Result:
-        watch = _Stopwatch()
         _here.call = self
-        self.was_on_main_thread = not _off_main_thread()
         try:
             return self._function()
         finally:
             _here.call = None
             self.give_up_turns()
             self.set_alarm(0)
-            if not self._alarm_rang and watch.idle_s() > WAITING_RATIO * watch.own_s():
-                self.waited_s = watch.idle_s()
 
     def queued_s(self) -> float:
         """How long it has waited for other calls to be done with a connection."""
@@ -107,11 +88,17 @@ class SyncCall(Generic[Result]):
             self._queued_since = time.monotonic()
             turn.acquire()
             self._queued_s, self._queued_since = self.queued_s(), None
-        self._turns.append(turn)
+        with self._changing_turns:
+            if self._abandoned:
+                turn.release()
+                raise Abandoned
+            self._turns.append(turn)
 
     def give_up_turns(self) -> None:
-        """The event loop does this for a call that has hung, which would otherwise hold up all the others."""
-        turns, self._turns = self._turns, []
+        """This is for good. The event loop does it for a call that has hung, which would hold up all the others."""
+        with self._changing_turns:
+            self._abandoned = True
+            turns, self._turns = self._turns, []
         for turn in turns:
             turn.release()
 
@@ -121,7 +108,6 @@ class SyncCall(Generic[Result]):
             self._timer.cancel()
         now = time.monotonic()
         left_s = 0.0 if self._alarm_due is None else self._alarm_due - now
-        self._alarm_rang |= left_s < 0
         self._alarm_due = now + seconds if seconds else None
         self.set_an_alarm |= seconds > 0
         if seconds and _off_main_thread():
@@ -136,7 +122,9 @@ class _Timer:
 
     def __init__(self, seconds: float, interval_s: float) -> None:
         self._thread, self._handlers = threading.get_ident(), _here.handlers
-        self._watch = _Stopwatch()
+        self._own_clock = time.pthread_getcpuclockid(self._thread)
+        self._own_began = time.clock_gettime(self._own_clock)
+        self._idle_began = time.monotonic() - time.process_time()
         self._cancelled, self._ringing = threading.Event(), threading.RLock()
         threading.Thread(target=self._wait, args=(seconds, interval_s), daemon=True).start()
 
@@ -144,13 +132,18 @@ class _Timer:
         with self._ringing:
             self._cancelled.set()
 
+    def _spent_s(self) -> float:
+        own_s = time.clock_gettime(self._own_clock) - self._own_began
+        idle_s = time.monotonic() - time.process_time() - self._idle_began
+        return own_s + max(0.0, idle_s)
+
     def _wait(self, due_s: float, interval_s: float) -> None:
         nap_s = due_s
         while not self._cancelled.wait(nap_s):
             with self._ringing:
                 if self._cancelled.is_set():
                     return
-                spent_s = self._watch.own_s() + self._watch.idle_s()
+                spent_s = self._spent_s()
                 if spent_s >= due_s:
                     self._ring()
                     if not interval_s:
@@ -243,6 +236,7 @@ class _Connection(sqlite3.Connection):
     commit = _in_turn(sqlite3.Connection.commit)
     rollback = _in_turn(sqlite3.Connection.rollback)
     __enter__ = _in_turn(sqlite3.Connection.__enter__)
+    __exit__ = _in_turn(sqlite3.Connection.__exit__)  # or an abandoned call would roll back another's writes
 
     def cursor(self, factory: Any = _Cursor) -> Any:
         return super().cursor(factory)

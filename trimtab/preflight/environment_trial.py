@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trimtab.environments.call_forms import response_template_of
 from trimtab.environments.host import Host
-from trimtab.environments.instance import WRONG_THREAD, WRONG_THREAD_REMEDY
+from trimtab.environments.instance import WRONG_THREAD_ERRORS, WRONG_THREAD_REMEDY
 from trimtab.environments.replies import Call
 from trimtab.environments.runner import Offer, Problem, Rules, Runner, chat_template_of, host_settings
 from trimtab.environments.turn_tokens import stop_tokens_of_turns
@@ -157,7 +157,7 @@ def _doubts(job: Job, rules: Rules, tried: list[dict[str, Any]]) -> list[str]:
         f"The tool {each['name']!r} answered {each['result']!r:.200}, so it may need the main thread. "
         + WRONG_THREAD_REMEDY
         for each in tried
-        if WRONG_THREAD.search(each["result"])
+        if any(wording in each["result"] for _, wording in WRONG_THREAD_ERRORS)
     ]
     return doubts
 

@@ -14,9 +14,10 @@ from trimtab.user_code.supervisor import HostPool
 
 EPISODES = 200
 CODE = f'''
-import asyncio, contextlib, re, signal, sqlite3, threading, time
+import asyncio, contextlib, re, signal, sqlite3, subprocess, threading, time
 
 DATABASE = sqlite3.connect(":memory:")
+OWN_CLASS = sqlite3.connect(":memory:", factory=sqlite3.Connection)
 CURSOR = DATABASE.cursor()
 CURSOR.executescript("create table counter (n); insert into counter values (0)")
 EVERYONE = threading.Barrier({EPISODES})
@@ -45,6 +46,14 @@ def unseen(code):
 def spin():
     while True:
         pass
+
+def poll():
+    while True:
+        DATABASE.execute("select 1")
+        time.sleep(0.01)
+
+def refuse():
+    raise ValueError("message 7 is in a different thread")
 
 def compute(seconds):
     began = time.thread_time()
@@ -143,13 +152,10 @@ def test_an_alarm_that_could_not_be_foreseen_rings_and_moves_its_tool_to_the_mai
     with_host(play)
 
 
-def test_slow_calls_overlap_even_with_an_alarm_or_a_shared_database_and_each_runs_once(with_host):
+def test_slow_calls_overlap_even_with_a_shared_database_and_each_runs_once(with_host):
     async def play(use):
         assert await everywhere(use, "wait") == ["True"] * EPISODES
         assert sorted(map(int, await everywhere(use, "count"))) == list(range(EPISODES))
-        await use("limited", code="time.sleep(0.5)", seconds=60)
-        arrivals = await everywhere(use, "limited", code="EVERYONE.wait()", seconds=60)
-        assert sorted(map(int, arrivals)) == list(range(EPISODES))
 
     with_host(play, EPISODES)
 
@@ -164,6 +170,34 @@ def test_a_hung_call_frees_the_main_thread_and_the_database_and_queueing_is_no_t
                 await hung
 
     with_host(play, 2, timeout_s=1)
+
+
+def test_an_alarm_still_interrupts_a_tool_whose_calls_have_been_slow(with_host):
+    async def play(use):
+        assert await use("limited", code="subprocess.run(['sleep', '0.3']).returncode", seconds=60) == "0"
+        assert await use("limited", code="subprocess.run(['sleep', '999'])", seconds=0.1) == TOO_LATE
+
+    with_host(play, timeout_s=10)
+
+
+def test_a_hung_call_that_polls_the_database_never_gets_it_back(with_host):
+    async def play(use):
+        with pytest.raises(EnvironmentFailed, match="took longer"):
+            await use("unseen", 0, code="poll()")
+        await asyncio.sleep(0.2)
+        other = use("unseen", 1, code="DATABASE.execute('select 7').fetchone()")
+        assert await asyncio.wait_for(other, 20) == "(7,)"
+
+    with_host(play, 2, timeout_s=1)
+
+
+def test_only_a_real_refusal_of_the_thread_is_kept_from_the_model(with_host):
+    async def play(use):
+        assert await use("unseen", code="refuse()") == str({"error": "message 7 is in a different thread"})
+        with pytest.raises(EnvironmentFailed, match="unseen needs the main thread"):
+            await use("unseen", code="OWN_CLASS.execute('select 1')")
+
+    with_host(play)
 
 
 def test_any_other_need_fails_the_group_with_a_remedy_that_works(with_host):
