@@ -6,7 +6,7 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NoReturn, TypeVar
 
@@ -59,7 +59,7 @@ class MainThread:
     def serve(self) -> NoReturn:
         signal.signal(signal.SIGUSR1, _interrupt)
         while True:
-            with contextlib.suppress(Interrupted):  # it came just as the call ended
+            with contextlib.suppress(Interrupted, KeyboardInterrupt):  # it came just as the call ended
                 work, future = self._calls.get()
                 try:
                     future.set_result(_without_leftover_alarm(work))
@@ -81,9 +81,26 @@ class MainThread:
             raise Hung(f"{name} gave no answer in {deadline.timeout_s:g} s, and could not be interrupted")
 
 
+def ignore_signal(*_: object) -> None:
+    """An idle host's handler for the stop signals."""
+
+
+@contextlib.contextmanager
+def default_sigint() -> Iterator[None]:
+    """Give the user's code Python's own handler, on which `_thread.interrupt_main` relies, unless it has set one."""
+    try:
+        if signal.getsignal(signal.SIGINT) is ignore_signal:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, ignore_signal)
+
+
 def _without_leftover_alarm(work: Callable[[], Result]) -> Result:
     try:
-        return work()
+        with default_sigint():
+            return work()
     finally:
         signal.alarm(0)  # it would ring in another group's call
 

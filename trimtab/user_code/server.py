@@ -14,7 +14,7 @@ from trimtab.user_code import forks
 from trimtab.user_code.errors import Hung, RewardDeclined, describe
 from trimtab.user_code.keeper import STOP_SIGNALS
 from trimtab.user_code.loading import USERS_FOLDERS
-from trimtab.user_code.main_thread import MainThread
+from trimtab.user_code.main_thread import MainThread, default_sigint, ignore_signal
 from trimtab.user_code.protocol import Call, Served, read_call, read_settings, reply_line
 
 LAST_REPLY_S = 0.1
@@ -81,16 +81,13 @@ def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
 def _ignore_stop_signals() -> None:
     """Use a handler, since a tool's child would inherit a mask or `SIG_IGN`, and then survive `terminate`."""
 
-    def ignore(*_: object) -> None:
-        pass
-
     def restore_in_fork() -> None:
         for number in STOP_SIGNALS:
-            if signal.getsignal(number) is ignore:
+            if signal.getsignal(number) is ignore_signal:
                 signal.signal(number, signal.SIG_DFL)
 
     for number in STOP_SIGNALS:
-        signal.signal(number, ignore)
+        signal.signal(number, ignore_signal)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.register_at_fork(after_in_child=restore_in_fork)
 
@@ -102,7 +99,8 @@ def main() -> None:
     main_thread = MainThread()
     try:
         settings = read_settings(calls)
-        served = settings.load(main_thread)
+        with default_sigint():
+            served = settings.load(main_thread)
     except BaseException as error:
         _send(replies, reply_line(0, error=describe(error)))
         sys.exit()

@@ -1,6 +1,8 @@
 """Rewards that start processes of their own, and that import the files beside them."""
 
 import asyncio
+import os
+import signal
 
 import pytest
 
@@ -64,3 +66,35 @@ def test_a_neighbour_hides_no_installed_package_and_is_reached_by_a_relative_imp
         "import tomlkit\nfrom .tomlkit import OWN\ndef score(response):\n    return OWN + hasattr(tomlkit, 'parse')"
     )
     assert score_groups(tmp_path / "reward.py", [""]) == [[3]]
+
+
+INTERRUPTING = """
+import _thread, os, threading, time
+
+def score(response):
+    try:
+        threading.Timer(0.01, _thread.interrupt_main).start()
+        for _ in range(1000):
+            time.sleep(0.01)
+        return 0
+    except KeyboardInterrupt:
+        return os.getpid()
+"""
+
+
+def test_a_reward_can_interrupt_itself_and_an_idle_host_outlives_a_sigint(tmp_path):
+    (tmp_path / "reward.py").write_text(INTERRUPTING)
+
+    async def main():
+        pool, dataset = RewardPool(str(tmp_path / "reward.py"), 1, 60), Dataset("", [{"prompt": "?"}], None, None)
+        try:
+            await pool.start()
+            (host,) = await pool.score(dataset, 0, [""])
+            assert host > 0
+            os.kill(int(host), signal.SIGINT)
+            await asyncio.sleep(0.2)
+            assert await pool.score(dataset, 0, [""]) == [host]
+        finally:
+            await pool.stop()
+
+    asyncio.run(main())
