@@ -21,6 +21,7 @@ from trimtab.inputs.prompts import Prompts
 from trimtab.job import Cluster, Data, Eval, Job, Source
 from trimtab.preflight.data_doubts import data_doubts, held_out_doubts
 from trimtab.preflight.environment_trial import try_environment
+from trimtab.preflight.hidden_neighbours import hidden_neighbours
 from trimtab.preflight.layout import count_slots, fit_to_machine, fit_to_model
 from trimtab.preflight.machines import Machine
 from trimtab.preflight.memory_budget import MemoryBudget
@@ -107,6 +108,7 @@ def preflight(
         rules, trial, episode = try_environment(job, model, list(filter(None, (dataset, held_out))), reward_rows > 1)
     offers = list(rules.offers.values()) if rules else []
     doubts = [*trial.warnings, *try_adapter(job, lora_of(job)), *recipe_doubts(job), *policy_warnings(policy, limits)]
+    doubts += hidden_neighbours(job, policy)
 
     tools = offers[0].tools if len(offers) == 1 else None  # so that a prompt is too long if it is with them
 

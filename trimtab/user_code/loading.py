@@ -30,7 +30,7 @@ def load_named(given: str, kind: str, defaults: tuple[str, ...] = (), fresh: boo
 
     `kind` is the word for it in messages. A file is run once in each process, unless it must be `fresh`.
     """
-    file, _, name = (given, "", "") if given.endswith(".py") else given.rpartition(":")
+    file, name = split_name(given)
     names = (name,) if name else defaults
     if not (file.endswith(".py") and names):
         raise BadCode(f"{given!r} should be a file and a {kind} in it, such as 'mine.py:NAME'")
@@ -40,6 +40,12 @@ def load_named(given: str, kind: str, defaults: tuple[str, ...] = (), fresh: boo
             return getattr(module, candidate)
     public = [each for each, value in vars(module).items() if each[0] != "_" and not inspect.ismodule(value)]
     raise BadCode(f"{file} has no {kind} {' or '.join(map(repr, names))}; it has {', '.join(public) or 'none'}")
+
+
+def split_name(given: str) -> tuple[str, str]:
+    """Return the two parts of `FILE.py:NAME`. Either may be empty."""
+    file, _, name = (given, "", "") if given.endswith(".py") else given.rpartition(":")
+    return file, name
 
 
 @dataclass(frozen=True)

@@ -118,3 +118,15 @@ def test_a_loss_an_advantage_and_a_logic_import_their_neighbours(job, tmp_path, 
     assert load_logic(f"{tmp_path}/own/mine.py:Logic").scale == 2
     write({"own/mine.py": OWN.replace("= SAME", "= SAME + 1")})
     assert load_logic(f"{tmp_path}/own/mine.py:Logic").scale == 3
+
+
+def test_the_checks_warn_of_a_neighbour_that_an_import_does_not_get(job, tmp_path, write):
+    def warnings(imports):
+        write({"own/mine.py": f"{imports}\ndef score(response):\n    return 1"})
+        checked = checked_job(load_job(job, [f"reward.function={tmp_path}/own/mine.py:score"]), Policy())
+        return [each for each in checked.warnings if "from . import" in each]
+
+    write({"own/statistics.py": "", "own/helper.py": "", "own/csv.py": ""})
+    (warning,) = warnings("import helper, json\nfrom statistics import mean")
+    assert "`from . import statistics`" in warning
+    assert warnings("import helper, json\nfrom . import statistics") == []
