@@ -1,4 +1,6 @@
-"""What a policy's findings are matched against."""
+"""What a policy's findings are matched against, and the limit that a job puts on its multiples of the rate."""
+
+import math
 
 from pydantic import Field
 
@@ -20,3 +22,11 @@ class Setting(Section):
 
     def has_hardware_of(self, other: "Setting") -> bool:
         return len({self.hardware, other.hardware} - {None}) < 2
+
+
+def scale_limit(learning_rate: float, max_learning_rate: float | None) -> float | None:
+    """The highest multiple of a rate that doesn't exceed `max_learning_rate`, even by rounding."""
+    if max_learning_rate is None:
+        return None
+    scale = max_learning_rate / learning_rate
+    return scale if scale * learning_rate <= max_learning_rate else math.nextafter(scale, 0)

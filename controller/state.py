@@ -148,11 +148,3 @@ def initial_state(
         return replace(state, learning_rate_scale=scale, rate_mode="auto")
     # Nothing measured supports a rise yet.
     return state.with_batch(policy, min(start.batch_groups, state.start_batch_groups))
-
-
-def scale_limit(learning_rate: float, max_learning_rate: float | None) -> float | None:
-    """The highest multiple of a rate that doesn't exceed `max_learning_rate`, even by rounding."""
-    if max_learning_rate is None:
-        return None
-    scale = max_learning_rate / learning_rate
-    return scale if scale * learning_rate <= max_learning_rate else math.nextafter(scale, 0)

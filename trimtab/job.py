@@ -8,8 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from controller.knobs import Knobs, Limits
 from controller.section import Section
-from controller.setting import Setting
-from controller.state import scale_limit
+from controller.setting import Setting, scale_limit
 from trimtab.algorithm import Algorithm
 from trimtab.errors import InputError
 from trimtab.gpus import GpuName

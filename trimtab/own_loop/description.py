@@ -7,8 +7,7 @@ from pydantic import Field, model_validator
 from controller.knobs import KNOBS, Knob, Knobs, Limits
 from controller.policy import Policy
 from controller.section import LARGEST, Section
-from controller.setting import Setting
-from controller.state import scale_limit
+from controller.setting import Setting, scale_limit
 
 STALENESS_CEILING, MAX_CONCURRENCY = 8, 512
 KL_SHARE = 0.25
