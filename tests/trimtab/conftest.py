@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 
 from trimtab.shipped import write_example
@@ -8,3 +10,12 @@ def job(tmp_path):
     """A copy of the quickstart."""
     write_example("quickstart", tmp_path / "job")
     return tmp_path / "job" / "job.toml"
+
+
+# vLLM's environment has no TRL, whose templates these files read as they are collected.
+NEED_TRL = [
+    "environments/test_every_template.py",
+    "environments/test_model_families.py",
+    "inputs/test_chat_template.py",
+]
+collect_ignore = [] if find_spec("trl") else NEED_TRL
