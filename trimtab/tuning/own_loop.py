@@ -8,7 +8,7 @@ from trimtab.inputs.settings import read_settings, validated
 from trimtab.own_loop.description import LoopFile
 from trimtab.run_folder import read_run
 from trimtab.simulation.recorded_steps import read_steps
-from trimtab.tuning.past_run import PastRun, max_rate_scale_of
+from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.warm_start import lessons_of
 
 FEWEST_STEPS = 4
@@ -25,7 +25,7 @@ def warm_start_of(folder: Path, base: Policy) -> tuple[Policy, str]:
     if len(steps) < FEWEST_STEPS:
         raise InputError(f"{folder} is too short to tune from: it needs {FEWEST_STEPS} steps")
     name = f"the run {folder.resolve().name}"
-    run = PastRun(name, loop.setting, steps, None, tuple(loop.knobs), max_rate_scale_of(folder))
+    run = PastRun(name, loop.setting, steps, None, tuple(loop.knobs), loop.max_rate_scale)
     warm = lessons_of(run, base)
     rate = f", at {warm.rate_factor:.2g} times its first learning rate" if warm.changes_rate else ""
     return (

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from controller.knobs import KNOBS, Knob, Knobs
-from controller.setting import Setting
+from controller.setting import Setting, scale_limit
 from trimtab.errors import InputError
 from trimtab.inputs.settings import read_settings, validated
 from trimtab.job import Job, Start
@@ -22,12 +22,10 @@ def steps_of(folder: Path, summary: dict[str, Any]) -> list[Step]:
 
 
 def max_rate_scale_of(folder: Path) -> float | None:
-    """The job's `max_learning_rate`, as a multiple of its rate. A user's own loop has both under `[loop]`."""
+    """The job's `max_learning_rate`, as a multiple of its rate."""
     job = read_settings(folder / "job.toml") if (folder / "job.toml").exists() else {}
-    section = job.get("train") or job.get("loop") or {}
-    if not section.get("max_learning_rate"):
-        return None
-    return float(section["max_learning_rate"] / section["learning_rate"])
+    train = job.get("train", {})
+    return scale_limit(train["learning_rate"], train["max_learning_rate"]) if "max_learning_rate" in train else None
 
 
 def _with_undone(steps: list[Step], folder: Path, summary: dict[str, Any]) -> list[Step]:
