@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.tables import print_table
-from trimtab.run_folder import read_records
-from trimtab.worker.cpu_slots import keeping_environment
+from trimtab.cluster.worker.cpu_slots import keeping_environment
+from trimtab.records.run_folder import read_records
 
 ROOT = Path(__file__).parent.parent
 GSM8K, SHORT_ANSWERS = ROOT / "benchmarks/jobs/gsm8k.toml", ROOT / "examples/short-answers/job.toml"

@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.faults import BATCH_GROUPS, EPOCHS, LIMIT, Fault, Outcome, broken_laws, resume, stop, survivors, wait
 from benchmarks.watched_run import WatchedRun
-from trimtab.user_code.keeper import HOST_MODULE
+from trimtab.episodes.hosts.keeper import HOST_MODULE
 
 IN_THE_ENVIRONMENT = ("raise", "nan", "hang", "die", "tool")
 STOPS = ("terminate-all", "hangup", "driver")

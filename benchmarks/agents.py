@@ -17,11 +17,11 @@ import pandas as pd
 import trimtab
 from benchmarks.tables import print_table
 from controller.policy import Policy
-from trimtab.run_folder import read_run
-from trimtab.shipped import shipped_folder
+from trimtab.config.shipped import shipped_folder
+from trimtab.records.run_folder import read_run
 from trimtab.simulation.baseline_search import best_choice, fixed_hours, shortened
-from trimtab.simulation.calibrate_environment import fit_waits
-from trimtab.simulation.calibrate_phases import fit_lengths
+from trimtab.simulation.calibration.environment import fit_waits
+from trimtab.simulation.calibration.phases import fit_lengths
 from trimtab.simulation.scenario import load_scenario
 from trimtab.simulation.simulate import simulate
 

@@ -7,10 +7,10 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from benchmarks.tables import print_table
-from trimtab.shipped import shipped_folder
+from trimtab.config.policy_file import load_policy
+from trimtab.config.shipped import shipped_folder
 from trimtab.simulation.compare import compare
 from trimtab.simulation.scenario import load_scenario
-from trimtab.steering.policy_file import load_policy
 
 SEEDS = range(3)
 BASELINES = ("best_static", "best_swept", "informed", "lending", "launch_plan", "colocated", "even_split", "sync")

@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 from benchmarks.mishaps import contents, narrower_model, tear
 from benchmarks.tables import print_table
 from benchmarks.watched_run import WatchedRun
-from trimtab.run_folder import read_summary
+from trimtab.records.run_folder import read_summary
 
 EPOCHS, BATCH_GROUPS, LIMIT, SLOTS, MOVE_EVERY_STEPS = 2, 4, 2, 3, 5
 STEPS_A_FAULT, STEPS_WITHOUT_A_RAYLET = 6, 40

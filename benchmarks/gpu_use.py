@@ -13,11 +13,11 @@ from statistics import geometric_mean
 from typing import Any
 
 from benchmarks.tables import print_table
-from trimtab.shipped import shipped_folder
+from trimtab.config.policy_file import load_policy
+from trimtab.config.shipped import shipped_folder
+from trimtab.simulation.planning.shopping import at_best_width
 from trimtab.simulation.scenario import Scenario, load_scenario
-from trimtab.simulation.shopping import at_best_width
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.policy_file import load_policy
 
 NAMES = "steady-64", "growing-64", "growing-512"
 PESSIMISTIC_BASE = {1: 1.0, 2: 0.84, 4: 0.73, 8: 0.73}

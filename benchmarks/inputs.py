@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.tables import print_table
-from trimtab.shipped import write_example
+from trimtab.config.shipped import write_example
 
-LOAD = "import sys; from trimtab.inputs.dataset import load_dataset; load_dataset(sys.argv[1], None, None)"
+LOAD = "import sys; from trimtab.data.dataset import load_dataset; load_dataset(sys.argv[1], None, None)"
 DATA = ("prompts.jsonl", "prompts.csv", "prompts.parquet", "verl.parquet")
 OVER_THE_LIMITS = {
     "huge.jsonl": "a file of 33 GiB",

@@ -11,8 +11,8 @@ from typing import Any
 
 import trimtab
 from benchmarks.tables import print_table
-from trimtab.run_folder import read_run
-from trimtab.shipped import shipped_folder
+from trimtab.config.shipped import shipped_folder
+from trimtab.records.run_folder import read_run
 
 TARGETS = {"quickstart": (0.85, 3000), "short-answers": (0.7, 480)}
 """Each job's target reward, and the number of groups after which a run gives up."""

@@ -28,18 +28,18 @@ from controller.policy import Policy
 from sampler.torch_engine import TorchEngine
 from trainer.batch import Batch, Group
 from trainer.rank import TrainerRank
-from trimtab.inputs.model_files import local_weights
-from trimtab.inputs.prompt_order import Position, PromptOrder
-from trimtab.inputs.settings import as_toml
-from trimtab.inputs.suspects import Suspects
-from trimtab.job import load_job
+from trimtab.cluster.worker.cpu_slots import keeping_environment
+from trimtab.cluster.worker_configs import engine_config, trainer_config
+from trimtab.config.job import load_job
+from trimtab.config.policy_file import load_policy
+from trimtab.config.settings import as_toml
+from trimtab.data.model_files import local_weights
 from trimtab.live.group_store import GroupStore
 from trimtab.live.launch import checked_job
+from trimtab.live.prompts.order import Position, PromptOrder
+from trimtab.live.prompts.suspects import Suspects
 from trimtab.preflight.checks import CheckedJob
-from trimtab.preflight.worker_configs import engine_config, trainer_config
-from trimtab.run_folder import read_run
-from trimtab.steering.policy_file import load_policy
-from trimtab.worker.cpu_slots import keeping_environment
+from trimtab.records.run_folder import read_run
 
 JOB = Path(__file__).parent / "jobs/gsm8k.toml"
 STEPS, BARE_STEPS = 5, 3

@@ -16,8 +16,8 @@ from typing import Any
 
 from benchmarks.inputs import measured
 from benchmarks.tables import print_table
-from trimtab.run_folder import read_records, read_summary
-from trimtab.shipped import shipped_folder
+from trimtab.config.shipped import shipped_folder
+from trimtab.records.run_folder import read_records, read_summary
 
 JOB = shipped_folder("examples") / "quickstart/job.toml"
 SHORT_STEPS = 20

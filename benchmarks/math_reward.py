@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from benchmarks.tables import print_table
-from trimtab.inputs.dataset import load_dataset
-from trimtab.rewards.builtin import math
+from trimtab.data.dataset import load_dataset
+from trimtab.episodes.rewards.builtin import math
 
 
 def row_for(path: Path) -> list[object]:

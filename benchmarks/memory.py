@@ -22,14 +22,14 @@ from controller.policy import Policy
 from trainer.batch import Batch, Sample
 from trimtab import __version__
 from trimtab.cluster.ray_cluster import private_cluster
-from trimtab.inputs.model_files import local_weights
-from trimtab.job import load_job
+from trimtab.cluster.worker.messages import Setup
+from trimtab.config.job import load_job
+from trimtab.config.shipped import shipped_folder
+from trimtab.data.model_files import local_weights
 from trimtab.live.launch import checked_job
 from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.memory_budget import MemoryBudget
-from trimtab.run_folder import RunFolder
-from trimtab.shipped import shipped_folder
-from trimtab.worker.messages import Setup
+from trimtab.records.run_folder import RunFolder
 
 SEQUENCE_TOKENS = 256
 KEYS = ("cluster.slots=3", "cluster.cpu_share=1.0", "rollout.engine=torch", "rollout.max_tokens=224")

@@ -24,12 +24,12 @@ import psutil
 
 import trimtab
 from benchmarks.tables import print_table
-from trimtab.inputs.tables import read_rows
-from trimtab.job import Monitor
+from trimtab.config.job import Monitor
+from trimtab.config.shipped import shipped_folder
+from trimtab.data.tables import read_rows
 from trimtab.monitoring.monitors import Monitors
 from trimtab.monitoring.terminal import Terminal
-from trimtab.shipped import shipped_folder
-from trimtab.steering.control_loop import Listener
+from trimtab.scheduling.control_loop import Listener
 
 PLAY_S = 20.5
 """Just past a multiple of the 5 s between scrapes and between writes, so that no step goes unpaid for."""

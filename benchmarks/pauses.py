@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.tables import print_table
-from trimtab.run_folder import read_records
+from trimtab.records.run_folder import read_records
 
 ROOT = Path(__file__).parent.parent
 KEYS = ("train.steps=8", "train.checkpoint_every_steps=2", "train.keep_checkpoints=1", "start.batch_groups=3")

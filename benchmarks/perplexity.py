@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trimtab
 from benchmarks.tables import print_table
-from trimtab.run_folder import read_run
+from trimtab.records.run_folder import read_run
 from trimtab.tuning.tune import Options, tune
 
 JOB = Path(__file__).parent / "jobs/one-word.toml"

@@ -12,7 +12,7 @@ import pandas as pd
 
 from benchmarks.tables import print_table
 from trainer.packing import plan_micro_batches
-from trimtab.profile import load_profile
+from trimtab.config.profile import load_profile
 
 PROMPT_TOKENS, GROUP_SIZE, BUDGET_TOKENS, STEPS = 300, 8, 4096, 20
 

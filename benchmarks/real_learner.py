@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from benchmarks.tables import print_table
 from controller.knobs import Knobs
-from trimtab.shipped import shipped_folder
+from trimtab.config.policy_file import load_policy
+from trimtab.config.shipped import shipped_folder
 from trimtab.simulation.baseline_search import SWEPT_CEILING, Choice, best_choice, fixed_hours
 from trimtab.simulation.records import Records
 from trimtab.simulation.scenario import Scenario, load_scenario
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.policy_file import load_policy
 
 SEEDS = range(10)
 TASKS = ("dense", "sparse", "noisy", "long", "mixed")

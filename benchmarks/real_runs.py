@@ -15,14 +15,14 @@ import trimtab
 from benchmarks.steady_state import POOL_MODES, colocated_policy
 from benchmarks.tables import print_table
 from controller.policy import Policy
-from trimtab.inputs.settings import as_toml
-from trimtab.run_folder import read_run
-from trimtab.shipped import shipped_folder
-from trimtab.simulation.calibrate_run import scenario_of_run
+from trimtab.config.policy_file import load_policy
+from trimtab.config.settings import as_toml
+from trimtab.config.shipped import shipped_folder
+from trimtab.records.run_folder import read_run
+from trimtab.simulation.calibration.run import scenario_of_run
 from trimtab.simulation.outlook import stretches_of
 from trimtab.simulation.records import Records
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.policy_file import load_policy
 
 SEEDS = range(3)
 TASK = {

@@ -14,10 +14,10 @@ from typing import Any
 
 import trimtab
 from benchmarks.tables import print_table
-from trimtab.algorithm import PRESETS
-from trimtab.inputs.prompt_history import PromptHistory
-from trimtab.run_folder import read_records, read_run
-from trimtab.shipped import shipped_folder
+from trimtab.config.algorithm import PRESETS
+from trimtab.config.shipped import shipped_folder
+from trimtab.live.prompts.history import PromptHistory
+from trimtab.records.run_folder import read_records, read_run
 
 EXAMPLES = shipped_folder("examples")
 SEEDS = range(3)

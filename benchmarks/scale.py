@@ -20,12 +20,12 @@ import psutil
 
 from benchmarks.tables import print_table
 from trimtab.cluster.ray_cluster import private_cluster
-from trimtab.job import load_job
+from trimtab.config.job import load_job
+from trimtab.config.policy_file import load_policy
+from trimtab.config.profile import load_profile
 from trimtab.live.launch import checked_job
 from trimtab.preflight.checks import CheckedJob
-from trimtab.profile import load_profile
-from trimtab.run_folder import RunFolder
-from trimtab.steering.policy_file import load_policy
+from trimtab.records.run_folder import RunFolder
 
 SLOTS, TRAINERS, SEATS = 512, 300, 128
 """The split at which the profile's roles are in balance, for prompts of 300 tokens and responses of 600."""

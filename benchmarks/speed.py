@@ -7,11 +7,11 @@ import time
 from statistics import median
 from typing import Any
 
-import trimtab.steering.control_loop
+import trimtab.scheduling.control_loop
 from benchmarks.tables import print_table
 from controller.control import decide
 from controller.policy import Policy
-from trimtab.shipped import shipped_folder
+from trimtab.config.shipped import shipped_folder
 from trimtab.simulation.scenario import load_scenario
 from trimtab.simulation.simulate import simulate
 
@@ -48,7 +48,7 @@ def decisions_ms() -> list[float]:
         taken.append(1e3 * (time.perf_counter() - started))
         return turn
 
-    trimtab.steering.control_loop.decide = timed
+    trimtab.scheduling.control_loop.decide = timed
     simulate(load_scenario(SCENARIOS / "growing-512.toml", ["gpus=1024", "target_progress=60"]), Policy(), 0)
     return taken
 

@@ -18,9 +18,9 @@ from sampler.rollout import Rollout
 from trainer.batch import StepResult
 from trainer.ess import WeightSums
 from trainer.noise import NoiseEstimate
-from trimtab.weights.object_store import Manifest
-from trimtab.worker.messages import Call, Later, Report
-from trimtab.worker.trainer_host import Published, Stepped, TrainerHost
+from trimtab.cluster.weights.object_store import Manifest
+from trimtab.cluster.worker.messages import Call, Later, Report
+from trimtab.cluster.worker.trainer_role import Published, Stepped, TrainerRole
 
 RESPONSE_TOKENS, LENGTH_SIGMA = 600, 0.5
 LOOK_EVERY_S = 0.2
@@ -98,12 +98,12 @@ class StandIns:
         return report
 
     async def call_trainer(self, slot: int, attempt: int, call: Call) -> Any:
-        if call.method is TrainerHost.save_model:
+        if call.method is TrainerRole.save_model:
             call.arguments[0].mkdir(exist_ok=True)
-        if call.method not in (TrainerHost.publish, TrainerHost.step):
+        if call.method not in (TrainerRole.publish, TrainerRole.step):
             return None
         manifest = Manifest([list(WEIGHTS.items())], torch.bfloat16, [], dict.fromkeys(WEIGHTS, 2**60), {})
-        if call.method is TrainerHost.publish:
+        if call.method is TrainerRole.publish:
             return Published(manifest, Later(0))
         await asyncio.sleep(self._step_s)
         result = StepResult(True, 1.0, 10**7, {1: WeightSums(9, 9.0, 9.1)}, 0.9, 0.01, NoiseEstimate(1.0, 2000.0))

@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.tables import print_table
-from trimtab.run_folder import read_records
-from trimtab.shipped import shipped_folder
+from trimtab.config.shipped import shipped_folder
+from trimtab.records.run_folder import read_records
 
 REPEATS = 3
 STAGES = ("job checked", "Ray and a worker up", "models loaded", "first step", "exit")

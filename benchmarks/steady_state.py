@@ -12,12 +12,12 @@ from controller.model.pipeline import predict
 from controller.model.search import settings_of
 from controller.observation import Observation
 from controller.policy import Policy
+from trimtab.config.policy_file import load_policy
 from trimtab.simulation.baselines import Fixed
 from trimtab.simulation.outlook import layouts, stretches_of
-from trimtab.simulation.plan import best_fixed
+from trimtab.simulation.planning.plan import best_fixed
 from trimtab.simulation.scenario import Scenario, scenario_from
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.policy_file import load_policy
 
 POOL_MODES: list[tuple[str, int, dict[str, Any]]] = [
     ("plain", 0, {}),
@@ -41,9 +41,9 @@ class Recorded(Fixed):
         self._steps = steps
         self._seen: list[Observation] = []
 
-    def after_step(self, seen: Observation) -> Knobs | None:
-        self._seen += [seen] if seen.step > self._steps / 5 else []
-        return super().after_step(seen) if seen.step < self._steps else None
+    def after_step(self, observation: Observation) -> Knobs | None:
+        self._seen += [observation] if observation.step > self._steps / 5 else []
+        return super().after_step(observation) if observation.step < self._steps else None
 
     def measure(self) -> "Recorded":
         self.run()
@@ -51,15 +51,19 @@ class Recorded(Fixed):
 
     @property
     def step_s(self) -> float:
-        groups = sum(seen.batch.groups for seen in self._seen)
-        return sum(seen.interval_s for seen in self._seen) / groups * self.knobs.batch_groups
+        groups = sum(observation.batch.groups for observation in self._seen)
+        return sum(observation.interval_s for observation in self._seen) / groups * self.knobs.batch_groups
 
     @property
     def lag(self) -> float:
-        return fmean(seen.batch.staleness_mean for seen in self._seen)
+        return fmean(observation.batch.staleness_mean for observation in self._seen)
 
     def share(self, state: str, slots: int) -> float:
-        return sum(seen.slot_s[state] for seen in self._seen) / slots / sum(seen.interval_s for seen in self._seen)
+        return (
+            sum(observation.slot_s[state] for observation in self._seen)
+            / slots
+            / sum(observation.interval_s for observation in self._seen)
+        )
 
 
 def agreement(gpus: int, response_tokens: int, family: str, steps: int = 250) -> list[Any]:

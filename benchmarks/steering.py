@@ -16,7 +16,7 @@ from statistics import fmean, geometric_mean
 from typing import Any, NamedTuple
 
 from benchmarks.tables import print_table
-from trimtab.shipped import shipped_folder
+from trimtab.config.shipped import shipped_folder
 
 QUICKSTART = shipped_folder("examples") / "quickstart"
 GROUP_SIZE, GENERATION_GROUPS, WINDOW_GROUPS = 8, 4, 64

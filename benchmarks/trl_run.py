@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from trimtab.job import Job, load_job
+from trimtab.config.job import Job, load_job
 
 
 def _tuned(precision: str, attention: str, **more: Any) -> dict[str, Any]:

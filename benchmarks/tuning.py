@@ -18,15 +18,15 @@ import optuna
 import trimtab
 from benchmarks.tables import print_table
 from controller.policy import Policy
-from trimtab.inputs.settings import as_toml
-from trimtab.job import load_job
-from trimtab.run_folder import read_run
-from trimtab.shipped import shipped_folder
+from trimtab.config.job import load_job
+from trimtab.config.policy_file import load_policy
+from trimtab.config.settings import as_toml
+from trimtab.config.shipped import shipped_folder
+from trimtab.records.run_folder import read_run
 from trimtab.simulation import commands
 from trimtab.simulation.baseline_search import best_choice, fixed_hours, shortened
 from trimtab.simulation.scenario import Scenario, load_scenario
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.policy_file import load_policy
 from trimtab.tuning.tune import Options, tune
 
 EXAMPLES = shipped_folder("examples")

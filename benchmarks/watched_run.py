@@ -12,10 +12,10 @@ import psutil
 from benchmarks.mishaps import POISON, add_poison
 from controller.policy import Policy
 from trimtab import api
-from trimtab.inputs.settings import as_toml
-from trimtab.run_folder import read_records
-from trimtab.shipped import write_example
-from trimtab.steering.policy_file import load_policy
+from trimtab.config.policy_file import load_policy
+from trimtab.config.settings import as_toml
+from trimtab.config.shipped import write_example
+from trimtab.records.run_folder import read_records
 
 REWARD = """
 import os

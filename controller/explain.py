@@ -13,16 +13,16 @@ SATURATED, SCORING_READINGS = 0.85, 4
 ENVIRONMENT_READINGS, NOTABLE_SHARE = 12, 0.2
 
 
-def explain(target: Knobs, seen: Observation, signals: Signals, estimates: Estimates) -> tuple[str, str]:
+def explain(target: Knobs, observation: Observation, signals: Signals, estimates: Estimates) -> tuple[str, str]:
     """The reason code of the main change, and a message that gives the measurement behind each change."""
-    now, work = seen.knobs, estimates.work
-    today = estimates.predict(seen.limits.slots, settings_of(now._replace(lending=0)))
+    now, work = observation.knobs, estimates.work
+    today = estimates.predict(observation.limits.slots, settings_of(now._replace(lending=0)))
     balance = f"a batch takes {today.sampler_s[0]:.3g} s to sample and {today.trainer_s[0]:.3g} s to train"
     noise = noise_in_words(estimates.noise) if estimates.noise else "one group gives no reading of the noise"
-    lag = f"lag is {seen.batch.staleness_mean:.1f}"
+    lag = f"lag is {observation.batch.staleness_mean:.1f}"
     ess = f" with ESS {signals.learning.ess.mean:.3f}" if signals.learning.ess.samples else ""
-    if seen.trainer.kl is not None:
-        ess += f"{' and' if ess else ' with'} KL {seen.trainer.kl:.2g}"
+    if observation.trainer.kl is not None:
+        ess += f"{' and' if ess else ' with'} KL {observation.trainer.kl:.2g}"
     cheaper = (
         "less drift is worth more than the speed" if estimates.learning.drift_cost else "a lower limit costs no speed"
     )
@@ -49,23 +49,23 @@ def noise_in_words(noise: Noise) -> str:
     return f"the gradient noise scale is {noise.groups:,.0f} groups (likely {noise.low:,.0f} to {noise.high:,.0f})"
 
 
-def collapse_warning(seen: Observation, health: Health) -> str:
+def collapse_warning(observation: Observation, health: Health) -> str:
     return (
-        f"training has collapsed by step {seen.step}: {health.collapse}. It was last healthy at step "
+        f"training has collapsed by step {observation.step}: {health.collapse}. It was last healthy at step "
         f"{health.healthy_step}. The usual cause is too high a learning rate; docs/learning.md says how to go back"
     )
 
 
-def rollback_warning(seen: Observation, health: Health, rate_cap: float) -> str:
+def rollback_warning(observation: Observation, health: Health, rate_cap: float) -> str:
     return (
-        f"training has collapsed by step {seen.step}: {health.collapse}. The run goes back to a state from step "
+        f"training has collapsed by step {observation.step}: {health.collapse}. The run goes back to a state from step "
         f"{health.healthy_step} or before, and keeps the learning rate below {rate_cap:.2g} times the job's"
     )
 
 
-def scoring_warning(seen: Observation, signals: Signals) -> str | None:
+def scoring_warning(observation: Observation, signals: Signals) -> str | None:
     """Name the reward workers if they are what the trainer waits for. No knob can speed them up."""
-    busy, workers = signals.scoring_share, seen.limits.reward_workers
+    busy, workers = signals.scoring_share, observation.limits.reward_workers
     if busy.samples < SCORING_READINGS or busy.mean < SATURATED or signals.starved_share.mean < 1 - SATURATED:
         return None
     return (
@@ -74,21 +74,25 @@ def scoring_warning(seen: Observation, signals: Signals) -> str | None:
     )
 
 
-def environment_warning(policy: Policy, seen: Observation, signals: Signals) -> str | None:
+def environment_warning(policy: Policy, observation: Observation, signals: Signals) -> str | None:
     """Name the environment if the trainer waits for it, and the knob that would help is as high as it may go."""
-    episodes, limits, idle = signals.episodes, seen.limits, signals.idle_share.mean
-    if episodes.wait_s.samples < ENVIRONMENT_READINGS or idle < NOTABLE_SHARE or seen.episodes is None:
+    episodes, limits, idle = signals.episodes, observation.limits, signals.idle_share.mean
+    if episodes.wait_s.samples < ENVIRONMENT_READINGS or idle < NOTABLE_SHARE or observation.episodes is None:
         return None
     waits = f"the environment limits the run: the trainer waits {idle:.0%} of the time"
-    at_most = seen.episodes >= policy.episode_bounds(limits, seen.episodes)[1]
+    at_most = observation.episodes >= policy.episode_bounds(limits, observation.episodes)[1]
     if at_most and episodes.limited_share.mean > NOTABLE_SHARE:
-        key = "environment.max_episodes" if seen.episodes == limits.max_episodes else "the policy's limit on episodes"
+        key = (
+            "environment.max_episodes"
+            if observation.episodes == limits.max_episodes
+            else "the policy's limit on episodes"
+        )
         each = f"each waits {episodes.wait_s.mean:.2g} s for its environment"
-        return f"{waits}, with {seen.episodes} episodes in flight, and {each}. Raise {key}"
-    longest_s = float(episodes.longest_waits_s[-seen.batch.groups :].max())
+        return f"{waits}, with {observation.episodes} episodes in flight, and {each}. Raise {key}"
+    longest_s = float(episodes.longest_waits_s[-observation.batch.groups :].max())
     if (
-        seen.knobs.max_staleness >= limits.staleness_ceiling
-        and longest_s > limits.staleness_ceiling * seen.interval_s / 2
+        observation.knobs.max_staleness >= limits.staleness_ceiling
+        and longest_s > limits.staleness_ceiling * observation.interval_s / 2
     ):
         return (
             f"{waits}, for episodes that wait up to {longest_s:.3g} s for their environment and reach the staleness "

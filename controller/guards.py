@@ -40,25 +40,27 @@ class History:
         history = replace(self, tuning=None, changed_at=step, last_changes=self.last_changes | changes)
         return replace(history, moving=None, moved_at=step) if "trainers" in changes else history
 
-    def without_reversals(self, space: Space, seen: Observation, steps: int, undone_only: bool = False) -> Space:
+    def without_reversals(self, space: Space, observation: Observation, steps: int, undone_only: bool = False) -> Space:
         """Narrow the space, so that no knob can go back on a change that it had within this many steps."""
         narrowed = dict(space)
         for knob, (low, high) in space.items():
             step, direction = self.last_changes.get(knob, (NEVER, 0))
-            if seen.step - step <= steps and (step == self.undone_at or not undone_only):
-                now = min(max(seen.knobs.get(knob), low), high)
+            if observation.step - step <= steps and (step == self.undone_at or not undone_only):
+                now = min(max(observation.knobs.get(knob), low), high)
                 narrowed[knob] = (now, high) if direction > 0 else (low, now)
         return narrowed
 
 
-def continued(streak: Streak | None, target: Knobs, gain: float, min_gain: float, seen: Observation) -> Streak | None:
+def continued(
+    streak: Streak | None, target: Knobs, gain: float, min_gain: float, observation: Observation
+) -> Streak | None:
     """Start or extend the streak for this step's proposal. A proposal that gains too little ends the streak."""
-    if target == seen.knobs or not gain >= min_gain:
+    if target == observation.knobs or not gain >= min_gain:
         return None
-    direction = (target.trainers > seen.knobs.trainers) - (target.trainers < seen.knobs.trainers)
+    direction = (target.trainers > observation.knobs.trainers) - (target.trainers < observation.knobs.trainers)
     if streak is None or streak.direction != direction:
-        streak = Streak(seen.step, direction)
-    return streak._replace(forgone_s=streak.forgone_s + seen.interval_s * gain / (1 + gain))
+        streak = Streak(observation.step, direction)
+    return streak._replace(forgone_s=streak.forgone_s + observation.interval_s * gain / (1 + gain))
 
 
 def objection(guards: Guards, gain: float, streak: Streak | None, step: int, last_step: int) -> str | None:
@@ -72,15 +74,20 @@ def objection(guards: Guards, gain: float, streak: Streak | None, step: int, las
     return "cooldown" if step - last_step < guards.cooldown_steps else None
 
 
-def move_objection(guards: Guards, gain: float, history: History, seen: Observation, move_s: float) -> str | None:
-    if guard := objection(guards, gain, history.moving, seen.step, history.moved_at):
+def move_objection(
+    guards: Guards, gain: float, history: History, observation: Observation, move_s: float
+) -> str | None:
+    if guard := objection(guards, gain, history.moving, observation.step, history.moved_at):
         return guard
     assert history.moving
-    if history.moving.direction == history.undone_direction and seen.step - history.undone_at < guards.undo_rest_steps:
+    if (
+        history.moving.direction == history.undone_direction
+        and observation.step - history.undone_at < guards.undo_rest_steps
+    ):
         return "undone_recently"
     # Both the time that the move can still save and the time already lost by not moving must cover its cost.
     # So a load that swings back before that much time is lost causes no move.
-    ahead_s = math.inf if seen.remaining_s is None else seen.remaining_s * gain / (1 + gain)
+    ahead_s = math.inf if observation.remaining_s is None else observation.remaining_s * gain / (1 + gain)
     return "payback" if min(ahead_s, history.moving.forgone_s) < guards.payback_factor * move_s else None
 
 
@@ -95,22 +102,22 @@ def rate_limited(guards: Guards, now: Knobs, target: Knobs) -> Knobs:
 
 
 def vetted(
-    policy: Policy, proposal: Proposal, history: History, seen: Observation, move_s: float, highest_limit: int
+    policy: Policy, proposal: Proposal, history: History, observation: Observation, move_s: float, highest_limit: int
 ) -> tuple[Knobs, str | None, History]:
     """Put a proposal that isn't the planner's through every guard. Return the knobs to use, and the guard if any.
 
     One that predicts no gain is taken to be just worth making, and a role move then need not show that it pays back.
     """
-    rules, now, wanted, stated = policy.guards, seen.knobs, proposal.target, proposal.predicted_gain
+    rules, now, wanted, stated = policy.guards, observation.knobs, proposal.target, proposal.predicted_gain
     space = {
-        knob: policy.bounds(knob, seen.limits) if policy.mode(knob) == "auto" else (now.get(knob),) * 2
+        knob: policy.bounds(knob, observation.limits) if policy.mode(knob) == "auto" else (now.get(knob),) * 2
         for knob in KNOBS
     }
     low, high = space["max_staleness"]
     space["max_staleness"] = low, min(high, max(low, highest_limit))
-    rested = history.without_reversals(space, seen, rules.undo_rest_steps, undone_only=True)
+    rested = history.without_reversals(space, observation, rules.undo_rest_steps, undone_only=True)
     onward = history.without_reversals(
-        rested, seen, -1 if (stated or 0) >= rules.urgent_gain else rules.reverse_after_steps
+        rested, observation, -1 if (stated or 0) >= rules.urgent_gain else rules.reverse_after_steps
     )
     advised = any(policy.mode(knob) == "advise" for knob in now.differences(wanted))
     target, guard = wanted, None
@@ -118,20 +125,22 @@ def vetted(
         clamped = Knobs(*(min(max(target.get(knob), ranges[knob][0]), ranges[knob][1]) for knob in KNOBS))
         target, guard = clamped, name if clamped != target else guard
     limited = rate_limited(rules, now, target)
-    target, guard = seen.limits.made_workable(limited), "rate_limit" if limited != target else guard
+    target, guard = observation.limits.made_workable(limited), "rate_limit" if limited != target else guard
     if moves := target.trainers != now.trainers:
         gain = rules.min_move_gain if stated is None else stated
         history = replace(
-            history, tuning=None, moving=continued(history.moving, target, gain, rules.min_move_gain, seen)
+            history, tuning=None, moving=continued(history.moving, target, gain, rules.min_move_gain, observation)
         )
     else:
         gain = rules.min_gain if stated is None else stated
-        history = replace(history, moving=None, tuning=continued(history.tuning, target, gain, rules.min_gain, seen))
+        history = replace(
+            history, moving=None, tuning=continued(history.tuning, target, gain, rules.min_gain, observation)
+        )
     if target == now:
         return now, guard or "bounds", history
     blocking = (
-        move_objection(rules, gain, history, seen, 0.0 if stated is None else move_s)
+        move_objection(rules, gain, history, observation, 0.0 if stated is None else move_s)
         if moves
-        else objection(rules, gain, history.tuning, seen.step, history.changed_at)
+        else objection(rules, gain, history.tuning, observation.step, history.changed_at)
     )
     return now if blocking else target, blocking or guard, history

@@ -14,7 +14,7 @@ from controller.observation import Observation
 class Logic(Protocol):
     """If it also has `state_dict` and `load_state_dict`, checkpoints keep that state, as JSON."""
 
-    def propose(self, seen: Observation, signals: Mapping[str, float]) -> Mapping[str, Any] | None:
+    def propose(self, observation: Observation, signals: Mapping[str, float]) -> Mapping[str, Any] | None:
         """Return new values for some knobs, or None to hold. The result may add `message` and `predicted_gain`.
 
         `signals` has the controller's running averages, by name.
@@ -25,12 +25,14 @@ class BadLogic(Exception):
     pass
 
 
-def proposal_of(logic: Logic | None, seen: Observation, signals: Mapping[str, float]) -> tuple[Proposal, str | None]:
+def proposal_of(
+    logic: Logic | None, observation: Observation, signals: Mapping[str, float]
+) -> tuple[Proposal, str | None]:
     """Return its proposal, and its state as JSON if it has any. Raise `BadLogic` for whatever goes wrong in it."""
     if logic is None:
         raise BadLogic("it was not loaded; pass it to `decide`, or use `Controller`")
     try:
-        answer = logic.propose(seen, signals)
+        answer = logic.propose(observation, signals)
         stored = json.dumps(logic.state_dict()) if hasattr(logic, "state_dict") else None
     except (Exception, SystemExit) as error:
         last = error.__traceback__
@@ -38,7 +40,7 @@ def proposal_of(logic: Logic | None, seen: Observation, signals: Mapping[str, fl
             last = last.tb_next
         place = f", at line {last.tb_lineno} of {last.tb_frame.f_code.co_filename}" if last else ""
         raise BadLogic(f"it raised {error!r:.300}{place}") from error
-    return _checked({} if answer is None else answer, seen.knobs), stored
+    return _checked({} if answer is None else answer, observation.knobs), stored
 
 
 def _checked(answer: Any, now: Knobs) -> Proposal:

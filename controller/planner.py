@@ -57,32 +57,32 @@ def _credited(ratios: Array) -> Array:
     return np.maximum(credited, 1e-3 * ratios[0])  # so that the search can still climb among poor settings
 
 
-def _objective(estimates: Estimates, seen: Observation) -> Objective:
-    slots, learnings = seen.limits.slots, estimates.learnings
-    today = _goodputs(estimates, learnings, slots, settings_of(seen.knobs))
+def _objective(estimates: Estimates, observation: Observation) -> Objective:
+    slots, learnings = observation.limits.slots, estimates.learnings
+    today = _goodputs(estimates, learnings, slots, settings_of(observation.knobs))
     return lambda settings: _credited(_goodputs(estimates, learnings, slots, settings) / today)
 
 
-def _sure_ratios(estimates: Estimates, seen: Observation, *options: Knobs) -> Array:
+def _sure_ratios(estimates: Estimates, observation: Observation, *options: Knobs) -> Array:
     """The objective, with a column for each option, and a row for each end of the costs' intervals."""
     ends = [replace(estimates, costs=costs) for costs in estimates.cost_extremes] or [estimates]
-    return np.array([_objective(end, seen)(settings_of(*options)) for end in ends])
+    return np.array([_objective(end, observation)(settings_of(*options)) for end in ends])
 
 
-def sure_gain(estimates: Estimates, seen: Observation, target: Knobs) -> float:
+def sure_gain(estimates: Estimates, observation: Observation, target: Knobs) -> float:
     """What these knobs should gain. It is positive only if they gain throughout the intervals of the estimates."""
-    return float(_sure_ratios(estimates, seen, target).min()) - 1
+    return float(_sure_ratios(estimates, observation, target).min()) - 1
 
 
-def plan(policy: Policy, seen: Observation, estimates: Estimates, space: Space, start: Knobs | None) -> Plan:
+def plan(policy: Policy, observation: Observation, estimates: Estimates, space: Space, start: Knobs | None) -> Plan:
     """Find the knobs whose gain is highest, among those whose gain holds across the noise scale's interval.
 
     So a clear reading moves the batch all the way, and a vague one hardly at all. The search for a split is near
     `start`, or global if that is None.
     """
-    now, objective = seen.knobs, _objective(estimates, seen)
+    now, objective = observation.knobs, _objective(estimates, observation)
     here = {**space, "trainers": (now.trainers, now.trainers)}
-    best_in = partial(search, objective, batch_multiple=seen.limits.batch_multiple)
+    best_in = partial(search, objective, batch_multiple=observation.limits.batch_multiple)
     moving = best_in(here, now) if space["trainers"] == here["trainers"] else best_in(space, start)
     if moving.trainers != now.trainers:  # until the move is made, don't take the concurrency away from what it needs
         low, high = space["concurrency"]
@@ -100,7 +100,7 @@ def plan(policy: Policy, seen: Observation, estimates: Estimates, space: Space, 
         enough = max(own) * (1 - policy.planner.staleness_tolerance)
         index = next((index for index, score in enumerate(own) if score >= enough), 0)
         chosen.append(options[first + index])
-    stay, move = _sure_ratios(estimates, seen, *chosen).T
+    stay, move = _sure_ratios(estimates, observation, *chosen).T
     beyond = float((move / np.maximum(stay, 1)).min()) - 1
     return Plan(chosen[0], float(stay.min()) - 1, chosen[1], float(move.min()) - 1, beyond)
 
@@ -113,11 +113,11 @@ def _without_trifles(objective: Objective, now: Knobs, best: Knobs) -> Knobs:
     return next((option for option, score in zip(options, scores, strict=True) if score >= top * (1 - TRIFLE)), best)
 
 
-def free_space(policy: Policy, seen: Observation, fixed: Collection[Knob], modes: Collection[str]) -> Space:
+def free_space(policy: Policy, observation: Observation, fixed: Collection[Knob], modes: Collection[str]) -> Space:
     """The range of each knob. A knob keeps its current value if it is in `fixed`, or its mode is not in `modes`."""
     return {
-        knob: policy.bounds(knob, seen.limits)
+        knob: policy.bounds(knob, observation.limits)
         if policy.mode(knob) in modes and knob not in fixed
-        else (seen.knobs.get(knob),) * 2
+        else (observation.knobs.get(knob),) * 2
         for knob in KNOBS
     }

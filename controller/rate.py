@@ -44,17 +44,19 @@ class Aim(NamedTuple):
     why: str
 
 
-def set_rate(policy: Policy, seen: Observation, batch_groups: int, state: State) -> tuple[RateChange | None, State]:
+def set_rate(
+    policy: Policy, observation: Observation, batch_groups: int, state: State
+) -> tuple[RateChange | None, State]:
     """Take the rate one step toward its target, for the next batch size. Return the change if the target is new."""
     rules = policy.learning_rate
     now = state.learning_rate_scale
     target = state.aimed_rate_scale
-    may_rise = seen.taught and not state.signals.health.collapse
+    may_rise = observation.taught and not state.signals.health.collapse
     most = now * rules.ramp_factor if may_rise else now
 
     if rules.mode == "auto":
         target = now  # each rise needs its own evidence, so none is carried over to later steps
-        wanted, why = _within_budget(policy, seen, batch_groups, state)
+        wanted, why = _within_budget(policy, observation, batch_groups, state)
         wanted = min(wanted, most)
     else:
         wanted, why = _for_batch(batch_groups, state)
@@ -66,7 +68,7 @@ def set_rate(policy: Policy, seen: Observation, batch_groups: int, state: State)
     if low > 1:  # a warm start's bound, which gave way as the task wore out, must not force the rate back up
         low = min(low, max(now, 1.0))
     wanted = min(max(wanted, low), high)
-    tolerance = rules.tolerance * (WITH_A_NEW_BATCH if batch_groups != seen.knobs.batch_groups else 1)
+    tolerance = rules.tolerance * (WITH_A_NEW_BATCH if batch_groups != observation.knobs.batch_groups else 1)
     is_far = abs(math.log(wanted / target)) >= math.log1p(tolerance)
     is_back_at_the_jobs = wanted == state.base_rate_scale > target
     change = None
@@ -75,7 +77,7 @@ def set_rate(policy: Policy, seen: Observation, batch_groups: int, state: State)
         target = wanted
 
     scale = max(min(target, most), low)
-    rose_at = seen.step if scale > now else state.rate_rose_at
+    rose_at = observation.step if scale > now else state.rate_rose_at
     state = replace(state, learning_rate_scale=scale, rate_target=target, rate_mode=rules.mode, rate_rose_at=rose_at)
     return change, state
 
@@ -128,7 +130,7 @@ def _worn(aim: Aim, raised_by: float, state: State) -> Aim:
     return Aim(scale, f"{aim.why}; only {strain.taught_share.mean:.0%} of the groups still have a gradient")
 
 
-def _within_budget(policy: Policy, seen: Observation, batch_groups: int, state: State) -> Aim:
+def _within_budget(policy: Policy, observation: Observation, batch_groups: int, state: State) -> Aim:
     signals, now = state.signals, state.learning_rate_scale
     drift, entropy = signals.drift, signals.strain.lowest_entropy
     if not drift.step_kl or not entropy:
@@ -152,20 +154,20 @@ def _within_budget(policy: Policy, seen: Observation, batch_groups: int, state: 
 
     if (likely := aim(1.0)).scale <= now:
         return likely
-    if drift.log_step_kl.step != seen.step or drift.doubt > VAGUE:
+    if drift.log_step_kl.step != observation.step or drift.doubt > VAGUE:
         return Aim(now, why)
 
     if now < state.base_rate_scale:
         ceiling = state.base_rate_scale
     else:
-        ceiling = DOUBLING * now if _last_rise_is_healthy(seen, state, budget) else now
+        ceiling = DOUBLING * now if _last_rise_is_healthy(observation, state, budget) else now
     return Aim(max(now, min(aim(drift.doubt).scale, ceiling)), why)
 
 
-def _last_rise_is_healthy(seen: Observation, state: State, budget: float) -> bool:
+def _last_rise_is_healthy(observation: Observation, state: State, budget: float) -> bool:
     """Whether weights that were trained at the present rate have been sampled, and showed nothing amiss."""
     health, strain = state.signals.health, state.signals.strain
-    if strain.warming_up or strain.entropy.step != seen.step or strain.shows(budget):
+    if strain.warming_up or strain.entropy.step != observation.step or strain.shows(budget):
         return False
-    sampled_by = seen.step - 1 - seen.batch.staleness_mean
+    sampled_by = observation.step - 1 - observation.batch.staleness_mean
     return sampled_by > state.rate_rose_at and (health.is_sound or not health.reward.samples)

@@ -38,28 +38,39 @@ class Review:
     settling_steps: int = 0
     """The steps to leave out after a change, because their groups were admitted before it."""
 
-    def after_step(self, seen: Observation, guards: Guards) -> "Review":
-        if self.slots not in (0, seen.limits.slots):  # a resized cluster would distort the comparison, so start again
-            return Review(seen.limits.slots)
-        usable = not seen.moved and 0 < seen.interval_s < 1e9 and seen.batch.groups
+    def after_step(self, observation: Observation, guards: Guards) -> "Review":
+        if self.slots not in (
+            0,
+            observation.limits.slots,
+        ):  # a resized cluster would distort the comparison, so start again
+            return Review(observation.limits.slots)
+        usable = not observation.moved and 0 < observation.interval_s < 1e9 and observation.batch.groups
         if self.settling_steps or not usable:
-            return replace(self, slots=seen.limits.slots, recent=(), settling_steps=max(0, self.settling_steps - 1))
-        tokens = sum(map(sum, seen.batch.response_tokens))
-        step = Step(seen.loss_groups, tokens, seen.interval_s, seen.batch.staleness_mean, _taught_share(seen))
-        return replace(self, slots=seen.limits.slots, recent=(*self.recent, step)[-guards.verify_steps :])
+            return replace(
+                self, slots=observation.limits.slots, recent=(), settling_steps=max(0, self.settling_steps - 1)
+            )
+        tokens = sum(map(sum, observation.batch.response_tokens))
+        step = Step(
+            observation.loss_groups,
+            tokens,
+            observation.interval_s,
+            observation.batch.staleness_mean,
+            _taught_share(observation),
+        )
+        return replace(self, slots=observation.limits.slots, recent=(*self.recent, step)[-guards.verify_steps :])
 
-    def after_change(self, seen: Observation, predicted_gain: float | None) -> "Review":
+    def after_change(self, observation: Observation, predicted_gain: float | None) -> "Review":
         """Start the review of a change. One that comes while another is under review is judged together with it.
 
         Only planned changes are reviewed, not those that the user asked for, nor probes or undos.
         """
-        settling = math.ceil(seen.batch.staleness_mean) if 0 <= seen.batch.staleness_mean < 1e6 else 0
+        settling = math.ceil(observation.batch.staleness_mean) if 0 <= observation.batch.staleness_mean < 1e6 else 0
         if predicted_gain is None:
             return Review(self.slots, settling_steps=settling)
         if self.origin:
             together = (1 + self.predicted_gain) * (1 + predicted_gain) - 1
             return replace(self, recent=(), predicted_gain=together, settling_steps=settling)
-        return Review(self.slots, (), self.recent, seen.knobs, predicted_gain, seen.step, settling)
+        return Review(self.slots, (), self.recent, observation.knobs, predicted_gain, observation.step, settling)
 
     def verdict(self, learning: Learning, guards: Guards) -> tuple[Check | None, Proposal | None, "Review"]:
         """Finish the review once enough steps are measured. The proposal undoes a change that clearly lost goodput."""
@@ -89,11 +100,11 @@ class Review:
         )
 
 
-def _taught_share(seen: Observation) -> float:
-    if not seen.taught:
+def _taught_share(observation: Observation) -> float:
+    if not observation.taught:
         return 0.0
-    groups = seen.batch.groups
-    return (seen.trainer.taught_groups or groups - seen.batch.skipped_groups) / groups
+    groups = observation.batch.groups
+    return (observation.trainer.taught_groups or groups - observation.batch.skipped_groups) / groups
 
 
 def _side(steps: tuple[Step, ...], learning: Learning) -> Side:

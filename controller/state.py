@@ -67,10 +67,10 @@ class State:
         """The multiple of the job's rate that tuning or `auto` has found. A user may copy the result into the job."""
         return self.learning_rate_scale if self.rate_mode == "auto" else self.base_rate_scale
 
-    def collapsed_limit(self, policy: Policy, seen: Observation) -> int:
+    def collapsed_limit(self, policy: Policy, observation: Observation) -> int:
         """The highest staleness limit that may be chosen now. It is lower for a while after ESS has collapsed."""
-        recent = seen.step - self.collapsed_at < policy.guards.undo_rest_steps
-        return self.collapsed_lag - 1 if recent else seen.limits.staleness_ceiling
+        recent = observation.step - self.collapsed_at < policy.guards.undo_rest_steps
+        return self.collapsed_lag - 1 if recent else observation.limits.staleness_ceiling
 
     def rate_scale_for(self, batch_groups: int) -> float:
         """The multiple of the job's learning rate that suits this batch size, before any bounds."""
@@ -108,13 +108,13 @@ class State:
         scale = min(self.learning_rate_scale, rate_cap or self.learning_rate_scale)
         return replace(self, rollbacks=rollbacks, rate_cap=rate_cap, learning_rate_scale=scale, rate_target=scale)
 
-    def estimates(self, policy: Policy, seen: Observation) -> Estimates:
+    def estimates(self, policy: Policy, observation: Observation) -> Estimates:
         """The signals' estimates, with the learning rates that the controller would really use at each batch size."""
-        found = self.signals.estimates(policy, seen, self.start_batch_groups)
+        found = self.signals.estimates(policy, observation, self.start_batch_groups)
         (low, high), target = self.rate_bounds(policy), self.aimed_rate_scale
         learning = replace(found.learning, rate_scale_bounds=(low, high), start_rate_scale=self.base_rate_scale)
         if policy.learning_rate.mode == "auto":
-            learning = replace(learning, start_batch_groups=seen.knobs.batch_groups, start_rate_scale=target)
+            learning = replace(learning, start_batch_groups=observation.knobs.batch_groups, start_rate_scale=target)
         else:
             highest = min(max(self.highest_supported_scale(policy), low), high)
             learning = replace(learning, rate_scale_bounds=(low, highest))

@@ -8,8 +8,8 @@ import pytest
 from pydantic import BaseModel
 
 from controller.policy import Policy
-from trimtab.job import Job
-from trimtab.profile import Profile
+from trimtab.config.job import Job
+from trimtab.config.profile import Profile
 from trimtab.simulation.scenario import Scenario
 
 ROOT = Path(__file__).parent.parent

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from trimtab.config.study_address import STUDY_VARIABLE
 from trimtab.errors import InputError, RunError
-from trimtab.study_address import STUDY_VARIABLE
 
 Where = str | os.PathLike[str]
 

@@ -12,8 +12,8 @@ with own_package("controller", __name__):
     from controller.observation import BatchReading, DecodeReading, Observation, SamplerReading, TrainerReading
     from controller.policy import Policy
     from controller.state import State, initial_state
-    from trimtab.own_loop.controller import Controller
-    from trimtab.steering.policy_file import load_policy
+    from trimtab.config.policy_file import load_policy
+    from trimtab.integrations.own_loop.controller import Controller
 
 __all__ = [
     "BatchReading",

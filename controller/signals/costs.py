@@ -52,45 +52,47 @@ class CostSignals:
         knee = replace(self.knee, sequences=curve.knee_sequences if curve.past_knee_s else np.inf)
         return replace(self, decode=OnlineFit(self.decode.guessed_shares, shape), knee=knee)
 
-    def observe(self, seen: Observation, settings: Estimation) -> "CostSignals":
+    def observe(self, observation: Observation, settings: Estimation) -> "CostSignals":
         def averaged(average: Average, seconds: float | None) -> Average:
             sane = seconds is not None and 0 <= seconds < LONGEST_S
-            return average.add(average.tamed(seconds) if sane else None, seen.step, settings.half_life_steps)
+            return average.add(average.tamed(seconds) if sane else None, observation.step, settings.half_life_steps)
 
-        if seen.moved:  # skip the timings: new ranks are cold, and engines prefill the rollouts handed over
-            return replace(self, move_s=averaged(self.move_s, seen.move_s))
-        trainer, ranks = seen.trainer, seen.trainer_ranks
+        if observation.moved:  # skip the timings: new ranks are cold, and engines prefill the rollouts handed over
+            return replace(self, move_s=averaged(self.move_s, observation.move_s))
+        trainer, ranks = observation.trainer, observation.trainer_ranks
         half_lives = settings.half_life_steps, settings.shape_half_life_steps
-        signals = self._with_decode(seen, half_lives)
+        signals = self._with_decode(observation, half_lives)
         if trainer.computed_tokens > 0:
             features = np.array([[1.0, ranks > 1, trainer.computed_tokens / ranks]])
-            train = self.train.add(features, np.array([trainer.train_s]), np.ones(1), seen.step, half_lives)
+            train = self.train.add(features, np.array([trainer.train_s]), np.ones(1), observation.step, half_lives)
             signals = replace(signals, train=train, publish_s=averaged(self.publish_s, trainer.publish_s))
         return replace(
             signals,
-            load_s=averaged(self.load_s, seen.samplers.load_s),
-            lend_s=averaged(self.lend_s, seen.slot_s.get("switching", 0) / ranks if seen.lent else None),
-            reward_s=averaged(self.reward_s, seen.batch.reward_s),
-            scoring_s=averaged(self.scoring_s, seen.batch.scoring_s or None),
+            load_s=averaged(self.load_s, observation.samplers.load_s),
+            lend_s=averaged(self.lend_s, observation.slot_s.get("switching", 0) / ranks if observation.lent else None),
+            reward_s=averaged(self.reward_s, observation.batch.reward_s),
+            scoring_s=averaged(self.scoring_s, observation.batch.scoring_s or None),
         )
 
-    def _with_decode(self, seen: Observation, half_lives: tuple[float, float]) -> "CostSignals":
-        readings = [reading for reading in seen.samplers.decode if 0 < reading.steps <= reading.sequences < 1e15]
+    def _with_decode(self, observation: Observation, half_lives: tuple[float, float]) -> "CostSignals":
+        readings = [reading for reading in observation.samplers.decode if 0 < reading.steps <= reading.sequences < 1e15]
         if not readings:
             return self
         table = np.array(readings, dtype=float)
         steps, sequences = table[:, 0], table[:, 1] / table[:, 0]
         features = np.column_stack([table[:, :4], steps * np.maximum(0, sequences - self.knee.sequences)])
-        decode = self.decode.add(features, table[:, 4], np.minimum(steps, FULL_WEIGHT_STEPS), seen.step, half_lives)
+        decode = self.decode.add(
+            features, table[:, 4], np.minimum(steps, FULL_WEIGHT_STEPS), observation.step, half_lives
+        )
         spread = self.log_sequences
         for count, size in zip(steps.tolist(), np.log(sequences).tolist(), strict=True):
-            spread = spread.add(size, seen.step, half_lives[1], min(count, FULL_WEIGHT_STEPS))
+            spread = spread.add(size, observation.step, half_lives[1], min(count, FULL_WEIGHT_STEPS))
         if decode.shape is None:
             return replace(self, decode=decode, log_sequences=spread)
         prefill_s = decode.coefficients[3]
         points = np.column_stack([sequences, table[:, 2] / steps, (table[:, 4] - prefill_s * table[:, 3]) / steps])
         signals = replace(self, decode=decode, log_sequences=spread, knee=self.knee.add(points))
-        if not (curve := signals.knee.better_curve(seen.step)):
+        if not (curve := signals.knee.better_curve(observation.step)):
             return signals
         signals = signals._shaped_like(curve, prefill_s)
         return replace(signals, decode=replace(signals.decode, level=decode.level._replace(mean=1.0)))

@@ -50,12 +50,12 @@ class DriftSignals:
         """The factor within which `step_kl` is known."""
         return math.exp(min(self.log_step_kl.margin(LOG_KL_VARIANCE), 20))
 
-    def observe(self, seen: Observation, settings: Estimation, rate_scale: float) -> "DriftSignals":
-        trainer = seen.trainer
-        rate_scale = rate_scale if seen.taught else 0.0
+    def observe(self, observation: Observation, settings: Estimation, rate_scale: float) -> "DriftSignals":
+        trainer = observation.trainer
+        rate_scale = rate_scale if observation.taught else 0.0
         if trainer.update_kl is not None:
-            return self.add_direct(trainer.update_kl, trainer.update_kl_floor, seen.step, settings, rate_scale)
-        return self.add(trainer.kl_by_lag, seen.step, seen.batch.staleness_mean, settings, rate_scale)
+            return self.add_direct(trainer.update_kl, trainer.update_kl_floor, observation.step, settings, rate_scale)
+        return self.add(trainer.kl_by_lag, observation.step, observation.batch.staleness_mean, settings, rate_scale)
 
     def add_direct(
         self, kl: float, its_floor: float | None, step: int, settings: Estimation, rate_scale: float

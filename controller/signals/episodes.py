@@ -31,8 +31,8 @@ class EpisodeSignals:
     def peak(self) -> int:
         return max(self.peaks, default=0)
 
-    def observe(self, seen: Observation, settings: Estimation) -> "EpisodeSignals":
-        if not (groups := seen.batch.episodes):
+    def observe(self, observation: Observation, settings: Estimation) -> "EpisodeSignals":
+        if not (groups := observation.batch.episodes):
             return self
         episodes = [episode for group in groups for episode in group]
         waits_s = [[sum(episode.waits_s) for episode in group] for group in groups]
@@ -40,7 +40,7 @@ class EpisodeSignals:
 
         def averaged(average: Average, value: float | np.floating | None) -> Average:
             reading = None if value is None else float(value)
-            return average.add(reading, seen.step, 2 * settings.half_life_steps, len(groups))
+            return average.add(reading, observation.step, 2 * settings.half_life_steps, len(groups))
 
         return EpisodeSignals(
             averaged(self.turns, np.mean([episode.turns for episode in episodes])),
@@ -48,8 +48,8 @@ class EpisodeSignals:
             averaged(self.wait_s, sum(map(sum, waits_s)) / len(episodes)),
             averaged(self.median_call_s, np.median(calls_s) if calls_s else None),
             np.append(self.longest_waits_s, list(map(max, waits_s)))[-TAIL_GROUPS:],
-            (*self.peaks, seen.peak_episodes)[-PEAK_STEPS:],
-            averaged(self.limited_share, seen.episode_limit_s / max(seen.interval_s, 1e-9)),
+            (*self.peaks, observation.peak_episodes)[-PEAK_STEPS:],
+            averaged(self.limited_share, observation.episode_limit_s / max(observation.interval_s, 1e-9)),
         )
 
     def estimate(self, most: int) -> Episodes | None:

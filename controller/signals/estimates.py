@@ -75,26 +75,33 @@ class Signals:
     outline: OutlineSignals = field(default_factory=OutlineSignals)
     strain: Strain = field(default_factory=Strain)
 
-    def observe(self, seen: Observation, settings: Estimation, rate_scale: float) -> "Signals":
+    def observe(self, observation: Observation, settings: Estimation, rate_scale: float) -> "Signals":
         def share(average: Average, seconds: float) -> Average:
-            usable = not seen.moved and 0 <= seconds <= seen.interval_s > 0
-            return average.add(seconds / seen.interval_s if usable else None, seen.step, settings.half_life_steps)
+            usable = not observation.moved and 0 <= seconds <= observation.interval_s > 0
+            return average.add(
+                seconds / observation.interval_s if usable else None, observation.step, settings.half_life_steps
+            )
 
-        scoring_s = seen.batch.groups * seen.batch.scoring_s / (seen.limits.reward_workers or math.inf)
+        scoring_s = (
+            observation.batch.groups * observation.batch.scoring_s / (observation.limits.reward_workers or math.inf)
+        )
         return Signals(
-            self.costs.observe(seen, settings),
-            self.lengths.observe(seen, settings),
-            self.learning.observe(seen, settings, rate_scale),
-            share(self.starved_share, seen.slot_s.get("starved", 0) / seen.trainer_ranks),
-            share(self.deadline_wait_share, seen.deadline_wait_s),
-            self.drift.observe(seen, settings, rate_scale),
-            self.health.observe(seen),
-            share(self.scoring_share, min(scoring_s, seen.interval_s)),
-            seen.interval_s,
-            self.episodes.observe(seen, settings),
-            share(self.idle_share, max(0.0, seen.interval_s - seen.trainer.train_s - seen.trainer.publish_s)),
-            self.outline.observe(seen, settings),
-            self.strain.observe(seen),
+            self.costs.observe(observation, settings),
+            self.lengths.observe(observation, settings),
+            self.learning.observe(observation, settings, rate_scale),
+            share(self.starved_share, observation.slot_s.get("starved", 0) / observation.trainer_ranks),
+            share(self.deadline_wait_share, observation.deadline_wait_s),
+            self.drift.observe(observation, settings, rate_scale),
+            self.health.observe(observation),
+            share(self.scoring_share, min(scoring_s, observation.interval_s)),
+            observation.interval_s,
+            self.episodes.observe(observation, settings),
+            share(
+                self.idle_share,
+                max(0.0, observation.interval_s - observation.trainer.train_s - observation.trainer.publish_s),
+            ),
+            self.outline.observe(observation, settings),
+            self.strain.observe(observation),
         )
 
     def missing(self, step: int, settings: Estimation, outline: Outline | None = None) -> list[str]:
@@ -108,17 +115,17 @@ class Signals:
             needed = {"step time": self.outline.log_batch}
         return [name for name, average in needed.items() if not self._usable(average, step, settings)]
 
-    def estimates(self, policy: Policy, seen: Observation, start_batch_groups: int) -> Estimates:
+    def estimates(self, policy: Policy, observation: Observation, start_batch_groups: int) -> Estimates:
         noise, drift = self.learning.noise(), self.drift
-        known = noise is not None and self._usable(self.learning.signal, seen.step, policy.estimation)
-        costs, work = self._costs_and_work(policy, seen)
-        (linear, square), decay = self.learning.lag_variance(), seen.schedule_scale
+        known = noise is not None and self._usable(self.learning.signal, observation.step, policy.estimation)
+        costs, work = self._costs_and_work(policy, observation)
+        (linear, square), decay = self.learning.lag_variance(), observation.schedule_scale
         step_kl = (drift.step_kl or 0.0) * decay**2
         return Estimates(
             costs,
             work,
             Learning(
-                noise_groups=noise.groups if noise else seen.knobs.batch_groups,
+                noise_groups=noise.groups if noise else observation.knobs.batch_groups,
                 start_batch_groups=start_batch_groups,
                 lag_variance=(linear * decay, square * decay**2),
                 bias_per_lag=policy.planner.bias_per_lag,
@@ -128,8 +135,8 @@ class Signals:
             ),
             known,
             noise,
-            () if seen.outline else self.costs.extremes(costs),
-            self.outline.estimate(seen.outline.overlapped) if seen.outline else None,
+            () if observation.outline else self.costs.extremes(costs),
+            self.outline.estimate(observation.outline.overlapped) if observation.outline else None,
         )
 
     def describe(self, step: int) -> dict[str, dict[str, float]]:
@@ -162,15 +169,17 @@ class Signals:
             if average.samples
         }
 
-    def _costs_and_work(self, policy: Policy, seen: Observation) -> tuple[Costs, Workload]:
-        limits = seen.limits
-        if seen.outline:  # nothing is known of these but the cost of a role move
-            costs = Costs(LatencyCurve(0, 0, 0), 0, math.inf, 0, 0, move_s=self.costs.move_s.otherwise(seen.interval_s))
+    def _costs_and_work(self, policy: Policy, observation: Observation) -> tuple[Costs, Workload]:
+        limits = observation.limits
+        if observation.outline:  # nothing is known of these but the cost of a role move
+            costs = Costs(
+                LatencyCurve(0, 0, 0), 0, math.inf, 0, 0, move_s=self.costs.move_s.otherwise(observation.interval_s)
+            )
             return costs, Workload(limits.group_size, 0, Lengths(1, 1, np.ones(1), 1))
         work = self.lengths.estimate(limits.group_size, limits.max_tokens)
         if limits.replaces_equal:  # each group of the batch brings those that it replaced
             work = replace(work, group_size=round(work.group_size / max(1 - work.skipped_share, 0.1)))
-        if now := seen.episodes:
+        if now := observation.episodes:
             most = now if policy.episodes.mode == "advise" else policy.episode_bounds(limits, now)[1]
             work = replace(work, episodes=self.episodes.estimate(most))
         return self.costs.estimate(limits.kv_capacity_tokens, limits.reward_workers), work

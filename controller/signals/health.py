@@ -98,11 +98,11 @@ class Health:
         """Whether the run was near its best at its latest step."""
         return self.healthy_step > 0 and not self.doubted_steps and not self.collapse
 
-    def observe(self, seen: Observation) -> "Health":
-        step, groups = seen.step, len(seen.batch.rewards)
-        rewards = np.array([*seen.batch.rewards, *seen.batch.passed_over_rewards], dtype=float)
+    def observe(self, observation: Observation) -> "Health":
+        step, groups = observation.step, len(observation.batch.rewards)
+        rewards = np.array([*observation.batch.rewards, *observation.batch.passed_over_rewards], dtype=float)
         if not groups or not (np.abs(rewards) < 1e30).all():
-            return replace(self, entropy=self.entropy.add(seen.trainer.entropy, step, FAST_STEPS))
+            return replace(self, entropy=self.entropy.add(observation.trainer.entropy, step, FAST_STEPS))
         mean = float(rewards.mean())
         floor = self.floor.add(rewards)
         # Steps that stay at the lowest reward don't vary, and would make a rare reward's absence look significant.
@@ -114,7 +114,7 @@ class Health:
             level=self.level.add(mean, step, SLOW_STEPS),
             jitter=self.jitter.add(self.jitter.tamed(change), step, SCATTER_STEPS),
             spread=self.spread.add(float(rewards.std()), step, SCATTER_STEPS),
-            entropy=self.entropy.add(seen.trainer.entropy, step, FAST_STEPS),
+            entropy=self.entropy.add(observation.trainer.entropy, step, FAST_STEPS),
             groups=self.groups.add(groups, step, SCATTER_STEPS),
             thinning=max(1.0, self.groups.mean / groups),
             floor=floor,
@@ -129,7 +129,7 @@ class Health:
         settled_lower = health.reward.samples == SETTLING_STEPS and health.reward.mean < self.first_reward
         if settled_lower and not health._sunk and not self.collapse:
             health = health._starting_from(health.reward)
-        return health._judged(seen)
+        return health._judged(observation)
 
     def trend(self) -> tuple[float, float] | None:
         """The reward's change per step over the latest steps, and the standard error of that."""
@@ -147,7 +147,7 @@ class Health:
     def _starting_from(self, reward: Average) -> "Health":
         return replace(self, first_reward=reward.mean, best_reward=reward.mean - BEST_ERRORS * self._error(reward))
 
-    def _judged(self, seen: Observation) -> "Health":
+    def _judged(self, observation: Observation) -> "Health":
         now, first, lowest = self.reward.mean, self.first_reward, self.floor.reward
         sure_levels = (each.mean - BEST_ERRORS * self._error(each) for each in (self.reward, self.level))
         best, notable = max(self.best_reward, *sure_levels), NOTABLE_SPREADS * self.spread.mean
@@ -157,7 +157,7 @@ class Health:
         health = replace(self, best_reward=best)
         near_its_best = now + error >= best - allowed / 4 and not self._sunk and not self.floor.stuck_steps
         if near_its_best and (learnt or entropy_left > 0.5):
-            sampled_by = seen.step - 1 - seen.batch.staleness_max - round(FAST_STEPS)
+            sampled_by = observation.step - 1 - observation.batch.staleness_max - round(FAST_STEPS)
             step = max(self.healthy_step, sampled_by)
             return replace(health, healthy_step=step, healthy_entropy=self.entropy.mean, collapse=None, doubted_steps=0)
         health = replace(health, doubted_steps=self.doubted_steps + 1)
@@ -166,15 +166,17 @@ class Health:
         if self.reward.samples < SETTLING_STEPS:
             allowed = max(allowed, LOST_GAIN * (first - lowest))
         fell = best - now > max(allowed + error, STANDARD_ERRORS * error)
-        if fell and (not seen.batch.in_file_order or health._has_second_sign):
-            return health._collapsed(seen, f"the reward fell from {best:.3g} to {now:.3g} (give or take {error:.1g})")
+        if fell and (not observation.batch.in_file_order or health._has_second_sign):
+            return health._collapsed(
+                observation, f"the reward fell from {best:.3g} to {now:.3g} (give or take {error:.1g})"
+            )
         if self.floor.beyond_chance:
             stuck = f"each of the last {self.floor.stuck_groups} groups got the lowest reward, {self.floor.reward:.3g}"
-            return health._collapsed(seen, stuck)
+            return health._collapsed(observation, stuck)
         if entropy_left < ENTROPY_LEFT and not learnt and now < first + notable:
             fall = f"the entropy fell from {self.first_entropy:.2g} to {self.entropy.mean:.2g}"
-            return health._collapsed(seen, f"{fall}, while the reward only went from {first:.3g} to {now:.3g}")
-        if seen.batch.in_file_order and health.doubted_steps >= HARDER_STEPS and not health._has_second_sign:
+            return health._collapsed(observation, f"{fall}, while the reward only went from {first:.3g} to {now:.3g}")
+        if observation.batch.in_file_order and health.doubted_steps >= HARDER_STEPS and not health._has_second_sign:
             return health._starting_from(self.reward)
         return health
 
@@ -184,8 +186,8 @@ class Health:
         reward_gone = self.reward.mean - lowest < REWARD_GONE * (self.best_reward - lowest)
         return reward_gone or not before / ENTROPY_FACTOR <= self.entropy.mean <= before * ENTROPY_FACTOR
 
-    def _collapsed(self, seen: Observation, cause: str) -> "Health":
-        return replace(self, collapse=cause, collapse_step=seen.step)
+    def _collapsed(self, observation: Observation, cause: str) -> "Health":
+        return replace(self, collapse=cause, collapse_step=observation.step)
 
     def _error(self, average: Average) -> float:
         return math.sqrt(self.jitter.mean * self.thinning / average.effective_samples)

@@ -56,14 +56,14 @@ class LearningSignals:
     def clip_cost(self) -> float:
         return self.clip_loss.otherwise(0.0)
 
-    def observe(self, seen: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
-        signals = self._with_ess(seen, settings, rate_scale)._with_clipping(seen, settings, rate_scale)
-        trainer, step, groups = seen.trainer, seen.step, seen.loss_groups
+    def observe(self, observation: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
+        signals = self._with_ess(observation, settings, rate_scale)._with_clipping(observation, settings, rate_scale)
+        trainer, step, groups = observation.trainer, observation.step, observation.loss_groups
         ess = trainer.ess if trainer.ess is not None and LOWEST_ESS <= trainer.ess <= 1.001 else None
         sequence_ess = self.sequence_ess.add(trainer.sequence_ess, step, settings.half_life_steps)
         signals = replace(signals, ess=self.ess.add(ess, step, settings.half_life_steps), sequence_ess=sequence_ess)
         signal, variance = trainer.noise_signal, trainer.noise_variance
-        if not seen.taught:  # a KL term still has a gradient, but its noise is not the task's
+        if not observation.taught:  # a KL term still has a gradient, but its noise is not the task's
             return signals
         if signal is None or variance is None or not (0 < variance < 1e100 and abs(signal) < 1e100):
             return signals
@@ -78,16 +78,16 @@ class LearningSignals:
             lag_inflation=self.lag_inflation.add(inflation, step, half_life, groups),
         )
 
-    def _with_clipping(self, seen: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
-        masked, drift = seen.trainer.masked_share, seen.batch.staleness_mean * rate_scale
-        if masked is None or not 0 <= masked <= 1 or not drift > 0 or not seen.taught:
+    def _with_clipping(self, observation: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
+        masked, drift = observation.trainer.masked_share, observation.batch.staleness_mean * rate_scale
+        if masked is None or not 0 <= masked <= 1 or not drift > 0 or not observation.taught:
             return self
         lost = -math.log(unclipped_share(masked))
         half_life = 4 * settings.drift_half_life_steps
-        return replace(self, clip_loss=self.clip_loss.add(lost / drift, seen.step, half_life, weight=drift))
+        return replace(self, clip_loss=self.clip_loss.add(lost / drift, observation.step, half_life, weight=drift))
 
-    def _with_ess(self, seen: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
-        readings = seen.trainer.ess_by_lag.items()
+    def _with_ess(self, observation: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
+        readings = observation.trainer.ess_by_lag.items()
         points = [(lag, tokens, ess) for lag, (tokens, ess) in readings if tokens > 0 and LOWEST_ESS <= ess <= 1.001]
         if not points:
             return self
@@ -98,11 +98,11 @@ class LearningSignals:
         gram, moment = self.gram * kept + (rows.T * weights) @ rows, self.moment * kept + weights @ rows
         anchor = np.array([ON_POLICY_WEIGHT, 0, 0])
         floor, linear, square = map(float, solve_nonnegative(gram + np.diag(anchor), moment + anchor))
-        staleness = seen.batch.staleness_mean
+        staleness = observation.batch.staleness_mean
         share = min(1.0, float(weights @ lags) / staleness) if staleness > 0 else None
         return replace(
             self,
-            token_lag_share=self.token_lag_share.add(share, seen.step, settings.noise_half_life_steps),
+            token_lag_share=self.token_lag_share.add(share, observation.step, settings.noise_half_life_steps),
             gram=gram,
             moment=moment,
             inverse_ess=(max(floor, 0.5), linear, square),

@@ -29,22 +29,24 @@ class LengthSignals:
     trend: Average = field(default_factory=Average)
     """The relative growth of the mean per step. It is recorded, but the planner doesn't use it."""
 
-    def observe(self, seen: Observation, settings: Estimation) -> "LengthSignals":
-        batch, step, half_life = seen.batch, seen.step, settings.half_life_steps
+    def observe(self, observation: Observation, settings: Estimation) -> "LengthSignals":
+        batch, step, half_life = observation.batch, observation.step, settings.half_life_steps
         lengths = np.array(batch.response_tokens, dtype=float)
-        if not lengths.size or not (lengths.min() >= 1 and lengths.max() <= seen.limits.max_tokens):
+        if not lengths.size or not (lengths.min() >= 1 and lengths.max() <= observation.limits.max_tokens):
             return self
         mean, groups = float(lengths.mean()), batch.groups
         trained_mean = self.trained_mean.add(mean, step, half_life, groups)
         square_ratio = float(np.vdot(lengths, lengths)) / lengths.size / mean**2
-        generated = sum(reading.sequences for reading in seen.samplers.decode)
+        generated = sum(reading.sequences for reading in observation.samplers.decode)
         turns = [episode.turns for group in batch.episodes for episode in group]  # engines count each as a rollout
         return LengthSignals(
             trained_mean,
             self.square_ratio.add(square_ratio, step, 2 * half_life, groups),
             np.concatenate([self.relative_longest, lengths.max(axis=1) / trained_mean.mean])[-TAIL_GROUPS:],
             self.generated_tokens.add(generated, step, half_life),
-            self.finished_rollouts.add(seen.samplers.finished_rollouts / float(np.mean(turns or [1])), step, half_life),
+            self.finished_rollouts.add(
+                observation.samplers.finished_rollouts / float(np.mean(turns or [1])), step, half_life
+            ),
             self.prompt_tokens.add(batch.prompt_tokens_mean, step, half_life, groups),
             self.skipped_share.add(batch.skipped_groups / groups, step, 2 * half_life, groups),
             self.trend.add(trained_mean.mean / self.trained_mean.otherwise(mean) - 1, step, 4 * half_life),

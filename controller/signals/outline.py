@@ -33,26 +33,28 @@ class OutlineSignals:
     log_batch: Average = field(default_factory=Average)
     """Its variance shows whether the step has been timed at more than one batch size."""
 
-    def observe(self, seen: Observation, settings: Estimation) -> "OutlineSignals":
-        if not seen.outline or seen.moved or not 0 < seen.interval_s < 1e9:
+    def observe(self, observation: Observation, settings: Estimation) -> "OutlineSignals":
+        if not observation.outline or observation.moved or not 0 < observation.interval_s < 1e9:
             return self
-        groups, trainer_s = seen.batch.groups, seen.trainer.train_s + seen.trainer.publish_s
+        groups, trainer_s = observation.batch.groups, observation.trainer.train_s + observation.trainer.publish_s
         half_lives = LONGER_MEMORY * settings.half_life_steps, settings.shape_half_life_steps
 
         def fitted(fit: OnlineFit, size: float, seconds: float) -> OnlineFit:
-            return fit.add(np.array([[1.0, size]]), np.array([seconds]), np.ones(1), seen.step, half_lives)
+            return fit.add(np.array([[1.0, size]]), np.array([seconds]), np.ones(1), observation.step, half_lives)
 
         signals = replace(
             self,
-            training=fitted(self.training, groups / seen.trainer_ranks, trainer_s),
-            log_batch=self.log_batch.add(math.log(groups), seen.step, half_lives[1]),
+            training=fitted(self.training, groups / observation.trainer_ranks, trainer_s),
+            log_batch=self.log_batch.add(math.log(groups), observation.step, half_lives[1]),
         )
-        if seen.outline.overlapped:
-            return signals._with_samplers(seen, trainer_s, settings.half_life_steps)
-        if (fixed_s := self.fixed_s.add(seen.outline.fixed_s, seen.step, half_lives[0])).samples:
-            group_s = max(seen.interval_s - fixed_s.mean, 0.0) / groups
-            signals = replace(signals, fixed_s=fixed_s, group_s=self.group_s.add(group_s, seen.step, half_lives[0]))
-        return replace(signals, rest=fitted(self.rest, groups, seen.interval_s - trainer_s))
+        if observation.outline.overlapped:
+            return signals._with_samplers(observation, trainer_s, settings.half_life_steps)
+        if (fixed_s := self.fixed_s.add(observation.outline.fixed_s, observation.step, half_lives[0])).samples:
+            group_s = max(observation.interval_s - fixed_s.mean, 0.0) / groups
+            signals = replace(
+                signals, fixed_s=fixed_s, group_s=self.group_s.add(group_s, observation.step, half_lives[0])
+            )
+        return replace(signals, rest=fitted(self.rest, groups, observation.interval_s - trainer_s))
 
     def estimate(self, overlapped: bool) -> Timings:
         if self.fixed_s.samples:
@@ -60,16 +62,16 @@ class OutlineSignals:
         sampling_s = (self.delay_s.mean, self.sampling_group_s.mean) if overlapped else _terms(self.rest)
         return Timings(_terms(self.training), sampling_s, overlapped)
 
-    def _with_samplers(self, seen: Observation, trainer_s: float, half_life: float) -> "OutlineSignals":
+    def _with_samplers(self, observation: Observation, trainer_s: float, half_life: float) -> "OutlineSignals":
         """Only what the trainer waits for can be measured. Of the rest, a step shows just that it took less."""
-        assert seen.outline
-        step_s, lag, given_s = seen.interval_s, seen.batch.staleness_mean, seen.outline.sample_s
-        waits, at_limit = trainer_s < (1 - WAITING_SHARE) * step_s, lag > seen.knobs.max_staleness - 0.5
-        slot_share = max(1, seen.limits.slots - seen.trainer_ranks) / seen.batch.groups
+        assert observation.outline
+        step_s, lag, given_s = observation.interval_s, observation.batch.staleness_mean, observation.outline.sample_s
+        waits, at_limit = trainer_s < (1 - WAITING_SHARE) * step_s, lag > observation.knobs.max_staleness - 0.5
+        slot_share = max(1, observation.limits.slots - observation.trainer_ranks) / observation.batch.groups
 
         def updated(average: Average, at_most: float, exact: bool, guess: float) -> Average:
             unlikely = not average.samples or average.mean > at_most
-            return average.add(at_most if exact else guess if unlikely else None, seen.step, half_life)
+            return average.add(at_most if exact else guess if unlikely else None, observation.step, half_life)
 
         at_most = (given_s or step_s) * slot_share
         exact = given_s is not None or (waits and not at_limit)

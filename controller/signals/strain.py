@@ -34,19 +34,21 @@ class Strain:
     schedule_scales: tuple[float, ...] = ()
     """What the job's schedule put on the rate of the latest steps, newest first."""
 
-    def observe(self, seen: Observation) -> "Strain":
-        trainer = seen.trainer
-        taught = seen.taught * seen.batch.groups if trainer.taught_groups is None else trainer.taught_groups
-        share = taught / max(seen.batch.groups, 1)
-        level = self.taught_level.add(share, seen.step, TAUGHT_LEVEL_STEPS)
+    def observe(self, observation: Observation) -> "Strain":
+        trainer = observation.trainer
+        taught = (
+            observation.taught * observation.batch.groups if trainer.taught_groups is None else trainer.taught_groups
+        )
+        share = taught / max(observation.batch.groups, 1)
+        level = self.taught_level.add(share, observation.step, TAUGHT_LEVEL_STEPS)
         settled = level.samples >= HALF_LIFE_STEPS
         strain = replace(
-            self.with_entropy(trainer.entropy, seen.step),
-            taught_share=self.taught_share.add(share, seen.step, TAUGHT_HALF_LIFE_STEPS),
+            self.with_entropy(trainer.entropy, observation.step),
+            taught_share=self.taught_share.add(share, observation.step, TAUGHT_HALF_LIFE_STEPS),
             taught_level=level,
             highest_taught_share=max(self.highest_taught_share, level.mean * settled),
-            taught_steps=self.taught_steps + seen.taught,
-            schedule_scales=(seen.schedule_scale, *self.schedule_scales)[:REMEMBERED_STEPS],
+            taught_steps=self.taught_steps + observation.taught,
+            schedule_scales=(observation.schedule_scale, *self.schedule_scales)[:REMEMBERED_STEPS],
         )
         _, at_lag_0 = trainer.kl_by_lag.get(0, (0, None))
         gap = plausible(at_lag_0 if trainer.update_kl is None else trainer.update_kl_floor)

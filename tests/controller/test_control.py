@@ -6,17 +6,17 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-import trimtab.steering.control_loop
+import trimtab.scheduling.control_loop
 from controller.knobs import KNOBS
 from controller.model.latency import LatencyCurve
 from controller.observation import DecodeReading, SamplerReading
 from controller.policy import KnobPolicy
 from tests.scenarios import PINNED, Run, scenario, static
 from tests.trimtab.commands import ROOT
-from trimtab.profile import Decode
+from trimtab.config.policy_file import load_policy
+from trimtab.config.profile import Decode
 from trimtab.simulation.baselines import Clairvoyant, Lean
 from trimtab.simulation.scenario import load_scenario
-from trimtab.steering.policy_file import load_policy
 
 NAN = float("nan")
 
@@ -24,9 +24,9 @@ NAN = float("nan")
 @pytest.fixture
 def tamper(monkeypatch):
     """Passes each observation through a function on its way to the real controller."""
-    decide = trimtab.steering.control_loop.decide
+    decide = trimtab.scheduling.control_loop.decide
     return lambda change: monkeypatch.setattr(
-        trimtab.steering.control_loop, "decide", lambda p, seen, s, _: decide(p, change(seen), s)
+        trimtab.scheduling.control_loop, "decide", lambda p, seen, s, _: decide(p, change(seen), s)
     )
 
 
@@ -160,12 +160,12 @@ def test_a_script_leaves_the_rest_of_the_policy_in_force():
 
 
 def test_a_value_that_is_pinned_after_a_scripted_move_takes_effect(monkeypatch):
-    decide, pinned = trimtab.steering.control_loop.decide, KnobPolicy(mode="pinned", value=12)
+    decide, pinned = trimtab.scheduling.control_loop.decide, KnobPolicy(mode="pinned", value=12)
 
     def edited_at_step_5(policy, seen, state, _):
         return decide(policy.model_copy(update={"batch_groups": pinned}) if seen.step >= 5 else policy, seen, state)
 
-    monkeypatch.setattr(trimtab.steering.control_loop, "decide", edited_at_step_5)
+    monkeypatch.setattr(trimtab.scheduling.control_loop, "decide", edited_at_step_5)
     script, first = [{"step": 2, "batch_groups": 4}], {"mode": "pinned", "value": 8}
     run = static(scenario(target_progress=10), script=script, batch_groups=first)
     assert [step["batch_groups"] for step in run.steps[:7]] == [8, 8, 4, 4, 4, 12, 12]

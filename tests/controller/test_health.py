@@ -8,7 +8,7 @@ import pytest
 
 from controller.observation import BatchReading
 from controller.signals.health import Health
-from trimtab.inputs.prompt_history import PromptHistory
+from trimtab.live.prompts.history import PromptHistory
 
 LAG = 2
 

@@ -15,7 +15,7 @@ from controller.model.search import search, settings_of
 from controller.model.workload import Workload, lognormal_lengths
 from controller.planner import goodput
 from controller.signals.estimates import Estimates
-from trimtab.profile import load_profile
+from trimtab.config.profile import load_profile
 
 COSTS = load_profile("h100-qwen3-8b").costs()
 workloads = st.builds(

@@ -11,9 +11,9 @@ from controller.knobs import Knobs
 from controller.policy import Policy
 from controller.rate import after_collapse
 from controller.state import initial_state
+from trimtab.config.profile import load_profile
 from trimtab.control import Controller, load_policy
 from trimtab.errors import InputError
-from trimtab.profile import load_profile
 
 GROUPS = 16
 ABSURD = (1e30, 1e300, -1.0, 0.0, 1e-300, float("nan"), float("inf"))

@@ -10,7 +10,7 @@ import pytest
 from tests.release.frozen import COMMANDS, lost
 from tests.trimtab.commands import records
 from trimtab.control import Controller
-from trimtab.steering.stored_state import migrated
+from trimtab.records.controller_state import migrated
 
 STORED_STEPS = 24
 

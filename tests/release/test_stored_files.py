@@ -21,9 +21,9 @@ from tests.release.frozen import (
     toml,
 )
 from tests.trimtab.commands import records
+from trimtab.config.job import Job
+from trimtab.config.study_address import StudyAddress
 from trimtab.control import load_policy
-from trimtab.job import Job
-from trimtab.study_address import StudyAddress
 from trimtab.tuning.study import Study
 
 RUNS = ["full-run", "lora-run", "simulated-run"]

@@ -15,8 +15,8 @@ from tests.trimtab.commands import ROOT
 from trainer.advantages import ADVANTAGES
 from trainer.batch import Batch
 from trainer.config import Lora
-from trimtab.job import Job
-from trimtab.preflight.training_configs import loss_config
+from trimtab.config.job import Job
+from trimtab.config.trainer_settings import loss_config
 
 MAX_TOKENS = 16
 IN_TRL = {

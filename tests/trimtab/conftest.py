@@ -2,7 +2,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from trimtab.shipped import write_example
+from trimtab.config.shipped import write_example
 
 
 @pytest.fixture
@@ -14,8 +14,8 @@ def job(tmp_path):
 
 # vLLM's environment has no TRL, whose templates these files read as they are collected.
 NEED_TRL = [
-    "environments/test_every_template.py",
-    "environments/test_model_families.py",
-    "inputs/test_chat_template.py",
+    "episodes/environments/test_every_template.py",
+    "episodes/environments/test_model_families.py",
+    "data/test_chat_template.py",
 ]
 collect_ignore = [] if find_spec("trl") else NEED_TRL

@@ -7,15 +7,15 @@ import shutil
 import pytest
 
 from tests.trimtab.commands import ROOT, records, trimtab
+from trimtab.config.job import load_job
+from trimtab.config.user_code.errors import RewardError
+from trimtab.data.dataset import Dataset
+from trimtab.episodes.rewards.pool import RewardPool
 from trimtab.errors import InputError
-from trimtab.inputs.dataset import Dataset
-from trimtab.job import load_job
 from trimtab.live.launch import dry_run
 from trimtab.preflight.preview import score_responses
-from trimtab.rewards.pool import RewardPool
-from trimtab.simulation.calibrate_table import curve_of_table
+from trimtab.simulation.calibration.table import curve_of_table
 from trimtab.simulation.commands import simulate
-from trimtab.user_code.errors import RewardError
 
 CASES = ROOT / "tests/cases"
 TEMPLATE = (

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from itertools import pairwise
 from statistics import multimode
 
-from trimtab.formatting import counted
+from trimtab.monitoring.formatting import counted
 
 MOST_LISTED = 5
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from trimtab.data.text import DAMAGE, MARK_DAMAGE, decoded
 from trimtab.errors import InputError
-from trimtab.inputs.text import DAMAGE, MARK_DAMAGE, decoded
 
 MAX_LINE_CHARACTERS = 4 << 20
 GZIP_MAGIC = b"\x1f\x8b"

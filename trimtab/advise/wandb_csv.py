@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trimtab.advise.fields import Values, amounts, first
+from trimtab.data.columns import Row
+from trimtab.data.size_limits import WHOLE_TABLE
+from trimtab.data.tables import stream_rows
 from trimtab.errors import InputError
-from trimtab.inputs.columns import Row
-from trimtab.inputs.limits import WHOLE_TABLE
-from trimtab.inputs.tables import stream_rows
 
 STEP_KEYS = ("Step", "_step", "step", "training/global_step", "train/global_step", "rollout/step", "global_step")
 TIMER = re.compile(r"(train/)?(timing(_s|\(s\))?/|time/|timeperf/|perf/|profiling/|step_time)")

@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 from trimtab.advise.diagnosis import NAMES
-from trimtab.formatting import counted, latency_formula
+from trimtab.monitoring.formatting import counted, latency_formula
 
 WIDTH = 110
 

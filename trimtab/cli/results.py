@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trimtab.formatting import duration, latency_formula
+from trimtab.monitoring.formatting import duration, latency_formula
 
 SHOWN_ENDS = 1500
 

@@ -15,7 +15,7 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Write a job that runs as DIR/job.toml."""
-    from trimtab.shipped import write_example
+    from trimtab.config.shipped import write_example
 
     def write() -> Result:
         write_example(example, folder)
@@ -54,7 +54,7 @@ def run(
             run.terminal.say("A resumed run keeps its policy and isn't a trial, as its timing would mislead.")
         if not study or run.resuming:
             return run.train(run.policy(policy))
-        from trimtab.checkpoints.fingerprints import read_fingerprints
+        from trimtab.live.checkpoints.fingerprints import read_fingerprints
         from trimtab.tuning.production import run_as_trial
 
         base = run.policy(policy) if policy else None
@@ -73,7 +73,7 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Score given responses with the job's reward. Each line has a `row` of the data, from 0, and a `response`."""
-    from trimtab.job import load_job
+    from trimtab.config.job import load_job
     from trimtab.preflight.preview import score_responses
 
     answer(lambda: score_responses(load_job(job, overrides or []), responses, print), results.scores, as_json)
@@ -86,7 +86,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the model of a kept step as a folder that transformers loads. A LoRA adapter is merged in."""
-    from trimtab import export as exporting
+    from trimtab.live import export as exporting
 
     answer(
         lambda: exporting.export(run, out, step, print), "Wrote the model of step {step} to {model}".format_map, as_json
@@ -101,6 +101,6 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Check every GPU path on a short run of a job, and write a profile for `plan`."""
-    from trimtab import bench as benching
+    from trimtab.live import bench as benching
 
     answer(lambda: benching.bench(job, overrides or [], out, run_folder), results.bench, as_json)

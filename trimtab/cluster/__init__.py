@@ -1,1 +1,1 @@
-"""The driver's handles on Ray: the cluster, its slots, and the clients that call their workers."""
+"""All that uses Ray: the cluster, the actors on its slots, and the clients through which the driver calls them."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ray.exceptions import RayTaskError
 
 from trimtab.errors import RunError
-from trimtab.run_folder import RunFolder, read_records
+from trimtab.records.run_folder import RunFolder, read_records
 
 
 class TrainerLost(Exception):
@@ -16,6 +16,10 @@ class TrainerLost(Exception):
     @classmethod
     def timed_out(cls, doing: str, timeout_s: float) -> "TrainerLost":
         return cls(f"{doing} took longer than cluster.timeout_s ({timeout_s:g} s)")
+
+
+class Damaged(Exception):
+    """A checkpoint's tensors can't be read, or aren't what was written."""
 
 
 @dataclass

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from trimtab.user_code import keeper
+from trimtab.episodes.hosts import keeper
 
 LOOK_INTERVAL_S, CLOSING_S = 1.0, 10.0
 CAUSE = "the run ended abruptly, because its driver or Ray's raylet was killed or crashed; continue it with --resume"
@@ -32,7 +32,7 @@ def main(scratch: str, run_folder: str | None = None) -> None:
     _kill(psutil.wait_procs(keepers, CLOSING_S)[1])
     shutil.rmtree(scratch, ignore_errors=True)
     if run_folder:
-        from trimtab.run_folder import close_abandoned
+        from trimtab.records.run_folder import close_abandoned
 
         close_abandoned(Path(run_folder), CAUSE)
         print(f"error: {CAUSE}", file=sys.stderr)

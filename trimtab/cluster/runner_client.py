@@ -10,9 +10,9 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from trimtab.environments.host import CLOSING_S
-from trimtab.runner.actor import Call, RunnerActor
-from trimtab.user_code.errors import EpisodesLost, RewardError
+from trimtab.cluster.runner.actor import Call, RunnerActor
+from trimtab.config.user_code.errors import EpisodesLost, RewardError
+from trimtab.episodes.environments.host import CLOSING_S
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")

@@ -14,10 +14,10 @@ from ray.exceptions import RayError, RayTaskError
 from trimtab.cluster.faults import Faults, cause_of
 from trimtab.cluster.runner_client import RunnerClient
 from trimtab.cluster.slot_pool import SlotPool
-from trimtab.environments.runner import Runner
+from trimtab.episodes.rewards.pool import RewardPool, Scorer
+from trimtab.episodes.runner import Runner
 from trimtab.errors import RunError
 from trimtab.preflight.checks import CheckedJob
-from trimtab.rewards.pool import RewardPool, Scorer
 
 
 class RunnerPool(Scorer):

@@ -7,9 +7,9 @@ from typing import TypeVarTuple
 from ray.exceptions import RayError
 
 from trimtab.cluster.slot import Slot, WorkerHandle
-from trimtab.worker.messages import Call, Report
-from trimtab.worker.sampler_host import SamplerHost
-from trimtab.worker.trainer_host import TrainerHost
+from trimtab.cluster.worker.messages import Call, Report
+from trimtab.cluster.worker.sampler_role import SamplerRole
+from trimtab.cluster.worker.trainer_role import TrainerRole
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -38,8 +38,8 @@ class SamplerClient:
         self._orders: asyncio.Queue[Call] = asyncio.Queue()  # admission bounds its size
         self._offload_first = False
 
-    def order(self, method: Callable[[SamplerHost, *Arguments], None], *arguments: *Arguments) -> None:
-        """Queue a call of a `SamplerHost` method. The sampler carries out its orders in the order given."""
+    def order(self, method: Callable[[SamplerRole, *Arguments], None], *arguments: *Arguments) -> None:
+        """Queue a call of a `SamplerRole` method. The sampler carries out its orders in the order given."""
         self._orders.put_nowait(Call(method, arguments))
 
     def offload_trainer_first(self) -> None:
@@ -64,7 +64,7 @@ class SamplerClient:
         while True:
             orders = [await self._orders.get(), *(self._orders.get_nowait() for _ in range(self._orders.qsize()))]
             if self._offload_first:
-                self._offload_first, offload = False, Call(TrainerHost.offload)
+                self._offload_first, offload = False, Call(TrainerRole.offload)
                 await asyncio.gather(*(rank.call_trainer.remote(self._attempt, offload) for rank in self.slot.ranks))
             await self.slot.sampler.order_sampler.remote(self._attempt, orders)
 

@@ -10,12 +10,12 @@ from ray.actor import ActorHandle, ActorProxy
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from trimtab.cluster.worker.actor import Worker
+from trimtab.cluster.worker.cpu_slots import keeping_environment
+from trimtab.cluster.worker.messages import Setup
+from trimtab.cluster.worker_configs import engine_config, trainer_config
+from trimtab.config.trainer_settings import lora_of
 from trimtab.preflight.checks import CheckedJob
-from trimtab.preflight.training_configs import lora_of
-from trimtab.preflight.worker_configs import engine_config, trainer_config
-from trimtab.worker.actor import Worker
-from trimtab.worker.cpu_slots import keeping_environment
-from trimtab.worker.messages import Setup
 
 WorkerHandle = ActorProxy[Worker]
 WORKER = ray.remote(Worker)

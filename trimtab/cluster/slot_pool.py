@@ -11,10 +11,10 @@ from ray.exceptions import RayError, RayTaskError
 from trimtab.cluster.faults import Faults, cause_of
 from trimtab.cluster.sampler_client import SamplerClient
 from trimtab.cluster.slot import Slot
+from trimtab.cluster.worker.messages import Setup
 from trimtab.errors import InputError, RunError
 from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.machines import slots_in, slots_in_cluster
-from trimtab.worker.messages import Setup
 
 RESERVE_S = 15.0
 """The run goes on without a slot that the cluster can't supply in this time."""

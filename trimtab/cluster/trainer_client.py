@@ -5,28 +5,40 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from controller.observation import TrainerReading
 from trainer.batch import Batch, OutOfMemory, StepResult, longest_sequence
-from trimtab.checkpoints.store import Checkpoint, Damaged
-from trimtab.cluster.faults import TrainerLost, cause_of
+from trimtab.cluster.faults import Damaged, TrainerLost, cause_of
 from trimtab.cluster.rendezvous import Rendezvous
 from trimtab.cluster.slot import WorkerHandle
 from trimtab.cluster.slot_pool import SlotPool
+from trimtab.cluster.weights.broadcast import Broadcast
+from trimtab.cluster.weights.object_store import Manifest
+from trimtab.cluster.worker.messages import Call
+from trimtab.cluster.worker.trainer_role import Published, Stepped, TrainerRole
+from trimtab.config.job import Job
 from trimtab.errors import RunError
-from trimtab.job import Job
-from trimtab.steering.trainer_reading import reading_of
-from trimtab.weights.broadcast import Broadcast
-from trimtab.weights.object_store import Manifest
-from trimtab.worker.messages import Call
-from trimtab.worker.trainer_host import Published, Stepped, TrainerHost
+from trimtab.records.trainer_reading import reading_of
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
+
+
+class SavedTensors(Protocol):
+    """What the trainer needs of a checkpoint."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def checksum(self) -> int: ...
 
 
 class SequenceTooLong(RunError):
@@ -53,14 +65,14 @@ class TrainerClient:
     def alive(self) -> bool:
         return not any(slot.retired for slot in self._slots.active[: self.slots_in_use])
 
-    async def start(self, trainers: int, checkpoint: Checkpoint | None) -> None:
+    async def start(self, trainers: int, checkpoint: SavedTensors | None) -> None:
         """Form the trainer on this many slots from the checkpoint, or else from the pretrained weights."""
         self._ranks, self.slots_in_use, self.version = [], trainers, None
         await self._form(trainers)
         if checkpoint:
             await self._load(checkpoint)
         await self.publish()
-        self.version = checkpoint.progress.step if checkpoint else 0
+        self.version = checkpoint.step if checkpoint else 0
 
     async def resize(self, trainers: int) -> None:
         """Move the weights and the optimizer's state to this many slots."""
@@ -95,12 +107,12 @@ class TrainerClient:
 
     async def publish(self) -> None:
         """Store the weights, and wait until they are in the store."""
-        await asyncio.gather(*self._keep_manifest(await self._on_every_rank(TrainerHost.publish)))
+        await asyncio.gather(*self._keep_manifest(await self._on_every_rank(TrainerRole.publish)))
         self.slots_in_use = self._size
 
     async def broadcast(self, sender: Broadcast) -> Awaitable[bool]:
         """Return once the trainer is free to step again. The result then says whether the broadcast worked."""
-        later, *_ = await self._on_every_rank(TrainerHost.broadcast, sender)
+        later, *_ = await self._on_every_rank(TrainerRole.broadcast, sender)
         assert later is not None
         return self._ranks[0].trainer_result.remote(later)
 
@@ -109,9 +121,9 @@ class TrainerClient:
 
         The result waits for the end, and returns the tensors' checksum. It raises OSError if the disk fails.
         """
-        begun, first = await self._on_every_rank(TrainerHost.begin_checkpoint, str(folder)), self._ranks[0]
+        begun, first = await self._on_every_rank(TrainerRole.begin_checkpoint, str(folder)), self._ranks[0]
         written = [rank.trainer_result.remote(later) for rank, later in zip(self._ranks, begun, strict=True)]
-        ending = await self._on_rank(first, TrainerHost.end_checkpoint, str(folder), written)
+        ending = await self._on_rank(first, TrainerRole.end_checkpoint, str(folder), written)
 
         async def checksum() -> int:
             try:
@@ -124,27 +136,27 @@ class TrainerClient:
     async def save_model(self, folder: Path, merge_lora: bool) -> None:
         """Write the model for `transformers` to load. Raise OSError if the disk fails."""
         try:
-            await self._on_every_rank(TrainerHost.save_model, folder, self._job.model.name, merge_lora)
+            await self._on_every_rank(TrainerRole.save_model, folder, self._job.model.name, merge_lora)
         except RayTaskError as error:
             if isinstance(error.cause, OSError) or "I/O error" in str(error.cause):  # safetensors has its own error
                 raise OSError(str(error.cause)) from error
             raise
 
     async def _on_every_rank(
-        self, method: Callable[[TrainerHost, *Arguments], Result], *arguments: *Arguments
+        self, method: Callable[[TrainerRole, *Arguments], Result], *arguments: *Arguments
     ) -> list[Result]:
         return await asyncio.gather(*(self._on_rank(rank, method, *arguments) for rank in self._ranks))
 
     def _on_rank(
-        self, rank: WorkerHandle, method: Callable[[TrainerHost, *Arguments], Result], *arguments: *Arguments
+        self, rank: WorkerHandle, method: Callable[[TrainerRole, *Arguments], Result], *arguments: *Arguments
     ) -> Awaitable[Result]:
         return rank.call_trainer.remote(self._slots.attempt, Call(method, arguments))
 
     async def _form(self, trainers: int) -> None:
         ranks, before = [rank for slot in self._slots.active[:trainers] for rank in slot.ranks], len(self._ranks)
-        await self._on_every_rank(TrainerHost.hand_on, len(ranks))
+        await self._on_every_rank(TrainerRole.hand_on, len(ranks))
         self._size, self._ranks, file = trainers, ranks, self._rendezvous.next_file("trainer")
-        joins = (self._on_rank(rank, TrainerHost.join, file, i, len(ranks), before) for i, rank in enumerate(ranks))
+        joins = (self._on_rank(rank, TrainerRole.join, file, i, len(ranks), before) for i, rank in enumerate(ranks))
         await asyncio.gather(*joins)
 
     def _keep_manifest(self, of_ranks: list[Published]) -> list[Any]:
@@ -152,9 +164,9 @@ class TrainerClient:
         self.manifest = ray.put(Manifest.joined([each.manifest for each in of_ranks], indexes))
         return indexes
 
-    async def _load(self, checkpoint: Checkpoint) -> None:
+    async def _load(self, checkpoint: SavedTensors) -> None:
         try:
-            checksum, *_ = await self._on_every_rank(TrainerHost.load_checkpoint, str(checkpoint.path))
+            checksum, *_ = await self._on_every_rank(TrainerRole.load_checkpoint, str(checkpoint.path))
         except RayTaskError as error:
             raise Damaged(str(error.cause)) if isinstance(error.cause, ValueError) else error from None
         if checksum != checkpoint.checksum:
@@ -162,7 +174,7 @@ class TrainerClient:
 
     async def _try_step(self, batch: Batch) -> list[Stepped] | None:
         try:
-            return await self._on_every_rank(TrainerHost.step, ray.put(batch))
+            return await self._on_every_rank(TrainerRole.step, ray.put(batch))
         except RayTaskError as error:
             if not isinstance(error.cause, OutOfMemory):
                 raise

@@ -7,10 +7,10 @@ from dataclasses import replace
 from trimtab.cluster.rendezvous import Rendezvous
 from trimtab.cluster.sampler_client import SamplerClient
 from trimtab.cluster.trainer_client import TrainerClient
-from trimtab.job import Cluster
-from trimtab.weights.broadcast import Broadcast
-from trimtab.weights.object_store import ObjectStore
-from trimtab.worker.sampler_host import SamplerHost
+from trimtab.cluster.weights.broadcast import Broadcast
+from trimtab.cluster.weights.object_store import ObjectStore
+from trimtab.cluster.worker.sampler_role import SamplerRole
+from trimtab.config.job import Cluster
 
 FAILURES_TO_GIVE_UP = 3
 TIMEOUT_SHARE = 0.3
@@ -33,7 +33,7 @@ class WeightSync:
 
     def load(self, sampler: SamplerClient, version: int) -> None:
         """Order one sampler to fetch the newest weights from the object store, which needs no help from the trainer."""
-        sampler.order(SamplerHost.load_weights, self._trainer.manifest, version, ObjectStore())
+        sampler.order(SamplerRole.load_weights, self._trainer.manifest, version, ObjectStore())
 
     def update(self, samplers: list[SamplerClient], version: int) -> None:
         """Order these samplers to load the weights of the step that has just ended. `send` must follow."""
@@ -47,7 +47,7 @@ class WeightSync:
             self._members, self._file = names, self._rendezvous.next_file("broadcast")
         self._pending = Broadcast(self._file, 0, len(names) + 1, new_group, self._timeout_s)
         for rank, sampler in enumerate(samplers, 1):
-            sampler.order(SamplerHost.load_weights, self._trainer.manifest, version, replace(self._pending, rank=rank))
+            sampler.order(SamplerRole.load_weights, self._trainer.manifest, version, replace(self._pending, rank=rank))
 
     async def send(self) -> None:
         """Start the trainer's broadcast, if `update` has told any samplers to wait for one. `settle` must follow."""
@@ -72,7 +72,7 @@ class WeightSync:
 
     def release(self, sampler: SamplerClient) -> None:
         """Put a sampler to sleep. It leaves the process group, which its next broadcast must then form again."""
-        sampler.order(SamplerHost.release)
+        sampler.order(SamplerRole.release)
         if sampler.slot.name in self._members:
             self._members = []
 

@@ -25,10 +25,10 @@ from trainer.buckets import fingerprint, unpacked_on
 from trainer.checkpoint import write_index
 from trainer.config import ADAM_BETAS, LARGEST_GAP, StepConfig, TrainerConfig
 from trainer.rank import TrainerRank
+from trimtab.config.gpus import GPUS
 from trimtab.gpu_check import workload
 from trimtab.gpu_check.padded import PaddedTrainer
 from trimtab.gpu_check.workload import Workload, made_up_groups, response_tokens, sampled_groups, useful_flops
-from trimtab.gpus import GPUS
 
 RATE, TIMED_STEPS, ENGINE_SHARE = 1e-4, 2, 0.35
 MEMORY_TOLERANCE = 1.05

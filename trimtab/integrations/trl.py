@@ -14,13 +14,13 @@ from accelerate.utils import broadcast_object_list
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainerCallback
 
+from trimtab.config.job import LOOPBACK
 from trimtab.control import Controller, Decision, Policy, load_policy
 from trimtab.errors import InputError
+from trimtab.integrations.own_loop.description import STALENESS_CEILING
 from trimtab.integrations.torch import GradientNoise
 from trimtab.integrations.trl_loop import WRAPPED, ElasticLoop, Position, wrap
 from trimtab.integrations.trl_signals import AsyncGrpoSignals, GrpoSignals, StepSignals
-from trimtab.job import LOOPBACK
-from trimtab.own_loop.description import STALENESS_CEILING
 
 __all__ = ["TrimtabCallback"]
 

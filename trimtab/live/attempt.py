@@ -8,34 +8,34 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trimtab.checkpoints.progress import Progress
-from trimtab.checkpoints.store import Checkpoint, CheckpointStore
 from trimtab.cluster.faults import Faults, TrainerLost
 from trimtab.cluster.sampler_client import refill_s
 from trimtab.cluster.slot_pool import SlotPool
 from trimtab.cluster.trainer_client import TrainerClient
 from trimtab.cluster.weight_sync import WeightSync
-from trimtab.inputs.prompt_order import PromptOrder
-from trimtab.inputs.suspects import Suspects
-from trimtab.live.checkpointing import Checkpointing
+from trimtab.config.policy_file import PolicyFile
+from trimtab.live.checkpoints.progress import Progress
+from trimtab.live.checkpoints.store import Checkpoint, CheckpointStore
+from trimtab.live.checkpoints.writing import Checkpointing
 from trimtab.live.evaluation import Evaluation, Losses
+from trimtab.live.executor import LiveExecutor
 from trimtab.live.final_model import ModelKeeper
 from trimtab.live.group_store import GroupStore
 from trimtab.live.live_control import LiveControlLoop
 from trimtab.live.pass_rates import figures_of
+from trimtab.live.prompts.order import PromptOrder
+from trimtab.live.prompts.suspects import Suspects
 from trimtab.live.scoring import Scoring
+from trimtab.live.step_timeout import watch_steps
 from trimtab.live.stop_rule import LiveStopRule
 from trimtab.live.tasks import Tasks
 from trimtab.live.training_loop import TrainingLoop
-from trimtab.live.watchdog import watch_steps
-from trimtab.live.workers import LiveWorkers
 from trimtab.preflight.checks import CheckedJob
-from trimtab.run_folder import RunFolder
+from trimtab.records.run_folder import RunFolder
+from trimtab.scheduling.control_loop import Listener
 from trimtab.scheduling.coordinator import Coordinator
 from trimtab.scheduling.ledger import Ledger
 from trimtab.scheduling.scheduler import Scheduler
-from trimtab.steering.control_loop import Listener
-from trimtab.steering.policy_file import PolicyFile
 
 CHECK_INTERVAL_S = 0.05
 
@@ -89,7 +89,7 @@ class Attempt:
         self._evaluation = (
             Evaluation(held_out, job, self.scoring, self._tasks, self._evaluated, losses) if held_out else None
         )
-        self._workers = LiveWorkers(
+        self._executor = LiveExecutor(
             job=job,
             slots=self.slots,
             trainer=self.trainer,
@@ -101,13 +101,13 @@ class Attempt:
             faults=self.faults,
             tasks=self._tasks,
         )
-        self.coordinator = Coordinator(self.scheduler, limits, self._workers, self.control, refill_s(len(slots)))
-        self._workers.coordinator, self.coordinator.roles.moves = self.coordinator, start.role_moves
+        self.coordinator = Coordinator(self.scheduler, limits, self._executor, self.control, refill_s(len(slots)))
+        self._executor.coordinator, self.coordinator.roles.moves = self.coordinator, start.role_moves
         begin = self.trainer.begin_checkpoint
         self._checkpointing = Checkpointing(
             checked, self.checkpoints, start.step, self.control, self._progress, begin, self._tasks, self.say
         )
-        self._workers.finish_writing = self._checkpointing.finish_writing
+        self._executor.finish_writing = self._checkpointing.finish_writing
 
     async def start_trainer(self) -> None:
         await self.within_timeout("starting", self.trainer.start(self.scheduler.knobs.trainers, self.checkpoint))
@@ -124,10 +124,10 @@ class Attempt:
         if self.stop_rule.reached or self.control.stopped_by_collapse:
             return
         if self.start.evaluating:
-            self._workers.evaluate(self.start.step, self.start.time_s)
+            self._executor.evaluate(self.start.step, self.start.time_s)
         loop = TrainingLoop(
             job=self.checked.job,
-            workers=self._workers,
+            executor=self._executor,
             trainer=self.trainer,
             weight_sync=self.weight_sync,
             prompts=self.prompts,
@@ -144,7 +144,7 @@ class Attempt:
             await self._tasks.wait(training := self._tasks.spawn("training", loop.run(self.start.time_s)))
         except Exception as error:
             if isinstance(error, TrainerLost):
-                self.suspects.lost(self._workers.rows_in_step)
+                self.suspects.lost(self._executor.rows_in_step)
             await self._save_what_is_sound(training, error)
             raise
         writing = self._checkpointing.write(self.scheduler.version, self.stop_rule.reached)
@@ -152,9 +152,9 @@ class Attempt:
 
     def stop(self) -> bool:
         """Stop after the step that is under way. Return False if the attempt isn't training."""
-        if self._workers.running:
-            self.coordinator.stop(self._workers.now())
-        return self._workers.running
+        if self._executor.running:
+            self.coordinator.stop(self._executor.now())
+        return self._executor.running
 
     async def within_timeout(self, doing: str, work: Coroutine[Any, Any, None]) -> None:
         timeout_s = self.checked.job.cluster.timeout_s
@@ -162,16 +162,16 @@ class Attempt:
             raise TrainerLost.timed_out(doing, timeout_s)
 
     async def close(self) -> None:
-        self._workers.running = False
+        self._executor.running = False
         await self._tasks.cancel_all()
 
     async def _save_what_is_sound(self, training: asyncio.Task[None], error: Exception) -> None:
         """Write a checkpoint after a failure that has left the trainer healthy. A step under way may finish first."""
         cluster, roles, lost = self.checked.job.cluster, self.coordinator.roles, isinstance(error, TrainerLost)
-        if not self._workers.running or (lost and (training.done() or self.trainer.version is None)):
+        if not self._executor.running or (lost and (training.done() or self.trainer.version is None)):
             return
         try:
-            self.coordinator.stop(self._workers.now())
+            self.coordinator.stop(self._executor.now())
             may_be_slow = self.coordinator.trainers_busy and not lost
             async with asyncio.timeout(cluster.timeout_s if may_be_slow else cluster.hang_timeout_s):
                 while self.trainer.alive and not (training.done() and roles.free(roles.trainers)):
@@ -194,7 +194,7 @@ class Attempt:
             wall_s=self.wall_s(),
             role_moves=self.coordinator.roles.moves,
             closed=dict(self.scheduler.ledger.closed),
-            position=self.prompts.position([*self._workers.rows_in_step, *(group.row for group in self._groups)]),
+            position=self.prompts.position([*self._executor.rows_in_step, *(group.row for group in self._groups)]),
             rewards=self.stop_rule.rewards(),
             seat_s=(self.control.seat_s, self.control.taken_seat_s),
             slots_started=self.slots.serial,
@@ -213,4 +213,4 @@ class Attempt:
     def _evaluated(self, record: dict[str, Any]) -> None:
         self.folder.append("evals", record)
         self.stop_rule.notes |= {"eval_reward_mean": record["reward_mean"], "eval": figures_of(record)}
-        self.coordinator.free_weights(self._workers.now() if self._workers.running else None)
+        self.coordinator.free_weights(self._executor.now() if self._executor.running else None)

@@ -3,10 +3,10 @@
 from statistics import fmean
 
 from trainer.advantages import ADVANTAGES
-from trimtab.algorithm import OVERLONG_SHARE
-from trimtab.job import Job
+from trimtab.config.algorithm import OVERLONG_SHARE
+from trimtab.config.job import Job
+from trimtab.episodes.rewards.pool import Scorer
 from trimtab.live.group_store import StoredGroup
-from trimtab.rewards.pool import Scorer
 
 
 class Credit:

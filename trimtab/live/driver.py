@@ -10,36 +10,36 @@ from pathlib import Path
 from typing import IO, Any
 
 from trimtab import __version__
-from trimtab.checkpoints.changes import Changes
-from trimtab.checkpoints.progress import Progress, at_the_start
-from trimtab.checkpoints.resume import Resume, check_may_start_again
-from trimtab.checkpoints.rollbacks import Rollbacks
-from trimtab.checkpoints.store import Checkpoint, CheckpointStore, Damaged
-from trimtab.cluster.faults import Faults, TrainerLost
+from trimtab.cluster.faults import Damaged, Faults, TrainerLost
 from trimtab.cluster.rendezvous import Rendezvous
 from trimtab.cluster.runner_pool import RunnerPool
 from trimtab.cluster.slot_pool import SlotPool
 from trimtab.cluster.trainer_client import TrainerClient
 from trimtab.cluster.weight_sync import WeightSync
+from trimtab.cluster.worker.messages import Setup
+from trimtab.cluster.worker_configs import most_threads
+from trimtab.config.policy_file import PolicyFile
+from trimtab.data.held_out import HeldOut
+from trimtab.episodes.rewards.pool import RewardPool, recipe_of
 from trimtab.errors import InputError, RunError
-from trimtab.inputs.held_out import HeldOut
-from trimtab.inputs.prompt_order import Position
-from trimtab.inputs.suspects import Suspects
 from trimtab.live.attempt import Attempt
+from trimtab.live.checkpoints.changes import Changes
+from trimtab.live.checkpoints.progress import Progress, at_the_start
+from trimtab.live.checkpoints.resume import Resume, check_may_start_again
+from trimtab.live.checkpoints.rollbacks import Rollbacks
+from trimtab.live.checkpoints.starting_point import StartingPoint
+from trimtab.live.checkpoints.store import Checkpoint, CheckpointStore
 from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.final_model import ModelKeeper, evaluate_model
+from trimtab.live.prompts.order import Position
+from trimtab.live.prompts.suspects import Suspects
 from trimtab.live.score_figures import score_figures
 from trimtab.live.scoring import Scoring
-from trimtab.live.signals import stop_requests
-from trimtab.live.starting_point import StartingPoint
+from trimtab.live.stop_signals import stop_requests
 from trimtab.live.tasks import Tasks
 from trimtab.preflight.checks import CheckedJob
-from trimtab.preflight.worker_configs import most_threads
-from trimtab.rewards.pool import RewardPool, recipe_of
-from trimtab.run_folder import RunFolder, iter_records
-from trimtab.steering.control_loop import Listener
-from trimtab.steering.policy_file import PolicyFile
-from trimtab.worker.messages import Setup
+from trimtab.records.run_folder import RunFolder, iter_records
+from trimtab.scheduling.control_loop import Listener
 
 OBJECTS_BETWEEN_COLLECTIONS = 500_000
 """With Python's default of 700, the garbage collector takes a quarter of the driver's time in a large run."""

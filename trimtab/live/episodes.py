@@ -14,11 +14,11 @@ from controller.observation import EpisodeReading
 from sampler.rollout import Rollout
 from trimtab.cluster.runner_client import RunnerClient
 from trimtab.cluster.runner_pool import RunnerPool
-from trimtab.environments.runner import Problem, Runner
-from trimtab.inputs.dataset import Dataset
-from trimtab.job import Job
+from trimtab.config.job import Job
+from trimtab.data.dataset import Dataset
+from trimtab.episodes.rewards.pool import Scorer
+from trimtab.episodes.runner import Problem, Runner
 from trimtab.live.group_store import GroupStore, Played, StoredGroup
-from trimtab.rewards.pool import Scorer
 
 
 class Episodes:

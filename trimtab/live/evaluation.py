@@ -8,18 +8,18 @@ from itertools import count, cycle, islice
 from typing import Any
 
 from trimtab.cluster.sampler_client import SamplerClient
-from trimtab.inputs.held_out import HeldOut, HeldOutSample
-from trimtab.inputs.suspects import LOSSES_TO_SUSPECT
-from trimtab.job import Job
+from trimtab.cluster.worker.messages import Report, is_held_out
+from trimtab.cluster.worker.sampler_role import SamplerRole
+from trimtab.config.job import Job
+from trimtab.config.user_code.errors import EpisodesLost, PromptTooLong, RewardError
+from trimtab.data.held_out import HeldOut, HeldOutSample
+from trimtab.episodes.hosts.supervisor import FREE_LOSSES
 from trimtab.live.episodes import Episodes
 from trimtab.live.group_store import GroupStore, StoredGroup
 from trimtab.live.pass_rates import Rewards, SetResult, summed_up
+from trimtab.live.prompts.suspects import LOSSES_TO_SUSPECT
 from trimtab.live.scoring import Scoring
 from trimtab.live.tasks import Tasks
-from trimtab.user_code.errors import EpisodesLost, PromptTooLong, RewardError
-from trimtab.user_code.supervisor import FREE_LOSSES
-from trimtab.worker.messages import Report, is_held_out
-from trimtab.worker.sampler_host import SamplerHost
 
 Losses = Counter[tuple[int, int]]
 """How many workers have died with a held-out row, by the evaluation's step and the row. It outlasts an attempt."""
@@ -112,7 +112,7 @@ class Evaluation:
         if group_id in self._groups and (rollouts := self._groups.place(group_id, sampler.number)):
             self._seats_taken[sampler.number] += len(rollouts)
             self._homes[group_id] = sampler.number
-            sampler.order(SamplerHost.generate, rollouts)
+            sampler.order(SamplerRole.generate, rollouts)
 
     def _turn_ready(self, group: StoredGroup) -> None:
         if group.id in self._homes and (sampler := self.sampler_at(self._homes[group.id])):

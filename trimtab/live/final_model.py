@@ -6,8 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trimtab.checkpoints.kept_models import KeptModels
-from trimtab.checkpoints.own_files import (
+from trimtab.cluster.faults import TrainerLost, cause_of
+from trimtab.cluster.sampler_client import SamplerClient
+from trimtab.cluster.trainer_client import TrainerClient
+from trimtab.cluster.worker.messages import Report
+from trimtab.cluster.worker.sampler_role import SamplerRole
+from trimtab.config.job import Job
+from trimtab.errors import RunError
+from trimtab.live.checkpoints.kept_models import KeptModels
+from trimtab.live.checkpoints.own_files import (
     name_aside,
     new_draft,
     rename_aside,
@@ -16,16 +23,9 @@ from trimtab.checkpoints.own_files import (
     sweep,
     write_manifest,
 )
-from trimtab.checkpoints.store import CheckpointStore
-from trimtab.cluster.faults import TrainerLost, cause_of
-from trimtab.cluster.sampler_client import SamplerClient
-from trimtab.cluster.trainer_client import TrainerClient
-from trimtab.errors import RunError
-from trimtab.job import Job
+from trimtab.live.checkpoints.store import CheckpointStore
 from trimtab.live.evaluation import Evaluation
 from trimtab.live.tasks import Tasks
-from trimtab.worker.messages import Report
-from trimtab.worker.sampler_host import SamplerHost
 
 
 class ModelKeeper:
@@ -142,7 +142,7 @@ async def evaluate_model(
             evaluation.take_report(sampler.number, report)
             evaluation.fill_seats(sampler, seats)
 
-        sampler.order(SamplerHost.set_concurrency, seats)
+        sampler.order(SamplerRole.set_concurrency, seats)
         evaluation.fill_seats(sampler, seats)
         raise TrainerLost(f"{sampler.slot.name} was lost: {cause_of(await sampler.serve(take_report))}")
 

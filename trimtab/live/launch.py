@@ -11,25 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from controller.policy import Policy
-from trimtab.checkpoints.progress import Progress, at_the_start
-from trimtab.checkpoints.resume import Resume, folder_to_resume, plan_resume
-from trimtab.checkpoints.same_model import weights_fingerprint
 from trimtab.cluster.ray_cluster import joined_cluster, private_cluster, smallest_store_bytes
+from trimtab.config.job import Cluster, Job, load_job
+from trimtab.config.policy_file import load_policy, starting_values
+from trimtab.config.trainer_settings import lora_of
+from trimtab.data.model_files import local_weights
 from trimtab.errors import InputError, RunError
-from trimtab.inputs.model_files import local_weights
-from trimtab.job import Cluster, Job, load_job
-from trimtab.live.signals import signals_interrupt
+from trimtab.live.checkpoints.progress import Progress, at_the_start
+from trimtab.live.checkpoints.resume import Resume, folder_to_resume, plan_resume
+from trimtab.live.checkpoints.same_model import weights_fingerprint
+from trimtab.live.stop_signals import signals_interrupt
 from trimtab.monitoring.monitors import Monitors
 from trimtab.monitoring.terminal import Terminal
 from trimtab.preflight.checks import CheckedJob, preflight
 from trimtab.preflight.machines import Machine, joined_machines, named_machine, this_machine
 from trimtab.preflight.preview import describe_data
 from trimtab.preflight.storage import storage_doubts
-from trimtab.preflight.training_configs import lora_of
-from trimtab.run_folder import RunFolder, choose_folder
+from trimtab.records.run_folder import RunFolder, choose_folder
+from trimtab.scheduling.control_loop import Listener
 from trimtab.scheduling.ledger import Ledger
-from trimtab.steering.control_loop import Listener
-from trimtab.steering.policy_file import load_policy, starting_values
 
 DRY_RUN_REWARD_ROWS = 50
 

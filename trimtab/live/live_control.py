@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from controller.knobs import Knobs
 from controller.observation import Observation
-from trimtab.checkpoints.progress import Progress
-from trimtab.inputs.prompt_order import PromptOrder
-from trimtab.job import Job
+from trimtab.config.job import Job
+from trimtab.config.policy_file import PolicyFile
+from trimtab.config.user_code.logic import load_logic
+from trimtab.live.checkpoints.progress import Progress
+from trimtab.live.prompts.order import PromptOrder
 from trimtab.live.stop_rule import LiveStopRule
-from trimtab.steering.control_loop import ControlLoop, Listener
-from trimtab.steering.policy_file import PolicyFile
+from trimtab.scheduling.control_loop import ControlLoop, Listener
 
 
 class LiveControlLoop(ControlLoop):
@@ -27,7 +28,7 @@ class LiveControlLoop(ControlLoop):
         """A tuning trial saves no model. It is scored over a fixed time, so no collapse stops it."""
         policy, rate = policy_file.policy, job.train.learning_rate
         state = start.controller.limited_to(job.train.max_rate_scale)
-        super().__init__(policy, state, rate, stop_rule, listeners, policy_file.current)
+        super().__init__(policy, state, rate, stop_rule, listeners, load_logic, policy_file.current)
         self.seat_s, self.taken_seat_s = start.seat_s
         self.saves_model, self._step = saves_model, start.step
         self._prompts, self._in_file_order = prompts, not job.data.shuffle
@@ -44,10 +45,10 @@ class LiveControlLoop(ControlLoop):
         health, patience = self.state.signals.health, self.policy.collapse.stop_after_steps
         return self.saves_model and bool(health.collapse) and 0 < patience <= self._step - health.collapse_step
 
-    def after_step(self, seen: Observation) -> Knobs | None:
+    def after_step(self, observation: Observation) -> Knobs | None:
         rewards = [self._equal_rewards[row] for row in self._prompts.skipped_rows if row in self._equal_rewards]
         self._prompts.skipped_rows.clear()
-        batch = replace(seen.batch, passed_over_rewards=rewards, in_file_order=self._in_file_order)
-        self._step = seen.step
-        knobs = super().after_step(replace(seen, batch=batch))
+        batch = replace(observation.batch, passed_over_rewards=rewards, in_file_order=self._in_file_order)
+        self._step = observation.step
+        knobs = super().after_step(replace(observation, batch=batch))
         return None if self.stopped_by_collapse else knobs

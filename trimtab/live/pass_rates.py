@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from trimtab.inputs.held_out import MIN_SCORED_SHARE
+from trimtab.data.held_out import MIN_SCORED_SHARE
 
 MAX_FAILED_SHARE = 0.2
 """Which prompts fail depends on the responses, so a score with more failures can't be compared with another step's."""

@@ -2,7 +2,7 @@
 
 import math
 
-from trimtab.job import Train
+from trimtab.config.job import Train
 
 
 def schedule_scale(settings: Train, steps_done: int, share_done: float | None) -> float:

@@ -7,16 +7,16 @@ from statistics import fmean
 
 from controller.observation import EpisodeReading
 from trainer.batch import teaches
-from trimtab.environments.replies import completions_of
+from trimtab.config.job import Job
+from trimtab.config.user_code.errors import EnvironmentFailed, RewardError
+from trimtab.data.prompts import Prompts
+from trimtab.episodes.environments.replies import completions_of
+from trimtab.episodes.rewards.pool import Scorer
+from trimtab.episodes.rewards.scoring import Scores
 from trimtab.errors import RunError
-from trimtab.inputs.prompts import Prompts
-from trimtab.job import Job
 from trimtab.live.credit import Credit
 from trimtab.live.group_store import StoredGroup
-from trimtab.rewards.pool import Scorer
-from trimtab.rewards.scoring import Scores
 from trimtab.scheduling.ledger import Outcome
-from trimtab.user_code.errors import EnvironmentFailed, RewardError
 
 WINDOW_GROUPS = 100
 UNIFORM_SHARE, FAILING_TOOLS_SHARE = 0.95, 0.8

@@ -7,8 +7,8 @@ from typing import Any
 
 from controller.observation import Observation
 from trainer.batch import StepResult
-from trimtab.checkpoints.progress import Progress, Rewards
-from trimtab.job import Job
+from trimtab.config.job import Job
+from trimtab.live.checkpoints.progress import Progress, Rewards
 from trimtab.live.group_store import StoredGroup
 from trimtab.live.schedule import schedule_scale
 
@@ -45,8 +45,8 @@ class LiveStopRule:
             "prompt_ids": [group.row for group in groups],
         }
 
-    def account(self, seen: Observation) -> dict[str, Any]:
-        self._check(seen.step, seen.time_s)
+    def account(self, observation: Observation) -> dict[str, Any]:
+        self._check(observation.step, observation.time_s)
         record, self.notes = self.notes, {}
         return record
 

@@ -42,7 +42,7 @@ class Tasks:
         self._running.discard(task)
         if task.cancelled() or (error := task.exception()) is None:
             return
-        if isinstance(error, RayError):  # `LiveWorkers` deals with a sampler's errors, so this is the trainer's
+        if isinstance(error, RayError):  # `LiveExecutor` deals with a sampler's errors, so this is the trainer's
             explained = TrainerLost(f"the trainer failed while {task.get_name()}: {cause_of(error)}")
             explained.__cause__, error = error, explained
         self.fail(error)

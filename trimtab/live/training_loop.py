@@ -1,4 +1,4 @@
-"""The training loop of a live run. Sampling and scoring go on beside it, in the background tasks of `LiveWorkers`."""
+"""The training loop of a live run. Sampling and scoring go on beside it, in the background tasks of `LiveExecutor`."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -8,13 +8,13 @@ from trainer.batch import Batch, StepResult, longest_sequence
 from trimtab.cluster.faults import Faults
 from trimtab.cluster.trainer_client import SequenceTooLong, TrainerClient
 from trimtab.cluster.weight_sync import WeightSync
-from trimtab.inputs.prompt_order import PromptOrder
-from trimtab.job import DEFAULT_STEPS, Job
+from trimtab.config.job import DEFAULT_STEPS, Job
+from trimtab.episodes.rewards.pool import Scorer
+from trimtab.live.executor import LiveExecutor, Resize, Step
 from trimtab.live.group_store import StoredGroup
+from trimtab.live.prompts.order import PromptOrder
 from trimtab.live.stop_rule import LiveStopRule
-from trimtab.live.workers import LiveWorkers, Resize, Step
-from trimtab.rewards.pool import Scorer
-from trimtab.run_folder import RunFolder
+from trimtab.records.run_folder import RunFolder
 
 SAMPLE_EVERY_STEPS = 10
 ALARMING_GAP = {"bfloat16": 0.15, "float32": 0.01}
@@ -28,7 +28,7 @@ FEW_PROMPTS, FEW_PROMPTS_SHARE = 3, 0.005
 @dataclass(kw_only=True)
 class TrainingLoop:
     job: Job
-    workers: LiveWorkers
+    executor: LiveExecutor
     trainer: TrainerClient
     weight_sync: WeightSync
     prompts: PromptOrder
@@ -44,12 +44,12 @@ class TrainingLoop:
 
     async def run(self, start_time_s: float) -> None:
         """Train until the stop rule is met, or until something else stops the coordinator."""
-        coordinator, now = self.workers.coordinator, self.workers.now
+        coordinator, now = self.executor.coordinator, self.executor.now
         self._tell_rewards_the_progress(coordinator.scheduler.version)
-        self.workers.start(start_time_s)  # the samplers wake, load the weights and get their first prompts
+        self.executor.start(start_time_s)  # the samplers wake, load the weights and get their first prompts
 
         # An order comes when a batch of scored groups is ready, or when the slots for a role move are free.
-        while order := await self.workers.next_trainer_order():
+        while order := await self.executor.next_trainer_order():
             if isinstance(order, Resize):
                 await self.trainer.resize(order.trainers)
                 coordinator.trainer_resized(now())
@@ -71,7 +71,7 @@ class TrainingLoop:
             self.faults.reached(step, self.stop_rule.time_s)
             self._tell_rewards_the_progress(step)
             if step % self.job.eval.every_steps == 0 and not coordinator.stopping:
-                self.workers.evaluate(step, self.stop_rule.time_s)
+                self.executor.evaluate(step, self.stop_rule.time_s)
             await self.checkpoint_if_due()
             coordinator.resume_trainer(now())
 
@@ -88,7 +88,7 @@ class TrainingLoop:
                     reading = replace(reading, entropy=self._batch(order, order.groups).entropy)
                 return result, reading
             except SequenceTooLong as error:
-                trained = self.workers.coordinator.scheduler.ledger.closed["trained"]
+                trained = self.executor.coordinator.scheduler.ledger.closed["trained"]
                 if not groups or len(suspects.left_out) >= max(FEW_PROMPTS, FEW_PROMPTS_SHARE * trained):
                     raise
                 longest = max(groups, key=lambda group: longest_sequence(group.samples))
@@ -118,7 +118,7 @@ class TrainingLoop:
         self.prompts.trained([group.row for group in order.groups])
         for group in order.groups:
             self.prompts.note(group.row, group.is_equal)
-        self.workers.rows_in_step = []
+        self.executor.rows_in_step = []
         if order.version % SAMPLE_EVERY_STEPS == 0:
             self._save_samples(step, order)
         self.stop_rule.trained(order.groups, result)

@@ -15,10 +15,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from controller.knobs import KNOBS
 from trimtab import __version__
-from trimtab.monitoring.bottleneck import CODES, RECENT_STEPS, bottleneck
 from trimtab.monitoring.catalogue import ENVIRONMENT_GAUGES, GAUGES, NAMED_BY_THE_JOB, SUMS, TOTALS, Family
 from trimtab.monitoring.histogram import Histogram
 from trimtab.monitoring.readings import changed_settings, readings
+from trimtab.records.bottleneck import CODES, RECENT_STEPS, bottleneck
 
 STEP_BOUNDS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 600, 1200, 3600)
 DECODE_BOUNDS_S = (0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1)

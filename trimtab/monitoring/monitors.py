@@ -6,8 +6,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trimtab.config.job import Monitor
 from trimtab.errors import InputError
-from trimtab.job import Monitor
 from trimtab.monitoring.isolation import Background, Fuse, Sink
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import Any
 
 from rich.text import Text
 
-from trimtab.formatting import duration
-from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
+from trimtab.monitoring.formatting import duration
 from trimtab.monitoring.readings import changed_settings, reasons_of, value_in_words
+from trimtab.records.bottleneck import RECENT_STEPS, bottleneck
 
 Record = dict[str, Any]
 

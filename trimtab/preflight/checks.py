@@ -10,15 +10,18 @@ from controller.knobs import Limits
 from controller.model.costs import Costs
 from controller.policy import Policy
 from controller.setting import Setting
-from trimtab.environments.replies import Schemas
-from trimtab.environments.runner import Rules
-from trimtab.inputs.chat_template import ChatTemplate
-from trimtab.inputs.dataset import Dataset, load_dataset
-from trimtab.inputs.held_out import HeldOut
-from trimtab.inputs.mix import Mix
-from trimtab.inputs.model_files import ModelInfo, check_model_folder, read_model_info
-from trimtab.inputs.prompts import Prompts
-from trimtab.job import Cluster, Data, Eval, Job, Source
+from trimtab.config.job import Cluster, Data, Eval, Job, Source
+from trimtab.config.policy_file import check_policy, policy_warnings
+from trimtab.config.profile import load_profile
+from trimtab.config.trainer_settings import lora_of, loss_config
+from trimtab.data.chat_template import ChatTemplate
+from trimtab.data.dataset import Dataset, load_dataset
+from trimtab.data.held_out import HeldOut
+from trimtab.data.mix import Mix
+from trimtab.data.model_files import ModelInfo, check_model_folder, read_model_info
+from trimtab.data.prompts import Prompts
+from trimtab.episodes.environments.replies import Schemas
+from trimtab.episodes.runner import Rules
 from trimtab.preflight.data_doubts import data_doubts, held_out_doubts
 from trimtab.preflight.environment_trial import try_environment
 from trimtab.preflight.hidden_neighbours import hidden_neighbours
@@ -27,9 +30,6 @@ from trimtab.preflight.machines import Machine
 from trimtab.preflight.memory_budget import MemoryBudget
 from trimtab.preflight.recipe_trial import recipe_doubts, try_adapter, try_loss
 from trimtab.preflight.reward_trial import RewardTrial, try_reward
-from trimtab.preflight.training_configs import lora_of, loss_config
-from trimtab.profile import load_profile
-from trimtab.steering.policy_file import check_policy, policy_warnings
 
 
 @dataclass(frozen=True)

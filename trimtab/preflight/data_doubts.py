@@ -4,14 +4,14 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from trimtab.inputs.columns import find_column, listed
-from trimtab.inputs.dataset import HEAD_ROWS, Dataset
-from trimtab.inputs.held_out import MIN_SCORED_SHARE, HeldOut, HeldOutSample
-from trimtab.inputs.media import holds_media
-from trimtab.inputs.messages import as_messages, problem_text
-from trimtab.inputs.prompts import Prompts
-from trimtab.inputs.template_arguments import TEMPLATE_COLUMNS
-from trimtab.job import Data, Job
+from trimtab.config.job import Data, Job
+from trimtab.data.columns import find_column, listed
+from trimtab.data.dataset import HEAD_ROWS, Dataset
+from trimtab.data.held_out import MIN_SCORED_SHARE, HeldOut, HeldOutSample
+from trimtab.data.media import holds_media
+from trimtab.data.messages import as_messages, problem_text
+from trimtab.data.prompts import Prompts
+from trimtab.data.template_arguments import TEMPLATE_COLUMNS
 
 FEW_LEFT_OUT_SHARE = 0.1
 PARTS_OF_PROBLEMS = ("body", "context", "passage", "input", "instruction", "choices", "options", "table")

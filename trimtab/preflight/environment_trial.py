@@ -6,20 +6,20 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
-from trimtab.environments.call_forms import response_template_of
-from trimtab.environments.host import Host
-from trimtab.environments.instance import WRONG_THREAD_ERRORS, WRONG_THREAD_REMEDY
-from trimtab.environments.replies import Call
-from trimtab.environments.runner import Offer, Problem, Rules, Runner, chat_template_of, host_settings
-from trimtab.environments.turn_tokens import stop_tokens_of_turns
+from trimtab.config.job import ENVIRONMENTS_REWARD, Job
+from trimtab.config.user_code.errors import EnvironmentFailed, RewardDeclined, RewardError
+from trimtab.data.dataset import Dataset, require_answers
+from trimtab.data.model_files import ModelInfo
+from trimtab.episodes.environments.call_forms import response_template_of
+from trimtab.episodes.environments.host import Host
+from trimtab.episodes.environments.instance import WRONG_THREAD_ERRORS, WRONG_THREAD_REMEDY
+from trimtab.episodes.environments.replies import Call
+from trimtab.episodes.environments.turn_tokens import stop_tokens_of_turns
+from trimtab.episodes.hosts.supervisor import HostPool
+from trimtab.episodes.rewards.pool import Scorer, recipe_of, rewards_in_words
+from trimtab.episodes.runner import Offer, Problem, Rules, Runner, chat_template_of, host_settings
 from trimtab.errors import InputError
-from trimtab.inputs.dataset import Dataset, require_answers
-from trimtab.inputs.model_files import ModelInfo
-from trimtab.job import ENVIRONMENTS_REWARD, Job
 from trimtab.preflight.reward_trial import NONSENSE, RewardTrial, first_row, reads_answers
-from trimtab.rewards.pool import Scorer, recipe_of, rewards_in_words
-from trimtab.user_code.errors import EnvironmentFailed, RewardDeclined, RewardError
-from trimtab.user_code.supervisor import HostPool
 
 PLACEHOLDERS = {"string": "trial", "integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}
 

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from controller.policy import Policy
-from trimtab.job import Job
+from trimtab.config.job import Job
+from trimtab.config.user_code.loading import USERS_FOLDERS, split_name
+from trimtab.episodes.rewards.pool import recipe_of
 from trimtab.own_packages import SHARED_NAMES
-from trimtab.rewards.pool import recipe_of
-from trimtab.user_code.loading import USERS_FOLDERS, split_name
 
 
 def hidden_neighbours(job: Job, policy: Policy) -> Iterator[str]:

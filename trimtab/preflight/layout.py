@@ -2,9 +2,9 @@
 
 import os
 
+from trimtab.config.job import Job
+from trimtab.data.model_files import ModelInfo
 from trimtab.errors import InputError
-from trimtab.inputs.model_files import ModelInfo
-from trimtab.job import Job
 from trimtab.preflight.machines import Machine
 
 CPU_MICRO_BATCH_TOKENS = 2048

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import psutil
 
+from trimtab.config.gpus import GPUS
+from trimtab.config.job import Cluster
 from trimtab.errors import InputError
-from trimtab.gpus import GPUS
 from trimtab.heavy_imports import heavy_imports
-from trimtab.job import Cluster
 
 SURVEY_TIMEOUT_S = 300.0
 

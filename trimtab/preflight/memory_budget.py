@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from controller.model.memory import WEIGHT_BYTES, ModelShape, Training, fewest_ranks, sampler_budget, trainer_budget
+from trimtab.config.job import Job
 from trimtab.errors import InputError
-from trimtab.job import Job
 from trimtab.preflight.machines import Machine
 
 TRIED_LORA_RANK = 16

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trimtab.environments.replies import completions_of
+from trimtab.config.job import Job
+from trimtab.config.user_code.errors import RewardError
+from trimtab.data.columns import Row
+from trimtab.data.dataset import Dataset
+from trimtab.data.model_files import read_model_info
+from trimtab.data.prompts import Prompts
+from trimtab.data.tables import read_rows
+from trimtab.episodes.environments.replies import completions_of
+from trimtab.episodes.rewards.pool import RewardPool, recipe_of, rewards_in_words
 from trimtab.errors import InputError
-from trimtab.inputs.columns import Row
-from trimtab.inputs.dataset import Dataset
-from trimtab.inputs.model_files import read_model_info
-from trimtab.inputs.prompts import Prompts
-from trimtab.inputs.tables import read_rows
-from trimtab.job import Job
 from trimtab.preflight.checks import CheckedJob, load_training_data, prompts_of
 from trimtab.preflight.environment_trial import rehearsal
-from trimtab.rewards.pool import RewardPool, recipe_of, rewards_in_words
-from trimtab.user_code.errors import RewardError
 
 SAMPLED_ROWS = 500
 NEED_THE_TOKENIZER = {"completion_ids", "prompt_text"}

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.config import Lora, LossConfig
-from trimtab.algorithm import LOSSES
+from trimtab.config.adapter_files import read_adapter_info
+from trimtab.config.algorithm import LOSSES
+from trimtab.config.job import Job, Train
+from trimtab.config.user_code.errors import describe
+from trimtab.config.user_code.loading import NamedFunction
 from trimtab.errors import InputError
 from trimtab.heavy_imports import heavy_imports
-from trimtab.inputs.adapter_files import read_adapter_info
-from trimtab.job import Job, Train
-from trimtab.user_code.errors import describe
-from trimtab.user_code.loading import NamedFunction
 
 
 def recipe_doubts(job: Job) -> Iterator[str]:

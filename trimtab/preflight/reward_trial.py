@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trimtab.config.job import Job
+from trimtab.config.user_code.errors import RewardDeclined, RewardError
+from trimtab.data.columns import find_column
+from trimtab.data.dataset import Dataset, require_answers
+from trimtab.episodes.rewards.conventions import ANSWER_PARAMETERS
+from trimtab.episodes.rewards.pool import RewardPool, recipe_of, rewards_in_words
 from trimtab.errors import InputError
-from trimtab.inputs.columns import find_column
-from trimtab.inputs.dataset import Dataset, require_answers
-from trimtab.job import Job
 from trimtab.preflight.trial_answers import answer_texts, spells_out_a_response
-from trimtab.rewards.conventions import ANSWER_PARAMETERS
-from trimtab.rewards.pool import RewardPool, recipe_of, rewards_in_words
-from trimtab.user_code.errors import RewardDeclined, RewardError
 
 BUDGET_S = 3.0
 NONSENSE = "A trial response."

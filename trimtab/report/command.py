@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import InputError
-from trimtab.files import write_whole
+from trimtab.records.files import write_whole
 from trimtab.report.comparison import races_of
 from trimtab.report.effects import Effect
 from trimtab.report.findings import recent_bottleneck

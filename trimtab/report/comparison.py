@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from controller.model.fitting import Array
-from trimtab.formatting import duration
+from trimtab.monitoring.formatting import duration
 from trimtab.report.findings import Finding
 from trimtab.report.run import Run
 from trimtab.report.series import ends, smoothed_reward, window_groups

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.formatting import counted, duration
-from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
+from trimtab.monitoring.formatting import counted, duration
+from trimtab.records.bottleneck import RECENT_STEPS, bottleneck
 from trimtab.report.effects import Effect
 from trimtab.report.records import Setting
 from trimtab.report.run import Run

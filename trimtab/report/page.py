@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from trimtab import __version__
-from trimtab.formatting import counted, duration
+from trimtab.monitoring.formatting import counted, duration
 from trimtab.report import words
 from trimtab.report.comparison import Race
 from trimtab.report.overlay_charts import colours_of, overlay_sections

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.formatting import duration
+from trimtab.monitoring.formatting import duration
 from trimtab.report.curve_charts import lag_charts, latency_chart
 from trimtab.report.effects import Effect, effects_of
 from trimtab.report.figures import Chart

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from trimtab.errors import InputError
 from trimtab.monitoring.readings import reasons_of
-from trimtab.simulation.recorded_steps import taught_groups
+from trimtab.records.recorded_steps import taught_groups
 
 Count = Annotated[int, Field(ge=0, lt=10**12)]
 Amount = Annotated[float, Field(ge=0, lt=1e30)]

@@ -5,10 +5,10 @@ from itertools import count, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
-from trimtab.checkpoints.changes import NAMED_BY, Change, Changed
+from trimtab.config.job import Job
+from trimtab.config.settings import read_settings, validated
 from trimtab.errors import InputError
-from trimtab.inputs.settings import read_settings, validated
-from trimtab.job import Job
+from trimtab.live.checkpoints.changes import NAMED_BY, Change, Changed
 from trimtab.report.records import Resume
 
 HARMLESS_KEYS = (

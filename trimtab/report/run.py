@@ -11,6 +11,7 @@ import numpy as np
 
 from controller.model.fitting import Array
 from trimtab.errors import InputError
+from trimtab.records.run_folder import FORMAT_VERSION, is_locked
 from trimtab.report.records import (
     Decision,
     Evaluation,
@@ -27,7 +28,6 @@ from trimtab.report.records import (
 from trimtab.report.resumes import unrecorded_resumes
 from trimtab.report.spacing import spaced
 from trimtab.report.step_table import StepTable
-from trimtab.run_folder import FORMAT_VERSION, is_locked
 
 TEXT_FILES = ("error.txt", "job.toml", "policy.toml")
 TEXT_FILE_BYTES = 20_000

@@ -6,10 +6,10 @@ import numpy as np
 
 from trimtab.errors import InputError
 from trimtab.monitoring.readings import describe_coverage
+from trimtab.records.run_folder import first_reward
 from trimtab.report.records import Evaluation
 from trimtab.report.run import Run
 from trimtab.report.series import FEWEST_WINDOW_GROUPS, ends, smoothed_reward
-from trimtab.run_folder import first_reward
 
 
 def last_reward(run: Run) -> float | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from controller.model.fitting import Array
-from trimtab.monitoring.bottleneck import RECENT_STEPS
+from trimtab.records.bottleneck import RECENT_STEPS
 from trimtab.report.records import Step
 
 SLOT_STATES = ("training", "starved", "syncing", "switching", "blocked", "generating")

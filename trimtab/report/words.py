@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trimtab.formatting import counted
+from trimtab.monitoring.formatting import counted
 from trimtab.report.records import Decision
 
 

@@ -1,4 +1,4 @@
-"""The run's state machine. Each public method reports an event with its time, and may give orders to the workers."""
+"""The run's state machine. Each public method reports an event with its time, and may give orders to the executor."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -7,13 +7,13 @@ from typing import Protocol
 from controller.knobs import Knobs, Limits
 from controller.observation import DecodeReading, Observation, TrainerReading
 from controller.policy import Policy
+from trimtab.scheduling.executor import Executor
 from trimtab.scheduling.ledger import Outcome
 from trimtab.scheduling.meter import Meter, read_batch
 from trimtab.scheduling.roles import Roles
 from trimtab.scheduling.samplers import Samplers
 from trimtab.scheduling.scheduler import Scheduler
 from trimtab.scheduling.slot_clock import SlotClock, SlotState
-from trimtab.scheduling.workers import Workers
 
 LONG_STEP_S = 60.0
 """Samplers leave within seconds for a role move. The trainer waits for them, rather than begin a step this long."""
@@ -37,30 +37,30 @@ class Steering(Protocol):
     def new_slots(self) -> int | None:
         """How many slots the run should have, if the last decision changed that."""
 
-    def after_step(self, seen: Observation) -> Knobs | None:
+    def after_step(self, observation: Observation) -> Knobs | None:
         """Return the knobs to go on with, or None to end the run."""
 
 
 class Coordinator:
     def __init__(
-        self, scheduler: Scheduler, limits: Limits, workers: Workers, steering: Steering, refill_s: float = 0.0
+        self, scheduler: Scheduler, limits: Limits, executor: Executor, steering: Steering, refill_s: float = 0.0
     ) -> None:
         """`refill_s` is the delay between the end of a rollout and the arrival of its replacement at the sampler."""
         self.scheduler = scheduler
         self.limits = limits
         self.roles = Roles(limits.slots, scheduler.knobs.trainers)
-        self._workers = workers
+        self._executor = executor
         self._steering = steering
         self._refill_s = refill_s
         self._clock = SlotClock()
-        self._samplers = Samplers(self.roles, scheduler, workers, self._clock)
+        self._samplers = Samplers(self.roles, scheduler, executor, self._clock)
         self._meter = Meter(0.0)
         self._resizing_since: float | None = None
         self.stopping = self._weights_held = False
         self._trainer_paused = False
         self._train_s = 0.0
         self.spare_slots = 0
-        """The slots that the run has given back, and may take again. The workers keep this up to date."""
+        """The slots that the run has given back, and may take again. The executor keeps this up to date."""
         self._wanted_slots: int | None = None
 
     @property
@@ -76,7 +76,7 @@ class Coordinator:
         """Give the first orders. The trainer must have started, and published the scheduler's version."""
         self._meter = Meter(now, moved=now > 0)  # after a restart, as after a move, everything is cold
         self._follow_steering()
-        self._workers.set_concurrency(self.scheduler.knobs.concurrency)
+        self._executor.set_concurrency(self.scheduler.knobs.concurrency)
         self._trainers_enter("starved", now)
         self._samplers.reconcile(range(self.roles.slots), now)
         self._advance(now)
@@ -165,11 +165,13 @@ class Coordinator:
             self._clock.rebook(slot, "syncing", reading.publish_s, now)
         self._trainer_paused, self._train_s = pause_trainer, reading.train_s
         self._trainers_enter("training" if pause_trainer else "starved", now)
-        seen = self._observe(reading, now)
-        self._queue_for_refills(seen)
+        observation = self._observe(reading, now)
+        self._queue_for_refills(observation)
         # A colocated trainer can take batches no faster than it can also sample them.
-        self.scheduler.finish_step(seen.interval_s if self.roles.colocated else reading.train_s + reading.publish_s)
-        knobs = self._steering.after_step(seen)
+        self.scheduler.finish_step(
+            observation.interval_s if self.roles.colocated else reading.train_s + reading.publish_s
+        )
+        knobs = self._steering.after_step(observation)
         if knobs is None or self.stopping:
             self.stop(now)
             return
@@ -220,15 +222,15 @@ class Coordinator:
         if most := self.limits.max_episodes:
             self.scheduler.episodes = min(self._steering.episodes or most, most)
 
-    def _queue_for_refills(self, seen: Observation) -> None:
+    def _queue_for_refills(self, observation: Observation) -> None:
         """Queue as many rollouts at each sampler as it finishes in `refill_s`, so that its seats don't stand empty."""
-        if self._refill_s and (sampler_s := len(self.scheduler.samplers) * seen.interval_s):
-            self.scheduler.queue_ahead(round(self._refill_s * seen.samplers.finished_rollouts / sampler_s))
+        if self._refill_s and (sampler_s := len(self.scheduler.samplers) * observation.interval_s):
+            self.scheduler.queue_ahead(round(self._refill_s * observation.samplers.finished_rollouts / sampler_s))
 
     def _apply(self, knobs: Knobs, now: float) -> None:
         knobs = self.limits.made_workable(knobs)
         if knobs.concurrency != self.scheduler.knobs.concurrency:
-            self._workers.set_concurrency(knobs.concurrency)
+            self._executor.set_concurrency(knobs.concurrency)
         self.scheduler.set_knobs(knobs)
         # One move at a time: a split asked for meanwhile starts after a later step.
         if knobs.trainers != self.roles.trainers and not self.roles.moving:
@@ -240,7 +242,7 @@ class Coordinator:
         self._wanted_slots = self._steering.new_slots or self._wanted_slots
         if self._wanted_slots and not self.roles.moving:
             slots, self._wanted_slots = max(self._wanted_slots, self.roles.trainers), None
-            self._workers.use_slots(slots)
+            self._executor.use_slots(slots)
 
     def _advance(self, now: float) -> None:
         """Give every order that has become possible."""
@@ -269,14 +271,14 @@ class Coordinator:
         if roles.next_trainers is not None and roles.free(max(roles.trainers, roles.next_trainers)):
             self._resizing_since = now
             self._trainers_enter("switching", now)
-            self._workers.resize_trainer(roles.next_trainers)
+            self._executor.resize_trainer(roles.next_trainers)
         elif self._weights_held or (roles.next_trainers is not None and self._train_s > LONG_STEP_S):
             return
         elif roles.free(roles.trainers) and (tickets := scheduler.take_batch()):
             self._trainers_enter("training", now)
             if restarted := scheduler.restart_the_rest():
-                self._workers.discard(restarted)
-            self._workers.train(tickets, scheduler.version, self._steering.learning_rate_scale)
+                self._executor.discard(restarted)
+            self._executor.train(tickets, scheduler.version, self._steering.learning_rate_scale)
 
     def _worth_lending(self, now: float) -> bool:
         if self.roles.colocated:

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
+from trimtab.scheduling.executor import Executor
 from trimtab.scheduling.ledger import Ticket
 from trimtab.scheduling.roles import Roles
 from trimtab.scheduling.scheduler import Scheduler
 from trimtab.scheduling.slot_clock import SlotClock
-from trimtab.scheduling.workers import Workers
 
 
 class Samplers:
-    def __init__(self, roles: Roles, scheduler: Scheduler, workers: Workers, clock: SlotClock) -> None:
-        self._roles, self._scheduler, self._workers, self._clock = roles, scheduler, workers, clock
+    def __init__(self, roles: Roles, scheduler: Scheduler, executor: Executor, clock: SlotClock) -> None:
+        self._roles, self._scheduler, self._executor, self._clock = roles, scheduler, executor, clock
         self._loading: dict[int, int] = {}  # the version that each sampler is loading; slow loads must not pile up
 
     def reconcile(self, slots: Iterable[int], now: float) -> None:
@@ -22,12 +22,12 @@ class Samplers:
                 self._roles.engines[slot] = "waking"
                 self._clock.enter(slot, "switching", now)
                 self._loading[slot] = self._scheduler.version
-                self._workers.load_weights(slot, self._scheduler.version)
+                self._executor.load_weights(slot, self._scheduler.version)
             elif not wanted and state in ("waking", "awake"):
                 self._roles.engines[slot] = "releasing"
                 self._scheduler.remove_sampler(slot)
                 self._clock.enter(slot, "switching", now)
-                self._workers.release(slot)
+                self._executor.release(slot)
             if slot >= self._roles.slots:
                 self._clock.remove(slot, now)
 
@@ -37,7 +37,7 @@ class Samplers:
         for slot, ticket in self._scheduler.dispatch(now):
             self._generate(slot, ticket, now)
         for ticket in self._scheduler.admit_episodes(now):
-            self._workers.open(ticket)
+            self._executor.open(ticket)
 
     def deal(self, now: float) -> None:
         if self.all_loaded:
@@ -68,7 +68,7 @@ class Samplers:
         elif state == "awake":
             self._clock.rebook(slot, "syncing", seconds, now)
         if self._begin_refresh(slot):  # a step ended while it was loading
-            self._workers.load_weights(slot, self._scheduler.version)
+            self._executor.load_weights(slot, self._scheduler.version)
 
     def released(self, slot: int, now: float) -> None:
         del self._roles.engines[slot]
@@ -84,7 +84,7 @@ class Samplers:
     def refresh_all(self) -> None:
         """Give the new weights to every sampler that isn't still loading older ones, in one order."""
         if slots := [slot for slot in self._scheduler.samplers if self._begin_refresh(slot)]:
-            self._workers.update_weights(slots, self._scheduler.version)
+            self._executor.update_weights(slots, self._scheduler.version)
 
     def waiting_for(self) -> str | None:
         if self._loading:
@@ -96,7 +96,7 @@ class Samplers:
 
     def _generate(self, slot: int, ticket: Ticket, now: float) -> None:
         self._clock.enter(slot, "generating", now)
-        self._workers.generate(slot, ticket)
+        self._executor.generate(slot, ticket)
 
     def _begin_refresh(self, slot: int) -> bool:
         """If the sampler is behind and not loading, note that it now loads the newest version, and return True."""

@@ -10,7 +10,7 @@ from controller.model.search import Space, settings_of
 from trimtab.simulation.baselines import Clairvoyant, Fixed, Lean
 from trimtab.simulation.conditions import conditions_at
 from trimtab.simulation.outlook import layouts, seconds_at, stretches_of
-from trimtab.simulation.plan import best_fixed, plan
+from trimtab.simulation.planning.plan import best_fixed, plan
 from trimtab.simulation.scenario import Scenario
 
 T = TypeVar("T")

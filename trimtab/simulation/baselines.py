@@ -77,18 +77,22 @@ class Fixed:
         scheduler = Scheduler(self.knobs, self._scenario.group_size)
         return run_events(self._scenario, self._seed, self.learner, scheduler, self, free_moves)
 
-    def after_step(self, seen: Observation) -> Knobs | None:
-        self.learner.account(seen)
+    def after_step(self, observation: Observation) -> Knobs | None:
+        self.learner.account(observation)
         payback_s = self.policy.lending.payback_factor * self.learner.conditions.costs.lend_s
-        self.min_lend_groups = payback_s * seen.batch.groups / max(seen.interval_s, 1e-9)
+        self.min_lend_groups = payback_s * observation.batch.groups / max(observation.interval_s, 1e-9)
         if self.learner.reached:
             return None
-        self.knobs = self._next_knobs(seen)
+        self.knobs = self._next_knobs(observation)
         return self.knobs
 
-    def _next_knobs(self, seen: Observation) -> Knobs:
+    def _next_knobs(self, observation: Observation) -> Knobs:
         colocated = self.knobs.trainers >= self._scenario.limits().slots
-        return self.knobs._replace(trainers=max(self.knobs.trainers, seen.limits.slots)) if colocated else self.knobs
+        return (
+            self.knobs._replace(trainers=max(self.knobs.trainers, observation.limits.slots))
+            if colocated
+            else self.knobs
+        )
 
 
 class Clairvoyant(Fixed):
@@ -105,11 +109,11 @@ class Clairvoyant(Fixed):
         self._best: Knobs | None = None
         self.knobs = self._plan(explore=True)
 
-    def _next_knobs(self, seen: Observation) -> Knobs:
-        resized, self._limits = seen.limits != self._limits, seen.limits
-        if not resized and (seen.step % REPLAN_STEPS or self.learner.conditions == self._planned_for):
+    def _next_knobs(self, observation: Observation) -> Knobs:
+        resized, self._limits = observation.limits != self._limits, observation.limits
+        if not resized and (observation.step % REPLAN_STEPS or self.learner.conditions == self._planned_for):
             return self.knobs
-        return self._plan(explore=resized or seen.step % EXPLORE_STEPS == 0)
+        return self._plan(explore=resized or observation.step % EXPLORE_STEPS == 0)
 
     def _plan(self, explore: bool) -> Knobs:
         limits, self._planned_for = self._limits, self.learner.conditions

@@ -12,7 +12,7 @@ from trimtab.simulation.scenario import Scenario
 
 SOURCES = (
     "controller/**/*.py",
-    "trimtab/job.py",
+    "trimtab/config/job.py",
     "trimtab/scheduling/*.py",
     "trimtab/simulation/**/*.py",
     "trainer/*.py",

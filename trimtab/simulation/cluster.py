@@ -1,4 +1,4 @@
-"""Implements the scheduler's `Workers` on a simulated clock."""
+"""Implements the scheduler's `Executor` on a simulated clock."""
 
 import heapq
 import sys

@@ -11,22 +11,22 @@ from typing import Any
 
 from controller.adaptation import adapted
 from controller.policy import Policy
+from trimtab.config.job import LOOPBACK, Monitor, load_job
+from trimtab.config.policy_file import check_policy, load_policy, policy_warnings, starting_values
+from trimtab.config.settings import as_toml, read_settings, validated, with_overrides
 from trimtab.errors import InputError
-from trimtab.files import check_replaceable, write_sealed
-from trimtab.inputs.settings import as_toml, read_settings, validated, with_overrides
-from trimtab.job import LOOPBACK, Monitor, load_job
 from trimtab.monitoring.monitors import Monitors
 from trimtab.monitoring.playback import Playback
 from trimtab.monitoring.terminal import Terminal
-from trimtab.run_folder import RunFolder, choose_folder
+from trimtab.records.files import check_replaceable, write_sealed
+from trimtab.records.run_folder import RunFolder, choose_folder
 from trimtab.scheduling.ledger import Ledger
 from trimtab.simulation import compare as comparing
 from trimtab.simulation import simulate as simulating
-from trimtab.simulation.calibrate_run import scenario_of_run
-from trimtab.simulation.calibrate_table import curve_of_table
+from trimtab.simulation.calibration.run import scenario_of_run
+from trimtab.simulation.calibration.table import curve_of_table
+from trimtab.simulation.planning.shopping import Wishes, at_best_width, whole_plan
 from trimtab.simulation.scenario import Scenario, is_job, load_scenario, scenario_from
-from trimtab.simulation.shopping import Wishes, at_best_width, whole_plan
-from trimtab.steering.policy_file import check_policy, load_policy, policy_warnings, starting_values
 
 MOST_EQUAL_SHARE = 0.9
 """Beyond this, a run that replaces equal groups stops waiting for a full batch."""
@@ -53,7 +53,7 @@ def plan(
         raise InputError(f"--equal-share is {equal_share:g}, but it should be from 0 to {MOST_EQUAL_SHARE}")
     overrides, wishes = list(overrides), Wishes(budget_gpu_hours, deadline_hours)
     if not source.is_dir() and is_job(read_settings(source, overrides)):
-        from trimtab.simulation.job_scenario import Given, plan_job
+        from trimtab.simulation.planning.job_scenario import Given, plan_job
 
         return plan_job(load_job(source, overrides), Given(gpus, response_tokens, equal_share), wishes)
     if response_tokens:

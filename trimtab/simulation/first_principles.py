@@ -14,10 +14,10 @@ from pydantic import Field
 
 from controller.model.memory import WEIGHT_BYTES, kv_capacity_tokens, shape_of
 from controller.section import Section
+from trimtab.config.gpus import GPUS, GpuName
+from trimtab.config.profile import Decode, Memory, Profile
+from trimtab.data.text import read_text
 from trimtab.errors import InputError
-from trimtab.gpus import GPUS, GpuName
-from trimtab.inputs.text import read_text
-from trimtab.profile import Decode, Memory, Profile
 
 WEIGHT_READ_EFFICIENCY = 0.63
 KV_READ_EFFICIENCY = 0.9

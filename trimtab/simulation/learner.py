@@ -57,13 +57,13 @@ class Learner:
         publish_s = costs.publish_s * self.jitter()
         return TrainerReading(train_s, publish_s, tokens, ess, ess_by_lag, *self._noise(noise, groups))
 
-    def account(self, seen: Observation) -> dict[str, Any]:
+    def account(self, observation: Observation) -> dict[str, Any]:
         self._progress += self._gain
         self.share = self._progress / self._scenario.target_progress
         self.conditions = conditions_at(self._scenario, self.share)
         if self.share >= 1:
             self.reached = True
-            self.overshoot_s = seen.interval_s * (self._progress - self._scenario.target_progress) / self._gain
+            self.overshoot_s = observation.interval_s * (self._progress - self._scenario.target_progress) / self._gain
         return {"progress": self._progress}
 
     def figures(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from controller.observation import Observation, TrainerReading
 from controller.state import State
+from trimtab.records.trainer_reading import reading_of
 from trimtab.scheduling.ledger import Outcome
 from trimtab.simulation.conditions import conditions_at
 from trimtab.simulation.learner import RECOVERY_S, Learner
@@ -18,7 +19,6 @@ from trimtab.simulation.learning.network import Adam
 from trimtab.simulation.learning.student import Student
 from trimtab.simulation.learning.tasks import task_named
 from trimtab.simulation.scenario import RealLearning, Scenario
-from trimtab.steering.trainer_reading import reading_of
 
 KEEP_EVERY_STEPS = 10
 
@@ -53,12 +53,14 @@ class RealLearner(Learner):
         reading = reading_of(replace(result, computed_tokens=tokens), entropy, train_s, publish_s)
         return replace(reading, taught_groups=skipped.count(False))
 
-    def account(self, seen: Observation) -> dict[str, Any]:
+    def account(self, observation: Observation) -> dict[str, Any]:
         before, self._reward = self._reward, self._student.held_out_reward
         self._best_reward, target = max(self._best_reward, self._reward), self._settings.target_reward
-        late_s = seen.time_s - 3600 * self._settings.max_hours
+        late_s = observation.time_s - 3600 * self._settings.max_hours
         if self._reward >= target:
-            self.overshoot_s = seen.interval_s * (self._reward - target) / (self._reward - before) * (before < target)
+            self.overshoot_s = (
+                observation.interval_s * (self._reward - target) / (self._reward - before) * (before < target)
+            )
         elif late_s >= 0:
             self.overshoot_s = late_s
         else:

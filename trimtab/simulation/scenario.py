@@ -13,10 +13,10 @@ from controller.model.memory import ENGINE_SHARE, Training, fewest_ranks, sample
 from controller.section import Section
 from controller.setting import Setting
 from controller.signals.estimates import Estimates
+from trimtab.config.job import Start
+from trimtab.config.profile import Profile, load_profile, profile_from
+from trimtab.config.settings import read_settings, validated
 from trimtab.errors import InputError
-from trimtab.inputs.settings import read_settings, validated
-from trimtab.job import Start
-from trimtab.profile import Profile, load_profile, profile_from
 from trimtab.simulation.first_principles import ModelOnGpu, derive_profile, with_overlap
 from trimtab.simulation.learning.tasks import TaskName
 from trimtab.simulation.widths import widened, widths_of

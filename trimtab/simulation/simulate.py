@@ -10,7 +10,10 @@ from controller.knobs import Knobs
 from controller.observation import Observation
 from controller.policy import Policy
 from controller.state import State, initial_state
+from trimtab.config.policy_file import check_policy
+from trimtab.config.user_code.logic import load_logic
 from trimtab.errors import RunError
+from trimtab.scheduling.control_loop import ControlLoop, Listener
 from trimtab.scheduling.coordinator import Coordinator, Steering
 from trimtab.scheduling.scheduler import Scheduler
 from trimtab.simulation.cluster import SimulatedCluster
@@ -19,25 +22,23 @@ from trimtab.simulation.events import Events
 from trimtab.simulation.learner import Learner
 from trimtab.simulation.real_learner import learner_for
 from trimtab.simulation.scenario import Scenario
-from trimtab.steering.control_loop import ControlLoop, Listener
-from trimtab.steering.policy_file import check_policy
 
 
 class SimulatedControlLoop(ControlLoop):
     """A live run rolls back by restarting from a checkpoint. A simulated one asks its learner, and runs on."""
 
     def __init__(self, policy: Policy, state: State, learner: Learner, listeners: Sequence[Listener]) -> None:
-        super().__init__(policy, state, learner.learning_rate, learner, listeners)
+        super().__init__(policy, state, learner.learning_rate, learner, listeners, load_logic)
         self._learner = learner
         learner.keep(0, state)
 
-    def after_step(self, seen: Observation) -> Knobs | None:
-        knobs = super().after_step(seen)
+    def after_step(self, observation: Observation) -> Knobs | None:
+        knobs = super().after_step(observation)
         if self.roll_back_to is None:
-            self._learner.keep(seen.step, self.state)
+            self._learner.keep(observation.step, self.state)
             return knobs
         self.state = self._learner.roll_back(self.roll_back_to, self.state)
-        return None if self._learner.reached else seen.knobs
+        return None if self._learner.reached else observation.knobs
 
 
 def simulate(scenario: Scenario, policy: Policy, seed: int, listeners: Sequence[Listener] = ()) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from trimtab.simulation.calibrate_phases import progress_of
-from trimtab.simulation.recorded_steps import Step, taught_groups
+from trimtab.records.recorded_steps import Step, taught_groups
+from trimtab.simulation.calibration.phases import progress_of
 from trimtab.simulation.scenario import Scenario
 
 BIAS_PER_LAG = 0.01

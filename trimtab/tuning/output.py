@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from controller.policy import Policy
-from trimtab.files import check_replaceable, write_sealed
-from trimtab.inputs.settings import as_toml
+from trimtab.config.settings import as_toml
+from trimtab.records.files import check_replaceable, write_sealed
 
 HEADING = "# Written by `trimtab tune`."
 

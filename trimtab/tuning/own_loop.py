@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from controller.policy import Policy
+from trimtab.config.settings import read_settings, validated
 from trimtab.errors import InputError
-from trimtab.inputs.settings import read_settings, validated
-from trimtab.own_loop.description import LoopFile
-from trimtab.run_folder import read_run
-from trimtab.simulation.recorded_steps import read_steps
+from trimtab.integrations.own_loop.description import LoopFile
+from trimtab.records.recorded_steps import read_steps
+from trimtab.records.run_folder import read_run
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.warm_start import lessons_of
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from controller.knobs import KNOBS, Knob, Knobs
 from controller.setting import Setting, scale_limit
+from trimtab.config.job import Job, Start
+from trimtab.config.settings import read_settings, validated
 from trimtab.errors import InputError
-from trimtab.inputs.settings import read_settings, validated
-from trimtab.job import Job, Start
-from trimtab.run_folder import comparable_since, read_run
-from trimtab.simulation.calibrate_run import scenario_of_steps
-from trimtab.simulation.recorded_steps import Step, read_steps
+from trimtab.records.recorded_steps import Step, read_steps
+from trimtab.records.run_folder import comparable_since, read_run
+from trimtab.simulation.calibration.run import scenario_of_steps
 from trimtab.simulation.scenario import Scenario, scenario_from
 from trimtab.tuning.estimator import with_bias
 

@@ -8,7 +8,7 @@ from optuna import visualization
 from optuna.trial import FrozenTrial, TrialState
 
 from trimtab.errors import InputError
-from trimtab.files import keep_copy, write_whole
+from trimtab.records.files import keep_copy, write_whole
 from trimtab.tuning.space import Range
 
 FEWEST_TRIALS = 4

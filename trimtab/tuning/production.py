@@ -11,9 +11,9 @@ from optuna.trial import FrozenTrial
 
 from controller.adaptation import adapted
 from controller.policy import Policy
-from trimtab.checkpoints.fingerprints import Fingerprints, code_fingerprints
-from trimtab.job import Job
-from trimtab.study_address import StudyAddress
+from trimtab.config.job import Job
+from trimtab.config.study_address import StudyAddress
+from trimtab.live.checkpoints.fingerprints import Fingerprints, code_fingerprints
 from trimtab.tuning.past_run import PastRun, steps_of
 from trimtab.tuning.reward_curve import RewardCurve, collapsed
 from trimtab.tuning.space import MAJOR_KEYS, Range, asked_of, is_pinned, rounded

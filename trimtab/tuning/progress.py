@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from trimtab.formatting import duration
+from trimtab.monitoring.formatting import duration
 
 LINES_A_STAGE = 10
 

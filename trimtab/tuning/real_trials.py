@@ -8,9 +8,9 @@ from typing import Literal
 from optuna import TrialPruned
 
 from controller.policy import Policy
+from trimtab.config.job import Eval, Job, Monitor
 from trimtab.errors import InputError, RunError
-from trimtab.job import Eval, Job, Monitor
-from trimtab.simulation.calibrate_phases import Step, noise_groups
+from trimtab.simulation.calibration.phases import Step, noise_groups
 from trimtab.tuning.estimator import goodput
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.reward_curve import RewardCurve, collapsed

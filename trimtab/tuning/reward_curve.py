@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.simulation.calibrate_phases import Step
+from trimtab.simulation.calibration.phases import Step
 
 POINTS = 40
 EDGE_POINTS = 4

@@ -10,8 +10,8 @@ from optuna.trial import FrozenTrial
 
 from controller.policy import Policy
 from trimtab.errors import RunError
-from trimtab.tuning.judge import Judge, Verdict
 from trimtab.tuning.past_run import PastRun
+from trimtab.tuning.policy_scores import Judge, Verdict
 from trimtab.tuning.progress import Stage, Stages
 from trimtab.tuning.sources import behaviour_of
 from trimtab.tuning.space import MAJOR_KEYS, Range, asked_of, rounded

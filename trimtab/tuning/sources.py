@@ -9,13 +9,13 @@ import numpy as np
 
 from controller.adaptation import adapted
 from controller.policy import Policy
+from trimtab.config.policy_file import check_policy
+from trimtab.config.profile import Decode
 from trimtab.errors import InputError
-from trimtab.profile import Decode
 from trimtab.simulation.processes import Submit
 from trimtab.simulation.records import Records
 from trimtab.simulation.scenario import Scenario
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.policy_file import check_policy
 from trimtab.tuning.past_run import PastRun
 
 PERTURBATION = 0.15

@@ -13,10 +13,10 @@ from sqlalchemy import make_url
 from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 
 from controller.policy import Policy
+from trimtab.config.settings import load_settings, validated
+from trimtab.config.shipped import shipped_folder
+from trimtab.config.study_address import StudyAddress
 from trimtab.errors import InputError, RunError
-from trimtab.inputs.settings import load_settings, validated
-from trimtab.shipped import shipped_folder
-from trimtab.study_address import StudyAddress
 from trimtab.tuning.space import Space, start_within
 
 FORMAT_VERSION = 1

@@ -16,15 +16,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from controller.policy import Policy
+from trimtab.config.job import Job
+from trimtab.config.policy_file import check_policy
+from trimtab.data.model_files import local_weights
 from trimtab.errors import InputError, RunError
-from trimtab.inputs.model_files import local_weights
-from trimtab.job import Job
 from trimtab.live.launch import cluster_for, survey
-from trimtab.live.signals import signals_interrupt
+from trimtab.live.stop_signals import signals_interrupt
 from trimtab.own_packages import prefer_own_packages
 from trimtab.preflight.checks import CheckedJob, preflight
-from trimtab.run_folder import RunFolder
-from trimtab.steering.policy_file import check_policy
+from trimtab.records.run_folder import RunFolder
 from trimtab.tuning.past_run import steps_of
 
 if TYPE_CHECKING:

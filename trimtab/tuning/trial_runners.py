@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from trimtab.config.job import Job
 from trimtab.errors import InputError, RunError
-from trimtab.job import Job
-from trimtab.simulation.calibrate_phases import Step
+from trimtab.simulation.calibration.phases import Step
 from trimtab.tuning.trial_process import STOP, Ended, Order, serve
 
 EXIT_TIMEOUT_S = 30.0

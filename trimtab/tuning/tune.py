@@ -12,20 +12,20 @@ from typing import Any
 
 from controller.adaptation import adapted
 from controller.policy import Policy
-from trimtab.checkpoints.fingerprints import read_fingerprints
+from trimtab.config.job import load_job
+from trimtab.config.policy_file import load_policy
+from trimtab.config.settings import read_settings
+from trimtab.config.study_address import StudyAddress
 from trimtab.errors import InputError, RunError
-from trimtab.inputs.settings import read_settings
-from trimtab.job import load_job
+from trimtab.live.checkpoints.fingerprints import read_fingerprints
 from trimtab.preflight.checks import check_inputs
 from trimtab.simulation.processes import Submit
 from trimtab.simulation.scenario import load_scenario
-from trimtab.steering.policy_file import load_policy
-from trimtab.study_address import StudyAddress
 from trimtab.tuning import plots, progress
-from trimtab.tuning.judge import Judge, Verdict
 from trimtab.tuning.output import check_writable, write_policy
 from trimtab.tuning.own_loop import is_own_loop, warm_start_of
 from trimtab.tuning.past_run import PastRun
+from trimtab.tuning.policy_scores import Judge, Verdict
 from trimtab.tuning.pools import open_pool
 from trimtab.tuning.real_trials import Objective, RealRuns
 from trimtab.tuning.search import LARGE_SEARCH, Effort, Search

@@ -9,7 +9,7 @@ from controller.policy import Policy
 from controller.rate import AFTER_COLLAPSE, VAGUE, kl_budget
 from controller.signals.drift import DriftSignals
 from controller.signals.strain import Strain
-from trimtab.simulation.recorded_steps import Step, taught_groups
+from trimtab.records.recorded_steps import Step, taught_groups
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.reward_curve import rising_part
 

@@ -9,9 +9,9 @@ from controller.knobs import KNOBS, Knob, Knobs
 from controller.learned import HIGHEST_SCALE, LOWEST_SCALE, FittedCosts, Learned
 from controller.model.search import settings_of
 from controller.policy import Policy
-from trimtab.simulation.calibrate_phases import noise_groups
+from trimtab.simulation.calibration.phases import noise_groups
 from trimtab.simulation.outlook import Stretch, seconds_at, stretches_of
-from trimtab.simulation.plan import best_fixed, least_stale
+from trimtab.simulation.planning.plan import best_fixed, least_stale
 from trimtab.simulation.scenario import Scenario
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.reward_curve import collapsed

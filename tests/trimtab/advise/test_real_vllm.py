@@ -14,7 +14,7 @@ from statistics import median
 import pytest
 
 from tests.trimtab.commands import ROOT, Command, trimtab
-from trimtab.profile import Decode
+from trimtab.config.profile import Decode
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 

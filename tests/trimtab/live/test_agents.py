@@ -6,9 +6,9 @@ import pytest
 
 from benchmarks.agent_faults import survive
 from tests.trimtab.commands import records, settings, trimtab
+from trimtab.config.shipped import write_example
 from trimtab.report.command import report
-from trimtab.shipped import write_example
-from trimtab.simulation.calibrate_run import scenario_of_run
+from trimtab.simulation.calibration.run import scenario_of_run
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.trimtab.commands import records, settings, trimtab
-from trimtab.export import export
+from trimtab.live.export import export
 
 RUINOUS_RATE = 0.01
 FALLING_REWARD = """

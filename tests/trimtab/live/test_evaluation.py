@@ -6,16 +6,16 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
-from trimtab.inputs.chat_template import ChatTemplate
-from trimtab.inputs.dataset import Dataset
-from trimtab.inputs.held_out import HeldOut
-from trimtab.inputs.prompts import Prompts
-from trimtab.job import load_job
+from trimtab.config.job import load_job
+from trimtab.config.user_code.errors import RewardError
+from trimtab.data.chat_template import ChatTemplate
+from trimtab.data.dataset import Dataset
+from trimtab.data.held_out import HeldOut
+from trimtab.data.prompts import Prompts
 from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.pass_rates import SetResult, figures_of, summed_up
 from trimtab.monitoring.metrics import Metrics
 from trimtab.monitoring.terminal import Terminal
-from trimtab.user_code.errors import RewardError
 
 
 def dataset_of(texts, **columns):

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.mishaps import limit_memory
 from tests.trimtab.commands import ROOT, records, settings, trimtab
-from trimtab.profile import load_profile
+from trimtab.config.profile import load_profile
 
 LORA = settings(
     model__lora_rank=8, model__merge_lora="true", train__learning_rate=1e-3, cluster__weight_sync="broadcast"

@@ -8,9 +8,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.trimtab.commands import records, settings, trimtab
+from trimtab.config.shipped import write_example
 from trimtab.errors import InputError
-from trimtab.export import export
-from trimtab.shipped import write_example
+from trimtab.live.export import export
 
 JOB = """
 model = { name = "model", dtype = "float32" }

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trimtab as api
 from tests.trimtab.commands import Command, records, settings, trimtab, wait_for_steps
-from trimtab.job import load_job
-from trimtab.steering.policy_file import load_policy
+from trimtab.config.job import load_job
+from trimtab.config.policy_file import load_policy
 
 SCRIPT = """
 trainers.mode = "pinned"

@@ -3,11 +3,11 @@ import asyncio
 import pytest
 
 from controller.policy import Policy
-from trimtab.job import load_job
+from trimtab.config.job import load_job
+from trimtab.episodes.rewards.pool import RewardPool
 from trimtab.live.group_store import GroupStore
 from trimtab.live.launch import checked_job
 from trimtab.live.scoring import Scoring
-from trimtab.rewards.pool import RewardPool
 
 
 @pytest.mark.parametrize(("reward", "warnings"), [("0.0", 1), ("len(response)", 0)])

@@ -9,9 +9,9 @@ import pytest
 
 from tests.trimtab.commands import free_port
 from tests.trimtab.monitoring.scraping import replay, scrape
+from trimtab.config.job import Monitor
+from trimtab.config.settings import validated
 from trimtab.errors import InputError
-from trimtab.inputs.settings import validated
-from trimtab.job import Monitor
 from trimtab.monitoring.isolation import Background, Fuse
 from trimtab.monitoring.monitors import Monitors
 from trimtab.simulation.records import Records

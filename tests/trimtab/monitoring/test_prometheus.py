@@ -14,7 +14,7 @@ import pytest
 
 from tests.trimtab.commands import ROOT, Command, free_port, records, settings, trimtab
 from tests.trimtab.monitoring.scraping import get, needs_prometheus
-from trimtab.shipped import write_example
+from trimtab.config.shipped import write_example
 
 EXAMPLES = ROOT / "examples" / "monitoring"
 DASHBOARD = json.loads((EXAMPLES / "dashboard.json").read_text())

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from tests.trimtab.monitoring.scraping import replay
-from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
 from trimtab.monitoring.status import Status
 from trimtab.monitoring.terminal import Terminal
+from trimtab.records.bottleneck import RECENT_STEPS, bottleneck
 
 
 def shown(status, width=200, **options):

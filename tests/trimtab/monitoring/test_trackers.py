@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests.trimtab.monitoring.scraping import replay
-from trimtab.job import Job, Monitor
+from trimtab.config.job import Job, Monitor
 from trimtab.monitoring.monitors import Monitors
 
 

@@ -6,8 +6,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from trimtab.data.dataset import Dataset, load_dataset
 from trimtab.errors import InputError
-from trimtab.inputs.dataset import Dataset, load_dataset
 from trimtab.live.launch import dry_run
 
 TEMPLATE = (

@@ -4,11 +4,11 @@ import pytest
 
 from controller.policy import Policy
 from tests.trimtab.commands import ROOT
+from trimtab.config.job import load_job
+from trimtab.config.profile import load_profile
 from trimtab.errors import InputError
-from trimtab.job import load_job
 from trimtab.preflight.checks import preflight
 from trimtab.preflight.machines import named_machine
-from trimtab.profile import load_profile
 
 
 @pytest.fixture

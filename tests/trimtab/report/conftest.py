@@ -1,6 +1,6 @@
 import pytest
 
-from trimtab.shipped import shipped_folder
+from trimtab.config.shipped import shipped_folder
 from trimtab.simulation.commands import simulate
 
 

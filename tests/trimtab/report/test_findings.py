@@ -6,9 +6,9 @@ import tracemalloc
 import pytest
 
 from tests.trimtab.report.folders import SUMMARY, change, reported, steps, write_run
-from trimtab.checkpoints.changes import Change
+from trimtab.live.checkpoints.changes import Change
+from trimtab.records.run_folder import first_reward
 from trimtab.report.run import load_runs
-from trimtab.run_folder import first_reward
 
 JOB = """
 model.name = "{0}/model"

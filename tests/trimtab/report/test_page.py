@@ -12,7 +12,7 @@ import pytest
 from tests.trimtab.commands import records, trimtab
 from tests.trimtab.report.folders import SUMMARY, Page, change, reported, steps, write_run
 from trimtab.errors import InputError
-from trimtab.monitoring.bottleneck import bottleneck
+from trimtab.records.bottleneck import bottleneck
 from trimtab.report.command import describe, report
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="x">{{ 7*7 }}</a><!--'

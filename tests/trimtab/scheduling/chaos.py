@@ -1,4 +1,4 @@
-"""Workers that answer in any order, and check from outside what the coordinator does with them."""
+"""Executor that answer in any order, and check from outside what the coordinator does with them."""
 
 from collections import Counter, deque
 from dataclasses import replace

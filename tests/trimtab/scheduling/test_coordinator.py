@@ -37,9 +37,9 @@ def test_a_sampler_gets_a_queue_of_what_it_finishes_during_a_refill(refill_s, as
         def random_policy(self):
             return Policy()
 
-    workers = Steady(random.Random(0), slots=2, group_size=1, max_groups=80)
-    scheduler = workers.scheduler
-    coordinator = Coordinator(scheduler, workers.limits, workers, workers, refill_s)
+    executor = Steady(random.Random(0), slots=2, group_size=1, max_groups=80)
+    scheduler = executor.scheduler
+    coordinator = Coordinator(scheduler, executor.limits, executor, executor, refill_s)
     coordinator.start()
     coordinator.loaded(1, 0.0, now=0.0)
     coordinator.sampled(1, 8, now=3.0)

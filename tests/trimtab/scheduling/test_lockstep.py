@@ -16,13 +16,13 @@ from sampler.torch_engine import TorchEngine
 from tests.trimtab.commands import ROOT
 from tests.trimtab.scheduling.chaos import Chaos
 from trimtab.cluster import slot
+from trimtab.cluster.worker.actor import Worker
+from trimtab.cluster.worker.cpu_slots import Pacer
+from trimtab.cluster.worker.idle_cores import IdleCores
+from trimtab.cluster.worker.messages import Call, Setup
+from trimtab.cluster.worker.sampler_role import SamplerRole
+from trimtab.config.policy_file import load_policy
 from trimtab.scheduling.ledger import Outcome
-from trimtab.steering.policy_file import load_policy
-from trimtab.worker.actor import Worker
-from trimtab.worker.cpu_slots import Pacer
-from trimtab.worker.idle_cores import IdleCores
-from trimtab.worker.messages import Call, Setup
-from trimtab.worker.sampler_host import SamplerHost
 
 
 class SyncChaos(Chaos):
@@ -75,12 +75,12 @@ def test_groups_that_are_sent_together_start_together(tiny_model):
     def responses(pause_s):
         def orders():
             for group in range(3):
-                yield Call(SamplerHost.generate, ([Rollout(group, index, [3, 4 + group], 6) for index in range(2)],))
+                yield Call(SamplerRole.generate, ([Rollout(group, index, [3, 4 + group], 6) for index in range(2)],))
                 time.sleep(pause_s)
 
         engine = TorchEngine(EngineConfig(tiny_model, "cpu", "float32", 1.0, frozenset(), 32, 8))
         worker, finished = Worker(), []
-        worker._sampler, worker._hang_timeout_s = SamplerHost(engine, tokenizer, None, Pacer(None), IdleCores(1)), 600
+        worker._sampler, worker._hang_timeout_s = SamplerRole(engine, tokenizer, None, Pacer(None), IdleCores(1)), 600
         worker.order_sampler(0, orders())
         while len(finished) < 6:
             finished += worker.poll(0, 1.0).finished

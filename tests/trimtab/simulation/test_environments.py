@@ -5,11 +5,11 @@ import pytest
 from controller.knobs import Knobs
 from tests.scenarios import Run, scenario, static
 from trimtab.errors import InputError
-from trimtab.monitoring.bottleneck import bottleneck
 from trimtab.monitoring.metrics import Metrics
-from trimtab.simulation.calibrate_environment import fit_environment
+from trimtab.records.bottleneck import bottleneck
+from trimtab.simulation.calibration.environment import fit_environment
 from trimtab.simulation.outlook import stretches_of
-from trimtab.simulation.plan import describe, plan
+from trimtab.simulation.planning.plan import describe, plan
 
 START = {"trainers": 12, "batch_groups": 16, "max_staleness": 8, "concurrency": 64}
 PINNED = {"mode": "pinned"}

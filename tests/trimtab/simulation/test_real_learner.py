@@ -11,12 +11,12 @@ from controller.model.goodput import travel
 from controller.policy import Policy
 from tests.scenarios import PINNED, Run, scenario
 from tests.trimtab.commands import ROOT, trimtab
+from trimtab.config.policy_file import load_policy
+from trimtab.scheduling import control_loop
 from trimtab.simulation.learning.network import Adam
 from trimtab.simulation.learning.student import Student
 from trimtab.simulation.learning.tasks import DIFFICULTIES, task_named
 from trimtab.simulation.scenario import load_scenario
-from trimtab.steering import control_loop
-from trimtab.steering.policy_file import load_policy
 
 AUTOPILOT = load_policy("autopilot").model_dump()
 

@@ -9,8 +9,8 @@ from optuna.trial import TrialState
 from controller.policy import Policy
 from tests.trimtab.commands import Command, records, settings, trimtab
 from tests.trimtab.tuning.test_warm_start import JOB
-from trimtab.job import load_job
-from trimtab.steering.policy_file import load_policy
+from trimtab.config.job import load_job
+from trimtab.config.policy_file import load_policy
 from trimtab.tuning import production
 from trimtab.tuning.estimator import goodput
 from trimtab.tuning.real_trials import RealRuns

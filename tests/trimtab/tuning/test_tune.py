@@ -9,8 +9,8 @@ import pytest
 from controller.policy import Policy
 from tests.trimtab.commands import Command, free_port, trimtab
 from tests.trimtab.tuning.conftest import PASSWORD
-from trimtab.steering.policy_file import load_policy
-from trimtab.study_address import StudyAddress
+from trimtab.config.policy_file import load_policy
+from trimtab.config.study_address import StudyAddress
 from trimtab.tuning.output import check_writable, write_policy
 from trimtab.tuning.study import EARLIER_VALUES, Study
 

@@ -11,11 +11,11 @@ from controller.adaptation import adapted
 from controller.policy import Policy
 from tests.scenarios import Run, scenario
 from tests.trimtab.commands import trimtab
-from trimtab.inputs.settings import as_toml
-from trimtab.job import Job
-from trimtab.run_folder import RunFolder
+from trimtab.config.job import Job
+from trimtab.config.policy_file import load_policy
+from trimtab.config.settings import as_toml
+from trimtab.records.run_folder import RunFolder
 from trimtab.simulation.simulate import simulate
-from trimtab.steering.policy_file import load_policy
 from trimtab.tuning import production
 from trimtab.tuning.past_run import PastRun, steps_of
 from trimtab.tuning.reward_curve import RewardCurve

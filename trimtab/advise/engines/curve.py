@@ -7,7 +7,7 @@ import numpy as np
 
 from controller.model.latency import LatencyCurve, fit_latency
 from trimtab.advise.engines.history import Point
-from trimtab.profile import Decode
+from trimtab.config.profile import Decode
 
 MIN_POINTS = 5
 MIN_SPREAD = 1.5

@@ -9,7 +9,7 @@ from trimtab.advise.advice import Advice, Report
 from trimtab.advise.engines.curve import Fit, fit
 from trimtab.advise.engines.history import History, increase, kv_tokens, points, restarted
 from trimtab.advise.engines.scrape import Reading
-from trimtab.formatting import counted
+from trimtab.monitoring.formatting import counted
 
 KV_FULL = 0.9
 IDLE_SHARE = 0.2

@@ -8,7 +8,7 @@ from typing import Any
 from trimtab.advise.advice import PHASES, Hints, Report
 from trimtab.advise.coverage import unread_lines
 from trimtab.advise.importers import Importer
-from trimtab.monitoring.bottleneck import RECENT_STEPS, bottleneck
+from trimtab.records.bottleneck import RECENT_STEPS, bottleneck
 
 TIMES = ("interval_s", "train_s", "publish_s")
 BULK = ("response_tokens", "prompt_ids")

@@ -9,7 +9,7 @@ from trimtab.advise.diagnosis import diagnose
 from trimtab.advise.fields import Values, total
 from trimtab.advise.timings import Run, Step
 from trimtab.advise.trl_history import History
-from trimtab.formatting import counted
+from trimtab.monitoring.formatting import counted
 
 STEP, LENGTH = "step_time", "completions/mean_length"
 PROFILE = re.compile(r"profiling/Time taken: \w+\.(.+)")

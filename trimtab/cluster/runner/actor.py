@@ -1,0 +1,70 @@
+"""A runner's Ray actor. Calls come and answers go in batches, because a Ray call costs far more than a turn's work."""
+
+import asyncio
+import contextlib
+import os
+import traceback
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trimtab.config.job import Job
+from trimtab.config.user_code.errors import EnvironmentFailed, RewardError
+from trimtab.data.model_files import load_tokenizer
+from trimtab.episodes.hosts.supervisor import HostPool
+from trimtab.episodes.rewards.pool import RewardPool, recipe_of
+from trimtab.episodes.runner import Rules, Runner, host_settings
+from trimtab.heavy_imports import heavy_imports
+
+
+class Call(NamedTuple):
+    """A method of `Runner`, or of `RewardPool` if the job has no environment, with its arguments."""
+
+    id: int
+    method: Callable[..., Awaitable[Any]]
+    arguments: tuple[Any, ...]
+
+
+class RunnerActor:
+    async def start(self, job: Job, weights: str, rules: Rules | None, processes: int, log_file: Path) -> list[str]:
+        """Load the user's code, and return the names of the arguments that the rewards take."""
+        self._log = log = log_file.open("ab", buffering=0)
+        log.write(f"This is process {os.getpid()}.\n".encode())
+        self._answers, self._news, self._tasks = dict[int, Any](), asyncio.Event(), set[asyncio.Task[None]]()
+        self._processes: HostPool | RewardPool
+        self._served: Runner | RewardPool
+        if rules is None:
+            self._served = self._processes = RewardPool(recipe_of(job), processes, job.reward.timeout_s, log)
+            return await self._processes.start()
+        with heavy_imports():
+            tokenizer = load_tokenizer(weights if Path(weights).is_dir() else job.model.name)
+        self._processes = HostPool(host_settings(job), processes, log)
+        self._served = Runner(job, tokenizer, rules, self._processes)
+        return await self._processes.start()
+
+    async def order(self, calls: list[Call]) -> None:
+        for call in calls:
+            self._tasks.add(task := asyncio.create_task(self._obey(call)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def poll(self, wait_s: float) -> dict[int, Any]:
+        """Return the result or the `RewardError` of each call that has ended. This is also the heartbeat."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), wait_s)
+        answers, self._answers = self._answers, {}
+        self._news.clear()
+        return answers
+
+    async def stop(self) -> None:
+        await self._processes.stop()
+
+    async def _obey(self, call: Call) -> None:
+        try:
+            answer = await call.method(self._served, *call.arguments)
+        except RewardError as error:
+            answer = error
+        except Exception as error:
+            self._log.write(traceback.format_exc().encode())
+            answer = EnvironmentFailed(f"its runner raised {error!r:.300}")
+        self._answers[call.id] = answer
+        self._news.set()

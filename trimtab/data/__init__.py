@@ -1,0 +1,1 @@
+"""Reads tables and datasets, and turns their rows into prompts and tokens."""

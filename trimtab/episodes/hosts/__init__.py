@@ -1,0 +1,1 @@
+"""Hosts are the processes that run the user's rewards, tools and environments. This starts, calls and replaces them."""

@@ -1,0 +1,74 @@
+"""The rewards' side of a host. They run on its main thread, one group at a time, so `signal.alarm` works in them."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple, TypeVar
+
+from trimtab.config.user_code.errors import BadCode, RewardDeclined, RewardError, describe
+from trimtab.episodes.hosts.forks import failing_if_a_fork_escapes
+from trimtab.episodes.hosts.main_thread import MainThread
+from trimtab.episodes.hosts.protocol import Served
+from trimtab.episodes.rewards.conventions import Request, Reward
+from trimtab.episodes.rewards.reward_set import Recipe
+from trimtab.episodes.rewards.scoring import Declined, score_group
+
+Result = TypeVar("Result")
+
+
+class RewardSettings(NamedTuple):
+    recipe: Recipe
+    patience_s: float
+    closing_s: float = 0.0
+    failure: type[RewardError] = RewardError
+
+    def load(self, main_thread: MainThread) -> "RewardHost":
+        sys.argv = list(self.recipe.functions.values())[:1]
+        return RewardHost(self.recipe, main_thread)
+
+
+class RewardHost(Served):
+    def __init__(self, recipe: Recipe, main_thread: MainThread, *also_weighted: str) -> None:
+        self._rewards, self._advantage = recipe.load_rewards(*also_weighted), recipe.load_advantage()
+        self.arguments = list({argument: None for reward in self._rewards for argument in reward.arguments()})
+        self._main_thread = main_thread
+        self._own_loop = asyncio.Runner()  # a reward's HTTP client or semaphore is tied to the loop that first used it
+
+    async def score(self, request: dict[str, Any]) -> dict[str, Any]:
+        """`request` has the fields of a `Request`, and the result those of `Scores`."""
+        return await self._score(self._rewards, Request(**request))
+
+    async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
+        advantage = self._advantage
+        assert advantage
+        return await self._on_main_thread(_guarded(lambda: advantage(rewards, lengths)))
+
+    async def _score(self, rewards: list[Reward], request: Request) -> dict[str, Any]:
+        def timed() -> dict[str, Any]:
+            began = time.monotonic()
+            return score_group(rewards, request, self._run_async)._asdict() | {"work_s": time.monotonic() - began}
+
+        return await self._on_main_thread(_guarded(timed))
+
+    async def _on_main_thread(self, work: Callable[[], Result]) -> Result:
+        """It needs no deadline here: this process has one group, and its pool ends it if that takes too long."""
+        return await self._main_thread.submit(work, "a reward")
+
+    def _run_async(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return self._own_loop.run(work)
+
+
+def _guarded(work: Callable[[], Result]) -> Callable[[], Result]:
+    """Turn whatever the user's code raises into its description, as asyncio can't pass on such as `SystemExit`."""
+    work = failing_if_a_fork_escapes(work)
+
+    def guarded() -> Result:
+        try:
+            return work()
+        except Declined as error:
+            raise RewardDeclined(str(error)) from None
+        except BaseException as error:
+            raise BadCode(describe(error)) from None
+
+    return guarded

@@ -1,0 +1,202 @@
+"""A runner plays the environment's side of episodes, and scores them. It runs none of the user's code itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from trimtab.config.job import Job
+from trimtab.config.user_code.errors import EnvironmentFailed, PromptTooLong, RewardError
+from trimtab.data.chat_template import ChatTemplate
+from trimtab.data.dataset import Dataset
+from trimtab.data.messages import Prompt
+from trimtab.data.reply_text import ReplyText
+from trimtab.episodes.environments.host import Host, Settings
+from trimtab.episodes.environments.replies import Call, Message, ReplyParser, Schemas
+from trimtab.episodes.environments.turn_tokens import TurnTokens
+from trimtab.episodes.hosts.supervisor import HostPool, HostProcess
+from trimtab.episodes.rewards.conventions import AS_LIST
+from trimtab.episodes.rewards.pool import recipe_of
+from trimtab.errors import InputError
+
+READ_PROMPTS = {"prompts", "completions"}
+"""TRL's rewards may also take `prompts` through `**kwargs`."""
+READ_TRANSCRIPTS = {"solution_str", "solution_strs"}
+
+
+class Offer(NamedTuple):
+    """What one environment offers. It is found out once, before the run."""
+
+    tools: Schemas
+    takes_steps: bool
+    gives_reward: bool
+    close_looks_like_a_tool: bool
+
+
+class Rules(NamedTuple):
+    """All that a runner needs beside the job and the tokenizer."""
+
+    offers: dict[str, Offer]
+    stop_tokens: frozenset[int]
+    """The model's own, and those with which its chat template ends a turn."""
+    response_template: dict[str, Any] | None
+
+
+class Problem(NamedTuple):
+    prompt: Prompt
+    template_arguments: dict[str, Any]
+    row: dict[str, Any]
+
+    @classmethod
+    def of(cls, dataset: Dataset, row: int) -> "Problem":
+        return cls(*dataset.template_input(row), dataset.row(row))
+
+
+class Answer(NamedTuple):
+    """What follows a turn."""
+
+    tokens: list[int] | None
+    """The tokens up to the next reply, or None if the episode is over."""
+    tool_calls: int = 0
+    tool_errors: tuple[str, ...] = ()
+    out_of_tokens: bool = False
+    messages: list[Message] | None = None
+    """Once the episode is over, all its messages after the prompt."""
+
+
+@dataclass
+class Conversation:
+    prompt: Prompt
+    """The row's prompt with the first observation, which is `opening`."""
+    opening: str | None
+    before: str
+    """The text that came just before the reply that is awaited."""
+    turns: int = 0
+    tokens: list[int] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+
+
+@dataclass
+class Group:
+    host: HostProcess
+    environment: str = ""
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    conversations: list[Conversation] = field(default_factory=list)
+
+
+def chat_template_of(job: Job, tokenizer: Any) -> ChatTemplate:
+    return ChatTemplate(tokenizer, job.data.system_prompt, job.data.apply_chat_template, job.data.chat_template_kwargs)
+
+
+def host_settings(job: Job) -> Settings:
+    environment = job.environment
+    assert environment
+    given = environment.tools, environment.factory, environment.timeout_s
+    return Settings(*given, recipe_of(job), job.reward.timeout_s, environment.max_observation_tokens)
+
+
+class Runner:
+    """The driver names each group by a number. Whatever happens to a group that it has opened, it must `close` it."""
+
+    def __init__(self, job: Job, tokenizer: Any, rules: Rules, hosts: HostPool) -> None:
+        assert job.environment
+        self._job, self._limits, self._offers = job, job.environment, rules.offers
+        template = chat_template_of(job, tokenizer)
+        self.text = ReplyText(tokenizer)
+        self.tokens = TurnTokens(template, rules.stop_tokens, job.environment.max_observation_tokens)
+        self._parser = ReplyParser(template, rules.response_template) if rules.response_template else None
+        self._hosts, self._groups = hosts, dict[int, Group]()
+
+    async def open(self, number: int, problem: Problem, episodes: int) -> list[list[int]]:
+        """Start a group's episodes, and return their prompts."""
+        group = self._groups[number] = Group(self._hosts.emptiest())
+        group.host.groups.add(number)
+        group.environment, observations = await group.host.call(Host.open, number, problem.row, episodes)
+        offer, group.template_arguments = self._offers[group.environment], problem.template_arguments
+        arguments = problem.template_arguments | ({"tools": offer.tools} if offer.tools else {})
+        try:
+            opening = partial(self.tokens.opening, problem.prompt, arguments, apart=offer.takes_steps)
+            prompts = {each: opening(each) for each in set(observations)}
+        except InputError as error:
+            raise EnvironmentFailed(str(error)) from None
+        if (longest := max(len(each.tokens) for each in prompts.values())) > self._job.data.max_prompt_tokens:
+            raise PromptTooLong(
+                f"with its tools and its first observation the prompt has {longest} tokens, which is over "
+                f"data.max_prompt_tokens ({self._job.data.max_prompt_tokens})"
+            )
+        extended = partial(self.tokens.extended, problem.prompt, apart=offer.takes_steps)
+        group.conversations = [Conversation(extended(each), each, prompts[each].text) for each in observations]
+        return [prompts[each].tokens for each in observations]
+
+    async def answer(self, number: int, index: int, reply: list[int]) -> Answer:
+        """Give one episode's reply to its tools or to its environment."""
+        group = self._groups[number]
+        talk = group.conversations[index]
+        message, calls = self._parsed(reply, talk.before, self.offer_of(number).tools)
+        talk.turns, talk.tokens, talk.messages = talk.turns + 1, talk.tokens + reply, [*talk.messages, message]
+        is_last, observed, answer = talk.turns >= self._limits.max_turns, list[Message](), Answer(None)
+        if calls and not is_last:
+            observed, errors = await self.use_tools(number, index, calls)
+            answer = Answer(None, len(calls), errors)
+        elif self.offer_of(number).takes_steps and not calls:
+            observation = await group.host.call(Host.step, number, index, self.text.decode(reply))
+            if observation is not None and not is_last:
+                observed = [{"role": "user", "content": self.tokens.shortened(observation)}]
+        if observed:
+            try:
+                piece = self.tokens.after(reply, observed, group.template_arguments)
+            except InputError as error:
+                raise EnvironmentFailed(str(error)) from None
+            if len(talk.tokens) + len(piece.tokens) < self._job.rollout.max_tokens:
+                talk.before, talk.tokens, talk.messages = (
+                    piece.text,
+                    talk.tokens + piece.tokens,
+                    talk.messages + observed,
+                )
+                return answer._replace(tokens=piece.tokens)
+        opening = [{"role": "environment", "content": talk.opening}] if talk.opening else []
+        messages = [{key: value for key, value in each.items() if key != AS_LIST} for each in talk.messages]
+        return answer._replace(out_of_tokens=bool(observed), messages=opening + messages)
+
+    async def score(self, number: int, request: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
+        """`request` is what a reward worker would get, and `arguments` are those that the rewards take."""
+        group = self._groups[number]
+        request["conversations"] = [talk.messages for talk in group.conversations]
+        if READ_PROMPTS.intersection(arguments):
+            request["prompts"] = [talk.prompt for talk in group.conversations]
+        if READ_TRANSCRIPTS.intersection(arguments):
+            request["transcripts"] = [self.text.decode(talk.tokens) for talk in group.conversations]
+        return await group.host.call(Host.score_episodes, number, request, failure=RewardError)
+
+    async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
+        return await self._hosts.emptiest().call(Host.advantages, rewards, lengths, failure=RewardError)
+
+    async def close(self, number: int) -> None:
+        if group := self._groups.pop(number, None):
+            try:
+                await group.host.call(Host.close, number)
+            except RewardError:
+                pass  # its process has died, and its environments with it
+            finally:
+                self._hosts.release(group.host, number)
+
+    def offer_of(self, number: int) -> Offer:
+        return self._offers[self._groups[number].environment]
+
+    async def use_tools(self, number: int, index: int, calls: list[Call]) -> tuple[list[Message], tuple[str, ...]]:
+        sound = [{"name": call.name, "arguments": call.arguments} for call in calls if not call.fault]
+        ran = iter(await self._groups[number].host.call(Host.use_tools, number, index, sound) if sound else ())
+        messages, errors = [], []
+        for call in calls:
+            text, failed, items = (str({"error": call.fault}), True, None) if call.fault else next(ran)
+            message = {"role": "tool", "name": call.name, "content": self.tokens.shortened(text)}
+            messages.append(message if items is None else message | {AS_LIST: items})
+            if failed:
+                errors.append(text[:300])
+        return messages, tuple(errors)
+
+    def _parsed(self, reply: list[int], before: str, tools: Schemas) -> tuple[Message, list[Call]]:
+        if self._parser is None:
+            return {"role": "assistant", "content": self.text.decode(reply)}, []
+        message, calls = self._parser.parse(reply, before, tools)
+        return message, calls if tools else []

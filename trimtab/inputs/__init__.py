@@ -1,1 +1,0 @@
-"""Reads what users write: settings, tables and prompts."""

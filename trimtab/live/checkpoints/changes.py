@@ -1,0 +1,109 @@
+"""Finds how a resumed job differs from the one that wrote a checkpoint, and which scores that puts out of use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+from controller.signals.health import Health
+from trimtab.config.job import Job
+from trimtab.live.checkpoints.fingerprints import fingerprints_of
+from trimtab.live.checkpoints.progress import Progress, Rewards, identity_of
+from trimtab.preflight.checks import CheckedJob
+
+MOVES_EVERY_SCORE = {
+    *("reward", "environment", "tokenizer", "chat template", "reward.weights"),
+    *("data.system_prompt", "data.apply_chat_template", "data.chat_template_kwargs", "data.max_prompt_tokens"),
+    *("environment.max_turns", "environment.max_turn_tokens", "environment.max_observation_tokens"),
+    *("rollout.max_tokens", "rollout.temperature", "rollout.stop"),
+}
+MOVES_TRAINING_REWARDS = {*MOVES_EVERY_SCORE, "data", "data.keep_unanswered"}
+MOVES_HELD_OUT_SCORES = {*MOVES_EVERY_SCORE, "held-out set", "eval.max_prompts", "eval.temperature"}
+NAMED_BY = {
+    "reward": ("reward.function", "reward.functions"),
+    "environment": ("environment.tools", "environment.factory"),
+    "held-out set": ("eval.path", "eval.subset", "eval.split", "eval.sets"),
+}
+"""The keys that name each thing. They are all that there is to go by if a checkpoint has no fingerprints."""
+
+Changed = dict[str, tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class Change:
+    changed: Changed
+    """The old and the new value of each key of the job, and of each fingerprint, that differs."""
+
+    @property
+    def training_comparable(self) -> bool:
+        return MOVES_TRAINING_REWARDS.isdisjoint(self.changed)
+
+    @property
+    def held_out_comparable(self) -> bool:
+        return MOVES_HELD_OUT_SCORES.isdisjoint(self.changed)
+
+    def applied_to(self, start: Progress) -> Progress:
+        """Forget what earlier rewards showed, and have the held-out set scored anew, as far as each has changed."""
+        if not self.training_comparable:
+            start = start.with_health(Health(healthy_step=start.step))
+            start = replace(start, rewards=Rewards(), position=replace(start.position, history=()))
+        return start if self.held_out_comparable else replace(start, evaluating=True)
+
+    def record(self, step: int, evals: int) -> dict[str, Any]:
+        """The line for `resumes.jsonl`. `evals` counts the records of `evals.jsonl` from before the resume."""
+        return {
+            "step": step,
+            "changed": self.changed,
+            "comparable": self.training_comparable and self.held_out_comparable,
+            "training_comparable": self.training_comparable,
+            "held_out_comparable": self.held_out_comparable,
+            "evals": evals,
+        }
+
+
+class Changes:
+    def __init__(self, checked: CheckedJob, earlier_job: Mapping[str, Any] | None = None) -> None:
+        """`earlier_job` is the folder's `job.toml`, which stands in if a checkpoint doesn't have its job."""
+        held_out = checked.held_out.dataset if checked.held_out else None
+        self._job, self._earlier_job = checked.job, earlier_job or {}
+        self._identity = identity_of(checked)
+        self._fingerprints = fingerprints_of(checked.job, checked.model, checked.train.dataset, held_out)
+
+    def since(self, start: Progress) -> Change:
+        changed = changed_keys(start.job or self._earlier_job, self._job)
+        for what, now in self._fingerprints.items():
+            if (before := start.fingerprints.get(what, now)) != now:
+                changed[what] = before, now
+        for what, keys in () if start.fingerprints else NAMED_BY.items():
+            pairs = (changed[key] for key in keys if key in changed)
+            renamed = any(_without_folders(old) != _without_folders(new) for old, new in pairs)
+            if renamed and what in self._fingerprints:
+                changed[what] = None, self._fingerprints[what]
+        return Change(changed)
+
+    def stamped(self, start: Progress) -> Progress:
+        """Return a state as this job's. A held-out set that the job has dropped is remembered, as its scores stay."""
+        job = self._job.model_dump(mode="json", exclude_none=True)
+        return replace(start, identity=self._identity, job=job, fingerprints=start.fingerprints | self._fingerprints)
+
+
+def changed_keys(before: Mapping[str, Any], job: Job) -> Changed:
+    """`--set` isn't remembered, so a key can change by accident."""
+    changed: Changed = {}
+    for name, section in job:
+        if not before or section is None or name in ("format_version", "start"):
+            continue
+        values = section.model_dump(mode="json", exclude_none=True)
+        for key, field in type(section).model_fields.items():
+            old = before.get(name, {}).get(key, None if field.is_required() else field.default)
+            if old != values.get(key):
+                changed[f"{name}.{key}"] = old, values.get(key)
+    return changed
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_folders(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    return PurePath(value).name if isinstance(value, str) else value

@@ -1,0 +1,21 @@
+"""Converts a run's `Progress` to JSON and back."""
+
+from cattrs import BaseValidationError, transform_error
+
+from trimtab.errors import InputError
+from trimtab.live.checkpoints.progress import Progress
+from trimtab.records.controller_state import Stored, converter, migrated, to_stored
+
+
+def encode(progress: Progress) -> Stored:
+    return to_stored(progress)
+
+
+def decode(stored: Stored, source: object) -> Progress:
+    try:
+        return converter.structure(migrated(stored, source), Progress)
+    except BaseValidationError as error:
+        causes = "; ".join(transform_error(error, "progress"))
+        if "extra fields" in causes:
+            raise InputError(f"this release of Trimtab can't resume from {source}: {causes}") from None
+        raise ValueError(causes) from None  # the file is damaged, so the checkpoint before it is used

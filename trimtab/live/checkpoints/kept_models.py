@@ -1,0 +1,86 @@
+"""The run's `models/` folder, which has the model of every Nth step and of the best evaluation.
+
+What belongs there follows from the run's records and the job, so a resume or a rollback needs no further state.
+"""
+
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from trimtab.config.job import Train
+from trimtab.live.checkpoints.own_files import FOR_ITS_SCORE, new_draft, rename_aside, retire_model, sweep
+from trimtab.live.checkpoints.store import step_of
+from trimtab.records.run_folder import comparable_evals
+
+
+class KeptModels:
+    def __init__(self, run_folder: Path) -> None:
+        self._run, self._folder = run_folder, run_folder / "models"
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:06}"
+
+    def steps(self) -> list[int]:
+        return sorted(step_of(path) for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+
+    def scores(self) -> dict[int, float]:
+        """The held-out rewards that may choose the best model, by step. An evaluation during which the weights
+        changed describes no one model, and a partial one doesn't describe the set."""
+        exact = (each for each in comparable_evals(self._run) if each.get("last_step") == each["step"])
+        return {each["step"]: each["reward_mean"] for each in exact if not each.get("partial")}
+
+    def best(self, among: Iterable[int]) -> int | None:
+        """Which of these trained steps has the highest held-out reward. Of equal ones, it is the earliest."""
+        scores = self.scores()
+        return max((step for step in sorted(among) if step and step in scores), key=scores.__getitem__, default=None)
+
+    def is_due(self, step: int, settings: Train, evaluated: bool) -> bool:
+        """`evaluated` says whether this step may have been evaluated, which saves reading the records at the others."""
+        wanted = _is_nth(step, settings) or (
+            evaluated and settings.keep_best and step == self.best([step, *self.steps()])
+        )
+        return wanted and not self.path(step).exists()
+
+    def link(self, model: Path, step: int, settings: Train) -> None:
+        """Keep a model that is on disk already. Its files are never changed in place, so they can be shared."""
+        draft = new_draft(self._folder)
+        try:
+            shutil.copytree(model, draft, copy_function=os.link)
+        except OSError:  # some network file systems have no hard links
+            shutil.rmtree(draft, ignore_errors=True)
+            shutil.copytree(model, draft)
+        self.mark(draft, step, settings)
+        draft.rename(self.path(step))
+
+    def mark(self, draft: Path, step: int, settings: Train) -> None:
+        """Only a model that is marked as kept for its score is ever deleted, whatever a resumed job's interval is."""
+        if not _is_nth(step, settings):
+            (draft / FOR_ITS_SCORE).touch()
+
+    def prune(self, checkpoint_steps: Iterable[int]) -> None:
+        """Remove the models that were the best and no longer are. The best up to each checkpoint stays too, as it
+        would be the best again if the run went back there, and the checkpoint's own step may then be scored anew."""
+        steps, scores = self.steps(), self.scores()
+        ends = [math.inf, *(step - back for step in checkpoint_steps for back in (0, 1))]
+        wanted = {self.best(step for step in steps if step <= end) for end in ends}
+        for step in steps:
+            if step in scores and step not in wanted and (self.path(step) / FOR_ITS_SCORE).exists():
+                retire_model(self.path(step))
+        sweep(self._folder)
+
+    def keep_for_good(self) -> None:
+        """Later scores will be measured in another way, so none of them can show that these models are outdone."""
+        for step in self.steps():
+            (self.path(step) / FOR_ITS_SCORE).unlink(missing_ok=True)
+
+    def undo_after(self, step: int) -> dict[Path, Path]:
+        """Later steps will be taken again, with other results, so their models must not pass for the new ones."""
+        return {self.path(later): rename_aside(self.path(later), "undone") for later in self.steps() if later > step}
+
+
+def _is_nth(step: int, settings: Train) -> bool:
+    every = settings.keep_model_every_steps
+    return bool(step and every and step % every == 0)

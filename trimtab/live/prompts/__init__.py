@@ -1,0 +1,1 @@
+"""Chooses which prompt a live run samples next."""

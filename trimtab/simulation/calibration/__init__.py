@@ -1,0 +1,1 @@
+"""Fits scenarios and latency curves to what was measured."""

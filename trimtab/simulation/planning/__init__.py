@@ -1,0 +1,1 @@
+"""Implements `trimtab plan`, which predicts the best fixed settings without simulating them."""

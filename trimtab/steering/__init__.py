@@ -1,1 +1,0 @@
-"""Connects the controller to a run, live or simulated."""

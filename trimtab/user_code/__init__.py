@@ -1,1 +1,0 @@
-"""Loads the files that a job names, and runs rewards and environments in processes of their own."""
