@@ -47,28 +47,28 @@ READ_BY = {
 
 class Algorithm(Section):
     preset: Literal["trimtab", "grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo"] = Field(
-        "trimtab", description="The recipe that gives every key of this section that is left out"
+        "trimtab", description="The recipe that fills in this section's other keys"
     )
     advantage: str | None = Field(None, description="centered, standardized, leave_one_out, or `FILE.py:FUNCTION`")
     loss: str | None = Field(None, description="trust_region, clip, cispo, or `FILE.py:FUNCTION`")
     ratio: Literal["token", "sequence_mean", "sequence"] | None = Field(
         None,
-        description="token, or one ratio a response: sequence_mean is the geometric mean, and sequence the product",
+        description="token, or per response: sequence_mean (geometric mean) or sequence (product)",
     )
     ratio_against: Literal["sampler", "trainer"] | None = Field(
-        None, description="What the ratio's denominator comes from; with trainer, a capped weight corrects for the lag"
+        None, description="The ratio's denominator; with trainer, a capped weight corrects for lag"
     )
-    clip_low: float | None = Field(None, ge=0, le=1, description="The ratio is clipped below at 1 minus this")
-    clip_high: float | None = Field(None, ge=0, le=1e6, description="The ratio is clipped above at 1 plus this")
+    clip_low: float | None = Field(None, ge=0, le=1, description="Clip the ratio at 1 minus this")
+    clip_high: float | None = Field(None, ge=0, le=1e6, description="Clip the ratio at 1 plus this")
     dual_clip: float | None = Field(None, gt=1, description="A negative advantage gives no gradient beyond this ratio")
     aggregation: Literal["tokens", "sequences", "max_tokens"] | None = Field(
-        None, description="The mean over all tokens, over each response first, or over `rollout.max_tokens` a response"
+        None, description="Average over all tokens, each response first, or `rollout.max_tokens` per response"
     )
     equal_rewards: Literal["keep", "replace"] | None = Field(
-        None, description="With replace, a group whose rewards are all equal doesn't count toward the batch"
+        None, description="With replace, a group of equal rewards doesn't count toward the batch"
     )
     overlong: Literal["keep", "mask", "penalize"] | None = Field(
-        None, description="mask leaves cut-off responses out of the loss, and penalize lowers rewards near the limit"
+        None, description="mask drops cut-off responses from the loss; penalize lowers rewards near the limit"
     )
     overlong_tokens: int | None = Field(
         None, ge=1, description="The penalty rises over this many last tokens; by default a fifth of the limit"

@@ -12,6 +12,7 @@ from controller.setting import Setting, scale_limit
 from trimtab.config.adapter_files import read_adapter_info
 from trimtab.config.algorithm import Algorithm
 from trimtab.config.gpus import GpuName
+from trimtab.config.rate_checks import check_rate_ceiling
 from trimtab.config.settings import read_settings, validated
 from trimtab.data.dataset import resolve_source
 from trimtab.errors import InputError
@@ -25,17 +26,15 @@ NOT_IN_WANDB_PROJECTS = "/\\#?%:"
 
 
 class Model(Section):
-    name: str = Field(min_length=1, description="A model's name on the Hugging Face hub, or its folder")
+    name: str = Field(min_length=1, description="A Hugging Face model's name or folder")
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
-        "auto", description="The dtype for sampling and training; auto is bfloat16 where the hardware has it"
+        "auto", description="For sampling and training; auto is bfloat16 if the hardware has it"
     )
     lora_rank: int | None = Field(None, ge=1, description="Train a LoRA adapter of this rank on every linear layer")
-    lora_alpha: float | None = Field(
-        None, gt=0, description="The adapter is scaled by alpha / rank; by default alpha is 2 x rank"
-    )
-    merge_lora: bool = Field(False, description="Also save the model with its adapter merged in, as `merged/`")
+    lora_alpha: float | None = Field(None, gt=0, description="Scales the adapter by alpha / rank; by default 2 x rank")
+    merge_lora: bool = Field(False, description="Also save the model with the adapter merged, in `merged/`")
     adapter: str | None = Field(
-        None, min_length=1, description="The folder of a LoRA adapter to start from, which gives the rank and alpha"
+        None, min_length=1, description="A LoRA adapter's folder to start from; sets the rank and alpha"
     )
 
     @model_validator(mode="after")
@@ -48,7 +47,7 @@ class Model(Section):
 class Source(Section):
     """One of several datasets. A column that it doesn't name is the one that `[data]` names, or is guessed."""
 
-    path: str = Field(min_length=1, description="A file, or a Hugging Face dataset's name or folder")
+    path: str = Field(min_length=1, description="A file, folder or Hugging Face dataset")
     name: str | None = Field(None, min_length=1, description="Its name in the records; by default from its path")
     subset: str | None = None
     split: str | None = None
@@ -63,7 +62,7 @@ class Source(Section):
 
 class WeightedSource(Source):
     weight: float | None = Field(
-        None, gt=0, le=1e12, description="Its relative share of the prompts; by default, its number of rows"
+        None, gt=0, le=1e12, description="Its relative share of the prompts; by default its row count"
     )
 
 
@@ -77,27 +76,27 @@ def _check_sources(section: "Data | Eval", sources: Sequence[Source], key: str) 
 
 class Data(Section):
     path: str | None = Field(
-        None, min_length=1, description="A file, or a Hugging Face dataset's name or folder; required without `mix`"
+        None, min_length=1, description="A file, folder or Hugging Face dataset; required without `mix`"
     )
-    subset: str | None = Field(None, description="The subset of a Hugging Face dataset")
-    split: str | None = Field(None, description="The split of a Hugging Face dataset; by default `train`")
-    prompt_column: str | None = Field(None, description="The column of prompts; by default it is guessed, if obvious")
-    answer_column: str | None = Field(None, description="The column of answers; by default it is guessed, if obvious")
-    system_prompt: str | None = Field(None, description="A system message for every prompt that has none")
+    subset: str | None = Field(None, description="A Hugging Face dataset's subset")
+    split: str | None = Field(None, description="Its split; by default `train`")
+    prompt_column: str | None = Field(None, description="The prompts' column; guessed if obvious")
+    answer_column: str | None = Field(None, description="The answers' column; guessed if obvious")
+    system_prompt: str | None = Field(None, description="The system message for prompts that have none")
     max_prompt_tokens: int = Field(1024, ge=1, description="Longer prompts are skipped and counted, never truncated")
-    shuffle: bool = Field(True, description="Take the rows in a new random order each epoch")
+    shuffle: bool = Field(True, description="Shuffle the rows each epoch")
     prompt_format: str | None = Field(
-        None, min_length=1, description="Build each prompt from several columns, as in `{Body} {Question}`"
+        None, min_length=1, description="Build prompts from several columns, as in `{Body} {Question}`"
     )
     apply_chat_template: Literal["auto"] | bool = Field(
-        "auto", description="Whether text goes through the chat template; auto leaves templated text as it is"
+        "auto", description="Apply the chat template to text; auto skips templated text"
     )
     chat_template_kwargs: dict[str, Any] | None = Field(
-        None, description="Arguments for the chat template, such as `{ enable_thinking = false }`"
+        None, description="The chat template's arguments, such as `{ enable_thinking = false }`"
     )
-    keep_unanswered: bool = Field(False, description="Train on rows with no answer, even if the reward reads answers")
+    keep_unanswered: bool = Field(False, description="Keep rows with no answer, even if the reward reads answers")
     skip_equal_prompts: bool = Field(
-        False, description="Skip a prompt for some epochs once its groups keep having equal rewards"
+        False, description="Skip a prompt for some epochs if its rewards keep coming out equal"
     )
     mix: list[WeightedSource] | None = Field(None, min_length=1)
 
@@ -121,17 +120,15 @@ class Data(Section):
 
 
 class Eval(Section):
-    path: str | None = Field(None, min_length=1, description="A held-out set, with the same columns as the data")
-    subset: str | None = Field(None, description="The subset of a Hugging Face dataset")
-    split: str | None = Field(None, description="The split of a Hugging Face dataset, such as `test`")
+    path: str | None = Field(None, min_length=1, description="A held-out set with the data's columns")
+    subset: str | None = Field(None, description="A Hugging Face dataset's subset")
+    split: str | None = Field(None, description="Its split, such as `test`")
     every_steps: int = Field(20, ge=1, description="Steps between evaluations; the start and end are scored too")
-    max_prompts: int = Field(256, ge=1, description="The size of the fixed random sample of prompts from each set")
-    samples: int = Field(1, ge=1, le=1024, description="The responses to each prompt, which give pass@k up to this k")
-    temperature: float | None = Field(
-        None, ge=0, description="The sampling temperature, where 0 is greedy; by default `rollout.temperature`"
-    )
-    pass_reward: float = Field(1.0, description="A response passes if its reward is at least this")
-    overlap: bool = Field(False, description="Go on training during an evaluation, whose weights then change under it")
+    max_prompts: int = Field(256, ge=1, description="The size of each set's fixed random sample")
+    samples: int = Field(1, ge=1, le=1024, description="Responses per prompt; the largest k of pass@k")
+    temperature: float | None = Field(None, ge=0, description="0 is greedy; by default `rollout.temperature`")
+    pass_reward: float = Field(1.0, description="The lowest reward that passes")
+    overlap: bool = Field(False, description="Keep training during an evaluation, which changes its weights")
     sets: list[Source] | None = Field(None, min_length=1)
 
     @model_validator(mode="after")
@@ -153,21 +150,21 @@ class Eval(Section):
 
 class Reward(Section):
     function: str = Field(
-        "math", description="The reward: `math`, your own as `FILE.py:FUNCTION`, or `environment` for only that one's"
+        "math", description="`math`, `FILE.py:FUNCTION`, or `environment` for only the environment's reward"
     )
     workers: int | None = Field(
-        None, ge=1, description="The number of reward processes; by default a quarter of the cores, from 1 to 16"
+        None, ge=1, description="Reward processes; by default a quarter of the cores, from 1 to 16"
     )
-    timeout_s: float = Field(60.0, gt=0, description="The time allowed for scoring one group")
+    timeout_s: float = Field(60.0, gt=0, description="The time limit for scoring a group")
     max_failed_share: float = Field(
-        0.1, ge=0, lt=1, description="The run stops if the reward fails on more than this share of the last 100 groups"
+        0.1, ge=0, lt=1, description="Stop if the reward fails on more than this share of the last 100 groups"
     )
     functions: dict[str, str] | None = Field(
-        None, min_length=1, description="Several rewards by name, in place of `function`; their scores are added"
+        None, min_length=1, description="Named rewards to add up, in place of `function`"
     )
-    weights: dict[str, float] | None = Field(None, description="Factors on rewards, by name; by default 1")
+    weights: dict[str, float] | None = Field(None, description="Each reward's weight, by name; by default 1")
     on_workers: bool = Field(
-        False, description="Score on the workers' nodes, and not the driver's; a job with an environment always does"
+        False, description="Score on the workers' nodes, not the driver's; always on with an environment"
     )
 
     @model_validator(mode="after")
@@ -180,17 +177,13 @@ class Reward(Section):
 class Environment(Section):
     tools: str | None = Field(None, min_length=1, description="A list of functions to call, as `FILE.py:NAME`")
     factory: str | None = Field(
-        None, min_length=1, description="A class or function that makes an environment, as `FILE.py:NAME`"
+        None, min_length=1, description="An environment's class or factory function, as `FILE.py:NAME`"
     )
-    max_turns: int = Field(8, ge=1, le=10_000, description="The most replies of the model in one episode")
-    max_turn_tokens: int | None = Field(None, ge=1, description="The most tokens in one reply")
-    max_observation_tokens: int = Field(
-        2048, ge=16, description="A longer observation or tool result has its middle cut out"
-    )
-    timeout_s: float = Field(
-        300.0, gt=0, le=1e6, description="A call of a tool or an environment that takes longer fails its group"
-    )
-    max_episodes: int = Field(1024, ge=1, description="The most episodes in flight that any policy may set")
+    max_turns: int = Field(8, ge=1, le=10_000, description="The most replies in an episode")
+    max_turn_tokens: int | None = Field(None, ge=1, description="The most tokens in a reply")
+    max_observation_tokens: int = Field(2048, ge=16, description="A longer observation or tool result loses its middle")
+    timeout_s: float = Field(300.0, gt=0, le=1e6, description="A slower tool or environment call fails its group")
+    max_episodes: int = Field(1024, ge=1, description="Every policy's ceiling on episodes in flight")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -201,38 +194,34 @@ class Environment(Section):
 
 class Rollout(Section):
     engine: Literal["auto", "vllm", "torch"] = Field(
-        "auto", description="The sampling engine; auto is vLLM where it is usable, and otherwise torch"
+        "auto", description="The sampling engine; auto is vLLM if usable, else torch"
     )
-    group_size: int = Field(8, ge=2, description="The rollouts sampled for each prompt, which form a group")
-    max_tokens: int = Field(
-        256, ge=1, description="The most tokens in a response, or in all of an episode after its prompt"
-    )
-    temperature: float = Field(1.0, ge=0.01, description="The sampling temperature; top-p and top-k are never applied")
-    max_concurrency: int = Field(512, ge=1, description="The highest concurrency that any policy may set")
+    group_size: int = Field(8, ge=2, description="Rollouts per prompt, which form a group")
+    max_tokens: int = Field(256, ge=1, description="The most tokens in a response, or in an episode after its prompt")
+    temperature: float = Field(1.0, ge=0.01, description="The sampling temperature; there is no top-p or top-k")
+    max_concurrency: int = Field(512, ge=1, description="Every policy's ceiling on concurrency")
     gpu_memory_share: float = Field(
-        0.8, gt=0, lt=1, description="The share of a GPU's memory that the engine takes for weights and KV cache"
+        0.8, gt=0, lt=1, description="The engine's share of GPU memory, for weights and KV cache"
     )
-    cpu_kv_cache_gb: float = Field(1.0, gt=0, description="The size of each CPU sampler's KV cache")
+    cpu_kv_cache_gb: float = Field(1.0, gt=0, description="Each CPU sampler's KV cache")
     stop: list[Annotated[str, Field(min_length=1, max_length=1000)]] | None = Field(
-        None, description="A response ends with the token that completes any of these strings"
+        None, description="End a response with the token that completes one of these strings"
     )
 
 
 class Train(Section):
     steps: int | None = Field(None, ge=1, description=f"End after this many steps; {DEFAULT_STEPS} if no end is set")
     max_groups: int | None = Field(None, ge=1, description="End after training on this many groups")
-    max_time_s: float | None = Field(
-        None, gt=0, description="End at the first step after this much time, not counting start-up"
-    )
+    max_time_s: float | None = Field(None, gt=0, description="End at the first step past this time, excluding start-up")
     target_reward: float | None = Field(None, description="End when the mean reward of recent groups reaches this")
-    target_window_groups: int = Field(64, ge=1, description="How many groups `target_reward` is averaged over")
+    target_window_groups: int = Field(64, ge=1, description="The groups that `target_reward` averages")
     learning_rate: float = Field(1e-6, gt=0, description="AdamW's learning rate at the starting batch size")
     max_learning_rate: float | None = Field(
-        None, gt=0, description="No policy, warm start or study may raise the learning rate above this"
+        None, gt=0, description="The rate's ceiling for every policy, warm start and study"
     )
     weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay")
-    max_grad_norm: float = Field(1.0, gt=0, description="The gradient is clipped to this norm")
-    max_importance_weight: float = Field(2.0, ge=1, description="Each token's importance weight is capped at this")
+    max_grad_norm: float = Field(1.0, gt=0, description="Clip the gradient to this norm")
+    max_importance_weight: float = Field(2.0, ge=1, description="The cap on a token's importance weight")
     trust_region: float = Field(
         0.2,
         gt=0,
@@ -242,26 +231,24 @@ class Train(Section):
     micro_batch_tokens: int = Field(
         4096,
         ge=1,
-        description="The most tokens in one pass; a prompt counts once per response. On CPU the default is 2048",
+        description="The most tokens in a pass, counting each response's prompt; by default 2048 on CPU",
     )
     activation_checkpointing: bool | None = Field(
-        None, description="Recompute activations in the backward pass to save memory; by default on for GPUs"
+        None, description="Recompute activations to save memory; by default on for GPUs"
     )
-    compile: bool = Field(False, description="Compile the trainer's norms and MLPs with `torch.compile`")
-    offload: bool = Field(True, description="Move a trainer's state to host memory while its GPU is lent to sampling")
-    checkpoint_every_steps: int | None = Field(None, ge=1, description="Also write a checkpoint at this interval")
-    checkpoint_every_s: float = Field(1800.0, gt=0, description="Write a checkpoint this often, and when the run stops")
-    keep_checkpoints: int = Field(
-        2, ge=0, description="How many checkpoints to keep; with 0, the run keeps one only until it finishes"
-    )
+    compile: bool = Field(False, description="Apply `torch.compile` to the trainer's norms and MLPs")
+    offload: bool = Field(True, description="Keep a trainer's state in CPU memory while its GPU is lent")
+    checkpoint_every_steps: int | None = Field(None, ge=1, description="Also checkpoint at this interval")
+    checkpoint_every_s: float = Field(1800.0, gt=0, description="Checkpoint this often, and when the run stops")
+    keep_checkpoints: int = Field(2, ge=0, description="Checkpoints to keep; 0 keeps one until the run finishes")
     noise_every_steps: int = Field(1, ge=1, description="Steps between measurements of gradient noise")
-    staleness_ceiling: int = Field(8, ge=0, description="No policy may set the staleness limit above this")
-    seed: int = Field(0, ge=0, lt=2**31, description="The seed for the order of prompts and for sampling")
-    warmup_steps: int = Field(0, ge=0, description="The learning rate rises evenly over this many first steps")
+    staleness_ceiling: int = Field(8, ge=0, description="Every policy's ceiling on the staleness limit")
+    seed: int = Field(0, ge=0, lt=2**31, description="Seeds prompt order and sampling")
+    warmup_steps: int = Field(0, ge=0, description="Steps of linear warm-up")
     schedule: Literal["constant", "linear", "cosine"] = Field(
-        "constant", description="How the rate falls after the warm-up, by the share of the run that is done"
+        "constant", description="The rate's decay after warm-up, by the share of the run done"
     )
-    final_rate_share: float = Field(0.0, ge=0, le=1, description="The share of the rate at which a schedule ends")
+    final_rate_share: float = Field(0.0, ge=0, le=1, description="A schedule ends at this share of the rate")
     adam_betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(
         [0.9, 0.999], min_length=2, max_length=2, description="AdamW's betas"
     )
@@ -275,11 +262,7 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.max_learning_rate and self.learning_rate > self.max_learning_rate:
-            raise ValueError(
-                f"learning_rate is {self.learning_rate:g}, above max_learning_rate ({self.max_learning_rate:g}); "
-                "lower the one or raise the other"
-            )
+        check_rate_ceiling(self.learning_rate, self.max_learning_rate)
         if self.schedule == "constant" and self.final_rate_share:
             raise ValueError('final_rate_share has no effect, as schedule is "constant"; choose linear or cosine')
         if (
@@ -294,14 +277,14 @@ class Train(Section):
 
 
 class Start(Section):
-    trainers: int | None = Field(None, ge=1, description="The slots that train at the start; by default half of them")
+    trainers: int | None = Field(None, ge=1, description="The starting trainer slots; by default half")
     batch_groups: int = Field(16, ge=1, description="The starting batch size, in groups")
     max_staleness: int | None = Field(
-        None, ge=0, description="The starting staleness limit, in steps; by default 4, or the ceiling if lower"
+        None, ge=0, description="The starting staleness limit, in steps; by default 4, or a lower ceiling"
     )
-    concurrency: int | None = Field(None, ge=1, description="Rollouts that a sampler runs at once; by default 32")
+    concurrency: int | None = Field(None, ge=1, description="A sampler's rollouts at once; by default 32")
     episodes: int | None = Field(
-        None, ge=1, description="With an environment, the episodes in flight at the start; by default three batches"
+        None, ge=1, description="An environment's starting episodes in flight; by default three batches"
     )
 
     def check_against(self, limits: Limits) -> None:
@@ -333,12 +316,12 @@ class Start(Section):
 
 class Cluster(Section):
     address: str | None = Field(None, min_length=1, description="A Ray cluster to join; by default a private one")
-    device: Literal["auto", "cuda", "cpu"] = Field("auto", description="The device; auto is CUDA if there is a GPU")
-    slots: int | None = Field(None, ge=1, description="How many slots to use; by default all GPUs, or 2 to 4 on CPU")
+    device: Literal["auto", "cuda", "cpu"] = Field("auto", description="auto is CUDA if there is a GPU")
+    slots: int | None = Field(None, ge=1, description="Slots to use; by default all GPUs, or 2 to 4 on CPU")
     gpus_per_slot: int = Field(
-        1, ge=1, description="The GPUs in a slot, which run one tensor-parallel vLLM engine or one trainer rank each"
+        1, ge=1, description="A slot's GPUs run one tensor-parallel vLLM engine, or a trainer rank each"
     )
-    gpu: GpuName | None = Field(None, description="A GPU type, so that `--dry-run` can check memory without one")
+    gpu: GpuName | None = Field(None, description="A GPU type for `--dry-run` to check memory without one")
     weight_sync: Literal["auto", "broadcast", "object_store"] = Field(
         "auto", description="How weights reach samplers; auto is broadcast on GPUs, and object_store on CPU"
     )
@@ -349,18 +332,18 @@ class Cluster(Section):
         le=1,
         description="Each CPU slot's share of a core; by default 0.8 x cores / slots if slots outnumber cores",
     )
-    profile: str | None = Field(None, description="A profile's name or file, as the controller's first guess at costs")
-    timeout_s: float = Field(3600.0, gt=0, description="The longest that start-up, a step or a checkpoint may take")
-    hang_timeout_s: float = Field(300.0, gt=0, description="A worker that is silent for this long is replaced")
-    max_recoveries: int = Field(5, ge=0, description="The run fails after more faults than this with no new step")
+    profile: str | None = Field(None, description="A profile's name or file: the controller's first guess at costs")
+    timeout_s: float = Field(3600.0, gt=0, description="The time limit for start-up, a step or a checkpoint")
+    hang_timeout_s: float = Field(300.0, gt=0, description="Replace a worker that is silent this long")
+    max_recoveries: int = Field(5, ge=0, description="Fail after more faults than this with no new step")
 
 
 class Monitor(Section):
     port: int | None = Field(None, ge=1, le=65535, description="Serve `/metrics` on this port")
     host: str = Field(LOOPBACK, min_length=1, description="The address to serve on; `0.0.0.0` is every interface")
-    tensorboard: bool = Field(False, description="Log the steps to `tensorboard/` in the run folder")
+    tensorboard: bool = Field(False, description="Log steps to the run's `tensorboard/`")
     wandb: str | None = Field(
-        None, min_length=1, max_length=128, description="Log the steps to the Weights & Biases project of this name"
+        None, min_length=1, max_length=128, description="Log steps to this Weights & Biases project"
     )
 
     @model_validator(mode="after")
@@ -395,11 +378,16 @@ class Job(Section):
             raise ValueError(
                 f"algorithm.overlong_tokens is {ramp}; lower it to rollout.max_tokens ({self.rollout.max_tokens})"
             )
-        if self.reward.function == ENVIRONMENTS_REWARD and not (self.environment and self.environment.factory):
+        if self.reward.function == ENVIRONMENTS_REWARD and not self.has_factory:
             raise ValueError(f'reward.function is "{ENVIRONMENTS_REWARD}", but environment.factory is not set')
         if self.environment and self.eval.samples > self.environment.max_episodes:
             raise ValueError(f"eval.samples is {self.eval.samples}, above environment.max_episodes")
         return self
+
+    @property
+    def has_factory(self) -> bool:
+        """Whether an environment's `reset` is given the whole row, from which it may make the prompt."""
+        return bool(self.environment and self.environment.factory)
 
     def limits(self, slots: int) -> Limits:
         """The limits on the knobs for this many slots. Raises InputError if the job can't run on them."""

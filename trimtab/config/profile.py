@@ -16,10 +16,10 @@ from trimtab.config.shipped import file_or_shipped
 
 class Decode(Section):
     base_ms: float = Field(ge=0, description="The fixed time of a decode step")
-    per_sequence_ms: float = Field(ge=0, description="The time that each running sequence adds to a decode step")
-    per_kv_token_ms: float = Field(ge=0, description="The time that each token in the KV cache adds to a decode step")
-    knee_sequences: float = Field(0.0, ge=0, description="The batch size at which decoding becomes compute-bound")
-    past_knee_ms: float = Field(0.0, ge=0, description="The extra time for each sequence beyond `knee_sequences`")
+    per_sequence_ms: float = Field(ge=0, description="Added to it per running sequence")
+    per_kv_token_ms: float = Field(ge=0, description="Added per token in the KV cache")
+    knee_sequences: float = Field(0.0, ge=0, description="The batch size where decoding turns compute-bound")
+    past_knee_ms: float = Field(0.0, ge=0, description="Added per sequence beyond `knee_sequences`")
 
     @classmethod
     def of(cls, curve: LatencyCurve) -> "Decode":
@@ -69,23 +69,23 @@ class Memory(Section):
 
 class Profile(Section):
     format_version: Literal[1] = 1
-    gpus_per_slot: int = Field(1, ge=1, description="The GPUs in one slot. All other values are for one slot")
-    min_trainers: int = Field(1, ge=1, description="The fewest slots that the trainer's state fits on")
-    kv_capacity_tokens: int = Field(ge=1, description="The capacity of one sampler's KV cache")
-    prefill_tokens_per_s: float = Field(gt=0, description="The prefill speed of one sampler")
-    train_tokens_per_s: float = Field(gt=0, description="Prompt and response tokens that one slot trains a second")
+    gpus_per_slot: int = Field(1, ge=1, description="GPUs per slot; the other values are per slot")
+    min_trainers: int = Field(1, ge=1, description="The fewest slots that hold the trainer's state")
+    kv_capacity_tokens: int = Field(ge=1, description="A sampler's KV cache capacity")
+    prefill_tokens_per_s: float = Field(gt=0, description="A sampler's prefill speed")
+    train_tokens_per_s: float = Field(gt=0, description="A slot's training speed, in prompt and response tokens")
     train_base_s: float = Field(0.0, ge=0, description="The fixed time of a training step")
-    train_sharding_s: float = Field(0.0, ge=0, description="The time added to a step when more than one slot trains")
-    publish_s: float = Field(0.0, ge=0, description="How long the trainer pauses to send new weights")
-    load_s: float = Field(0.0, ge=0, description="How long a sampler pauses to load new weights")
-    transfer_s: float = Field(0.0, ge=0, description="How long new weights travel while both roles go on working")
+    train_sharding_s: float = Field(0.0, ge=0, description="Added to a step if several slots train")
+    publish_s: float = Field(0.0, ge=0, description="The trainer's pause to send weights")
+    load_s: float = Field(0.0, ge=0, description="A sampler's pause to load weights")
+    transfer_s: float = Field(0.0, ge=0, description="The weights' time in transit, while both roles keep working")
     transport: Literal["broadcast", "object_store"] | None = Field(
         None, description="The transport that `publish_s` and `load_s` assume"
     )
-    wake_s: float = Field(0.0, ge=0, description="The time to wake an engine, not counting `load_s`")
-    sleep_s: float = Field(0.0, ge=0, description="The time for an engine to hand over its rollouts and go to sleep")
-    move_s: float = Field(0.0, ge=0, description="How long the trainer pauses to gain or lose slots")
-    reward_s: float = Field(0.0, ge=0, description="The time from a group's last token until it is scored")
+    wake_s: float = Field(0.0, ge=0, description="The time to wake an engine, excluding `load_s`")
+    sleep_s: float = Field(0.0, ge=0, description="An engine's time to hand over its rollouts and sleep")
+    move_s: float = Field(0.0, ge=0, description="The trainer's pause to gain or lose slots")
+    reward_s: float = Field(0.0, ge=0, description="The time from a group's last token to its scores")
     decode: Decode
     memory: Memory | None = None
     sources: dict[str, str] = Field({}, description="Where each value came from: fitted, published or assumed")

@@ -10,17 +10,15 @@ from controller.knobs import Limits
 from controller.model.costs import Costs
 from controller.policy import Policy
 from controller.setting import Setting
-from trimtab.config.job import Cluster, Data, Eval, Job, Source
+from trimtab.config.job import Cluster, Data, Eval, Job, Model
+from trimtab.config.job_data import load_held_out, load_training_data, prompts_of
 from trimtab.config.policy_file import check_policy, policy_warnings
 from trimtab.config.profile import load_profile
 from trimtab.config.trainer_settings import lora_of, loss_config
-from trimtab.data.chat_template import ChatTemplate
-from trimtab.data.dataset import Dataset, load_dataset
+from trimtab.data.dataset import Dataset
 from trimtab.data.held_out import HeldOut
-from trimtab.data.mix import Mix
 from trimtab.data.model_files import ModelInfo, check_model_folder, read_model_info
 from trimtab.data.prompts import Prompts
-from trimtab.episodes.environments.replies import Schemas
 from trimtab.episodes.runner import Rules
 from trimtab.preflight.data_doubts import data_doubts, held_out_doubts
 from trimtab.preflight.environment_trial import try_environment
@@ -79,7 +77,7 @@ def check_inputs(job: Job, reward_rows: int = 1) -> tuple[Dataset, Dataset | Non
         load_profile(job.cluster.profile)
     check_model_folder(job.model.name)
     dataset = load_training_data(job)
-    held_out = load_source(job.eval, job.data, _has_factory(job)) if job.eval.given else None
+    held_out = load_held_out(job)
     if job.environment:
         return dataset, held_out, RewardTrial([], [])
     return dataset, held_out, asyncio.run(try_reward(job, dataset, held_out, reward_rows))
@@ -118,7 +116,7 @@ def preflight(
         return prompts
 
     train, prompt_column = tokenized(dataset), None if job.data.prompt_format else dataset.prompt_column
-    sampled = HeldOut(tokenized(held_out), job.eval.max_prompts, dataset, _has_factory(job)) if held_out else None
+    sampled = HeldOut(tokenized(held_out), job.eval.max_prompts, dataset, job.has_factory) if held_out else None
     doubts += held_out_doubts(sampled, job) if sampled else ()
     checked = CheckedJob(
         job=job.updated(
@@ -145,30 +143,6 @@ def preflight(
     return replace(checked, adaptations=notes)
 
 
-def load_training_data(job: Job) -> Dataset:
-    return load_source(job.data, job.data, _has_factory(job))
-
-
-def load_source(source: Data | Eval, data: Data, prompts_optional: bool = False) -> Dataset:
-    if not (several := source.mix if isinstance(source, Data) else source.sets):
-        assert source.path
-        return _load_part(Source(path=source.path, subset=source.subset, split=source.split), data, prompts_optional)
-    return Mix({each.label: _load_part(each, data, prompts_optional) for each in several})
-
-
-def _load_part(source: Source, data: Data, prompts_optional: bool) -> Dataset:
-    prompts = source if source.prompt_column or source.prompt_format else data
-    columns = prompts.prompt_column, source.answer_column or data.answer_column
-    return load_dataset(source.path, *columns, source.subset, source.split, prompts.prompt_format, prompts_optional)
-
-
-def _has_factory(job: Job) -> bool:
-    """An environment's `reset` is given the whole row, and may make the prompt from it."""
-    return bool(job.environment and job.environment.factory)
-
-
-def prompts_of(rows: Dataset, job: Job, model: ModelInfo, needs_answers: bool, tools: Schemas | None = None) -> Prompts:
-    data, vocabulary = job.data, getattr(model.config, "vocab_size", None)
-    arguments = (data.chat_template_kwargs or {}) | ({"tools": tools} if tools else {})
-    template = ChatTemplate(model.tokenizer, data.system_prompt, data.apply_chat_template, arguments)
-    return Prompts(rows, template, data.max_prompt_tokens, rows.unanswered if needs_answers else (), vocabulary)
+def load_source(source: Data | Eval, data: Data) -> Dataset:
+    job = Job(model=Model(name="any"), data=data, eval=source if isinstance(source, Eval) else Eval())
+    return load_held_out(job) or load_training_data(job)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.config.job import Job
+from trimtab.config.job_data import load_training_data, prompts_of
 from trimtab.config.user_code.errors import RewardError
 from trimtab.data.columns import Row
 from trimtab.data.dataset import Dataset
@@ -16,7 +17,7 @@ from trimtab.data.tables import read_rows
 from trimtab.episodes.environments.replies import completions_of
 from trimtab.episodes.rewards.pool import RewardPool, recipe_of, rewards_in_words
 from trimtab.errors import InputError
-from trimtab.preflight.checks import CheckedJob, load_training_data, prompts_of
+from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.environment_trial import rehearsal
 
 SAMPLED_ROWS = 500

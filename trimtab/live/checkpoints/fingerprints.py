@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.config.job import Job
+from trimtab.config.job_data import load_held_out, load_training_data
 from trimtab.data.dataset import Dataset, row_text
 from trimtab.data.model_files import ModelInfo, read_model_info
-from trimtab.preflight.checks import load_source, load_training_data
 
 SAMPLED_ROWS = 2000
 """Only so many training rows are hashed whole. A change that misses them all hardly moves the mean reward."""
@@ -39,9 +39,8 @@ def fingerprints_of(job: Job, model: ModelInfo, data: Dataset, held_out: Dataset
 
 def read_fingerprints(job: Job) -> Fingerprints:
     """The fingerprints of a job whose data and tokenizer haven't been loaded yet."""
-    prompts_optional = bool(job.environment and job.environment.factory)
     data = load_training_data(job)
-    held_out = load_source(job.eval, job.data, prompts_optional) if job.eval.given else None
+    held_out = load_held_out(job)
     return fingerprints_of(job, read_model_info(job.model.name), data, held_out)
 
 

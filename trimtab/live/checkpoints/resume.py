@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trimtab.config.job import Job, Start
+from trimtab.config.rate_checks import check_resumed_rate
 from trimtab.config.settings import read_settings
 from trimtab.config.trainer_settings import lora_of
 from trimtab.data.model_files import load_tokenizer, local_weights
@@ -100,7 +101,10 @@ def _check_same_run(
         _check_ids_by_saved_model(folder / "model", checked)
     if lora_of(job) and BASE_WEIGHTS not in progress.identity:
         _check_base_by_name(before.get("model", {}).get("name", job.model.name), checked, say)
-    _check_tuned_rate(before.get("train", {}).get("learning_rate"), job, progress, say)
+    old_rate = before.get("train", {}).get("learning_rate")
+    found_scale = progress.controller.found_rate_scale
+    if effect := check_resumed_rate("train.learning_rate", old_rate, job.train.learning_rate, found_scale):
+        say(f"warning: {effect}")
 
 
 def _check_ids_by_saved_model(saved: Path, checked: CheckedJob) -> None:
@@ -134,19 +138,6 @@ def _check_base_by_name(name: str, checked: CheckedJob, say: Callable[[str], Non
         return
     if before != checked.base_fingerprint:
         raise InputError(f"this job can't resume that run: its LoRA adapter was trained on {name}, a different model")
-
-
-def _check_tuned_rate(before: float | None, job: Job, progress: Progress, say: Callable[[str], None]) -> None:
-    """The checkpoint has the rate as a multiple of the job's, so a tuned rate that was copied into the job is wrong."""
-    rate, scale = job.train.learning_rate, progress.controller.found_rate_scale
-    if scale == 1 or before in (None, rate):
-        return
-    effect = (
-        f"the run's policy multiplies train.learning_rate by {scale:.3g}, so {rate:g} would train at {scale * rate:.3g}"
-    )
-    if before and rate > before and scale > 1:
-        raise InputError(f"{effect}; set it back to {before:g} to resume")
-    say(f"warning: {effect}")
 
 
 def _warn_of_start(before: dict[str, Any], start: Start, progress: Progress, say: Callable[[str], None]) -> None:

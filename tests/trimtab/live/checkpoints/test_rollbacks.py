@@ -25,7 +25,7 @@ class Run:
         start = latest.progress if (latest := self.store.latest()) else progress_at(0)
         self.folder.rewind(start.records)
         for step in range(start.step + 1, until + 1):
-            self.folder.step({"step": step, "attempt": attempt})
+            self.folder.append("steps", {"step": step, "attempt": attempt})
             if step % 10 == 0:
                 progress = self.rollbacks.applied_to(progress_at(step, **(health if step == until else {})))
                 write_checkpoint(self.store, progress, self.folder)
@@ -78,6 +78,6 @@ def test_export_gives_the_good_step_even_if_no_checkpoint_shows_the_collapse(tmp
     run = Run(tmp_path / "run")
     shutil.copy(job, tmp_path / "run")
     run.train(20, "the only one", healthy_step=15)
-    run.folder.step({"step": 35, "collapsed": True})
+    run.folder.append("steps", {"step": 35, "collapsed": True})
     (tmp_path / "run/models/step-000035").mkdir()
     assert export(tmp_path / "run", tmp_path / "good", None, print)["step"] == 10
