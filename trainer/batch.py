@@ -31,7 +31,7 @@ Group = list[Sample]
 ARRAYS = ("tokens", "logprobs", "versions", "loss_mask")
 
 
-def teaches(group: Group) -> bool:
+def has_gradient(group: Group) -> bool:
     """Whether the group has a gradient. If it has none, its passes are skipped."""
     pairs = zip(group, advantages(group), strict=True)
     return any((advantage or sample.needs_pass) and sample.loss_mask.any() for sample, advantage in pairs)
@@ -39,7 +39,7 @@ def teaches(group: Group) -> bool:
 
 def longest_sequence(group: Group) -> int:
     """The most tokens that one pass must hold for this group, which is none if it is skipped."""
-    return max(len(sample.tokens) for sample in group) if teaches(group) else 0
+    return max(len(sample.tokens) for sample in group) if has_gradient(group) else 0
 
 
 def advantages(group: Group) -> list[float]:
@@ -62,7 +62,7 @@ class Batch:
     @property
     def groups_with_advantage(self) -> int:
         """The groups in which the reward gives a gradient. Under a KL term the others have one too."""
-        return sum(any(advantages(group)) and teaches(group) for group in self.groups)
+        return sum(any(advantages(group)) and has_gradient(group) for group in self.groups)
 
     @property
     def entropy(self) -> float | None:
@@ -115,3 +115,6 @@ class StepResult:
     """The share of the tokens whose importance weight was cut to `max_importance_weight`."""
     loss_metrics: dict[str, float] = field(default_factory=dict)
     """The mean over tokens of each further metric that the loss returned."""
+
+
+teaches = has_gradient

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from trainer import checkpoint
-from trainer.batch import Batch, OutOfMemory, StepResult, teaches
+from trainer.batch import Batch, OutOfMemory, StepResult, has_gradient
 from trainer.buckets import Layout, fingerprint, layouts_of, pack, part_sizes, unpack
 from trainer.config import TrainerConfig
 from trainer.ess import pooled, sequence_ess
@@ -145,7 +145,7 @@ class TrainerRank:
 
     def step(self, batch: Batch) -> StepResult:
         self._onload()
-        computed_tokens = sum(len(sample.tokens) for group in batch.groups if teaches(group) for sample in group)
+        computed_tokens = sum(len(sample.tokens) for group in batch.groups if has_gradient(group) for sample in group)
         gradient = GradientPass(self._model, self._device, batch, self.config.step, self._reference)
         squares = {
             weight: self._optimizer.state[self._rows[name]]["exp_avg_sq"] for name, weight in self._weights.items()

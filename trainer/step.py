@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.batch import Batch, Sample, advantages, teaches
+from trainer.batch import Batch, Sample, advantages, has_gradient
 from trainer.config import StepConfig
 from trainer.ess import WeightSums, sums_by_lag
 from trainer.logprobs import token_logprobs
@@ -67,7 +67,7 @@ class GradientPass:
         return norm, noise_for_adam([len(half) for half in halves], sums)
 
     def _accumulate(self, group_indices: list[int]) -> None:
-        groups = [group for index in group_indices if teaches(group := self._batch.groups[index])]
+        groups = [group for index in group_indices if has_gradient(group := self._batch.groups[index])]
         scored = [
             [row for row in zip(each, advantages(each), strict=True) if row[0].loss_mask.any()] for each in groups
         ]

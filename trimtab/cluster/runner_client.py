@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trimtab.cluster.runner.actor import Call, RunnerActor
 from trimtab.config.user_code.errors import EpisodesLost, RewardError
-from trimtab.episodes.environments.host import CLOSING_S
+from trimtab.episodes.environments.service import CLOSING_S
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")

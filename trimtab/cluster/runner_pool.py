@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from ray.exceptions import RayError, RayTaskError
 
 from trimtab.cluster.faults import Faults, cause_of
 from trimtab.cluster.runner_client import RunnerClient
 from trimtab.cluster.slot_pool import SlotPool
+from trimtab.episodes.rewards.conventions import Request
 from trimtab.episodes.rewards.pool import RewardPool, Scorer
+from trimtab.episodes.rewards.scoring import ScoreReply
 from trimtab.episodes.runner import Runner
 from trimtab.errors import RunError
 from trimtab.preflight.checks import CheckedJob
@@ -67,7 +68,7 @@ class RunnerPool(Scorer):
             self._open_episodes, runner.load = self._open_episodes - episodes, runner.load - episodes
             self._changed.set()
 
-    async def ask(self, request: dict[str, Any], group: int | None = None) -> dict[str, Any]:
+    async def ask(self, request: Request, group: int | None = None) -> ScoreReply:
         if group is not None:
             return await self._playing[group].call(Runner.score, group, request, self.arguments)
         async with self._any_runner() as runner:

@@ -1,7 +1,7 @@
 """A runner plays the environment's side of episodes, and scores them. It runs none of the user's code itself."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,12 +11,13 @@ from trimtab.data.chat_template import ChatTemplate
 from trimtab.data.dataset import Dataset
 from trimtab.data.messages import Prompt
 from trimtab.data.reply_text import ReplyText
-from trimtab.episodes.environments.host import Host, Settings
 from trimtab.episodes.environments.replies import Call, Message, ReplyParser, Schemas
+from trimtab.episodes.environments.service import EnvironmentService, EnvironmentSettings
 from trimtab.episodes.environments.turn_tokens import TurnTokens
 from trimtab.episodes.hosts.supervisor import HostPool, HostProcess
-from trimtab.episodes.rewards.conventions import AS_LIST
-from trimtab.episodes.rewards.pool import recipe_of
+from trimtab.episodes.rewards.conventions import AS_LIST, Request
+from trimtab.episodes.rewards.pool import reward_set_of
+from trimtab.episodes.rewards.scoring import ScoreReply
 from trimtab.errors import InputError
 
 READ_PROMPTS = {"prompts", "completions"}
@@ -88,11 +89,11 @@ def chat_template_of(job: Job, tokenizer: Any) -> ChatTemplate:
     return ChatTemplate(tokenizer, job.data.system_prompt, job.data.apply_chat_template, job.data.chat_template_kwargs)
 
 
-def host_settings(job: Job) -> Settings:
+def host_settings(job: Job) -> EnvironmentSettings:
     environment = job.environment
     assert environment
     given = environment.tools, environment.factory, environment.timeout_s
-    return Settings(*given, recipe_of(job), job.reward.timeout_s, environment.max_observation_tokens)
+    return EnvironmentSettings(*given, reward_set_of(job), job.reward.timeout_s, environment.max_observation_tokens)
 
 
 class Runner:
@@ -111,7 +112,7 @@ class Runner:
         """Start a group's episodes, and return their prompts."""
         group = self._groups[number] = Group(self._hosts.emptiest())
         group.host.groups.add(number)
-        group.environment, observations = await group.host.call(Host.open, number, problem.row, episodes)
+        group.environment, observations = await group.host.call(EnvironmentService.open, number, problem.row, episodes)
         offer, group.template_arguments = self._offers[group.environment], problem.template_arguments
         arguments = problem.template_arguments | ({"tools": offer.tools} if offer.tools else {})
         try:
@@ -139,7 +140,7 @@ class Runner:
             observed, errors = await self.use_tools(number, index, calls)
             answer = Answer(None, len(calls), errors)
         elif self.offer_of(number).takes_steps and not calls:
-            observation = await group.host.call(Host.step, number, index, self.text.decode(reply))
+            observation = await group.host.call(EnvironmentService.step, number, index, self.text.decode(reply))
             if observation is not None and not is_last:
                 observed = [{"role": "user", "content": self.tokens.shortened(observation)}]
         if observed:
@@ -158,23 +159,23 @@ class Runner:
         messages = [{key: value for key, value in each.items() if key != AS_LIST} for each in talk.messages]
         return answer._replace(out_of_tokens=bool(observed), messages=opening + messages)
 
-    async def score(self, number: int, request: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
-        """`request` is what a reward worker would get, and `arguments` are those that the rewards take."""
+    async def score(self, number: int, request: Request, arguments: list[str]) -> ScoreReply:
+        """Add the episodes' conversations to the request, and score it. `arguments` are those that the rewards take."""
         group = self._groups[number]
-        request["conversations"] = [talk.messages for talk in group.conversations]
+        request = replace(request, conversations=[talk.messages for talk in group.conversations])
         if READ_PROMPTS.intersection(arguments):
-            request["prompts"] = [talk.prompt for talk in group.conversations]
+            request = replace(request, prompts=[talk.prompt for talk in group.conversations])
         if READ_TRANSCRIPTS.intersection(arguments):
-            request["transcripts"] = [self.text.decode(talk.tokens) for talk in group.conversations]
-        return await group.host.call(Host.score_episodes, number, request, failure=RewardError)
+            request = replace(request, transcripts=[self.text.decode(talk.tokens) for talk in group.conversations])
+        return await group.host.call(EnvironmentService.score_episodes, number, vars(request), failure=RewardError)
 
     async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
-        return await self._hosts.emptiest().call(Host.advantages, rewards, lengths, failure=RewardError)
+        return await self._hosts.emptiest().call(EnvironmentService.advantages, rewards, lengths, failure=RewardError)
 
     async def close(self, number: int) -> None:
         if group := self._groups.pop(number, None):
             try:
-                await group.host.call(Host.close, number)
+                await group.host.call(EnvironmentService.close, number)
             except RewardError:
                 pass  # its process has died, and its environments with it
             finally:
@@ -185,7 +186,9 @@ class Runner:
 
     async def use_tools(self, number: int, index: int, calls: list[Call]) -> tuple[list[Message], tuple[str, ...]]:
         sound = [{"name": call.name, "arguments": call.arguments} for call in calls if not call.fault]
-        ran = iter(await self._groups[number].host.call(Host.use_tools, number, index, sound) if sound else ())
+        ran = iter(
+            await self._groups[number].host.call(EnvironmentService.use_tools, number, index, sound) if sound else ()
+        )
         messages, errors = [], []
         for call in calls:
             text, failed, items = (str({"error": call.fault}), True, None) if call.fault else next(ran)

@@ -12,7 +12,7 @@ from trimtab.config.job import Job
 from trimtab.config.user_code.errors import EnvironmentFailed, RewardError
 from trimtab.data.model_files import load_tokenizer
 from trimtab.episodes.hosts.supervisor import HostPool
-from trimtab.episodes.rewards.pool import RewardPool, recipe_of
+from trimtab.episodes.rewards.pool import RewardPool, reward_set_of
 from trimtab.episodes.runner import Rules, Runner, host_settings
 from trimtab.heavy_imports import heavy_imports
 
@@ -34,7 +34,7 @@ class RunnerActor:
         self._processes: HostPool | RewardPool
         self._served: Runner | RewardPool
         if rules is None:
-            self._served = self._processes = RewardPool(recipe_of(job), processes, job.reward.timeout_s, log)
+            self._served = self._processes = RewardPool(reward_set_of(job), processes, job.reward.timeout_s, log)
             return await self._processes.start()
         with heavy_imports():
             tokenizer = load_tokenizer(weights if Path(weights).is_dir() else job.model.name)

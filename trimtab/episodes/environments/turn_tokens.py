@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from trimtab.data.chat_template import REPLY_TAGS, ChatTemplate, is_blank
 from trimtab.data.control_tokens import any_of
 from trimtab.data.messages import Prompt
-from trimtab.episodes.environments.host import CUT
 from trimtab.episodes.environments.replies import Message
+from trimtab.episodes.environments.service import CUT
 from trimtab.errors import InputError
 
 REPLY, TRIAL = f"reply{secrets.token_hex(8)}", "trimtab-observation"

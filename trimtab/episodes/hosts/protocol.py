@@ -18,7 +18,7 @@ from trimtab.episodes.hosts.main_thread import MainThread
 LENGTH = struct.Struct("!Q")
 
 
-class Served:
+class Service:
     """The object in a host whose coroutines the supervisor calls. They run on an event loop beside the main thread."""
 
     arguments: list[str]
@@ -38,13 +38,13 @@ class Settings(Protocol):
 
     @property
     def closing_s(self) -> float:
-        """How long `Served.close_all` may take."""
+        """How long `Service.close_all` may take."""
 
     @property
     def failure(self) -> type[RewardError]:
         """The error that callers get if the host fails."""
 
-    def load(self, main_thread: MainThread) -> Served:
+    def load(self, main_thread: MainThread) -> Service:
         """Load the user's code. This runs in the host, on its main thread."""
 
 

@@ -14,15 +14,15 @@ from trimtab.config.user_code.loading import USERS_FOLDERS
 from trimtab.episodes.hosts import forks
 from trimtab.episodes.hosts.keeper import STOP_SIGNALS
 from trimtab.episodes.hosts.main_thread import MainThread, default_sigint, ignore_signal
-from trimtab.episodes.hosts.protocol import Call, Served, read_call, read_settings, reply_line
+from trimtab.episodes.hosts.protocol import Call, Service, read_call, read_settings, reply_line
 from trimtab.own_packages import prefer_users_modules
 
 LAST_REPLY_S = 0.1
 
 
 class Server:
-    def __init__(self, served: Served, main_thread: MainThread, replies: BinaryIO, closing_s: float) -> None:
-        self._served, self._main_thread, self._replies, self._closing_s = served, main_thread, replies, closing_s
+    def __init__(self, service: Service, main_thread: MainThread, replies: BinaryIO, closing_s: float) -> None:
+        self._service, self._main_thread, self._replies, self._closing_s = service, main_thread, replies, closing_s
         self._answering: set[asyncio.Task[None]] = set()
         self._ending = False
 
@@ -38,7 +38,7 @@ class Server:
         await asyncio.wait([reading, stuck], return_when=asyncio.FIRST_COMPLETED)
         reading.cancel()
         self._ending = True
-        await asyncio.wait([asyncio.create_task(self._served.close_all())], timeout=self._closing_s)
+        await asyncio.wait([asyncio.create_task(self._service.close_all())], timeout=self._closing_s)
         if self._answering:
             await asyncio.wait(self._answering, timeout=LAST_REPLY_S)
 
@@ -55,7 +55,7 @@ class Server:
         """Once the process is ending, only the call that ended it may fail. The other groups count as lost with it."""
         forks.ANSWERING.set((call.id, self._replies.fileno()))
         try:
-            line = reply_line(call.id, result=await call.method(self._served, *json.loads(call.arguments)))
+            line = reply_line(call.id, result=await call.method(self._service, *json.loads(call.arguments)))
         except BaseException as error:
             hung, declined = isinstance(error, Hung), isinstance(error, RewardDeclined)
             if self._ending and not hung:
@@ -100,12 +100,12 @@ def main() -> None:
     try:
         settings = read_settings(calls)
         with default_sigint():
-            served = settings.load(main_thread)
+            service = settings.load(main_thread)
     except BaseException as error:
         _send(replies, reply_line(0, error=describe(error)))
         sys.exit()
-    _send(replies, reply_line(0, result=served.arguments, pid=os.getpid()))
-    server = Server(served, main_thread, replies, settings.closing_s)
+    _send(replies, reply_line(0, result=service.arguments, pid=os.getpid()))
+    server = Server(service, main_thread, replies, settings.closing_s)
     threading.Thread(target=server.run, args=(calls,), daemon=True).start()
     main_thread.serve()
 

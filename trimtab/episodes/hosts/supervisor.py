@@ -14,7 +14,7 @@ import psutil
 
 from trimtab.config.user_code.errors import EpisodesLost, RewardDeclined, RewardError
 from trimtab.episodes.hosts import keeper
-from trimtab.episodes.hosts.protocol import Call, Served, Settings, packed
+from trimtab.episodes.hosts.protocol import Call, Service, Settings, packed
 
 START_TIMEOUT_S, PING_S, GRACE_S = 300.0, 1.0, 5.0
 SPREAD = 8
@@ -150,7 +150,7 @@ class HostProcess:
         while process.returncode is None:
             if not process.stdin.is_closing():
                 async with asyncio.timeout(self._settings.patience_s + GRACE_S):
-                    await self.call(Served.ping)
+                    await self.call(Service.ping)
             await asyncio.sleep(PING_S)
 
     def _result(self, reply: dict[str, Any], failure: type[RewardError]) -> Any:

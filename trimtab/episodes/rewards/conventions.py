@@ -22,7 +22,7 @@ AS_LIST = "content_as_list"
 
 @dataclass(frozen=True)
 class Request:
-    """One prompt and its group of responses, as the pool sends them to a worker."""
+    """One prompt and its group of responses, as a `Scorer` sends them to a host."""
 
     source: str
     prompt: Any

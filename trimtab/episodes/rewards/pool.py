@@ -12,9 +12,10 @@ from trimtab.config.job import ENVIRONMENTS_REWARD, Job
 from trimtab.config.user_code.errors import RewardError
 from trimtab.data.dataset import Dataset
 from trimtab.episodes.hosts.supervisor import HostPool, HostProcess
-from trimtab.episodes.rewards.host import RewardHost, RewardSettings
-from trimtab.episodes.rewards.reward_set import Recipe
-from trimtab.episodes.rewards.scoring import Scores
+from trimtab.episodes.rewards.conventions import Request
+from trimtab.episodes.rewards.reward_set import RewardSet
+from trimtab.episodes.rewards.scoring import ScoreReply, Scores
+from trimtab.episodes.rewards.service import RewardService, RewardSettings
 
 TIMED_GROUPS = 32
 
@@ -23,16 +24,16 @@ Tokens = Sequence[Sequence[int]]
 Conversations = list[list[dict[str, Any]]]
 
 
-def recipe_of(job: Job) -> Recipe:
+def reward_set_of(job: Job) -> RewardSet:
     advantage = job.algorithm.advantage
     own = advantage if advantage and ":" in advantage else None
     sole = {} if job.reward.function == ENVIRONMENTS_REWARD else {"": job.reward.function}
-    return Recipe(job.reward.functions or sole, job.reward.weights or {}, own)
+    return RewardSet(job.reward.functions or sole, job.reward.weights or {}, own)
 
 
 def rewards_in_words(job: Job) -> str:
     """Names the keys that say what a scoring process loads, for the start of an error message."""
-    reward, own = job.reward, recipe_of(job).advantage
+    reward, own = job.reward, reward_set_of(job).advantage
     named = (
         f"reward.functions ({', '.join(reward.functions)})"
         if reward.functions
@@ -84,17 +85,17 @@ class Scorer(ABC):
         check before a run, each byte stands for a token. `group` is its runner's number for it, if it has one.
         `conversations` has each response as messages, if it has been parsed."""
         ids = [each.encode(errors="replace") for each in responses] if ids is None else ids
-        request = {
-            "source": dataset.locate(row)[0].source,
-            "prompt": dataset.prompt(row),
-            "answer": dataset.answer(row),
-            "row": dataset.row(row),
-            "responses": responses,
-            "response_ids": list(map(list, ids)) if "completion_ids" in self.arguments else [],
-            "prompt_text": text,
-            "progress": self._progress,
-            "conversations": conversations,
-        }
+        request = Request(
+            source=dataset.locate(row)[0].source,
+            prompt=dataset.prompt(row),
+            answer=dataset.answer(row),
+            row=dataset.row(row),
+            responses=responses,
+            response_ids=list(map(list, ids)) if "completion_ids" in self.arguments else [],
+            prompt_text=text,
+            progress=self._progress,
+            conversations=conversations,
+        )
         reply = await self.ask(request, group)
         self._work_s.append(reply["work_s"])
         return Scores(reply["rewards"], reply["metrics"])
@@ -104,17 +105,17 @@ class Scorer(ABC):
         """Calls the user's own advantage function on one group."""
 
     @abstractmethod
-    async def ask(self, request: dict[str, Any], group: int | None = None) -> dict[str, Any]:
+    async def ask(self, request: Request, group: int | None = None) -> ScoreReply:
         """Returns what a host's `score` makes of the request, or raises `RewardError`."""
 
 
 class RewardPool(Scorer):
     """The rewards of a job without an environment. Each host scores one group at a time."""
 
-    def __init__(self, function: str | Recipe, workers: int, timeout_s: float, log: IO[bytes] | None = None) -> None:
+    def __init__(self, function: str | RewardSet, workers: int, timeout_s: float, log: IO[bytes] | None = None) -> None:
         super().__init__()
-        recipe = Recipe({"": function}, {}) if isinstance(function, str) else function
-        self._hosts = HostPool(RewardSettings(recipe, timeout_s), workers, log)
+        reward_set = RewardSet({"": function}, {}) if isinstance(function, str) else function
+        self._hosts = HostPool(RewardSettings(reward_set, timeout_s), workers, log)
         self._idle_hosts, self._numbers = asyncio.Semaphore(workers), count()
         self._busy: set[asyncio.Task[Any]] = set()
         self._timeout_s, self._stopped = timeout_s, False
@@ -129,15 +130,17 @@ class RewardPool(Scorer):
         await self._hosts.stop()
         await asyncio.gather(*self._busy, return_exceptions=True)
 
-    async def ask(self, request: dict[str, Any], group: int | None = None) -> dict[str, Any]:
-        async def timed(host: HostProcess) -> dict[str, Any]:
+    async def ask(self, request: Request, group: int | None = None) -> ScoreReply:
+        async def timed(host: HostProcess) -> ScoreReply:
             started = time.monotonic()
-            return await host.call(RewardHost.score, request) | {"work_s": time.monotonic() - started}
+            reply = await host.call(RewardService.score, vars(request))
+            reply["work_s"] = time.monotonic() - started  # the host takes no other group for the whole round trip
+            return reply
 
         return await self._on_idle_host(timed)
 
     async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
-        return await self._on_idle_host(lambda host: host.call(RewardHost.advantages, rewards, lengths))
+        return await self._on_idle_host(lambda host: host.call(RewardService.advantages, rewards, lengths))
 
     async def _on_idle_host(self, work: Callable[[HostProcess], Awaitable[Result]]) -> Result:
         """The call is finished even if its caller is cancelled, or it would count against the next group's time."""
@@ -168,3 +171,6 @@ class RewardPool(Scorer):
         self._idle_hosts.release()
         if not task.cancelled():
             task.exception()  # mark any error as retrieved
+
+
+recipe_of = reward_set_of

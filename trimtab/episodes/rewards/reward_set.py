@@ -13,7 +13,7 @@ from trimtab.episodes.rewards.scoring import numbers_of
 Advantage = Callable[[list[float], list[int]], list[float]]
 
 
-class Recipe(NamedTuple):
+class RewardSet(NamedTuple):
     functions: dict[str, str]
     """Each reward's `FILE.py:FUNCTION` by its name. With an empty name, it goes by its function's."""
     weights: dict[str, float]

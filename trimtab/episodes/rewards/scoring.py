@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from trimtab.episodes.rewards.conventions import TRL, Request, Reward
 from trimtab.episodes.rewards.loading import BadReward
@@ -20,6 +20,14 @@ class Scores(NamedTuple):
     rewards: list[float]
     metrics: dict[str, float]
     """The group's mean of each reward before its weight, and of each further number that the rewards gave."""
+
+
+class ScoreReply(TypedDict):
+    """A group's `Scores` as they cross from a host, in JSON, with the time that they took."""
+
+    rewards: list[float]
+    metrics: dict[str, float]
+    work_s: float
 
 
 class Declined(BadReward):

@@ -3,9 +3,9 @@
 import asyncio
 
 from trimtab.config.job import load_job
+from trimtab.config.job_data import load_training_data
 from trimtab.config.shipped import shipped_folder
 from trimtab.data.model_files import read_model_info
-from trimtab.preflight.checks import load_source
 from trimtab.preflight.environment_trial import rehearsal
 
 EXAMPLE = shipped_folder("examples") / "tool-use"
@@ -27,7 +27,7 @@ def rehearse(job, play):
 
     async def main():
         async with rehearsal(job, read_model_info(job.model.name)) as trial:
-            return await play(trial, load_source(job.data, job.data))
+            return await play(trial, load_training_data(job))
 
     return asyncio.run(main())
 

@@ -6,9 +6,9 @@ import pytest
 
 from tests.trimtab.episodes.environments.rehearsing import job_with, rehearse
 from trimtab.config.user_code.errors import EnvironmentFailed
-from trimtab.episodes.environments.host import Host, Settings
+from trimtab.episodes.environments.service import EnvironmentService, EnvironmentSettings
 from trimtab.episodes.hosts.supervisor import HostPool
-from trimtab.episodes.rewards.reward_set import Recipe
+from trimtab.episodes.rewards.reward_set import RewardSet
 from trimtab.errors import InputError
 from trimtab.live.launch import dry_run
 
@@ -111,15 +111,19 @@ def with_host(tmp_path):
     (file := tmp_path / "env.py").write_text(CODE)
 
     async def main(play, episodes, timeout_s):
-        hosts = HostPool(Settings(f"{file}:TOOLS", f"{file}:Env", timeout_s, Recipe({}, {}), 60, 100), 1, None)
+        hosts = HostPool(
+            EnvironmentSettings(f"{file}:TOOLS", f"{file}:Env", timeout_s, RewardSet({}, {}), 60, 100), 1, None
+        )
 
         async def use(name, episode=0, **arguments):
-            return (await host.call(Host.use_tools, 0, episode, [{"name": name, "arguments": arguments}]))[0][0]
+            return (
+                await host.call(EnvironmentService.use_tools, 0, episode, [{"name": name, "arguments": arguments}])
+            )[0][0]
 
         try:
             await hosts.start()
             host = hosts.emptiest()
-            await host.call(Host.open, 0, {}, episodes)
+            await host.call(EnvironmentService.open, 0, {}, episodes)
             return await play(use)
         finally:
             await hosts.stop()

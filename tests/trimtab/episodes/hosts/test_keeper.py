@@ -23,20 +23,21 @@ def score(response):
 """
 SUPERVISOR = """
 import asyncio, sys
-from trimtab.episodes.environments.host import Host, Settings
-from trimtab.episodes.rewards.host import RewardHost, RewardSettings
-from trimtab.episodes.rewards.reward_set import Recipe
+from trimtab.episodes.environments.service import EnvironmentService, EnvironmentSettings
+from trimtab.episodes.rewards.service import RewardService, RewardSettings
+from trimtab.episodes.rewards.reward_set import RewardSet
 from trimtab.episodes.hosts.supervisor import HostProcess
 
 async def main(file, kind):
     if kind == "tool":
-        host = HostProcess(Settings(f"{file}:escape", None, 60, Recipe({}, {}), 60, 100), sys.stdout.buffer)
-        await host.call(Host.open, 0, {}, 1)
-        await host.call(Host.use_tools, 0, 0, [{"name": "escape", "arguments": {}}])
+        settings = EnvironmentSettings(f"{file}:escape", None, 60, RewardSet({}, {}), 60, 100)
+        host = HostProcess(settings, sys.stdout.buffer)
+        await host.call(EnvironmentService.open, 0, {}, 1)
+        await host.call(EnvironmentService.use_tools, 0, 0, [{"name": "escape", "arguments": {}}])
     else:
-        host = HostProcess(RewardSettings(Recipe({"": file}, {}), 60), sys.stdout.buffer)
+        host = HostProcess(RewardSettings(RewardSet({"": file}, {}), 60), sys.stdout.buffer)
         request = dict(source="", prompt="", answer=None, row={}, responses=[""], response_ids=[], progress={})
-        await host.call(RewardHost.score, request)
+        await host.call(RewardService.score, request)
     if await asyncio.to_thread(sys.stdin.readline):
         await host.stop()
 

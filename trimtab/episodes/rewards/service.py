@@ -1,4 +1,4 @@
-"""The rewards' side of a host. They run on its main thread, one group at a time, so `signal.alarm` works in them."""
+"""The `Service` that runs rewards in a host, on its main thread and one group at a time, so `signal.alarm` works."""
 
 import asyncio
 import sys
@@ -9,34 +9,34 @@ from typing import Any, NamedTuple, TypeVar
 from trimtab.config.user_code.errors import BadCode, RewardDeclined, RewardError, describe
 from trimtab.episodes.hosts.forks import failing_if_a_fork_escapes
 from trimtab.episodes.hosts.main_thread import MainThread
-from trimtab.episodes.hosts.protocol import Served
+from trimtab.episodes.hosts.protocol import Service
 from trimtab.episodes.rewards.conventions import Request, Reward
-from trimtab.episodes.rewards.reward_set import Recipe
-from trimtab.episodes.rewards.scoring import Declined, score_group
+from trimtab.episodes.rewards.reward_set import RewardSet
+from trimtab.episodes.rewards.scoring import Declined, ScoreReply, score_group
 
 Result = TypeVar("Result")
 
 
 class RewardSettings(NamedTuple):
-    recipe: Recipe
+    reward_set: RewardSet
     patience_s: float
     closing_s: float = 0.0
     failure: type[RewardError] = RewardError
 
-    def load(self, main_thread: MainThread) -> "RewardHost":
-        sys.argv = list(self.recipe.functions.values())[:1]
-        return RewardHost(self.recipe, main_thread)
+    def load(self, main_thread: MainThread) -> "RewardService":
+        sys.argv = list(self.reward_set.functions.values())[:1]
+        return RewardService(self.reward_set, main_thread)
 
 
-class RewardHost(Served):
-    def __init__(self, recipe: Recipe, main_thread: MainThread, *also_weighted: str) -> None:
-        self._rewards, self._advantage = recipe.load_rewards(*also_weighted), recipe.load_advantage()
+class RewardService(Service):
+    def __init__(self, reward_set: RewardSet, main_thread: MainThread, *also_weighted: str) -> None:
+        self._rewards, self._advantage = reward_set.load_rewards(*also_weighted), reward_set.load_advantage()
         self.arguments = list({argument: None for reward in self._rewards for argument in reward.arguments()})
         self._main_thread = main_thread
         self._own_loop = asyncio.Runner()  # a reward's HTTP client or semaphore is tied to the loop that first used it
 
-    async def score(self, request: dict[str, Any]) -> dict[str, Any]:
-        """`request` has the fields of a `Request`, and the result those of `Scores`."""
+    async def score(self, request: dict[str, Any]) -> ScoreReply:
+        """`request` has the fields of a `Request`."""
         return await self._score(self._rewards, Request(**request))
 
     async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
@@ -44,10 +44,11 @@ class RewardHost(Served):
         assert advantage
         return await self._on_main_thread(_guarded(lambda: advantage(rewards, lengths)))
 
-    async def _score(self, rewards: list[Reward], request: Request) -> dict[str, Any]:
-        def timed() -> dict[str, Any]:
+    async def _score(self, rewards: list[Reward], request: Request) -> ScoreReply:
+        def timed() -> ScoreReply:
             began = time.monotonic()
-            return score_group(rewards, request, self._run_async)._asdict() | {"work_s": time.monotonic() - began}
+            scores = score_group(rewards, request, self._run_async)
+            return ScoreReply(rewards=scores.rewards, metrics=scores.metrics, work_s=time.monotonic() - began)
 
         return await self._on_main_thread(_guarded(timed))
 
