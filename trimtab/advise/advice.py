@@ -1,7 +1,9 @@
 """The types of the result of `advise`, which are the same for every kind of input."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 PHASES = ("sampling", "training", "weight_sync", "reward", "environment", "checkpoint")
 
@@ -47,3 +49,7 @@ class Hints:
     trainers: int | None = None
     samplers: int | None = None
     last_steps: int | None = None
+
+    def latest(self, steps: list[T]) -> list[T]:
+        """The steps that `--last` asks for."""
+        return steps[-self.last_steps :] if self.last_steps else steps

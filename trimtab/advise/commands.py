@@ -14,9 +14,6 @@ from trimtab.advise.advice import Hints
 from trimtab.advise.sources import Export, Log, Servers, Source
 from trimtab.errors import InputError
 
-WATCH_SERVERS_S = 20.0
-REPORT_EVERY_S = 10.0
-"""The least time between two reports on servers, whose figures change at every scrape."""
 WITHOUT_SCHEME = re.compile(r"[^/]*:.*@|[\w.-]+:\d+(/|$)")
 
 
@@ -24,52 +21,66 @@ def advise(
     names: list[str], hints: Hints, follow: bool, seconds: float | None, interval_s: float, show: Callable[[str], None]
 ) -> dict[str, Any]:
     """Returns the final report. With `follow`, `show` also receives updates along the way."""
-    if math.isnan(interval_s + (seconds or 0)):
+    if math.isnan(interval_s) or math.isnan(seconds or 0):
         raise InputError("--seconds and --interval should be numbers")
     source = _open(names, hints)
-    live = isinstance(source, Servers)
     if seconds is None:
-        seconds = math.inf if follow else WATCH_SERVERS_S if live else 0.0
+        seconds = math.inf if follow else source.default_watch_s
     if not seconds:
         source.poll()
         return source.finish().as_result()
     span = "" if math.isinf(seconds) else f" for {seconds:g} s"
     print(f"Watching{span}. Ctrl-C stops and reports.", file=sys.stderr)
+    updates = _Updates(show, source.report_every_s) if follow else None
     with suppress(KeyboardInterrupt):
-        _watch(source, seconds, interval_s, _Updates(show, REPORT_EVERY_S if live else 0.0) if follow else None)
+        _watch(source, seconds, interval_s, updates)
     return source.finish().as_result()
 
 
 def _open(names: list[str], hints: Hints) -> Source:
-    urls = [name for name in names if "://" in name or (WITHOUT_SCHEME.match(name) and not Path(name).exists())]
-    if urls == names:
-        return Servers(urls)
+    if all(map(_is_url, names)):
+        return Servers(names)
     if len(names) > 1:
         raise InputError("give one log, or one or more URLs; join the parts of one run's log with `cat`")
     path = Path(names[0])
     if path.suffix.lower() in (".csv", ".tsv"):
         return Export(path, hints)
-    return Log(path / "steps.jsonl" if (path / "steps.jsonl").is_file() else path, hints)
+    if (path / "steps.jsonl").is_file():
+        return Log(path / "steps.jsonl", hints)
+    return Log(path, hints)
+
+
+def _is_url(name: str) -> bool:
+    """An address without its scheme counts too, so that its password never appears in an error about a file."""
+    return "://" in name or (bool(WITHOUT_SCHEME.match(name)) and not Path(name).exists())
 
 
 class _Updates:
     """Shows the whole report when its verdict changes, and one line when only its figures do."""
 
     def __init__(self, show: Callable[[str], None], every_s: float) -> None:
-        self._show, self._every_s, self._due = show, every_s, 0.0
+        self._show = show
+        self._every_s = every_s
+        self._due = 0.0
         self._verdict: object = None
         self._line = ""
 
     def consider(self, source: Source) -> None:
-        if time.monotonic() < self._due or not (report := source.report()):
+        if time.monotonic() < self._due:
+            return
+        report = source.report()
+        if report is None:
             return
         self._due = time.monotonic() + self._every_s
-        result, verdict = report.as_result(), (report.bottleneck, [advice.code for advice in report.advice])
+        result = report.as_result()
+        verdict = report.bottleneck, [advice.code for advice in report.advice]
+        line = words.one_line(result)
         if verdict != self._verdict:
             self._show(words.report(result) + "\n")
-        elif words.one_line(result) != self._line:
-            self._show(words.one_line(result))
-        self._verdict, self._line = verdict, words.one_line(result)
+        elif line != self._line:
+            self._show(line)
+        self._verdict = verdict
+        self._line = line
 
 
 def _watch(source: Source, seconds: float, interval_s: float, updates: _Updates | None) -> None:

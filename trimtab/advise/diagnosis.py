@@ -22,7 +22,7 @@ NAMES = {
 
 
 def diagnose(run: Run, hints: Hints) -> Report | None:
-    steps = [step for step in run.steps if step.step_s > 0][-(hints.last_steps or 0) :]
+    steps = hints.latest([step for step in run.steps if step.step_s > 0])
     if not steps:
         return None
     step = mean_step(steps)
@@ -42,7 +42,7 @@ def diagnose(run: Run, hints: Hints) -> Report | None:
 def _verdict(step: Step) -> list[str]:
     if step.bottleneck == "balanced":
         return [f"The run is balanced: waiting, weight sync and the like take under {BALANCED_BELOW:.0%} of a step."]
-    share = getattr(step, step.bottleneck) / step.step_s
+    share = step.seconds(step.bottleneck) / step.step_s
     findings = [f"The bottleneck is {NAMES[step.bottleneck]}, at {share:.0%} of a step."]
     if step.bottleneck == "weight_sync" and step.sampling >= gains.STARVED_SHARE * step.step_s:
         findings.append(
@@ -59,7 +59,8 @@ def _verdict(step: Step) -> list[str]:
 
 def _stalls(steps: list[Step], overall: Step) -> list[str]:
     """Points out a bottleneck that comes mostly from a few slow steps."""
-    if (phase := overall.bottleneck) == "balanced":
+    phase = overall.bottleneck
+    if phase == "balanced":
         return []
     times = [step.seconds(phase) for step in steps]
     usual_s = median(times)
@@ -92,33 +93,34 @@ def _untimed(step: Step) -> list[str]:
 
 
 def _drift(steps: list[Step], overall: Step) -> list[str]:
+    """Points out that the last quarter of the run has another bottleneck."""
     count = len(steps) // 4
-    if count < FEW_STEPS or (lately := mean_step(steps[-count:]).bottleneck) == overall.bottleneck:
+    if count < FEW_STEPS:
         return []
-    now = f"the bottleneck is {NAMES[lately]}" if lately in NAMES else "the run is balanced"
+    lately = mean_step(steps[-count:]).bottleneck
+    if lately == overall.bottleneck:
+        return []
+    now = "the run is balanced" if lately == "balanced" else f"the bottleneck is {NAMES[lately]}"
     return [f"In the last {count} steps {now}. For advice on those steps alone, pass --last {count}."]
 
 
 def _unknown(run: Run, step: Step, count: int) -> list[str]:
-    separate = run.mode == "asynchronous"
-    gaps = {
-        "How long a typical step takes: the log has very few steps, and early steps are often slow.": count < FEW_STEPS,
-        "What weight sync costs: the log doesn't time it separately.": step.weight_sync is None,
-        f"Where {step.other_s:.3g} s of a step go: no phase accounts for them.": (
-            step.other_s > UNEXPLAINED_SHARE * step.step_s
-        ),
-        "How the GPUs are split. Pass --trainers and --samplers to get a better split and its gain.": (
-            separate and not (run.trainers and run.samplers)
-        ),
-        "Whether the samplers have time to spare. They are assumed to be busy while the trainer waits.": (
-            separate and step.sampler_idle_share is None and step.batch_s is None and not step.takes_turns
-        ),
-        "What going asynchronous would gain on the same GPUs: the log has no response lengths.": (
-            run.mode == "synchronous" and step.seat_share is None
-        ),
-        "How many GPUs the job has. Pass --trainers to see whether going asynchronous gains on them.": (
-            run.mode == "synchronous" and not run.trainers
-        ),
-        "How a change affects learning: every gain here is in samples trained a second.": True,
-    }
-    return [gap for gap, applies in gaps.items() if applies]
+    gaps = []
+    if count < FEW_STEPS:
+        gaps.append("How long a typical step takes: the log has very few steps, and early steps are often slow.")
+    if step.weight_sync is None:
+        gaps.append("What weight sync costs: the log doesn't time it separately.")
+    if step.other_s > UNEXPLAINED_SHARE * step.step_s:
+        gaps.append(f"Where {step.other_s:.3g} s of a step go: no phase accounts for them.")
+    if run.mode == "asynchronous":
+        if not (run.trainers and run.samplers):
+            gaps.append("How the GPUs are split. Pass --trainers and --samplers to get a better split and its gain.")
+        if step.sampler_idle_share is None and step.batch_s is None and not step.takes_turns:
+            gaps.append("Whether the samplers have time to spare. They are assumed to be busy while the trainer waits.")
+    if run.mode == "synchronous":
+        if step.seat_share is None:
+            gaps.append("What going asynchronous would gain on the same GPUs: the log has no response lengths.")
+        if not run.trainers:
+            gaps.append("How many GPUs the job has. Pass --trainers to see whether going asynchronous gains on them.")
+    gaps.append("How a change affects learning: every gain here is in samples trained a second.")
+    return gaps

@@ -25,6 +25,10 @@ def amounts(fields: dict[str, Any]) -> Values:
     return {key: float(value) for key, value in fields.items() if type(value) in (int, float) and 0 <= value < LARGEST}
 
 
+def picked(values: Values, *keys: str) -> Values:
+    return {key: values[key] for key in keys if key in values}
+
+
 def total(values: Values, *keys: str) -> float | None:
     """The sum of the values of these keys, or None if none of the keys is present."""
     present = [values[key] for key in keys if key in values]

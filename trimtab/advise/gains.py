@@ -41,10 +41,13 @@ def best_split(
     With `t` trainers a step takes `max(trainer_gpu_s / t + rest, sampler_gpu_s / (gpus - t) + off_gpu_s) + paused`,
     where `rest` is the trainer's work other than training.
     """
-    rest_s, paused_s = max(0.0, trainer_work_s(step) - step.training), step.paused_s
+    rest_s = max(0.0, trainer_work_s(step) - step.training)
+    paused_s = step.paused_s
 
     def step_s(trainers: int) -> float:
-        return max(trainer_gpu_s / trainers + rest_s, sampler_gpu_s / (gpus - trainers) + off_gpu_s) + paused_s
+        trainer_s = trainer_gpu_s / trainers + rest_s
+        sampler_s = sampler_gpu_s / (gpus - trainers) + off_gpu_s
+        return max(trainer_s, sampler_s) + paused_s
 
     best = min(range(1, gpus), key=step_s)
     return best, step.step_s / step_s(best)

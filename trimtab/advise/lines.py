@@ -21,7 +21,8 @@ COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 class LogFile:
     def __init__(self, path: Path) -> None:
-        self._path, self._unfinished = path, ""
+        self._path = path
+        self._unfinished = ""
         self._text: TextIO | None = None
         self._finished_lines = 0
         self.warnings: set[str] = set()
@@ -35,15 +36,13 @@ class LogFile:
     def new_lines(self) -> Iterator[str]:
         """Yields the lines finished since the last call. A progress bar's carriage return also ends a line."""
         try:
-            text = self._text = self._text or self._start()
-            while text and (part := text.readline(MAX_LINE_CHARACTERS)):
-                # A log that was emptied under its writer starts with a run of NULs.
-                self._unfinished = (self._unfinished + part).lstrip("\0")
-                if len(self._unfinished) > MAX_LINE_CHARACTERS:
-                    self._unfinished = self._unfinished[-MAX_LINE_CHARACTERS:]
-                    self.warnings.add(f"Only the last {MAX_LINE_CHARACTERS:,} characters of a longer line were read.")
+            if self._text is None:
+                self._text = self._start()
+            while self._text and (part := self._text.readline(MAX_LINE_CHARACTERS)):
+                self._extend_line(part)
                 if part.endswith("\n"):
-                    line, self._unfinished = self.unfinished_line(), ""
+                    line = self.unfinished_line()
+                    self._unfinished = ""
                     self._finished_lines += 1
                     if line:
                         yield line
@@ -75,8 +74,16 @@ class LogFile:
     def close(self) -> None:
         self._file.close()
 
+    def _extend_line(self, part: str) -> None:
+        # A log that was emptied under its writer starts with a run of NULs.
+        self._unfinished = (self._unfinished + part).lstrip("\0")
+        if len(self._unfinished) > MAX_LINE_CHARACTERS:
+            self._unfinished = self._unfinished[-MAX_LINE_CHARACTERS:]
+            self.warnings.add(f"Only the last {MAX_LINE_CHARACTERS:,} characters of a longer line were read.")
+
     def _start(self) -> TextIO | None:
         """Returns None while the log is empty, since its first bytes say how to read it."""
         if not (start := self._file.peek(2)):
             return None
-        return decoded(gzip.GzipFile(fileobj=self._file) if start.startswith(GZIP_MAGIC) else self._file, MARK_DAMAGE)
+        stream = gzip.GzipFile(fileobj=self._file) if start.startswith(GZIP_MAGIC) else self._file
+        return decoded(stream, MARK_DAMAGE)

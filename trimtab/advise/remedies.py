@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from trimtab.advise import gains
 from trimtab.advise.advice import Advice
@@ -20,6 +20,13 @@ FASTER = {
 }
 
 
+class Split(NamedTuple):
+    """The GPUs of each role, as numbers or in words. They fill `{trainers}` and `{samplers}` in a setting."""
+
+    trainers: int | str
+    samplers: int | str
+
+
 def advice_for(run: Run, step: Step) -> list[Advice]:
     """All the advice that applies to a run, with advice on the bottleneck first."""
     rules: dict[str, list[Callable[[Run, Step], Advice | None]]] = {
@@ -33,21 +40,36 @@ def advice_for(run: Run, step: Step) -> list[Advice]:
     return [advice for advice in found if advice and advice.settings]
 
 
-def _advice(run: Run, code: str, change: str, why: str, split: tuple[str, str] = ("", ""), **gain: Any) -> Advice:
-    settings = (setting.format(trainers=split[0], samplers=split[1]) for setting in run.settings.get(code, ()))
-    return Advice(code, change, tuple(settings), why, **gain)
+def _advice(
+    run: Run,
+    code: str,
+    change: str,
+    why: str,
+    split: Split | None = None,
+    speedup: float | None = None,
+    speedup_limit: float | None = None,
+) -> Advice:
+    settings = run.settings.get(code, ())
+    if split:
+        settings = tuple(setting.format_map(split._asdict()) for setting in settings)
+    return Advice(code, change, settings, why, speedup, speedup_limit)
+
+
+def _is_worth_shortening(step: Step, phase: str) -> bool:
+    return step.bottleneck != "balanced" and step.seconds(phase) >= NOTICEABLE_SHARE * step.step_s
 
 
 def _faster(phase: str, run: Run, step: Step) -> Advice | None:
-    if (seconds := step.seconds(phase)) < NOTICEABLE_SHARE * step.step_s or step.bottleneck == "balanced":
+    if not _is_worth_shortening(step, phase):
         return None
     change, evidence = FASTER[phase]
+    seconds = step.seconds(phase)
     why = f"{evidence} {seconds:.3g} s on average, and no split of the GPUs shortens that."
     return _advice(run, f"faster_{phase}", change, why, speedup_limit=gains.without(step, seconds))
 
 
 def _faster_sync(run: Run, step: Step) -> Advice | None:
-    if step.sync_s < NOTICEABLE_SHARE * step.step_s or step.bottleneck == "balanced":
+    if not _is_worth_shortening(step, "weight_sync"):
         return None
     why = f"Weight sync takes {step.sync_s:.3g} s a step on average, and no split of the GPUs shortens it."
     limit = gains.without(step, step.sync_s)
@@ -55,7 +77,7 @@ def _faster_sync(run: Run, step: Step) -> Advice | None:
 
 
 def _sync_less_often(run: Run, step: Step) -> Advice | None:
-    if not _faster_sync(run, step) or run.mode in ("synchronous", "colocated"):
+    if not _is_worth_shortening(step, "weight_sync") or run.shares_gpus:
         return None
     why = "Twice as many updates then share one sync. They train on older samples, at a cost that timings don't show."
     speedup = gains.without(step, step.sync_s / 2)
@@ -64,7 +86,7 @@ def _sync_less_often(run: Run, step: Step) -> Advice | None:
 
 def _overlap(run: Run, step: Step) -> Advice | None:
     work_s = gains.sampler_work_s(step)
-    if run.mode in ("synchronous", "colocated") or work_s is None or not gains.is_starved(step):
+    if run.shares_gpus or work_s is None or not gains.is_starved(step):
         return None
     speedup = gains.without(step, min(step.waiting_s, step.step_s - step.paused_s - work_s))
     if speedup is None or speedup < WORTH_A_CHANGE:
@@ -96,28 +118,32 @@ def _go_asynchronous(run: Run, step: Step) -> Advice | None:
             change = "Go asynchronous only with more GPUs: the job has one."
         elif step.seat_share is not None:
             why = f"{_size_that_gains(step)} {why}"
-        return _advice(run, "go_asynchronous", change, why, ("some GPUs", "the others"), speedup_limit=limit)
+        return _advice(run, "go_asynchronous", change, why, Split("some GPUs", "the others"), speedup_limit=limit)
     trainers, speedup = _asynchronous_split(step, gpus)
-    split = str(trainers), str(gpus - trainers)
-    change = f"Go asynchronous: train on {split[0]} of the {gpus} GPUs and sample on {split[1]}."
+    samplers = gpus - trainers
+    change = f"Go asynchronous: train on {trainers} of the {gpus} GPUs and sample on {samplers}."
     if speedup < WORTH_A_CHANGE:
         outcome = "is slower" if speedup < 1 else "gains nothing"
-        change = f"Go asynchronous only with more GPUs: the best split of these {gpus}, {':'.join(split)}, {outcome}."
+        best = f"the best split of these {gpus}, {trainers}:{samplers}"
+        change = f"Go asynchronous only with more GPUs: {best}, {outcome}."
     why = (
         f"The engines are {step.seat_share:.0%} full on average while they wait for the longest response. "
         f"The prediction assumes that they stay full, with the same GPUs and the same sync time. {why}"
     )
-    return _advice(run, "go_asynchronous", change, why, split, speedup=speedup, speedup_limit=limit)
+    return _advice(run, "go_asynchronous", change, why, Split(trainers, samplers), speedup, limit)
 
 
 def _asynchronous_split(step: Step, gpus: int) -> tuple[int, float]:
-    return gains.best_split(step, gpus * step.training, gpus * step.sampling * (step.seat_share or 0.0), gpus)
+    trainer_gpu_s = gpus * step.training
+    sampler_gpu_s = gpus * step.sampling * (step.seat_share or 0.0)
+    return gains.best_split(step, trainer_gpu_s, sampler_gpu_s, gpus)
 
 
 def _size_that_gains(step: Step) -> str:
     """GPUs are split whole, so a small job may lose where a large one gains."""
     for gpus in range(2, MOST_GPUS_TRIED + 1):
-        if _asynchronous_split(step, gpus)[1] >= WORTH_A_CHANGE:
+        _, speedup = _asynchronous_split(step, gpus)
+        if speedup >= WORTH_A_CHANGE:
             return f"Without more GPUs, this can gain only if the job already has at least {gpus}."
     return "Without more GPUs, this gains nothing."
 
@@ -134,13 +160,13 @@ def _move_gpus(run: Run, step: Step) -> Advice | None:
     trainers, speedup = gains.best_split(step, run.trainers * step.training, sampler_gpu_s, gpus, off_gpu_s)
     if trainers == run.trainers or speedup < WORTH_A_CHANGE:
         return None
-    split = str(trainers), str(gpus - trainers)
-    change = f"Train on {split[0]} of the GPUs and sample on {split[1]}, not {run.trainers} and {run.samplers}."
+    samplers = gpus - trainers
+    change = f"Train on {trainers} of the GPUs and sample on {samplers}, not {run.trainers} and {run.samplers}."
     why = (
         f"A batch takes {work_s:.3g} s to sample and {step.training:.3g} s to train. The prediction assumes that "
         "the two overlap and scale with their GPUs; round the split to what memory and parallelism allow."
     )
-    return _advice(run, "move_gpus", change, why, split, speedup=speedup)
+    return _advice(run, "move_gpus", change, why, Split(trainers, samplers), speedup=speedup)
 
 
 def _move_uncounted_gpus(run: Run, step: Step, work_s: float) -> Advice | None:
@@ -149,9 +175,13 @@ def _move_uncounted_gpus(run: Run, step: Step, work_s: float) -> Advice | None:
     limit = gains.without(step, step.waiting_s + max(0.0, spare_s))
     if limit is None or abs(spare_s) < NOTICEABLE_SHARE * step.step_s:
         return None
-    change = f"Move GPUs from {'sampling to training' if spare_s > 0 else 'training to sampling'}."
+    if spare_s > 0:
+        change = "Move GPUs from sampling to training."
+        split = Split(trainers="more", samplers="fewer")
+    else:
+        change = "Move GPUs from training to sampling."
+        split = Split(trainers="fewer", samplers="more")
     why = f"A batch takes {work_s:.3g} s to sample and {step.training:.3g} s to train."
-    split = ("more", "fewer") if spare_s > 0 else ("fewer", "more")
     return _advice(run, "move_gpus", change, why, split, speedup_limit=limit)
 
 

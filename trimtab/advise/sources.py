@@ -1,5 +1,6 @@
 """The inputs that `trimtab advise` can watch: one log file, one exported table, or several vLLM servers."""
 
+from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,22 +18,39 @@ from trimtab.errors import InputError
 MAX_SCRAPES_AT_ONCE = 32
 
 
-class Log:
+class Source(ABC):
+    default_watch_s = 0.0
+    """How long to watch if the command line doesn't say."""
+    report_every_s = 0.0
+    """The least time between two reports under `--follow`."""
+
+    @abstractmethod
+    def poll(self) -> bool:
+        """Reads what is new, and says whether there was anything."""
+
+    @abstractmethod
+    def report(self) -> Report | None:
+        """The report on what has been read, or None if that is too little."""
+
+    @abstractmethod
+    def finish(self) -> Report:
+        """The last report. Raises `InputError` if there is none to give."""
+
+
+class Log(Source):
     def __init__(self, path: Path, hints: Hints) -> None:
-        self._path, self._file, self._importers = path, LogFile(path), Importers(hints)
+        self._path = path
+        self._file = LogFile(path)
+        self._importers = Importers(hints)
         self._blank = True
 
     def poll(self) -> bool:
-        """Reads the log's new lines, and says whether there were any."""
-        line = None
-        for line in self._file.new_lines():
-            self._feed(line)
+        grew = self._read_new_lines()
         if self._file.was_replaced():
             self._file.close()
             self._file = LogFile(self._path)  # the steps already read are kept, unless the new log repeats them
-            for line in self._file.new_lines():
-                self._feed(line)
-        return line is not None
+            grew |= self._read_new_lines()
+        return grew
 
     def report(self) -> Report | None:
         return self._importers.report(sorted(self._file.warnings))
@@ -46,25 +64,35 @@ class Log:
             raise InputError(f"{self._importers.refusal(self._path, blank=False)}\n{damage}")
         raise self._importers.refusal(self._path, self._blank)
 
+    def _read_new_lines(self) -> bool:
+        grew = False
+        for line in self._file.new_lines():
+            self._feed(line)
+            grew = True
+        return grew
+
     def _feed(self, line: str) -> None:
         self._blank = self._blank and not line.strip()
-        if '"_step"' in line and "_step" in (row := amounts(json_object(line))):  # Weights & Biases' JSON history
+        row = amounts(json_object(line)) if '"_step"' in line else {}
+        if "_step" in row:  # Weights & Biases' JSON history
             self._importers.add_row(int(row["_step"]), row)
         else:
             self._importers.feed(line)
 
 
-class Export:
+class Export(Source):
     """A CSV export from Weights & Biases. It is read once, as it doesn't grow."""
 
     def __init__(self, path: Path, hints: Hints) -> None:
-        self._path, self._importers = path, Importers(hints)
+        self._path = path
+        self._importers = Importers(hints)
         for number, row in history_rows(path):
             self._importers.add_row(number, row)
         self._new = True
 
     def poll(self) -> bool:
-        new, self._new = self._new, False
+        new = self._new
+        self._new = False
         return new
 
     def report(self) -> Report | None:
@@ -76,10 +104,14 @@ class Export:
         raise self._importers.refusal(self._path, blank=not self._path.stat().st_size)
 
 
-class Servers:
+class Servers(Source):
+    default_watch_s = 20.0
+    report_every_s = 10.0  # their figures change at every scrape
+
     def __init__(self, urls: list[str]) -> None:
         endpoints = {endpoint.url: endpoint for endpoint in map(Endpoint, urls)}
-        self._endpoints, self._history = list(endpoints.values()), History()
+        self._endpoints = list(endpoints.values())
+        self._history = History()
         self._failures: dict[str, list[str]] = {}
         self._rounds = 0
 
@@ -107,9 +139,6 @@ class Servers:
         if not self._history.engines:
             raise InputError("stopped before any server had answered")
         return self.report()
-
-
-Source = Log | Export | Servers
 
 
 def _try_scrape(endpoint: Endpoint) -> Scrape | str:

@@ -18,6 +18,8 @@ OCCASIONAL = (*PHASES, "reward_in_wait", "validation_s")
 
 Mode = Literal["synchronous", "colocated", "asynchronous"]
 """How GPUs are shared. Only `asynchronous` has GPUs that only sample. `colocated` alternates, with partial rollouts."""
+UNKNOWN_MODE = "Whether the samplers have GPUs of their own. Say so with --samplers N, or 0 for none."
+"""What an importer lists as unknown if its log doesn't show the mode."""
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,14 @@ def mean_step(steps: Sequence[Step]) -> Step:
     for name in (each.name for each in fields(Step)):
         if known := [step for step in steps if getattr(step, name) is not None]:
             values = [getattr(step, name) for step in known]
-            weights = [step.step_s for step in known] if name == "sampler_idle_share" else None
-            means[name] = sum(values) / len(steps) if name in OCCASIONAL else fmean(values, weights)
-    return Step(**means | {"logged_s": fmean(step.step_s for step in steps)})
+            if name in OCCASIONAL:
+                means[name] = sum(values) / len(steps)
+            elif name == "sampler_idle_share":
+                means[name] = fmean(values, weights=[step.step_s for step in known])
+            else:
+                means[name] = fmean(values)
+    means["logged_s"] = fmean(step.step_s for step in steps)
+    return Step(**means)
 
 
 @dataclass(frozen=True)
@@ -114,3 +121,8 @@ class Run:
     samplers: int | None = None
     unknown: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def shares_gpus(self) -> bool:
+        """Whether the two roles are known to run on the same GPUs."""
+        return self.mode in ("synchronous", "colocated")

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from trimtab.advise.coverage import unread_lines, unread_steps, usual_stride
 from trimtab.advise.dicts import Dicts
-from trimtab.advise.fields import Values, first
+from trimtab.advise.fields import Values, first, picked
 from trimtab.advise.importers import Importer
 
 
-class History(Importer):
+class TrlImporter(Importer):
     markers: tuple[str, ...]
     """A row is kept if it has one of these keys."""
     kept: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ class History(Importer):
         step = first(row, "global_step", "step")  # the console's rows have no step number
         self.numbered = self.numbered and step is not None
         number = len(self.rows) + 1 if step is None else int(step)
-        values = {key: row[key] for key in self.markers + self.kept if key in row} | (extra or {})
+        values = picked(row, *self.markers, *self.kept) | (extra or {})
         if self.rows.get(number, values) != values:
             self._repeated.add(number)
         self.rows[number] = values

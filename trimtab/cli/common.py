@@ -26,6 +26,8 @@ StudyUrl = Annotated[
 StudyName = Annotated[str, typer.Option(metavar="NAME", help="The study's name in the database.")]
 
 Result = dict[str, Any]
+EXIT_STATUS = {"failed": 1, "interrupted": 130}
+"""The exit status for a result with this `status`. Any other result gives 0, and bad input gives 2."""
 
 
 def answer(work: Callable[[], Result], describe: Callable[[Result], str], as_json: bool) -> None:
@@ -42,4 +44,4 @@ def answer(work: Callable[[], Result], describe: Callable[[Result], str], as_jso
     print(json.dumps(result, default=str) if as_json else describe(result))
     if "error" in result:
         print(f"error: {result['error']}", file=sys.stderr)
-    raise typer.Exit({"failed": 1, "interrupted": 130}.get(result.get("status", ""), 0))
+    raise typer.Exit(EXIT_STATUS.get(result.get("status", ""), 0))

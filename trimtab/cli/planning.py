@@ -42,8 +42,8 @@ def calibrate(
     """Fit a scenario from a run, or a latency curve from a table."""
     from trimtab.simulation import commands
 
-    columns = batch_column, latency_column, kv_column
-    answer(lambda: commands.calibrate(source, out, *columns), results.calibration, as_json)
+    fitting = partial(commands.calibrate, source, out, batch_column, latency_column, kv_column)
+    answer(fitting, results.calibration, as_json)
 
 
 def simulate(

@@ -88,9 +88,8 @@ def export(
     """Write the model of a kept step as a folder that transformers loads. A LoRA adapter is merged in."""
     from trimtab.live import export as exporting
 
-    answer(
-        lambda: exporting.export(run, out, step, print), "Wrote the model of step {step} to {model}".format_map, as_json
-    )
+    describe = "Wrote the model of step {step} to {model}".format_map
+    answer(lambda: exporting.export(run, out, step, print), describe, as_json)
 
 
 def bench(

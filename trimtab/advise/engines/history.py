@@ -51,11 +51,13 @@ def increase(readings: Sequence[Reading], counter: str) -> float:
 def points(readings: Sequence[Reading]) -> Iterator[Point]:
     """The mean time between two tokens of a sequence, for each window of steady load."""
     for before, after in _windows(readings):
-        gaps, gaps_s = _growth(before, after, "token_gaps"), _growth(before, after, "token_gaps_s")
+        gaps = _growth(before, after, "token_gaps")
+        gaps_s = _growth(before, after, "token_gaps_s")
         fewest, most = sorted((before.running or 0.0, after.running or 0.0))
         if gaps and gaps_s and fewest and most - fewest <= STEADY_WITHIN * most:
             start, end = kv_tokens(before), kv_tokens(after)
-            yield Point((fewest + most) / 2, None if start is None or end is None else (start + end) / 2, gaps_s / gaps)
+            mean_kv_tokens = None if start is None or end is None else (start + end) / 2
+            yield Point((fewest + most) / 2, mean_kv_tokens, gaps_s / gaps)
 
 
 def kv_tokens(reading: Reading) -> float | None:

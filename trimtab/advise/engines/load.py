@@ -38,10 +38,13 @@ class Load:
 
 def diagnose_engines(history: History, unknown: Sequence[str] = ()) -> Report:
     advice: list[Advice] = []
-    findings, gaps, models = [], list(unknown), []
+    findings = []
+    gaps = list(unknown)
+    models = []
     for model in sorted({engine.model for engine in history.engines}):
         engines = [list(readings) for engine, readings in history.engines.items() if engine.model == model]
-        load, curve = _load(model, engines), fit([point for readings in engines for point in points(readings)])
+        load = _load(model, engines)
+        curve = fit([point for readings in engines for point in points(readings)])
         findings += _findings(load)
         if load.running:
             advice += filter(None, [_idle(load), _uneven(engines), _concurrency(load, curve)])
@@ -54,10 +57,10 @@ def diagnose_engines(history: History, unknown: Sequence[str] = ()) -> Report:
 def _load(model: str, engines: list[list[Reading]]) -> Load:
     readings = [reading for each in engines for reading in each]
     busy = [reading for reading in readings if reading.running or reading.waiting]
-    gaps, gaps_s, preemptions = (
-        sum(increase(each, counter) for each in engines) for counter in ("token_gaps", "token_gaps_s", "preemptions")
-    )
-    running, cached_tokens = _mean(reading.running for reading in busy), _mean(map(kv_tokens, busy))
+    token_gaps = sum(increase(each, "token_gaps") for each in engines)
+    token_gaps_s = sum(increase(each, "token_gaps_s") for each in engines)
+    running = _mean(reading.running for reading in busy)
+    cached_tokens = _mean(map(kv_tokens, busy))
     return Load(
         model,
         len(engines),
@@ -66,8 +69,8 @@ def _load(model: str, engines: list[list[Reading]]) -> Load:
         kv_share=_mean(reading.kv_share for reading in busy),
         context_tokens=cached_tokens / running if running and cached_tokens is not None else None,
         idle_share=1 - len(busy) / len(readings),
-        latency_ms=1e3 * gaps_s / gaps if gaps else None,
-        preemptions=preemptions,
+        latency_ms=1e3 * token_gaps_s / token_gaps if token_gaps else None,
+        preemptions=sum(increase(each, "preemptions") for each in engines),
         restarts=sum(restarted(*window) for each in engines for window in pairwise(each)),
     )
 
@@ -94,9 +97,10 @@ def _findings(load: Load) -> list[str]:
 
 
 def _unknown(load: Load, curve: Fit | None, watched: bool) -> list[str]:
+    if curve and load.context_tokens is None:
+        return [f"How latency grows with context for {load.model!r}: the KV cache's size isn't exposed."]
     if curve:
-        blind = load.context_tokens is None
-        return [f"How latency grows with context for {load.model!r}: the KV cache's size isn't exposed."] * blind
+        return []
     reason = "one scrape can't show it; give the server's URL"
     if watched:
         reason = "fitting it needs several different steady loads; watch for longer, with --seconds or --follow"
@@ -125,8 +129,10 @@ def _concurrency(load: Load, curve: Fit | None) -> Advice | None:
         return None
     queued = load.waiting >= 1
     room = min(MAX_GROWTH, KV_FULL / load.kv_share) if load.kv_share else MAX_GROWTH
-    wanted = round(min(room * load.running, load.running + load.waiting) if queued else room * load.running)
-    gain, context = wanted / load.running, load.context_tokens or 0.0
+    most = room * load.running
+    wanted = round(min(most, load.running + load.waiting) if queued else most)
+    gain = wanted / load.running
+    context = load.context_tokens or 0.0
     speedup = curve.tokens_per_s(wanted, context) / curve.tokens_per_s(load.running, context) if curve else None
     if (speedup or gain) < WORTH_A_CHANGE:
         return None

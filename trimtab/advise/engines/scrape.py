@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import chain
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -19,7 +20,8 @@ NAMES = {
 }
 """The metric names behind each field of a `Reading`, newest first. A server may expose both, with equal values."""
 CACHE_INFO = "cache_config_info"
-SERIES = re.compile(rf"vllm[:_](?:{'|'.join([CACHE_INFO, *(n for names in NAMES.values() for n in names)])})[{{\s].*")
+ANY_NAME = "|".join(chain([CACHE_INFO], *NAMES.values()))
+SERIES = re.compile(rf"vllm[:_](?:{ANY_NAME})[{{\s].*")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Reading:
 
 def sample_on(line: str) -> Sample | None:
     """Parses one line of a scrape, so that a damaged line loses only itself. Returns None for any other line."""
-    if "vllm" not in line or not (series := SERIES.search(line)) or "#" in line[: series.start()]:
+    series = SERIES.search(line) if "vllm" in line else None
+    if series is None or "#" in line[: series.start()]:
         return None
     try:
         (family,) = text_string_to_metric_families(series[0])

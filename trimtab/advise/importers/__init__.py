@@ -1,4 +1,16 @@
-"""The log readers, one for each framework. Every module or package in this folder must define a class `Reader`."""
+"""The log formats that `advise` reads, one module or package each.
+
+To add a format, add a module to this folder, starting from a copy of `prime_rl.py`. It is found by being here, so
+nothing else changes. It defines `Reader`, a subclass of `Importer`, which does three things:
+
+1. `feed` takes a step's timers from each line of a log, and `add_row` from each row of an export. The helpers for that
+   are in `advise/fields.py` and `advise/dicts.py`.
+2. `report` divides each step into the phases of a `Step` (`advise/timings.py`), and passes them as a `Run` to
+   `diagnose`, which gives the verdict and the advice.
+3. The `Run`'s `settings` give the framework's own names for each advice code of `advise/remedies.py`.
+
+Add a sample log to `FORMATS` in `tests/trimtab/advise/test_logs.py`, which reads it as saved in a dozen ways.
+"""
 
 import importlib
 import pkgutil
@@ -51,7 +63,8 @@ class Importers:
 
     def report(self, warnings: list[str]) -> Report | None:
         """The report with a verdict and the most steps, with `warnings` about the input added."""
-        if not (reports := [report for importer in self._all if (report := importer.report(self._hints))]):
+        reports = list(filter(None, (importer.report(self._hints) for importer in self._all)))
+        if not reports:
             return None
         best = max(reports, key=lambda report: (report.bottleneck is not None, report.steps))
         others = [each.framework for each in reports if each.steps and each is not best]
@@ -59,8 +72,10 @@ class Importers:
         return replace(best, warnings=warnings + best.warnings + ignored)
 
     def refusal(self, path: Path, blank: bool) -> InputError:
+        """The error for an input that gave no report."""
+        shortfalls = list(filter(None, (importer.shortfall() for importer in self._all)))
+        if shortfalls:
+            return InputError(" ".join([f"{path} has no step timings that can give a verdict.", *shortfalls]))
         cause = "is empty" if blank else "has no step timings or metrics that can be read"
-        if named := [sentences for importer in self._all if (sentences := importer.shortfall())]:
-            return InputError(" ".join([f"{path} has no step timings that can give a verdict.", *named]))
         formats = [importer.formats for importer in self._all]
         return InputError("\n  - ".join([f"{path} {cause}. The known formats are:", *formats, *OTHER_FORMATS]))

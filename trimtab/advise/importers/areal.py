@@ -39,10 +39,12 @@ class Reader(Importer):
     def __init__(self) -> None:
         self._rows: dict[int, Values] = {}
         self._replaced: dict[int, Values] = {}
-        self._number, self._rest = 0, ""
+        self._number = 0
+        self._rest = ""
 
     def feed(self, line: str) -> None:
-        text, end = self._rest + line, 0  # an entry may have been wrapped
+        text = self._rest + line  # an entry may have been wrapped
+        end = 0
         if PREFIX in text or ("Train" in text and "done" in text):
             for match in ENTRY.finditer(text):
                 self._read(*match.groups())
@@ -65,7 +67,8 @@ class Reader(Importer):
             "What the reward and the environment cost: AReaL counts them in the wait for samples.",
             "What happens between AReaL's timers: it logs no time for a whole step.",
         ]
-        steps, warnings = [_step(row) for row in whole.values()], unread_steps(whole, self._rows, repeated)
+        steps = [_step(row) for row in whole.values()]
+        warnings = unread_steps(whole, self._rows, repeated)
         return diagnose(Run("areal", steps, mode, SETTINGS, hints.trainers, hints.samplers, unknown, warnings), hints)
 
     def shortfall(self) -> str | None:

@@ -5,13 +5,13 @@ import re
 from trimtab.advise.advice import Hints, Report
 from trimtab.advise.coverage import unread_lines, unread_steps
 from trimtab.advise.diagnosis import diagnose
-from trimtab.advise.fields import Values, amounts, json_object, total
+from trimtab.advise.fields import Values, amounts, json_object, picked, total
 from trimtab.advise.importers import Importer
 from trimtab.advise.timings import Run, Step
 
 TRAINER_KEYS = ("time/wait_for_batch", "time/forward_backward", "time/load_data", "time/broadcast_weights")
 ORCHESTRATOR_KEYS = ("time/wait_for_policy", "off_policy/mean", "off_policy/dropped")
-SHARED_KEYS: tuple[str, ...] = ("time/step", "time/save_ckpt")
+SHARED_KEYS = ("time/step", "time/save_ckpt")
 """Keys that both the trainer and the orchestrator write. A row's other keys show which of the two wrote it."""
 NEEDED = ("time/wait_for_batch", "time/forward_backward")
 CONSOLE = re.compile(r"\bStep \d+ \| (?:Time: )?[\d.hms ]+\| (?:Reward|Loss)\b")
@@ -43,24 +43,30 @@ class Reader(Importer):
         self._trainer: dict[int, Values] = {}
         self._orchestrator: dict[int, Values] = {}
         self._repeated: set[int] = set()
-        self._damaged, self._console = 0, False
+        self._damaged = 0
+        self._is_console_log = False
 
     def feed(self, line: str) -> None:
-        if '"time/' not in line and '"off_policy/' not in line:
-            self._console = self._console or ("Step " in line and bool(CONSOLE.search(line)))
-        elif not (row := amounts(json_object(line))):
-            self._damaged += 1
-        elif "step" in row:
-            self.add_row(int(row["step"]), row)
+        if '"time/' in line or '"off_policy/' in line:
+            row = amounts(json_object(line))
+            if not row:
+                self._damaged += 1
+            elif "step" in row:
+                self.add_row(int(row["step"]), row)
+        elif "Step " in line and CONSOLE.search(line):
+            self._is_console_log = True
 
     def add_row(self, number: int, row: Values) -> None:
-        number, shared = int(row.get("step", number)), SHARED_KEYS
-        if any(self._trainer.get(number, {}).get(key, row[key]) != row[key] for key in NEEDED if key in row):
+        number = int(row.get("step", number))
+        earlier = self._trainer.get(number, {})
+        if any(earlier[key] != row[key] for key in NEEDED if key in earlier and key in row):
             self._repeated.add(number)
-        for rows, keys in ((self._trainer, TRAINER_KEYS), (self._orchestrator, ORCHESTRATOR_KEYS)):
-            if not row.keys().isdisjoint(keys):
-                rows.setdefault(number, {}).update({key: row[key] for key in (*keys, *shared) if key in row})
-                shared = ()  # an exported row may merge both writers, and the shared keys then count as the trainer's
+        shared = picked(row, *SHARED_KEYS)
+        if trainer := picked(row, *TRAINER_KEYS):
+            self._trainer.setdefault(number, {}).update(trainer | shared)
+            shared = {}  # an exported row may merge both writers, and the shared keys then count as the trainer's
+        if orchestrator := picked(row, *ORCHESTRATOR_KEYS):
+            self._orchestrator.setdefault(number, {}).update(orchestrator | shared)
 
     def report(self, hints: Hints) -> Report | None:
         whole = {number: row for number, row in sorted(self._trainer.items()) if row.keys() >= set(NEEDED)}
@@ -73,7 +79,7 @@ class Reader(Importer):
     def shortfall(self) -> str | None:
         if self._trainer or self._orchestrator or self._damaged:
             return f"It has prime-rl's metrics, but no step has the trainer's {' and '.join(NEEDED)}."
-        if self._console:
+        if self._is_console_log:
             return (
                 "It is prime-rl's console log, which doesn't divide a step into phases. Give the metrics.jsonl in the "
                 "run's output directory, which monitors.file writes."
@@ -82,7 +88,9 @@ class Reader(Importer):
 
 
 def _step(trainer: Values, orchestrator: Values) -> Step:
-    idle_s, step_s = orchestrator.get("time/wait_for_policy"), orchestrator.get("time/step")
+    """The orchestrator's wait for weights stands for the samplers' idle time. Rollouts in flight make it too high."""
+    idle_s = orchestrator.get("time/wait_for_policy")
+    step_s = orchestrator.get("time/step")
     return Step(
         sampling=trainer["time/wait_for_batch"],
         training=total(trainer, "time/load_data", "time/forward_backward") or 0.0,

@@ -7,13 +7,17 @@ from trimtab.advise.advice import Hints, Report
 from trimtab.advise.coverage import unread_lines, unread_steps
 from trimtab.advise.diagnosis import diagnose
 from trimtab.advise.dicts import Dicts
-from trimtab.advise.fields import Values, seat_share, total
+from trimtab.advise.fields import Values, picked, seat_share, total
 from trimtab.advise.importers import Importer
-from trimtab.advise.timings import Mode, Run, Step
+from trimtab.advise.timings import UNKNOWN_MODE, Mode, Run, Step
 
 LEAD = re.compile(r"perf\s*(\d{1,12}):\s*$")
-WAIT, TRAIN, ROLLOUT = "perf/train_wait_time", "perf/train_time", "perf/rollout_time"
-SYNC, SAVE, PREPARE = "perf/update_weights_time", "perf/save_model_time", "perf/data_preprocess_time"
+WAIT = "perf/train_wait_time"
+TRAIN = "perf/train_time"
+ROLLOUT = "perf/rollout_time"
+SYNC = "perf/update_weights_time"
+SAVE = "perf/save_model_time"
+PREPARE = "perf/data_preprocess_time"
 OFFLOADING = ("perf/sleep_time", "perf/wake_up_time")
 TOOLS = "perf/longest_sample_non_generation_time"
 LENGTHS = ("rollout/response_len/mean", "rollout/response_len/max")
@@ -51,24 +55,26 @@ class Reader(Importer):
     def add_row(self, number: int, row: Values) -> None:
         if row.keys().isdisjoint((WAIT, TRAIN, ROLLOUT)):
             return
-        known = self._rows.setdefault(number := int(row.get("rollout/step", number)), {})
+        number = int(row.get("rollout/step", number))
+        known = self._rows.setdefault(number, {})
         if WAIT in row and known.get(WAIT, row[WAIT]) != row[WAIT]:
             self._repeated.add(number)
             known.pop(SAVE, None)  # the later attempt may not have saved
-        known.update({key: row[key] for key in KEPT if key in row})
+        known.update(picked(row, *KEPT))
 
     def report(self, hints: Hints) -> Report | None:
         whole = {number: row for number, row in sorted(self._rows.items()) if WAIT in row and TRAIN in row}
         rows = list(whole.values())
-        steps, overlapped = [_step(row) for row in rows], _overlapped(rows)
+        steps = [_step(row) for row in rows]
+        overlapped = _overlapped(rows)
         if overlapped is False:
             steps = [replace(step, staleness=0.0, batch_s=None) for step in steps]
         mode = _mode(rows, hints, overlapped)
         unknown = ["What the reward costs, and validation: slime counts them in the wait for samples."]
         if mode is None:
-            unknown.append("Whether the samplers have GPUs of their own. Say so with --samplers N, or 0 for none.")
-        seen = [number for number, row in self._rows.items() if WAIT in row or TRAIN in row]
-        warnings = unread_steps(whole, seen, self._repeated) + unread_lines(self._dicts.cut)
+            unknown.append(UNKNOWN_MODE)
+        logged = [number for number, row in self._rows.items() if WAIT in row or TRAIN in row]
+        warnings = unread_steps(whole, logged, self._repeated) + unread_lines(self._dicts.cut)
         return diagnose(Run("slime", steps, mode, SETTINGS, hints.trainers, hints.samplers, unknown, warnings), hints)
 
     def shortfall(self) -> str | None:
@@ -82,7 +88,9 @@ def _waiting_s(row: Values) -> float:
 
 
 def _step(row: Values) -> Step:
-    waiting_s, batch_s, tools_s = _waiting_s(row), row.get(ROLLOUT), row.get(TOOLS)
+    waiting_s = _waiting_s(row)
+    batch_s = row.get(ROLLOUT)
+    tools_s = row.get(TOOLS)
     environment_s = waiting_s * min(1.0, tools_s / batch_s) if batch_s and tools_s else None
     return Step(
         sampling=waiting_s - (environment_s or 0.0),
@@ -99,7 +107,8 @@ def _step(row: Values) -> Step:
 
 def _overlapped(rows: list[Values]) -> bool | None:
     """Says whether rollouts ran during training, or returns None if the log doesn't time them."""
-    if not (timed := [row for row in rows if ROLLOUT in row]):
+    timed = [row for row in rows if ROLLOUT in row]
+    if not timed:
         return None
     hidden_s = sum(row[ROLLOUT] - _waiting_s(row) for row in timed)
     return hidden_s > OVERLAP_SHARE * sum(min(row[ROLLOUT], row[TRAIN]) for row in timed)

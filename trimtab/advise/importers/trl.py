@@ -8,13 +8,16 @@ from trimtab.advise.advice import Hints, Report
 from trimtab.advise.diagnosis import diagnose
 from trimtab.advise.fields import Values, total
 from trimtab.advise.timings import Run, Step
-from trimtab.advise.trl_history import History
+from trimtab.advise.trl_history import TrlImporter
 from trimtab.monitoring.formatting import counted
 
-STEP, LENGTH = "step_time", "completions/mean_length"
+STEP = "step_time"
+LENGTH = "completions/mean_length"
 PROFILE = re.compile(r"profiling/Time taken: \w+\.(.+)")
 GENERATING = ("vLLM.generate", "transformers.generate", "transformers.generate_batch")
-SYNC, REWARD, PREPARE = "sync_weights", "_calculate_rewards", "_prepare_inputs"
+SYNC = "sync_weights"
+REWARD = "_calculate_rewards"
+PREPARE = "_prepare_inputs"
 TIMERS = (*GENERATING, SYNC, REWARD, PREPARE)
 WHAT_TO_LOG = (
     'Train with report_to="wandb", and export the run\'s whole history as CSV: train/global_step, train/step_time and '
@@ -33,7 +36,7 @@ SETTINGS = {
 }
 
 
-class Reader(History):
+class Reader(TrlImporter):
     formats = "the console log or trainer_state.json of TRL's GRPOTrainer"
     markers = (STEP, LENGTH)
 
@@ -41,26 +44,30 @@ class Reader(History):
         super().__init__()
         self._calls: Counter[str] = Counter()
         """The seconds in each timer since the last row of metrics. Every timed call has a row of its own."""
-        self._merged = self._profiled = False
+        self._profiled = False
+        self._merged = False
+        """Whether a chart has averaged the calls into each step's own row."""
 
     def add_row(self, number: int, row: Values) -> None:
-        timers = {match[1]: row[key] for key in row if (match := PROFILE.match(key)) and match[1] in TIMERS}
+        timers = _timers(row)
         self._calls.update(timers)
         self._profiled = self._profiled or bool(timers)
         metrics = {key.removeprefix("train/"): value for key, value in row.items()}
         if not metrics.keys().isdisjoint(self.markers):
-            self._merged = self._merged or bool(timers)  # a chart has averaged the calls into the step's own row
+            self._merged = self._merged or bool(timers)
             self.keep(metrics, dict(self._calls))
             self._calls.clear()
         elif any(key.startswith("eval/") for key in row):
             self._calls.clear()  # those calls were the evaluation's
 
     def report(self, hints: Hints) -> Report | None:
-        if not (whole := {number: row for number, row in sorted(self.rows.items()) if row.get(STEP)}):
+        whole = {number: row for number, row in sorted(self.rows.items()) if row.get(STEP)}
+        if not whole:
             return None
         warnings = self.warnings(whole)
-        if not (steps := self._steps(whole)):
-            return _without_phases([row[STEP] for row in whole.values()][-(hints.last_steps or 0) :], warnings)
+        steps = self._steps(whole)
+        if not steps:
+            return _without_phases(hints.latest([row[STEP] for row in whole.values()]), warnings)
         unknown = ["What the optimizer and checkpoints cost: step_time leaves them out."]
         if self._merged:
             unknown.append("How often each timer ran, as the export averages its calls. Once a step is assumed.")
@@ -82,6 +89,16 @@ class Reader(History):
         return steps if any(step.training for step in steps) else []
 
 
+def _timers(row: Values) -> Values:
+    """The profiled calls in a row that divide a step into phases, by their short names."""
+    calls = {}
+    for key, seconds in row.items():
+        match = PROFILE.match(key)
+        if match and match[1] in TIMERS:
+            calls[match[1]] = seconds
+    return calls
+
+
 def _step(row: Values, span: int) -> Step:
     """`step_time` includes `_prepare_inputs`, which includes generation, rewards, weight sync and tool calls."""
     timers = {key: row[key] / span for key in TIMERS if key in row}
@@ -96,7 +113,8 @@ def _step(row: Values, span: int) -> Step:
 
 
 def _without_phases(times_s: list[float], warnings: list[str]) -> Report:
-    step_s, steps = fmean(times_s), counted(len(times_s), "logged step")
+    step_s = fmean(times_s)
+    steps = counted(len(times_s), "logged step")
     return Report(
         "trl",
         findings=[f"This is a run of TRL's GRPOTrainer. Over {steps}, a step takes {step_s:.3g} s on average."],

@@ -4,12 +4,17 @@ from trimtab.advise.advice import Hints, Report
 from trimtab.advise.diagnosis import diagnose
 from trimtab.advise.fields import Values, total
 from trimtab.advise.timings import Run, Step
-from trimtab.advise.trl_history import History
+from trimtab.advise.trl_history import TrlImporter
 
-WAIT, BACKWARD, OPTIMIZER = "perf/rollout_wait_s", "perf/fwd_bwd_s", "perf/optimizer_s"
-SYNC, STEP = "perf/weight_sync_s", "perf/step_s"
-SCORING, GROUPS = "rollout/score_s", "batch/groups_per_step"
-STALENESS, DROPPED = "sample/staleness_mean", "sample/dropped_stale_count"
+WAIT = "perf/rollout_wait_s"
+BACKWARD = "perf/fwd_bwd_s"
+OPTIMIZER = "perf/optimizer_s"
+SYNC = "perf/weight_sync_s"
+STEP = "perf/step_s"
+SCORING = "rollout/score_s"
+GROUPS = "batch/groups_per_step"
+STALENESS = "sample/staleness_mean"
+DROPPED = "sample/dropped_stale_count"
 SATURATED = 0.9
 """Groups are scored one at a time, so the reward sets the pace when scoring takes this share of the time."""
 
@@ -25,7 +30,7 @@ SETTINGS = {
 }
 
 
-class Reader(History):
+class Reader(TrlImporter):
     formats = "the console log or trainer_state.json of TRL's AsyncGRPOTrainer"
     markers = (WAIT, BACKWARD)
     kept = (OPTIMIZER, SYNC, STEP, SCORING, GROUPS, STALENESS, DROPPED)
@@ -45,8 +50,10 @@ class Reader(History):
 
 
 def _step(row: Values, stride: int) -> Step:
-    waiting_s, training_s = row[WAIT], total(row, BACKWARD, OPTIMIZER) or 0.0
-    step_s, sync_s = row.get(STEP), row.get(SYNC)
+    waiting_s = row[WAIT]
+    training_s = total(row, BACKWARD, OPTIMIZER) or 0.0
+    step_s = row.get(STEP)
+    sync_s = row.get(SYNC)
     if step_s and sync_s:  # the logged time is that of one sync, and the row may average steps that had none
         sync_s = min(sync_s, max(0.0, step_s - waiting_s - training_s))
     scoring_s = row.get(SCORING, 0.0) * row.get(GROUPS, 0.0)

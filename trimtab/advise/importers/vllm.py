@@ -11,7 +11,8 @@ class Reader(Importer):
     formats = "a saved scrape of vLLM's /metrics"
 
     def __init__(self) -> None:
-        self._history, self._scrape = History(), Scrape()
+        self._history = History()
+        self._scrape = Scrape()
 
     def feed(self, line: str) -> None:
         if (sample := sample_on(line)) is None:

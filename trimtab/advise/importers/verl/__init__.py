@@ -14,7 +14,7 @@ from trimtab.advise.importers.verl.console import Records
 from trimtab.advise.importers.verl.gpus import COUNTS, Config, gpus_and_ranks
 from trimtab.advise.importers.verl.phases import IDLE, KEYS, STALENESS, UPDATES, step_of
 from trimtab.advise.importers.verl.settings import COLOCATED, FULLY_ASYNC, ONE_STEP_OFF, SEPARATE_ASYNC
-from trimtab.advise.timings import Mode, Run, Step
+from trimtab.advise.timings import UNKNOWN_MODE, Mode, Run, Step
 
 TIMER = re.compile(r"^(?:timing(?:_s|\(s\))?/)+")  # the fully asynchronous trainer writes the prefix twice
 OCCASIONAL = re.compile(r"val[-/]|/testing|/save_checkpoint")
@@ -30,13 +30,23 @@ class Line(NamedTuple):
     """The line's keys in order, less those that only some steps log. They tell a cut line from a whole line."""
 
 
+class Shape(NamedTuple):
+    """What follows from a line's keys alone. Most lines have the same keys, so it is worked out once."""
+
+    regular_keys: tuple[str, ...]
+    names: dict[str, str]
+    """For each key that is kept, its name without the timers' prefix."""
+
+
 class Reader(Importer):
     formats = "verl's console log, or the JSON lines of its file logger"
 
     def __init__(self) -> None:
-        self._records, self._config, self._damaged = Records(), Config(), 0
+        self._records = Records()
+        self._config = Config()
+        self._damaged = 0
         self._lines: list[Line] = []
-        self._shapes: dict[tuple[str, ...], tuple[tuple[str, ...], dict[str, str]]] = {}
+        self._shapes: dict[tuple[str, ...], Shape] = {}
 
     def feed(self, line: str) -> None:
         self._config.feed(line)
@@ -49,18 +59,20 @@ class Reader(Importer):
                 self._damaged += 1
 
     def add_row(self, number: int, row: Values) -> None:
-        if (line := self._line(number, row, may_be_cut=False)).values:
+        line = self._line(number, row, may_be_cut=False)
+        if line.values:
             self._lines.append(line)
 
     def report(self, hints: Hints) -> Report | None:
-        lines = self._all_lines()
-        whole, cut = _sorted_out(lines)
+        whole, cut = _whole_and_cut(self._all_lines())
         rows, repeated = _latest(whole)
         if not rows:
             return None
-        seen = [line.step for line in cut] + [line.step for line in whole if line.values.keys() & {"gen", *UPDATES}]
-        warnings = unread_steps(rows, seen, repeated) + unread_lines(self._damaged + self._records.strays)
-        return diagnose(replace(_run(list(rows.values()), hints, self._config), warnings=warnings), hints)
+        timed = [line for line in whole if line.values.keys() & {"gen", *UPDATES}]
+        logged = [line.step for line in cut + timed]
+        warnings = unread_steps(rows, logged, repeated) + unread_lines(self._damaged + self._records.strays)
+        run = _run(list(rows.values()), hints, self._config)
+        return diagnose(replace(run, warnings=warnings), hints)
 
     def shortfall(self) -> str | None:
         if any(line.values.keys() & {"gen", "step", *UPDATES} for line in self._all_lines()):
@@ -73,15 +85,24 @@ class Reader(Importer):
         return self._lines + [self._line(*record, may_be_cut=True) for record in self._records.unfinished()]
 
     def _line(self, step: int, fields: Values, may_be_cut: bool) -> Line:
-        if (keys := tuple(fields)) not in self._shapes:
-            # A key such as `step` or `reward` is a timer only behind the timers' prefix.
-            names = {key: name for key in keys if "/" in key and (name := TIMER.sub("", key)) in KEPT}
-            self._shapes[keys] = tuple(key for key in keys if not OCCASIONAL.search(key)), names
-        regular, names = self._shapes[keys]
-        return Line(step, amounts({name: fields[key] for key, name in names.items()}), regular if may_be_cut else ())
+        keys = tuple(fields)
+        if keys not in self._shapes:
+            self._shapes[keys] = _shape_of(keys)
+        shape = self._shapes[keys]
+        values = amounts({name: fields[key] for key, name in shape.names.items()})
+        return Line(step, values, shape.regular_keys if may_be_cut else ())
 
 
-def _sorted_out(lines: list[Line]) -> tuple[list[Line], list[Line]]:
+def _shape_of(keys: tuple[str, ...]) -> Shape:
+    # A key such as `step` or `reward` is a timer only behind the timers' prefix.
+    names = {key: TIMER.sub("", key) for key in keys if "/" in key}
+    return Shape(
+        regular_keys=tuple(key for key in keys if not OCCASIONAL.search(key)),
+        names={key: name for key, name in names.items() if name in KEPT},
+    )
+
+
+def _whole_and_cut(lines: list[Line]) -> tuple[list[Line], list[Line]]:
     """Returns the whole lines and the cut lines.
 
     A cut line has only the first keys of another line. It also lacks a timer that every step has, or is never followed
@@ -114,7 +135,9 @@ def _latest(lines: list[Line]) -> tuple[dict[int, Values], set[int]]:
 
 
 def _run(rows: list[Values], hints: Hints, config: Config) -> Run:
-    steps, keys = [step_of(row) for row in rows], {key for row in rows for key in row}
+    """Works out which of verl's trainers wrote the rows, and on how many GPUs."""
+    steps = [step_of(row) for row in rows]
+    keys = {key for row in rows for key in row}
     split = hints.trainers or config.trainers, hints.samplers or config.samplers
     if keys & {"param_sync", *IDLE}:
         return Run("verl", steps, "asynchronous", FULLY_ASYNC, *split)
@@ -122,14 +145,21 @@ def _run(rows: list[Values], hints: Hints, config: Config) -> Run:
         return Run("verl", steps, "asynchronous", ONE_STEP_OFF, *split)
     gpus, ranks = gpus_and_ranks(rows[-1])
     mode = _mode(steps, keys, hints, all_gpus_train=gpus is not None and gpus == ranks)
-    trainers = hints.trainers or (max(0, gpus - (hints.samplers or 0)) if gpus else config.trainers)
-    samplers = hints.samplers or (max(0, gpus - trainers) if gpus and trainers else None)
+    trainers, samplers = _split_of(gpus, hints, config)
     if mode in ("synchronous", "colocated"):
         return Run("verl", steps, mode, COLOCATED, trainers, samplers)
     if all(split):
         trainers, samplers = split
-    unknown = [] if mode else ["Whether the samplers have GPUs of their own. Say so with --samplers N, or 0 for none."]
+    unknown = [] if mode else [UNKNOWN_MODE]
     return Run("verl", steps, mode, SEPARATE_ASYNC, trainers, samplers, unknown)
+
+
+def _split_of(gpus: int | None, hints: Hints, config: Config) -> tuple[int | None, int | None]:
+    """The trainers and the samplers. A role that the hints leave out has the rest of the job's GPUs."""
+    if not gpus:
+        return hints.trainers or config.trainers, hints.samplers or None
+    trainers = hints.trainers or max(0, gpus - (hints.samplers or 0))
+    return trainers, hints.samplers or max(0, gpus - trainers)
 
 
 def _mode(steps: list[Step], keys: set[str], hints: Hints, all_gpus_train: bool) -> Mode | None:

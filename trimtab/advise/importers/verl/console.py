@@ -20,13 +20,19 @@ Record = tuple[int, Values]
 
 class Records:
     def __init__(self) -> None:
-        self._text, self._previous, self._width = "", "", 0
+        self._text = ""
+        """The latest record, as far as it has been read."""
+        self._previous = ""
+        """The line before this one."""
+        self._width = 0
+        """The length of the record's first line, which is the terminal's width if the record was wrapped."""
         self.strays = 0
         """The number of lines that have timers but belong to no record."""
 
     def feed(self, line: str) -> Iterator[Record]:
         """Yields the records that this line shows to have ended."""
-        if self._text and (more := self._continuation(line)) is not None:
+        more = self._continuation(line) if self._text else None
+        if more is not None:
             self._text += more
         else:
             yield from self.unfinished()
@@ -42,7 +48,8 @@ class Records:
     def _start(self, line: str) -> Iterator[Record]:
         self._width = len(line)
         if "step:" not in line and "step:" in self._previous[-5:] + line[:4]:  # the wrap fell inside this word
-            line, self._width = self._previous[-6:] + line, len(self._previous)
+            line = self._previous[-6:] + line
+            self._width = len(self._previous)
         starts = [match.start() for match in START.finditer(line)] if "step:" in line else []
         if not starts and "timing" in line and TIMER_FIELD.search(line):
             self.strays += 1

@@ -34,7 +34,9 @@ class Config:
             return
         if "nnodes=" in line or "n_gpus_per_node=" in line:
             self._sizes |= {(section, key): int(count) for section, key, count in OVERRIDE.findall(line)}
-        if "': {" not in line and not (self._sections and ("'" in line or "}" in line)):
+        opens_section = "': {" in line
+        continues_section = self._sections and ("'" in line or "}" in line)
+        if not (opens_section or continues_section):
             return
         for section, key, count, brace in TOKEN.findall(line):
             if key:
@@ -45,7 +47,9 @@ class Config:
                 self._sections.pop()
 
     def _gpus(self, section: str) -> int | None:
-        return self._sizes.get((section, "nnodes"), 0) * self._sizes.get((section, "n_gpus_per_node"), 0) or None
+        nodes = self._sizes.get((section, "nnodes"), 0)
+        gpus_per_node = self._sizes.get((section, "n_gpus_per_node"), 0)
+        return nodes * gpus_per_node or None
 
 
 def gpus_and_ranks(row: Values) -> tuple[int | None, int | None]:

@@ -20,9 +20,12 @@ KEYS |= {"step", "testing", "generate_async", "reward", "save_checkpoint"}
 
 
 def step_of(row: Values) -> Step:
-    waiting_s, training_s, sync_s = total(row, *WAITING) or 0.0, total(row, *TRAINING) or 0.0, first(row, *SYNC)
+    waiting_s = total(row, *WAITING) or 0.0
+    training_s = total(row, *TRAINING) or 0.0
+    sync_s = first(row, *SYNC)
     scoring_s, tools_s = _off_gpu(row, waiting_s)
-    logged_s, testing_s = row.get("step"), row.get("testing", 0.0)
+    logged_s = row.get("step")
+    testing_s = row.get("testing", 0.0)
     timed_s = waiting_s + training_s + (sync_s or 0.0) + (total(row, "reward", "save_checkpoint") or 0.0)
     if logged_s and logged_s - timed_s > 0.9 * testing_s:
         logged_s -= testing_s  # some releases validate inside the step's timer
