@@ -1,6 +1,7 @@
 """Small scenarios, and simulated runs of them with their records kept."""
 
 from controller.policy import Policy
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation.records import Records
 from trimtab.simulation.scenario import scenario_from
 from trimtab.simulation.simulate import simulate
@@ -14,10 +15,14 @@ def scenario(*later_phases, first=(), **keys):
     return scenario_from(defaults | {"phase": [PHASE | dict(first), *later_phases]} | keys, "test")
 
 
-class Run(Records):
+class Run:
+    """`records` has the typed records, and `steps` and `decisions` have them as the run's files would."""
+
     def __init__(self, scenario, seed=0, **policy):
-        super().__init__()
-        self.summary = simulate(scenario, Policy.model_validate(policy), seed, [self])
+        self.records = Records()
+        self.summary = simulate(scenario, Policy.model_validate(policy), seed, [self.records])
+        self.steps = [each.to_json() for each in self.records.steps]
+        self.decisions = [each.to_json() for each in self.records.decisions]
         self.hours = self.summary["hours"]
         self.changes = [each for each in self.decisions if each["before"] != each["after"]]
         self.shown = [each for each in self.decisions if each["before"] != each["after"] or each["rate_change"]]
@@ -30,3 +35,7 @@ class Run(Records):
 
 def static(scenario, seed=0, **policy):
     return Run(scenario, seed, **(PINNED | policy))
+
+
+def changed(step, **fields):
+    return StepRecord(**vars(step) | fields)

@@ -22,7 +22,6 @@ from trimtab.live.executor import LiveExecutor
 from trimtab.live.final_model import ModelKeeper
 from trimtab.live.group_store import GroupStore
 from trimtab.live.live_control import LiveControlLoop
-from trimtab.live.pass_rates import figures_of
 from trimtab.live.prompts.order import PromptOrder
 from trimtab.live.prompts.suspects import Suspects
 from trimtab.live.scoring import Scoring
@@ -212,5 +211,5 @@ class Attempt:
 
     def _evaluated(self, record: dict[str, Any]) -> None:
         self.folder.append("evals", record)
-        self.stop_rule.notes |= {"eval_reward_mean": record["reward_mean"], "eval": figures_of(record)}
+        self.stop_rule.evaluated(record)
         self.coordinator.free_weights(self._executor.now() if self._executor.running else None)

@@ -18,7 +18,9 @@ from trimtab.config.settings import as_toml
 from trimtab.errors import InputError
 from trimtab.live.launch import checked_job
 from trimtab.preflight.checks import CheckedJob
-from trimtab.records.run_folder import choose_folder, read_records
+from trimtab.records.recorded_steps import iter_steps
+from trimtab.records.run_folder import choose_folder
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation.calibration.run import scenario_of_run
 
 STEPS = 30
@@ -36,7 +38,7 @@ def bench(job_file: Path, overrides: Iterable[str], out: Path, run_folder: Path 
     folder = choose_folder(run_folder, "bench")
     checked = checked_job(load_job(job_file, overrides), Policy())
     run, summary = folder / "run", _run(checked, folder)
-    steps = read_records(run / "steps.jsonl")
+    steps = list(iter_steps(run / "steps.jsonl"))
     checks = _checks(checked, summary, steps)
     scenario, notes = scenario_of_run(run)
     profile = scenario.profile.model_copy(update={"memory": _memory(checked), "transport": summary["weight_sync"]})
@@ -80,16 +82,18 @@ def _run(checked: CheckedJob, folder: Path) -> dict[str, Any]:
     return last | {"broadcasts": first["broadcasts"], "weight_sync": first["weight_sync"]}
 
 
-def _checks(checked: CheckedJob, summary: dict[str, Any], steps: list[dict[str, Any]]) -> list[Check]:
+def _checks(checked: CheckedJob, summary: dict[str, Any], steps: list[StepRecord]) -> list[Check]:
     job, limits = checked.job, checked.limits
-    gaps = [step["logprob_gap"] for step in steps[1:] if step["staleness_max"] == 0 and step["updated"]]
+    on_policy = [step for step in steps[1:] if step.staleness_max == 0 and step.updated]
+    gaps = [step.logprob_gap for step in on_policy if step.logprob_gap is not None]
     agree = bool(gaps) and max(gaps) < LARGEST_GAP[job.model.dtype]
     undone = (Path(summary["run_folder"]) / "logs" / "undone-steps.jsonl").exists()
-    updates, apart = sum(step["updated"] for step in steps), f"{max(gaps):.2g} apart" if gaps else "never compared"
+    updates = sum(1 for step in steps if step.updated)
+    apart = f"{max(gaps):.2g} apart" if gaps else "never compared"
     checks = [
         Check("Training steps", updates > 0, f"{updates} updates"),
         Check("The same log-probabilities in both roles", agree, apart),
-        Check("Sleep, wake and offload while lent", any(step["lent"] and step["updated"] for step in steps)),
+        Check("Sleep, wake and offload while lent", any(step.lent and step.updated for step in steps)),
         Check("A checkpoint, and a resume from it", summary["steps"] == STEPS and not undone),
     ]
     if limits.slots > limits.min_trainers:

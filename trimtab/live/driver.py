@@ -38,7 +38,8 @@ from trimtab.live.scoring import Scoring
 from trimtab.live.stop_signals import stop_requests
 from trimtab.live.tasks import Tasks
 from trimtab.preflight.checks import CheckedJob
-from trimtab.records.run_folder import RunFolder, iter_records
+from trimtab.records.recorded_steps import iter_steps
+from trimtab.records.run_folder import RunFolder
 from trimtab.scheduling.control_loop import Listener
 
 OBJECTS_BETWEEN_COLLECTIONS = 500_000
@@ -152,7 +153,8 @@ class Driver:
             good = self._checkpoints.last_good(health.healthy_step)
             figures["checkpoint"] = str(good.path) if good else None
         figures |= score_figures(self._folder.path, scheduler.version, attempt.stop_rule.rewards().last)
-        slot_s = sum(sum(step["slot_s"].values()) for step in iter_records(self._folder.path / "steps.jsonl"))
+        steps = iter_steps(self._folder.path / "steps.jsonl", ["slot_s"])
+        slot_s = sum(sum(step.slot_s.values()) for step in steps)
         return figures | {
             "steps": scheduler.version,
             "collapsed": bool(health.collapse),

@@ -19,7 +19,9 @@ from trimtab.live.checkpoints.own_files import FOR_ITS_SCORE, MANIFEST, step_of_
 from trimtab.live.checkpoints.progress import BASE_WEIGHTS
 from trimtab.live.checkpoints.same_model import weights_fingerprint
 from trimtab.live.checkpoints.store import CheckpointStore, step_of
-from trimtab.records.run_folder import comparable_since, iter_records, read_summary
+from trimtab.records.comparable_scores import comparable_since
+from trimtab.records.reading import read_summary
+from trimtab.records.recorded_steps import iter_steps
 
 
 def export(run: Path, out: Path, asked: str | None, say: Callable[[str], None]) -> dict[str, Any]:
@@ -77,8 +79,9 @@ def _latest_good(run: Path, kept: dict[int, Path], say: Callable[[str], None]) -
     if saved is not None and read_summary(run).get("collapsed"):
         return saved
     latest = store.peek()
-    last_steps = deque(iter_records(run / "steps.jsonl"), maxlen=1)  # a killed run may have no checkpoint of it
-    collapsed_by = [step["step"] for step in last_steps if step.get("collapsed")]
+    steps = iter_steps(run / "steps.jsonl", ("step", "collapsed"))
+    last_steps = deque(steps, maxlen=1)  # a killed run may have no checkpoint of it
+    collapsed_by = [step.step for step in last_steps if step.collapsed]
     if latest and latest.progress.health.collapse:
         collapsed_by.append(latest.progress.step)
     if not collapsed_by:

@@ -5,7 +5,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from trimtab.records.run_folder import comparable_evals, comparable_since, first_reward, iter_records
+from trimtab.records.comparable_scores import comparable_evals, comparable_since, first_reward
+from trimtab.records.reading import iter_records
 
 
 def score_figures(run: Path, step: int, last_rewards: Sequence[float]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Decides when a live run ends, and gathers the fields that only a live step's record has."""
+"""Decides when a live run ends, and sets the fields that only a live step's record has."""
 
 import math
 from collections import deque
@@ -10,15 +10,17 @@ from trainer.batch import StepResult
 from trimtab.config.job import Job
 from trimtab.live.checkpoints.progress import Progress, Rewards
 from trimtab.live.group_store import StoredGroup
+from trimtab.live.pass_rates import figures_of
 from trimtab.live.schedule import schedule_scale
+from trimtab.records.step_record import StepRecord
 
 
 class LiveStopRule:
     """Ends the run at the first of the job's limits on steps, groups and time, or at its target reward."""
 
     def __init__(self, job: Job, start: Progress) -> None:
-        self.notes: dict[str, Any] = {}
-        """Fields to add to the next step's record."""
+        self._last_step: tuple[list[StoredGroup], StepResult, int] | None = None
+        self._evaluation: dict[str, Any] | None = None
         self.equal_rewards = dict(start.rewards.equal)
         """The latest reward of each row that the run may skip."""
         self._settings, self._skips_equal = job.train, job.data.skip_equal_prompts
@@ -26,29 +28,41 @@ class LiveStopRule:
         self._last_rewards = deque(start.rewards.last, maxlen=job.train.target_window_groups)
         self._check(start.step, start.time_s)
 
-    def trained(self, groups: list[StoredGroup], result: StepResult) -> None:
-        rewards = [fmean(sample.reward for sample in group.samples) for group in groups]
+    def trained(self, groups: list[StoredGroup], result: StepResult, faults: int) -> None:
+        """`faults` is the run's count of them so far."""
+        self._last_step = groups, result, faults
+        rewards = _mean_rewards(groups)
         self._trained += len(groups)
         self._last_rewards += rewards
         for group, reward in zip(groups, rewards, strict=True):
             self.equal_rewards.pop(group.row, None)
             if self._skips_equal and group.is_equal:
                 self.equal_rewards[group.row] = reward
-        names = {name: None for group in groups for name in group.metrics}
-        self.notes |= {
-            "reward_mean": fmean(rewards),
-            "rewards": {name: fmean(each.metrics[name] for each in groups if name in each.metrics) for name in names},
-            "loss_metrics": {name: mean for name, mean in result.loss_metrics.items() if math.isfinite(mean)},
-            "grad_norm": result.grad_norm,
-            "updated": result.updated,
-            "logprob_gap": result.logprob_gap,
-            "prompt_ids": [group.row for group in groups],
-        }
 
-    def account(self, observation: Observation) -> dict[str, Any]:
+    def evaluated(self, evaluation: dict[str, Any]) -> None:
+        """Keep a record of `evals.jsonl` for the next step's record."""
+        self._evaluation = evaluation
+
+    def account(self, observation: Observation) -> None:
         self._check(observation.step, observation.time_s)
-        record, self.notes = self.notes, {}
-        return record
+
+    def add_to(self, record: StepRecord) -> None:
+        assert self._last_step
+        groups, result, faults = self._last_step
+        self._last_step = None  # the groups hold every token of the batch
+        names = {name: None for group in groups for name in group.metrics}
+        record.reward_mean = fmean(_mean_rewards(groups))
+        record.rewards = {name: fmean(each.metrics[name] for each in groups if name in each.metrics) for name in names}
+        record.loss_metrics = {name: mean for name, mean in result.loss_metrics.items() if math.isfinite(mean)}
+        record.grad_norm = result.grad_norm
+        record.updated = result.updated
+        record.logprob_gap = result.logprob_gap
+        record.prompt_ids = [group.row for group in groups]
+        record.faults = faults
+        if self._evaluation:
+            record.eval_reward_mean = self._evaluation["reward_mean"]
+            record.eval = figures_of(self._evaluation)
+            self._evaluation = None
 
     def _check(self, step: int, time_s: float) -> None:
         settings, recent, self.time_s = self._settings, self._last_rewards, time_s
@@ -61,3 +75,7 @@ class LiveStopRule:
 
     def rewards(self) -> Rewards:
         return Rewards(last=tuple(self._last_rewards), equal=tuple(self.equal_rewards.items()))
+
+
+def _mean_rewards(groups: list[StoredGroup]) -> list[float]:
+    return [fmean(sample.reward for sample in group.samples) for group in groups]

@@ -121,8 +121,7 @@ class TrainingLoop:
         self.executor.rows_in_step = []
         if order.version % SAMPLE_EVERY_STEPS == 0:
             self._save_samples(step, order)
-        self.stop_rule.trained(order.groups, result)
-        self.stop_rule.notes["faults"] = self.faults.count
+        self.stop_rule.trained(order.groups, result, self.faults.count)
 
     def _watch_masking(self, result: StepResult) -> None:
         if result.masked_share is None or self._masked_steps >= MASKED_STEPS:

@@ -7,6 +7,10 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Protocol
 
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.record import Record
+from trimtab.records.step_record import StepRecord
+
 BACKLOG_RECORDS = 2000
 CLOSE_TIMEOUT_S = 60.0
 FEED_EVERY_S = 5.0
@@ -14,9 +18,9 @@ FEED_EVERY_S = 5.0
 
 
 class Sink(Protocol):
-    def step(self, record: dict[str, Any]) -> None: ...
+    def step(self, record: StepRecord) -> None: ...
 
-    def decision(self, record: dict[str, Any]) -> None: ...
+    def decision(self, record: DecisionRecord) -> None: ...
 
     def close(self) -> None: ...
 
@@ -44,15 +48,15 @@ class Background:
 
     def __init__(self, sink: Sink, fuse: Fuse, backlog: int = BACKLOG_RECORDS, every_s: float = FEED_EVERY_S) -> None:
         self._sink, self._fuse, self._backlog, self._every_s = sink, fuse, backlog, every_s
-        self._waiting: deque[tuple[Callable[[Any], None], dict[str, Any]]] = deque()
+        self._waiting: deque[tuple[Callable[[Any], None], Record]] = deque()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._feed, name="trimtab-monitor", daemon=True)
         self._thread.start()
 
-    def step(self, record: dict[str, Any]) -> None:
+    def step(self, record: StepRecord) -> None:
         self._offer(self._sink.step, record)
 
-    def decision(self, record: dict[str, Any]) -> None:
+    def decision(self, record: DecisionRecord) -> None:
         self._offer(self._sink.decision, record)
 
     def close(self, timeout_s: float = CLOSE_TIMEOUT_S) -> None:
@@ -61,7 +65,7 @@ class Background:
         if self._thread.is_alive():
             self._fuse.warn(f"didn't finish within {timeout_s:g} s, so its last records may be missing")
 
-    def _offer(self, write: Callable[[Any], None], record: dict[str, Any]) -> None:
+    def _offer(self, write: Callable[[Any], None], record: Record) -> None:
         if len(self._waiting) < self._backlog:
             self._waiting.append((write, record))
         else:

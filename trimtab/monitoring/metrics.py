@@ -9,7 +9,6 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
-from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -17,8 +16,10 @@ from controller.knobs import KNOBS
 from trimtab import __version__
 from trimtab.monitoring.catalogue import ENVIRONMENT_GAUGES, GAUGES, NAMED_BY_THE_JOB, SUMS, TOTALS, Family
 from trimtab.monitoring.histogram import Histogram
-from trimtab.monitoring.readings import changed_settings, readings
+from trimtab.monitoring.readings import readings
 from trimtab.records.bottleneck import CODES, RECENT_STEPS, bottleneck
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.step_record import StepRecord
 
 STEP_BOUNDS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 600, 1200, 3600)
 DECODE_BOUNDS_S = (0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
@@ -38,7 +39,7 @@ class Metrics:
         self._clock, self._lock = clock, threading.Lock()
         self._started_at = clock()
         self._stepped_at: float | None = None
-        self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
+        self._recent: deque[StepRecord] = deque(maxlen=RECENT_STEPS)
         self._latest: dict[str, float] = {}
         # Counters start at 0. If they were absent, PromQL's `increase` would miss their first step.
         self._sums = dict.fromkeys(_sources(SUMS), 0.0)
@@ -55,7 +56,7 @@ class Metrics:
         self._staleness = Histogram("trimtab_staleness_versions", "Groups trained on, by lag", STALENESS_BOUNDS)
         self._calls = Histogram("trimtab_environment_call_seconds", "The waits between two turns", CALL_BOUNDS_S)
 
-    def step(self, record: dict[str, Any]) -> None:
+    def step(self, record: StepRecord) -> None:
         found = readings(record)
         with self._lock:
             self._count(found)
@@ -64,12 +65,12 @@ class Metrics:
             self._observe(record, found)
             self._recent.append(record)
 
-    def decision(self, record: dict[str, Any]) -> None:
-        changes = changed_settings(record)
+    def decision(self, record: DecisionRecord) -> None:
+        changes = record.changes
         with self._lock:
-            self._decisions[record["reason"], "changed" if changes else "held"] += 1
-            if record["guard"]:
-                self._guarded[record["guard"],] += 1
+            self._decisions[record.reason, "changed" if changes else "held"] += 1
+            if record.guard:
+                self._guarded[record.guard,] += 1
             self._changes.update((knob, "up" if new > old else "down") for knob, (old, new) in changes.items())
 
     def collect(self) -> list[Metric]:
@@ -91,13 +92,13 @@ class Metrics:
             before = self._latest.get(key, 0.0 if self._steps or found.get("step") == 1 else found[key])
             self._totals[key] += max(0.0, found[key] - before)
 
-    def _observe(self, record: dict[str, Any], found: dict[str, float]) -> None:
+    def _observe(self, record: StepRecord, found: dict[str, float]) -> None:
         self._durations.add([(found["interval_s"], 1)] if "interval_s" in found else [])
-        pools = record.get("decode") or ()
-        self._decode.add((pool["seconds"] / pool["steps"], pool["steps"]) for pool in pools if pool["steps"])
-        self._lengths.add((length, 1) for group in record.get("response_tokens") or () for length in group)
-        self._staleness.add(enumerate(record.get("staleness_counts") or ()))
-        self._calls.add((seconds, 1) for seconds in record.get("call_waits_s") or ())
+        self._decode.add((pool.seconds / pool.steps, pool.steps) for pool in record.decode if pool.steps)
+        if record.has("response_tokens"):
+            self._lengths.add((length, 1) for group in record.response_tokens for length in group)
+        self._staleness.add(enumerate(record.staleness_counts))
+        self._calls.add((seconds, 1) for seconds in record.call_waits_s)
 
     def _catalogued(self) -> Iterator[Metric]:
         yield from (_filled(GaugeMetricFamily, family, self._latest) for family in GAUGES + ENVIRONMENT_GAUGES)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from trimtab.config.job import Monitor
 from trimtab.errors import InputError
 from trimtab.monitoring.isolation import Background, Fuse, Sink
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.step_record import StepRecord
 
 if TYPE_CHECKING:
     from trimtab.monitoring.server import MetricsServer
@@ -51,12 +53,12 @@ class Monitors:
 
             self._open("Weights & Biases", lambda: WandbLog(project, folder, config))
 
-    def step(self, record: dict[str, Any]) -> None:
+    def step(self, record: StepRecord) -> None:
         for sink, fuse in self._sinks:
             with fuse:
                 sink.step(record)
 
-    def decision(self, record: dict[str, Any]) -> None:
+    def decision(self, record: DecisionRecord) -> None:
         for sink, fuse in self._sinks:
             with fuse:
                 sink.decision(record)

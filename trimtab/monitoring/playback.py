@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
 from trimtab.errors import InputError
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.step_record import StepRecord
 
 LONGEST_SLEEP_S = 3600.0
 """The longest single sleep. A tiny speed gives waits that would overflow `time.sleep`."""
@@ -23,15 +24,15 @@ class Playback:
         """`speed` is simulated seconds for each real second. None means as fast as possible."""
         if speed is not None and not speed > 0:
             raise InputError(f"--speed is {speed:g}, but it must be above 0; 60 plays an hour in a minute")
-        self.last_step: dict[str, Any] = {}
+        self.last_step: StepRecord | None = None
         self._speed, self._clock, self._sleep = speed or math.inf, clock, sleep
         self._started_at = clock()
 
-    def step(self, record: dict[str, Any]) -> None:
-        due_at = self._started_at + record["time_s"] / self._speed
+    def step(self, record: StepRecord) -> None:
+        due_at = self._started_at + record.time_s / self._speed
         while (early_s := due_at - self._clock()) > 0:
             self._sleep(min(early_s, LONGEST_SLEEP_S))
         self.last_step = record
 
-    def decision(self, record: dict[str, Any]) -> None:
+    def decision(self, record: DecisionRecord) -> None:
         pass

@@ -5,41 +5,43 @@ from collections.abc import Mapping
 from typing import Any
 
 from controller.model.latency import LatencyCurve
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.step_record import StepRecord
 
-NESTED = ("slot_s", "ledger", "latency_curve", "rewards", "loss_metrics", "eval")
 LEFT_OUT = {"too_long": "too long", "unusable": "unusable", "failed": "failed"}
 
 
-def readings(record: dict[str, Any]) -> dict[str, float]:
+def readings(record: StepRecord) -> dict[str, float]:
     """A step's numbers by their names in `steps.jsonl`, such as `slot_s/starved`, plus sampler load as `decode/*`."""
-    nested = {f"{key}/{name}": value for key in NESTED for name, value in (record.get(key) or {}).items()}
-    kl_by_lag = {f"kl_by_lag/{lag}": kl for lag, (_, kl) in (record.get("kl_by_lag") or {}).items()}
-    values = record | nested | kl_by_lag | _decode(record)
+    values = dict(vars(record))
+    for field, table in vars(record).items():
+        if isinstance(table, dict):
+            values |= {f"{field}/{name}": value for name, value in table.items()}
+    values |= {f"kl_by_lag/{lag}": kl for lag, (_, kl) in record.kl_by_lag.items()}
+    values |= _decode(record)
     return {key: float(v) for key, v in values.items() if isinstance(v, int | float) and math.isfinite(v)}
 
 
-def _decode(record: dict[str, Any]) -> dict[str, float]:
+def _decode(record: StepRecord) -> dict[str, float]:
     """The samplers' load. Each entry of the record's `decode` is a sum over engine steps of similar batch size."""
-    pools = [pool for pool in record.get("decode") or () if pool["steps"] and pool["seconds"]]
+    pools = [pool for pool in record.decode if pool.steps and pool.seconds]
     if not pools:
         return {}
-    steps, seconds = (sum(pool[key] for pool in pools) for key in ("steps", "seconds"))
-
-    def mean_over_time(key: str) -> float:
-        return sum(pool[key] / pool["steps"] * pool["seconds"] for pool in pools) / seconds
-
+    steps = sum(pool.steps for pool in pools)
+    seconds = sum(pool.seconds for pool in pools)
     found = {
-        "decode/generated_tokens": sum(pool["sequences"] for pool in pools),
-        "decode/prefill_tokens": sum(pool["prefill_tokens"] for pool in pools),
+        "decode/generated_tokens": sum(pool.sequences for pool in pools),
+        "decode/prefill_tokens": sum(pool.prefill_tokens for pool in pools),
         "decode/latency_s": seconds / steps,
-        "decode/sequences": mean_over_time("sequences"),
+        "decode/sequences": sum(pool.sequences / pool.steps * pool.seconds for pool in pools) / seconds,
     }
-    if capacity := record.get("kv_capacity_tokens"):
-        found["decode/kv_usage"] = mean_over_time("kv_tokens") / capacity
-    if fit := record.get("latency_curve"):
-        curve = LatencyCurve(**fit)
-        fitted_s = (p["steps"] * curve(p["sequences"] / p["steps"], p["kv_tokens"] / p["steps"]) for p in pools)
-        found["decode/fitted_latency_s"] = sum(fitted_s) / steps
+    if record.kv_capacity_tokens:
+        kv_tokens = sum(pool.kv_tokens / pool.steps * pool.seconds for pool in pools) / seconds
+        found["decode/kv_usage"] = kv_tokens / record.kv_capacity_tokens
+    if record.latency_curve:
+        curve = LatencyCurve(**record.latency_curve)
+        fitted_s = sum(pool.steps * curve(pool.sequences / pool.steps, pool.kv_tokens / pool.steps) for pool in pools)
+        found["decode/fitted_latency_s"] = fitted_s / steps
     return found
 
 
@@ -58,32 +60,14 @@ def describe_coverage(evaluation: Mapping[str, Any]) -> str:
     return "; ".join(clauses)
 
 
-def changed_knobs(decision: dict[str, Any]) -> dict[str, tuple[int, int]]:
-    """Each knob that a decision moved, with its values before and after."""
-    after = decision["after"]
-    return {knob: (before, after[knob]) for knob, before in decision["before"].items() if before != after[knob]}
-
-
-def changed_settings(decision: dict[str, Any]) -> dict[str, tuple[float, float]]:
-    """As `changed_knobs`, and also the learning rate, if the decision gave it a new target."""
-    rate = decision.get("rate_change")
-    return {**changed_knobs(decision), **({"learning_rate": (rate["before"], rate["after"])} if rate else {})}
-
-
-def reasons_of(decision: dict[str, Any]) -> str:
-    """The measurements behind a change of the knobs and of the learning rate. One that they share is given once."""
-    messages = [decision.get("message"), (decision.get("rate_change") or {}).get("message")]
-    return "; ".join(dict.fromkeys(clause for message in filter(None, messages) for clause in message.split("; ")))
-
-
 def value_in_words(value: float) -> str:
     return str(value) if isinstance(value, int) else f"{value:.2g}"
 
 
-def describe_change(decision: dict[str, Any]) -> str | None:
+def describe_change(decision: DecisionRecord) -> str | None:
     """Says what a decision changed and why, using the job file's names. Returns None for a hold."""
-    settings = changed_settings(decision).items()
+    settings = decision.changes.items()
     changes = ", ".join(f"{name} {' -> '.join(map(value_in_words, values))}" for name, values in settings)
-    gain = decision["predicted_gain"]
+    gain = decision.predicted_gain
     predicted = "" if gain is None else f"; predicted gain {gain:+.0%}"
-    return f"{changes}: {reasons_of(decision)}{predicted} [{decision['reason']}]" if changes else None
+    return f"{changes}: {decision.evidence}{predicted} [{decision.reason}]" if changes else None

@@ -4,15 +4,15 @@ import textwrap
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from copy import copy
 
 from rich.text import Text
 
 from trimtab.monitoring.formatting import duration
-from trimtab.monitoring.readings import changed_settings, reasons_of, value_in_words
+from trimtab.monitoring.readings import value_in_words
 from trimtab.records.bottleneck import RECENT_STEPS, bottleneck
-
-Record = dict[str, Any]
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.step_record import StepRecord
 
 LABEL_WIDTH = 12
 BAR_WIDTH = 24
@@ -28,16 +28,6 @@ KNOB_WORDS = {
     "episodes": "episodes in flight",
     "learning_rate": "learning rate",
 }
-LEARNING_WORDS = {
-    "entropy": "entropy {:.2g}",
-    "kl": "KL {:.2g}",
-    "masked_share": "{:.1%} of tokens masked",
-    "truncated_share": "{:.1%} truncated",
-}
-EPISODE_WORDS = (
-    "{peak_episodes} of {episodes} in flight; each has {turns_mean:.1f} turns and waits {environment_wait_s:.2g} s; "
-    "{tool_errors} of {tool_calls} tool calls failed"
-)
 GUARD_WORDS = {
     "min_gain": "the gain is too small",
     "persistence": "the gain has to persist for longer",
@@ -56,17 +46,17 @@ class Status:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._stepped_at = clock()
-        self._steps: tuple[Record, ...] = ()
-        self._changes: tuple[Record, ...] = ()
-        self._hold: Record | None = None
+        self._steps: tuple[StepRecord, ...] = ()
+        self._changes: tuple[DecisionRecord, ...] = ()
+        self._hold: DecisionRecord | None = None
 
-    def step(self, record: Record) -> None:
+    def step(self, record: StepRecord) -> None:
         self._steps, self._stepped_at = (*self._steps, record)[-RECENT_STEPS:], self._clock()
 
-    def decision(self, record: Record) -> None:
-        if changed_settings(record):
+    def decision(self, record: DecisionRecord) -> None:
+        if record.changes:
             self._changes, self._hold = (record, *self._changes)[:CHANGES_SHOWN], None
-        elif record["reason"] != "between_plans":
+        elif record.reason != "between_plans":
             self._hold = record
 
     def lines(self, width: int, ascii_only: bool = False) -> list[Text]:
@@ -86,7 +76,7 @@ class Status:
         if not steps:
             yield "starting", f"{duration(quiet_s)} so far; waiting for the first step"
             return
-        yield f"step {steps[-1]['step']}", _progress(steps[-1], full, empty)
+        yield f"step {steps[-1].step}", _progress(steps[-1], full, empty)
         if quiet_s >= QUIET_S:
             yield "", f"the last step ended {duration(quiet_s)} ago"
         yield "slots", _slots(steps[-1], full, empty)
@@ -96,82 +86,99 @@ class Status:
             yield "goodput", goodput
         if learning := _learning(steps[-1]):
             yield "learning", learning
-        if steps[-1].get("turns_mean"):
-            yield "episodes", EPISODE_WORDS.format_map(steps[-1])
+        if steps[-1].turns_mean:
+            yield "episodes", _episodes(steps[-1])
         if hold:
             yield "holding", _why_holding(hold)
         for index, change in enumerate(self._changes):
-            yield "" if index else "changes", Text(f"step {change['step']}: {_what_changed(change)}", "cyan")
+            yield "" if index else "changes", Text(f"step {change.step}: {_what_changed(change)}", "cyan")
             if index == 0:
-                yield "", f"because {reasons_of(change)}"
+                yield "", f"because {change.evidence}"
 
 
 def _wrapped(text: str, width: int) -> list[Text]:
     return [Text(line) for line in textwrap.wrap(text, max(width, 20), max_lines=3, placeholder=" ...")]
 
 
-def _progress(step: Record, full: str, empty: str) -> Text:
-    share, left_s = step.get("share"), step.get("remaining_s")
-    times = f"{duration(step['time_s'])} in" + ("" if left_s is None else f", about {duration(left_s)} left")
+def _progress(step: StepRecord, full: str, empty: str) -> Text:
+    share, left_s = step.share, step.remaining_s
+    times = f"{duration(step.time_s)} in" + ("" if left_s is None else f", about {duration(left_s)} left")
     if share is None:
         return Text(times)
     done = int(BAR_WIDTH * min(share, 1))
     return Text.assemble((full * done, "green"), (empty * (BAR_WIDTH - done), "dim"), f" {min(share, 1):.0%}, {times}")
 
 
-def _slots(step: Record, full: str, empty: str) -> Text:
-    trainers, samplers = step["trainers"], step["samplers"]
+def _slots(step: StepRecord, full: str, empty: str) -> Text:
+    trainers, samplers = step.trainers, step.samplers
     training = round(BAR_WIDTH * trainers / max(1, trainers + samplers))
     text = Text.assemble((full * training, "magenta"), (empty * (BAR_WIDTH - training), "blue"), " ")
     if not samplers:
         return text.append(f"{trainers} training and sampling in turn")
     text.append(f"{trainers} training", "magenta").append(", ").append(f"{samplers} sampling", "blue")
-    if (wanted := step.get("wanted_trainers", trainers)) != trainers:
-        return text.append(f"; moving to {wanted} training")
-    return text.append("; lending" if step.get("lending") else "")
+    if step.wanted_trainers != trainers:
+        return text.append(f"; moving to {step.wanted_trainers} training")
+    return text.append("; lending" if step.lending else "")
 
 
-def _slot_time(steps: Sequence[Record]) -> str:
+def _slot_time(steps: Sequence[StepRecord]) -> str:
     seconds: Counter[str] = Counter()
     for step in steps:
-        seconds.update(step.get("slot_s") or {})
+        seconds.update(step.slot_s)
     shares = [(state, spent / seconds.total()) for state, spent in seconds.most_common() if spent > 0]
     return ", ".join(f"{share:.0%} {state}" for state, share in shares if share > 0.005)
 
 
-def _goodput(steps: Sequence[Record]) -> str | None:
+def _goodput(steps: Sequence[StepRecord]) -> str | None:
     """Describes the recent goodput. The mean is weighted by time, or short steps would count for too much."""
-    keys = ("interval_s", "measured_goodput", "predicted_goodput")
-    both = [step for step in steps if all(step.get(key) for key in keys)]
-    if not both:
+    wall_s = measured = predicted = 0.0
+    for step in steps:
+        if step.measured_goodput and step.predicted_goodput:
+            wall_s += step.interval_s
+            measured += step.measured_goodput * step.interval_s
+            predicted += step.predicted_goodput * step.interval_s
+    if not wall_s:
         return None
-    wall_s = sum(step["interval_s"] for step in both)
-    measured, predicted = (sum(step[key] * step["interval_s"] for step in both) / wall_s for key in keys[1:])
-    return f"{3600 * measured:,.1f} noise-free steps an hour, {measured / predicted:.0%} of the prediction"
+    return f"{3600 * measured / wall_s:,.1f} noise-free steps an hour, {measured / predicted:.0%} of the prediction"
 
 
-def _learning(step: Record) -> str:
-    parts = ["COLLAPSED"] if step.get("collapsed") else []
-    if step.get("reward_trend") is not None:
-        parts.append("reward {reward_trend:+.2g} a step (give or take {reward_trend_error:.1g})".format_map(step))
-    for key, words in LEARNING_WORDS.items():
-        parts += [] if step.get(key) is None else [words.format(step[key])]
+def _learning(step: StepRecord) -> str:
+    parts = ["COLLAPSED"] if step.collapsed else []
+    if step.reward_trend is not None:
+        parts.append(f"reward {step.reward_trend:+.2g} a step (give or take {step.reward_trend_error:.1g})")
+    if step.entropy is not None:
+        parts.append(f"entropy {step.entropy:.2g}")
+    if step.kl is not None:
+        parts.append(f"KL {step.kl:.2g}")
+    if step.masked_share is not None:
+        parts.append(f"{step.masked_share:.1%} of tokens masked")
+    if step.truncated_share is not None:
+        parts.append(f"{step.truncated_share:.1%} truncated")
     return ", ".join(parts)
 
 
-def _why_holding(decision: Record) -> str:
-    if not (guard := decision["guard"]):
-        return decision["message"]
-    proposal = _what_changed(decision | {"after": decision["inputs"].get("proposed", decision["after"])})
-    return f"considering {proposal}, but {GUARD_WORDS.get(guard, guard)}"
+def _episodes(step: StepRecord) -> str:
+    return (
+        f"{step.peak_episodes} of {step.episodes} in flight; "
+        f"each has {step.turns_mean:.1f} turns and waits {step.environment_wait_s:.2g} s; "
+        f"{step.tool_errors} of {step.tool_calls} tool calls failed"
+    )
 
 
-def _what_changed(decision: Record) -> str:
-    words = [
-        f"lending {'on' if after else 'off'}"
-        if knob == "lending"
-        else f"{KNOB_WORDS[knob]} {value_in_words(before)} to {value_in_words(after)}"
-        for knob, (before, after) in changed_settings(decision).items()
-    ]
-    gain = decision["predicted_gain"]
+def _why_holding(decision: DecisionRecord) -> str:
+    if not decision.guard:
+        return decision.message or ""
+    proposal = copy(decision)
+    proposal.after = decision.inputs.get("proposed", decision.after)
+    return f"considering {_what_changed(proposal)}, but {GUARD_WORDS.get(decision.guard, decision.guard)}"
+
+
+def _what_changed(decision: DecisionRecord) -> str:
+    words = []
+    for knob, (before, after) in decision.changes.items():
+        if knob == "lending":
+            words.append(f"lending {'on' if after else 'off'}")
+        else:
+            words.append(f"{KNOB_WORDS[knob]} {value_in_words(before)} to {value_in_words(after)}")
+    gain = decision.predicted_gain
     return ", ".join(words) + ("" if gain is None else f" ({gain:+.0%} predicted)")

@@ -3,13 +3,14 @@
 import textwrap
 import time
 from pathlib import Path
-from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from trimtab.monitoring.readings import describe_change, readings
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.step_record import StepRecord
 
 FLUSH_EVERY_S = 1
 
@@ -20,8 +21,8 @@ class TensorBoardLog:
         self._writer = EventFileWriter(self.place, flush_secs=FLUSH_EVERY_S)
         self._last_step: int | None = None
 
-    def step(self, record: dict[str, Any]) -> None:
-        step = record["step"]
+    def step(self, record: StepRecord) -> None:
+        step = record.step
         if self._last_step is None or step <= self._last_step:
             # A START event makes TensorBoard drop its data from this step on, which a crash or a recovery undid.
             self._writer.add_event(Event(wall_time=time.time(), step=step, session_log={"status": SessionLog.START}))
@@ -31,10 +32,10 @@ class TensorBoardLog:
             event.summary.value.add(tag=name, simple_value=value)
         self._writer.add_event(event)
 
-    def decision(self, record: dict[str, Any]) -> None:
+    def decision(self, record: DecisionRecord) -> None:
         if change := describe_change(record):
             summary = text_pb("changes", textwrap.indent(change, "    "))  # indented, or it would be read as Markdown
-            self._writer.add_event(Event(wall_time=time.time(), step=record["step"], summary=summary))
+            self._writer.add_event(Event(wall_time=time.time(), step=record.step, summary=summary))
 
     def close(self) -> None:
         self._writer.close()

@@ -16,6 +16,8 @@ from trimtab.monitoring import library_logs
 from trimtab.monitoring.live_view import LiveView
 from trimtab.monitoring.readings import describe_change, describe_coverage
 from trimtab.monitoring.status import Status
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.step_record import StepRecord
 
 COLUMNS = (
     ("step", "step", 5, "d"),
@@ -98,26 +100,27 @@ class Terminal:
         else:
             self._console.print(line)
 
-    def step(self, record: dict[str, Any]) -> None:
+    def step(self, record: StepRecord) -> None:
         self._status.step(record)
         if not self._every_step:
             return
-        columns = [column for column in COLUMNS if column[0] in record]
+        columns = [column for column in COLUMNS if record.has(column[0])]
         if self._lines % HEADER_EVERY_LINES == 0:
             self.say(" ".join(title.rjust(width) for _, title, width, _ in columns), "bold")
         self._lines += 1
         self.say(" ".join(_cell(record, key, spec).rjust(width) for key, _, width, spec in columns))
-        if record.get("eval") or record.get("eval_reward_mean") is not None:
-            self._evaluation(record.get("eval_reward_mean"), {"step": record["step"]} | (record.get("eval") or {}))
+        if record.eval or record.eval_reward_mean is not None:
+            self._evaluation(record.eval_reward_mean, {"step": record.step, **record.eval})
 
-    def decision(self, record: dict[str, Any]) -> None:
+    def decision(self, record: DecisionRecord) -> None:
         self._status.decision(record)
-        if (check := record.get("check")) and check["measured_gain"] is not None and record["reason"] != "undo":
-            self.say(f"  -- step {record['step']}: {check['message']}", "dim")
+        check = record.check
+        if check and check.measured_gain is not None and record.reason != "undo":
+            self.say(f"  -- step {record.step}: {check.message}", "dim")
         if change := describe_change(record):
-            self.say(f"  >> step {record['step']}: {change}", "cyan")
-        if warning := record.get("warning"):
-            self.say(f"{WARNING}{warning}", "yellow")
+            self.say(f"  >> step {record.step}: {change}", "cyan")
+        if record.warning:
+            self.say(f"{WARNING}{record.warning}", "yellow")
 
     def _evaluation(self, reward: float | None, figures: dict[str, Any]) -> None:
         scores = [f"held-out reward {reward:.3f}" if reward is not None else "no held-out reward"]
@@ -138,6 +141,9 @@ class Terminal:
             self.warnings.append(sentence)
 
 
-def _cell(record: dict[str, Any], key: str, spec: str) -> str:
-    at_least = key == "noise_scale_groups" and record.get("noise_is_lower_bound")
-    return "-" if record[key] is None else f"{'>' if at_least else ''}{record[key]:{spec}}"
+def _cell(record: StepRecord, field: str, spec: str) -> str:
+    value = getattr(record, field)
+    if value is None:
+        return "-"
+    at_least = field == "noise_scale_groups" and record.noise_is_lower_bound
+    return f"{'>' if at_least else ''}{value:{spec}}"

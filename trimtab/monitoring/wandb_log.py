@@ -7,6 +7,8 @@ from typing import Any
 
 from trimtab.monitoring.public_settings import public_settings
 from trimtab.monitoring.readings import describe_change, readings
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.step_record import StepRecord
 
 START_TIMEOUT_S = 30.0
 
@@ -51,12 +53,12 @@ class WandbLog:
         self._run.define_metric("*", step_metric="step")
         self.place = str(folder / "wandb") if self._run.offline else str(self._run.url)
 
-    def step(self, record: dict[str, Any]) -> None:
+    def step(self, record: StepRecord) -> None:
         self._run.log(readings(record))
 
-    def decision(self, record: dict[str, Any]) -> None:
+    def decision(self, record: DecisionRecord) -> None:
         if change := describe_change(record):
-            self._run.log({"step": record["step"], "change": change})
+            self._run.log({"step": record.step, "change": change})
 
     def close(self) -> None:
         self._run.finish()

@@ -6,10 +6,10 @@ alone mislead: both roles look busy during a slow weight sync, and both look idl
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from controller.explain import SATURATED
+from trimtab.records.step_record import StepRecord
 
 CODES = (
     "sampling",
@@ -55,21 +55,21 @@ class Shares(NamedTuple):
     seats_empty: float | None
 
 
-def bottleneck(steps: Sequence[dict[str, Any]]) -> tuple[str, str]:
+def bottleneck(steps: Sequence[StepRecord]) -> tuple[str, str]:
     """Returns one of `CODES`, and a sentence with the evidence. Steps without timings are left out."""
     shares = _shares(steps)
     if shares is None:
         return "unknown", "No step has been timed yet."
     waiting = shares.waiting if shares.waiting >= NOTABLE_WAIT else 0.0
     if waiting and shares.short_of_episodes > waiting / 2:
-        key = "environment.max_episodes" if steps[-1].get("episodes") == steps[-1].get("max_episodes") else "`episodes`"
+        key = "environment.max_episodes" if steps[-1].episodes == steps[-1].max_episodes else "`episodes`"
         few = f"the trainers wait {waiting:.0%} of the time, with too few episodes in flight"
         return "environment", f"The environment limits the run: {few}. Raise {key}."
     if shares.syncing >= max(NOTABLE_OVERHEAD, waiting, shares.switching):
         return "weight_sync", f"Weight sync limits the run: it takes {shares.syncing:.0%} of the time."
     if shares.switching >= max(NOTABLE_OVERHEAD, waiting):
         return "switching", f"Role moves limit the run: the trainers stand still {shares.switching:.0%} of the time."
-    return _why_trainers_wait(shares, steps[-1].get("samplers") == 0) if waiting else _with_trainers_fed(shares)
+    return _why_trainers_wait(shares, steps[-1].number("samplers") == 0) if waiting else _with_trainers_fed(shares)
 
 
 def _why_trainers_wait(shares: Shares, colocated: bool) -> tuple[str, str]:
@@ -104,18 +104,18 @@ def _with_trainers_fed(shares: Shares) -> tuple[str, str]:
     return "balanced", f"Sampling and training are in balance: {busy}, and the samplers are kept busy."
 
 
-def _shares(records: Sequence[dict[str, Any]]) -> Shares | None:
+def _shares(records: Sequence[StepRecord]) -> Shares | None:
     timed = [
         (step, interval_s)
         for step, interval_s in zip(records, _intervals_s(records), strict=False)
-        if interval_s > 0 and _known(step.get("train_s"))
+        if interval_s > 0 and step.number("train_s") is not None
     ]
     if not timed:
         return None
     steps, wall_s = [step for step, _ in timed], sum(interval_s for _, interval_s in timed)
 
     def share(key: str) -> float:
-        return min(1.0, _sum(step.get(key) for step in steps) / wall_s)
+        return min(1.0, _sum(step.number(key) for step in steps) / wall_s)
 
     waiting = max(0.0, 1 - share("train_s") - share("publish_s") - share("move_s"))
     # The samplers' pause to load weights delays a run only while the trainers are waiting for samples.
@@ -134,43 +134,47 @@ def _shares(records: Sequence[dict[str, Any]]) -> Shares | None:
     )
 
 
-def _scorers_s(step: dict[str, Any]) -> float | None:
+def _scorers_s(step: StepRecord) -> float | None:
     """The time that each reward worker spent on a step's groups."""
-    known = all(_known(step.get(key)) for key in ("groups", "scoring_s", "reward_workers")) and step["reward_workers"]
-    return step["groups"] * step["scoring_s"] / step["reward_workers"] if known else None
+    groups = step.number("groups")
+    if groups is None or step.scoring_s is None or not step.reward_workers:
+        return None
+    return groups * step.scoring_s / step.reward_workers
 
 
-def _longest_wait_a_step_s(step: dict[str, Any]) -> float | None:
-    known = _known(step.get("environment_wait_max_s")) and _known(step.get("max_staleness"))
-    return step["environment_wait_max_s"] / max(1, step["max_staleness"]) if known else None
+def _longest_wait_a_step_s(step: StepRecord) -> float | None:
+    limit = step.number("max_staleness")
+    if limit is None or step.environment_wait_max_s is None:
+        return None
+    return step.environment_wait_max_s / max(1, limit)
 
 
-def _unused_by_samplers(steps: Sequence[dict[str, Any]]) -> tuple[float | None, float | None]:
+def _unused_by_samplers(steps: Sequence[StepRecord]) -> tuple[float | None, float | None]:
     """The share of the samplers' time with no rollout, and the share of their seats that were empty."""
     up_s = idle_s = seat_s = taken_seat_s = 0.0
     for step in steps:
-        states = step.get("slot_s") or {}
-        seconds = _sum((states.get("generating"), states.get("blocked")))
-        up_s, idle_s = up_s + seconds, idle_s + _sum([states.get("blocked")])
-        if _known(step.get("concurrency")) and step.get("decode"):
-            seat_s += seconds * step["concurrency"]
-            taken_seat_s += sum(each["sequences"] / each["steps"] * each["seconds"] for each in step["decode"])
+        seconds = _sum([step.slot_s.get("generating"), step.slot_s.get("blocked")])
+        up_s += seconds
+        idle_s += _sum([step.slot_s.get("blocked")])
+        concurrency = step.number("concurrency")
+        if concurrency is not None and step.decode:
+            seat_s += seconds * concurrency
+            taken_seat_s += sum(each.sequences / each.steps * each.seconds for each in step.decode)
     return idle_s / up_s if up_s else None, max(0.0, 1 - taken_seat_s / seat_s) if seat_s else None
 
 
-def _intervals_s(steps: Sequence[dict[str, Any]]) -> Iterable[float]:
+def _intervals_s(steps: Sequence[StepRecord]) -> Iterable[float]:
     """Yields each step's duration, or 0 where the records don't give it."""
-    for before, step in pairwise([{}, *steps]):
-        start_s = 0.0 if step.get("step") == 1 else before.get("time_s")
-        if _known(step.get("interval_s")):
-            yield step["interval_s"]
+    last_end_s = None
+    for step in steps:
+        start_s = 0.0 if step.number("step") == 1 else last_end_s
+        end_s = step.number("time_s")
+        if (interval_s := step.number("interval_s")) is not None:
+            yield interval_s
         else:
-            yield step["time_s"] - start_s if _known(step.get("time_s")) and _known(start_s) else 0.0
+            yield 0.0 if start_s is None or end_s is None else end_s - start_s
+        last_end_s = end_s
 
 
-def _known(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _sum(values: Iterable[Any]) -> float:
-    return float(sum(filter(_known, values)))
+def _sum(values: Iterable[float | None]) -> float:
+    return float(sum(value for value in values if value is not None and math.isfinite(value)))

@@ -1,13 +1,15 @@
-"""Reads a run's steps for calibration and tuning, in bounded memory for each step."""
+"""Reads a run's steps as typed records, in bounded memory for each step."""
 
 import random
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from controller.knobs import Knobs
-from trimtab.records.run_folder import iter_records
-
-Step = dict[str, Any]
+from trimtab.errors import InputError
+from trimtab.records.reading import numbered_records, summary_of_ended_run
+from trimtab.records.record import BadRecord
+from trimtab.records.step_record import StepRecord
 
 WHOLE_BYTES = 16e6
 """About so much of a file is kept whole. That is thousands of steps, or a few million response lengths."""
@@ -21,23 +23,34 @@ OUTLINE = (
 """The fields that every step keeps: its knobs, and what it learnt."""
 
 
-def read_steps(path: Path) -> list[Step]:
+def read_run(path: Path) -> tuple[dict[str, Any], list[StepRecord]]:
+    """Returns the summary of a run that has ended, and its steps as `read_steps` gives them."""
+    summary = summary_of_ended_run(path)
+    steps = read_steps(path / "steps.jsonl")
+    if not steps:
+        raise InputError(f"{path / 'steps.jsonl'} has no rows")
+    return summary, steps
+
+
+def read_steps(path: Path) -> list[StepRecord]:
     """Every step of a `steps.jsonl`. In a large file, only the first and a random sample keep all of their fields."""
     share = WHOLE_BYTES / max(1, path.stat().st_size) if path.exists() else 1.0
     draws = random.Random(0)
-    steps: list[Step] = []
-    for step in iter_records(path):
+    steps: list[StepRecord] = []
+    for line, values in numbered_records(path):
         whole = not steps or draws.random() < share
-        steps.append(step if whole else {key: step[key] for key in OUTLINE if key in step})
+        steps.append(_step(path, line, values, None if whole else OUTLINE))
     return steps
 
 
-def taught_groups(step: Step) -> int:
-    """The groups whose rewards moved the weights. A record that doesn't count them may still show that none did."""
-    counted: int | None = step.get("taught_groups")
-    if counted is not None:
-        return counted
-    if step.get("updated") is False or step.get("grad_norm") == 0 or (step.get("update_kl") or [None])[0] == 0:
-        return 0
-    groups: int = step.get("groups") or step.get("batch_groups") or 1
-    return max(0, groups - (step.get("skipped_groups") or 0))
+def iter_steps(path: Path, fields: Collection[str] | None = None) -> Iterator[StepRecord]:
+    """Yields the steps of a `steps.jsonl` of any size, with these fields or else all."""
+    for line, values in numbered_records(path):
+        yield _step(path, line, values, fields)
+
+
+def _step(path: Path, line: int, values: dict[str, Any], fields: Collection[str] | None) -> StepRecord:
+    try:
+        return StepRecord.from_json(values, fields)
+    except BadRecord as error:
+        raise InputError(f"{path} has a step that Trimtab didn't write: line {line} {error}") from None

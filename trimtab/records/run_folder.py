@@ -1,32 +1,31 @@
-"""Writes and reads the folder of a live or simulated run: its settings, records, summary and lock."""
+"""Writes the folder of a live or simulated run, and takes its records back to a checkpoint."""
 
 import contextlib
-import fcntl
 import json
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from pydantic import BaseModel
 
 from trimtab.config.settings import as_toml
-from trimtab.data.size_limits import WHOLE_TABLE
-from trimtab.data.text import read_text
 from trimtab.errors import InputError, RunError
+from trimtab.records.comparable_scores import comparable_evals, first_reward  # noqa: F401
+from trimtab.records.decision_record import DecisionRecord
 from trimtab.records.files import name_for_a_copy, write_whole
+from trimtab.records.lock import lock
+from trimtab.records.reading import FORMAT_VERSION, iter_records, parse_record, read_records, read_summary  # noqa: F401
+from trimtab.records.step_record import StepRecord
 
-FORMAT_VERSION = 1
 REWOUND = ("steps", "decisions", "samples", "evals", "resumes")
 ENDINGS = ("summary.json", "error.txt")
 """The files that say how a run ended, which a run that goes on must not have."""
 UPDATED = b'"updated": true'
-FIRST_GROUPS = 64
-LOCK_WAIT_S = 1.0  # `trimtab report` takes the lock for an instant, to see whether the run is live
 
 
 def choose_folder(out: Path | None, name: str) -> Path:
@@ -74,14 +73,14 @@ class RunFolder:
             self._lock.close()
         return self._may_withdraw
 
-    def step(self, record: dict[str, Any]) -> None:
-        self.append("steps", record)
+    def step(self, record: StepRecord) -> None:
+        self.append("steps", record.to_json())
 
-    def decision(self, record: dict[str, Any]) -> None:
-        self.append("decisions", record)
+    def decision(self, record: DecisionRecord) -> None:
+        self.append("decisions", record.to_json())
 
     def append(self, name: str, record: dict[str, Any]) -> None:
-        """Adds a record to `name`.jsonl. NaN and infinity are written as null, because JSON has neither."""
+        """Adds a record to `name`.jsonl. NaN and infinity are writtenull, because JSON has neither."""
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
         with self._writing(name):
             if name not in self._files:
@@ -199,128 +198,6 @@ def close_abandoned(path: Path, error: str) -> None:
                 _write_summary(path, {"status": "failed", "simulated": False, **figures, "error": error})
 
 
-def lock(path: Path) -> contextlib.ExitStack:
-    """Takes an flock on the folder's `lock` file, until the result is closed or the process ends. The file stays."""
-    from filelock import FileLock, Timeout
-
-    release = contextlib.ExitStack()
-    try:
-        release.enter_context(FileLock(path / "lock", LOCK_WAIT_S, thread_local=False, preserve_lock_file=True))
-    except Timeout:
-        raise InputError(f"another run is using {path}; stop it first, or choose another folder with --out") from None
-    except OSError as error:
-        raise InputError(f"can't lock {path}: {error.strerror}") from error
-    return release
-
-
-def is_locked(path: Path) -> bool:
-    """Says whether a run is using the folder. A run holds its lock until its process ends, however it ends."""
-    try:
-        with (path / "lock").open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def read_run(
-    path: Path, read_steps: Callable[[Path], list[dict[str, Any]]] | None = None
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """Returns the summary and the steps of a run that has ended. If a crash tore or lost the summary, it is empty."""
-    if not (path / "steps.jsonl").is_file():
-        raise InputError(f"{path} is not the folder of a run: it has no steps.jsonl")
-    if not (path / "summary.json").is_file() and is_locked(path):
-        raise InputError(f"{path} is not the folder of a run that has ended: it is still going")
-    summary = read_summary(path)
-    if summary and summary.get("format_version") != FORMAT_VERSION:
-        raise InputError(f"{path} has format_version {summary.get('format_version')!r}; upgrade Trimtab to read it")
-    if not (steps := (read_steps or read_records)(path / "steps.jsonl")):
-        raise InputError(f"{path / 'steps.jsonl'} has no rows")
-    return summary, steps
-
-
-def read_summary(path: Path) -> dict[str, Any]:
-    """Returns a run's summary, or nothing if it is missing or torn."""
-    try:
-        return dict(json.loads(read_text(path / "summary.json")))
-    except (InputError, ValueError, TypeError, RecursionError):
-        return {}
-
-
-def iter_records(path: Path) -> Iterator[dict[str, Any]]:
-    """Yields the records of a file of any size, which may be missing or still growing. A torn last line is left out."""
-    torn: InputError | None = None
-    try:
-        with path.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
-                if line.isspace():
-                    continue
-                if torn:
-                    raise torn
-                if (record := _parse(line)) is not None:
-                    yield record
-                elif line.endswith(b"\n"):
-                    torn = InputError(f"can't read {path}: line {number} is not a JSON object")
-                else:
-                    return  # the rest of this line may be written before the next read
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise InputError(f"can't read {path}: {error}") from error
-
-
-def read_records(path: Path) -> list[dict[str, Any]]:
-    """Reads a whole record file into memory. For the steps of a long run, use `iter_records`."""
-    if path.exists():
-        WHOLE_TABLE.check(path, size_bytes=path.stat().st_size)
-    return list(iter_records(path))
-
-
-class Since(NamedTuple):
-    """Where the scores begin that may be compared with a run's latest. A resume can change how they are measured."""
-
-    step: int = 0
-    """Training rewards are comparable after this step."""
-    evals: int = 0
-    """How many records of `evals.jsonl` to leave out."""
-    any_step: int = 0
-    """The step of the latest change to either."""
-
-
-def comparable_since(run: Path) -> Since:
-    since = Since()
-    for resume in iter_records(run / "resumes.jsonl"):
-        if not resume["comparable"]:
-            step = since.step if resume.get("training_comparable") else resume["step"]
-            evals = since.evals if resume.get("held_out_comparable") else resume.get("evals", 0)
-            since = Since(step, evals, resume["step"])
-    return since
-
-
-def comparable_evals(run: Path) -> list[dict[str, Any]]:
-    """Returns the evaluations that have a score, and that were made in the same way as the latest."""
-    records = islice(iter_records(run / "evals.jsonl"), comparable_since(run).evals, None)
-    return [record for record in records if record["reward_mean"] is not None]
-
-
-def first_reward(run: Path) -> float | None:
-    """Returns the mean reward of the starting weights: that of the first steps, whose groups those weights all began.
-
-    A longer window would have less noise, but would count what the model had learnt by its end.
-    """
-    start, total, groups = comparable_since(run).step, 0.0, 0
-    for record in iter_records(run / "steps.jsonl"):
-        if record["step"] <= start or record.get("reward_mean") is None:
-            continue
-        oldest_lag = record["step"] - 1 - start
-        if groups and (groups >= FIRST_GROUPS or (record.get("staleness_mean") or 0) < oldest_lag):
-            break
-        weight = record.get("groups") or 1
-        total += weight * record["reward_mean"]
-        groups += weight
-    return total / groups if groups else None
-
-
 def _write_summary(path: Path, summary: dict[str, Any]) -> dict[str, Any]:
     summary = {"format_version": FORMAT_VERSION, **summary, "run_folder": str(path)}
     try:
@@ -337,12 +214,8 @@ def _end_of_records(file: BinaryIO, size: int | None) -> int:
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         end = content.rfind(b"\n", 0, len(content) if size is None else size) + 1
         start = content.rfind(b"\n", 0, max(0, end - 1)) + 1
-        return start if _parse(content[start:end]) is None else end
+        return start if parse_record(content[start:end]) is None else end
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) else None
+def read_run(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    return read_summary(path), read_records(path / "steps.jsonl")

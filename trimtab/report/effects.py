@@ -14,7 +14,7 @@ import numpy as np
 from controller.judge import Measurement, Side, Verdict, judge, recorded_progress
 from controller.model.fitting import Array
 from controller.model.goodput import unclipped_share
-from trimtab.report.records import Decision
+from trimtab.records.decision_record import DecisionRecord
 from trimtab.report.resumes import changes_the_steps
 from trimtab.report.run import Run
 
@@ -26,7 +26,7 @@ NORMAL_QUANTILE_95 = 1.96
 
 @dataclass(frozen=True)
 class Effect:
-    changes: list[Decision]
+    changes: list[DecisionRecord]
     """The changes that are judged together. There are several if they were too close to be told apart."""
     measured: Measurement | None
 
@@ -42,10 +42,10 @@ class Effect:
 
 def effects_of(run: Run) -> list[Effect]:
     steps = _Steps(run)
-    bursts: list[list[Decision]] = []
+    bursts: list[list[DecisionRecord]] = []
     of_the_rate = []  # goodput doesn't show what a learning rate earns
     for change in run.changes:
-        if change.changed == ["learning_rate"]:
+        if change.changes.keys() == {"learning_rate"}:
             of_the_rate.append(Effect([change], None))
         elif bursts and len(steps.between(bursts[-1][-1].step, change.step)) < FEWEST_STEPS:
             bursts[-1].append(change)

@@ -9,8 +9,8 @@ import numpy as np
 
 from trimtab.monitoring.formatting import counted, duration
 from trimtab.records.bottleneck import RECENT_STEPS, bottleneck
+from trimtab.records.decision_record import Setting
 from trimtab.report.effects import Effect
-from trimtab.report.records import Setting
 from trimtab.report.run import Run
 from trimtab.report.scores import held_out_reward, training_reward
 from trimtab.report.series import ends
@@ -137,7 +137,7 @@ def _controller(run: Run) -> Iterator[str]:
         last.pop("learning_rate", None)  # a resume or a schedule moves it too, so the outcome gives it
         net = [f"{knob} from {first[knob]} to {end}" for knob, end in last.items() if first.get(knob, end) != end]
         yield f"Overall, it moved {listed(net)}." if net else "Every knob ended where it began."
-        if of_the_rate := sum("learning_rate" in change.changed for change in run.changes):
+        if of_the_rate := sum("learning_rate" in change.changes for change in run.changes):
             yield f"It changed the learning rate {counted(of_the_rate, 'time')}."
     elif any(decision.reason == "pinned" for decision in run.decisions):
         yield "It changed nothing: the policy pins every knob."

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from controller.model.fitting import Array
+from trimtab.records.decision_record import DecisionRecord
 from trimtab.report.effects import Effect
 from trimtab.report.figures import BLUE, GREY, RED, TEAL, Chart, Clock, Json, dots, label, line
-from trimtab.report.records import Decision
 from trimtab.report.run import Run
 from trimtab.report.spacing import spaced
 from trimtab.report.words import differences, figure, percent, steps_of
@@ -23,7 +23,7 @@ VERDICT_MARKS = {
 STRIP_PIXELS = 88
 TITLE_SHARE = 0.3
 
-Explained = tuple[Decision, Effect]
+Explained = tuple[DecisionRecord, Effect]
 
 
 def knob_chart(run: Run, clock: Clock, changes: Sequence[Explained], points: int) -> Chart | None:
@@ -66,7 +66,7 @@ def _marks(run: Run, knob: str, clock: Clock, changes: Sequence[Explained]) -> J
     marked = [
         (change, effect, value)
         for change, effect in changes
-        if knob in change.changed and isinstance(value := change.after[knob], int | float)
+        if knob in change.changes and isinstance(value := change.after[knob], int | float)
     ]
     time_s = np.interp([change.step for change, _, _ in marked], run.column("step"), run.time_s)
     marks = [VERDICT_MARKS[effect.verdict] for _, effect, _ in marked]
@@ -76,7 +76,7 @@ def _marks(run: Run, knob: str, clock: Clock, changes: Sequence[Explained]) -> J
     return trace | {"text": texts, "hoverinfo": "text", "cliponaxis": False}
 
 
-def _explanation(change: Decision, effect: Effect) -> str:
+def _explanation(change: DecisionRecord, effect: Effect) -> str:
     gains = [] if change.predicted_gain is None else [f"Predicted {percent(change.predicted_gain)}."]
     if effect.measured:
         gains.append(f"After {steps_of(effect.changes)}: {percent(effect.measured.gain)}, {effect.verdict}.")

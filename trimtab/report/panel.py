@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.monitoring.formatting import duration
+from trimtab.records.decision_record import DecisionRecord
 from trimtab.report.curve_charts import lag_charts, latency_chart
 from trimtab.report.effects import Effect, effects_of
 from trimtab.report.figures import Chart
 from trimtab.report.findings import Finding, findings_of, recent_bottleneck
 from trimtab.report.knob_chart import Explained, knob_chart
-from trimtab.report.records import Decision
 from trimtab.report.rollouts import Rollout, chosen_rollouts
 from trimtab.report.run import MOST_SAMPLE_STEPS, Run
 from trimtab.report.scores import last_reward
@@ -40,7 +40,7 @@ class Panel:
     findings: list[Finding]
     figures: dict[str, str]
     effects: list[Effect]
-    rows: list[tuple[Effect, list[Decision]]]
+    rows: list[tuple[Effect, list[DecisionRecord]]]
     """The changes to list, grouped under the effect that they share."""
     holds: list[tuple[str, int]]
     charts: dict[str, list[Chart]]
@@ -70,7 +70,7 @@ def _most_telling(effects: list[Effect], most: int) -> list[Explained]:
 
     def rank(pair: Explained) -> tuple[bool, bool, int]:
         change, effect = pair
-        rare = "trainers" in change.changed or change.reason in ("undo", "ess_collapse")
+        rare = "trainers" in change.changes or change.reason in ("undo", "ess_collapse")
         return rare, effect.verdict in ("helped", "hurt"), change.step
 
     changes = [(change, effect) for effect in effects for change in effect.changes]

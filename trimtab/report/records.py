@@ -1,127 +1,40 @@
-"""The schemas of the run folder's records, limited to what a report reads. Nearly every field may be absent."""
+"""Reads what it can of a run folder's records, and has the schemas of those that only a report checks."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ValidationError
 
 from trimtab.errors import InputError
-from trimtab.monitoring.readings import reasons_of
-from trimtab.records.recorded_steps import taught_groups
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.record import Amount, BadRecord, Count, Number, problem_in
+from trimtab.records.step_record import WITHOUT_ROLLOUTS, StepRecord
 
-Count = Annotated[int, Field(ge=0, lt=10**12)]
-Amount = Annotated[float, Field(ge=0, lt=1e30)]
-Number = Annotated[float, Field(gt=-1e30, lt=1e30)]
-BULK = ("response_tokens", "prompt_ids", "call_waits_s")
-Setting = int | float | str | None
+DECISION_FIELDS = ("step", "reason", "message", "before", "after", "predicted_gain", "guard", "warning", "rate_change")
 
 
-class Record(BaseModel):
+def step_from(values: Any) -> StepRecord:
+    """Nearly every field may be absent."""
+    step = StepRecord.from_json(values, WITHOUT_ROLLOUTS, needed=("step", "time_s"))
+    step.taught_groups = step.groups_with_gradient
+    return step
+
+
+def decision_from(values: Any) -> DecisionRecord:
+    """A report shows the learning rate as one more knob."""
+    decision = DecisionRecord.from_json(values, DECISION_FIELDS, needed=("step", "reason", "before", "after"))
+    if rate := decision.rate_change:
+        decision.before["learning_rate"] = float(f"{rate.before:.3g}")
+        decision.after["learning_rate"] = float(f"{rate.after:.3g}")
+        decision.message = decision.evidence
+        decision.rate_change = None
+    return decision
+
+
+class Sample(BaseModel):
     step: Count
-
-
-class Decode(BaseModel):
-    steps: Annotated[float, Field(ge=1, lt=1e30)]
-    sequences: Amount
-    kv_tokens: Amount
-    prefill_tokens: Amount = 0.0
-    seconds: Amount
-
-
-class Step(Record):
-    model_config = ConfigDict(extra="allow")  # `bottleneck` reads more of a step than the page does
-
-    time_s: Amount
-    trainers: Count | None = None
-    samplers: Count | None = None
-    batch_groups: Count | None = None
-    max_staleness: Count | None = None
-    concurrency: Count | None = None
-    lending: Count | None = None
-    episodes: Count | None = None
-    turns_mean: Amount | None = None
-    environment_wait_s: Amount | None = None
-    environment_wait_max_s: Amount | None = None
-    tool_calls: Count | None = None
-    tool_errors: Count | None = None
-    learning_rate: Amount | None = None
-    groups: Count | None = None
-    skipped_groups: Count | None = None
-    taught_groups: Count | None = None
-    updated: bool | None = None
-    grad_norm: float | None = None
-    response_tokens_mean: Amount | None = None
-    staleness_mean: Amount | None = None
-    staleness_max: Amount | None = None
-    ess: Amount | None = None
-    sequence_ess: Amount | None = None
-    ess_by_lag: dict[Count, tuple[Amount, Amount | None]] | None = None
-    noise_scale_groups: Number | None = None
-    noise_is_lower_bound: bool | None = None
-    entropy: Number | None = None
-    kl: Amount | None = None
-    masked_share: Amount | None = None
-    truncated_share: Amount | None = None
-    collapsed: bool | None = None
-    reward_mean: Number | None = None
-    progress: Amount | None = None
-    predicted_goodput: Number | None = None
-    measured_goodput: Number | None = None
-    moved: bool | None = None
-    slot_s: dict[str, Number | None] | None = None
-    decode: list[Decode] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_bulk(cls, record: Any) -> Any:
-        """Drops the per-rollout fields, which would take gigabytes for a long run."""
-        if isinstance(record, dict):
-            return {key: value for key, value in record.items() if key not in BULK}
-        return record
-
-    @model_validator(mode="after")
-    def _with_taught_groups(self) -> Self:
-        update_kl = (self.model_extra or {}).get("update_kl")
-        self.taught_groups = taught_groups(
-            vars(self) | {"update_kl": update_kl if isinstance(update_kl, list) else None}
-        )
-        return self
-
-
-class RateChange(BaseModel):
-    before: Amount
-    after: Amount
-    message: str
-
-
-class Decision(Record):
-    reason: str
-    message: str | None = None
-    before: dict[str, Setting]
-    after: dict[str, Setting]
-    predicted_gain: Number | None = None
-    guard: str | None = None
-    warning: str | None = None
-    rate_change: RateChange | None = None
-
-    @model_validator(mode="after")
-    def _with_rate_as_a_knob(self) -> Self:
-        if rate := self.rate_change:
-            self.before["learning_rate"], self.after["learning_rate"] = (
-                float(f"{v:.3g}") for v in (rate.before, rate.after)
-            )
-            self.message = reasons_of(self.model_dump())
-        return self
-
-    @property
-    def changed(self) -> list[str]:
-        """The knobs that this decision changed. The list is empty for a hold."""
-        return [knob for knob, value in self.after.items() if self.before.get(knob, value) != value]
-
-
-class Sample(Record):
     row: int | None = None
     prompt: Any
     response: Any
@@ -129,7 +42,8 @@ class Sample(Record):
     reward: Number | None = None
 
 
-class Evaluation(Record):
+class Evaluation(BaseModel):
+    step: Count
     time_s: Amount
     reward_mean: Number | None = None
     prompts: Count | None = None
@@ -161,7 +75,8 @@ class Resume(BaseModel):
         return not (self.comparable or self.held_out_comparable)
 
 
-class Fault(Record):
+class Fault(BaseModel):
+    step: Count
     time_s: Amount
     what: str
     recovery_s: Amount | None = None
@@ -180,16 +95,16 @@ class Summary(BaseModel):
     warnings: list[str] = []
 
 
-Kind = TypeVar("Kind", bound=BaseModel)
+Kind = TypeVar("Kind")
 
 
-def salvage(path: Path, kind: type[Kind], damage: list[str]) -> Iterator[Kind]:
+def salvage(path: Path, check: Callable[[Any], Kind], damage: list[str]) -> Iterator[Kind]:
     """Yields a file's valid records, and notes each other line in `damage`, so that a crashed run can be reported."""
     try:
         with path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:
-                    yield kind.model_validate(parse(line))
+                    yield check(parse(line))
                 except (ValueError, RecursionError) as error:
                     if line.strip() and line.endswith(b"\n"):  # a line with no newline was cut, or is being written
                         damage.append(f"line {number} {problem(error)}")
@@ -205,10 +120,6 @@ def parse(text: bytes) -> Any:
 
 
 def problem(error: Exception) -> str:
-    if not isinstance(error, ValidationError):
-        return "is not JSON"
-    first = error.errors()[0]
-    if not first["loc"]:
-        return "is not a JSON object"
-    key = first["loc"][0]
-    return f"has no {key}" if first["type"] == "missing" else f"has {first['input']!r:.40} in {key}"
+    if isinstance(error, BadRecord):
+        return str(error)
+    return problem_in(error) if isinstance(error, ValidationError) else "is not JSON"

@@ -1,29 +1,31 @@
 """Reads one run folder, whether its run is still going, has ended or has crashed."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from controller.model.fitting import Array
 from trimtab.errors import InputError
-from trimtab.records.run_folder import FORMAT_VERSION, is_locked
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.lock import is_locked
+from trimtab.records.reading import FORMAT_VERSION
 from trimtab.report.records import (
-    Decision,
     Evaluation,
     Fault,
     Kind,
     Resume,
     Sample,
-    Step,
     Summary,
+    decision_from,
     parse,
     problem,
     salvage,
+    step_from,
 )
 from trimtab.report.resumes import unrecorded_resumes
 from trimtab.report.spacing import spaced
@@ -43,7 +45,7 @@ class Hold(NamedTuple):
     warning: str | None
 
 
-Stepped = TypeVar("Stepped", bound=Decision | Hold | Evaluation)
+Stepped = TypeVar("Stepped", bound=DecisionRecord | Hold | Evaluation)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Run:
     """The status in `summary.json`, or else `live` or `crashed`."""
     summary: Summary | None
     steps: StepTable
-    decisions: list[Decision | Hold]
+    decisions: list[DecisionRecord | Hold]
     samples: list[Sample]
     """Those of a few evenly spaced steps."""
     resumes: list[Resume]
@@ -97,8 +99,8 @@ class Run:
         return np.where(self.column("groups") > 0, self.column("groups"), self.column("batch_groups"))
 
     @cached_property
-    def changes(self) -> list[Decision]:
-        return [decision for decision in self.decisions if isinstance(decision, Decision)]
+    def changes(self) -> list[DecisionRecord]:
+        return [decision for decision in self.decisions if isinstance(decision, DecisionRecord)]
 
     @cached_property
     def holds(self) -> list[Hold]:
@@ -122,7 +124,7 @@ class Run:
     def role_moves(self) -> int:
         if self.summary and self.summary.role_moves is not None:
             return self.summary.role_moves
-        return sum("trainers" in change.changed for change in self.changes)
+        return sum("trainers" in change.changes for change in self.changes)
 
     @property
     def last_step(self) -> int:
@@ -150,22 +152,24 @@ def load_run(path: Path, name: str) -> Run:
     except OSError as error:
         raise InputError(f"can't read {error.filename or path}: {error.strerror}") from error
 
-    def read(file: str, kind: type[Kind]) -> Iterator[Kind]:
+    def read(file: str, check: Callable[[Any], Kind]) -> Iterator[Kind]:
         damage: list[str] = []
-        yield from salvage(path / file, kind, damage)
-        if damage and kind is Step and not steps:
+        yield from salvage(path / file, check, damage)
+        if damage and check is step_from and not steps:
             raise InputError(f"{path / file} holds no step that Trimtab wrote: {damage[0]}")
         if damage:
             notes.append(f"{len(damage)} of the lines of {file} could not be read: {damage[0]}.")
 
     steps = StepTable()
-    for step in read("steps.jsonl", Step):
+    for step in read("steps.jsonl", step_from):
         steps.add(step)
-    last = steps.latest[-1]["step"] if steps else 0  # a live run goes on writing while its files are read
-    decisions = _last_attempt(map(_change_or_hold, read("decisions.jsonl", Decision)), repeats=True)
-    shown = _evenly_spaced({sample.step for sample in read("samples.jsonl", Sample)})
-    evaluations = (each.model_copy(update={"number": n}) for n, each in enumerate(read("evals.jsonl", Evaluation)))
-    resumes = list(read("resumes.jsonl", Resume))
+    last = steps.latest[-1].step if steps else 0  # a live run goes on writing while its files are read
+    decisions = _last_attempt(map(_change_or_hold, read("decisions.jsonl", decision_from)), repeats=True)
+    shown = _evenly_spaced({sample.step for sample in read("samples.jsonl", Sample.model_validate)})
+    evaluations = (
+        each.model_copy(update={"number": n}) for n, each in enumerate(read("evals.jsonl", Evaluation.model_validate))
+    )
+    resumes = list(read("resumes.jsonl", Resume.model_validate))
     return Run(
         name=name,
         path=path,
@@ -173,17 +177,19 @@ def load_run(path: Path, name: str) -> Run:
         summary=summary,
         steps=steps,
         decisions=[decision for decision in decisions if decision.step <= last],
-        samples=[sample for sample in salvage(path / "samples.jsonl", Sample, []) if sample.step in shown],
+        samples=[
+            sample for sample in salvage(path / "samples.jsonl", Sample.model_validate, []) if sample.step in shown
+        ],
         resumes=[*unrecorded_resumes(path, resumes), *resumes],
         evaluations=_last_attempt(evaluations),
-        faults=list(read("faults.jsonl", Fault)),
+        faults=list(read("faults.jsonl", Fault.model_validate)),
         texts=texts,
         notes=notes,
     )
 
 
-def _change_or_hold(decision: Decision) -> Decision | Hold:
-    return decision if decision.changed else Hold(decision.step, decision.reason, decision.guard, decision.warning)
+def _change_or_hold(decision: DecisionRecord) -> DecisionRecord | Hold:
+    return decision if decision.changes else Hold(decision.step, decision.reason, decision.guard, decision.warning)
 
 
 def _evenly_spaced(steps: set[int]) -> set[int]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from trimtab.errors import InputError
 from trimtab.monitoring.readings import describe_coverage
-from trimtab.records.run_folder import first_reward
+from trimtab.records.comparable_scores import first_reward
 from trimtab.report.records import Evaluation
 from trimtab.report.run import Run
 from trimtab.report.series import FEWEST_WINDOW_GROUPS, ends, smoothed_reward

@@ -5,16 +5,23 @@ from array import array
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from controller.model.fitting import Array
 from trimtab.records.bottleneck import RECENT_STEPS
-from trimtab.report.records import Step
+from trimtab.records.step_record import StepRecord
 
 SLOT_STATES = ("training", "starved", "syncing", "switching", "blocked", "generating")
-NUMBERS = tuple(name for name in Step.model_fields if name not in ("ess_by_lag", "slot_s", "decode"))
+NUMBERS = (
+    *("step", "time_s", "trainers", "samplers", "batch_groups", "max_staleness", "concurrency", "lending", "episodes"),
+    *("turns_mean", "environment_wait_s", "environment_wait_max_s", "tool_calls", "tool_errors"),
+    *("learning_rate", "groups", "taught_groups", "response_tokens_mean", "staleness_mean", "staleness_max"),
+    *("ess", "sequence_ess", "noise_scale_groups", "noise_is_lower_bound", "entropy", "kl"),
+    *("masked_share", "truncated_share", "collapsed", "reward_mean"),
+    *("progress", "predicted_goodput", "measured_goodput", "moved"),
+)
+"""The fields of `StepRecord` that a report draws or sums over the whole run."""
 COLUMNS = (*NUMBERS, *(f"slot_s/{state}" for state in SLOT_STATES))
 
 
@@ -48,8 +55,8 @@ class StepTable:
         """The step, and the engine steps, sequences, KV tokens, prefill tokens and seconds of one reading."""
         self.lags = Rows(4)
         """The step, a lag, and the tokens and the ESS at that lag."""
-        self.earliest: list[dict[str, Any]] = []
-        self.latest: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
+        self.earliest: list[StepRecord] = []
+        self.latest: deque[StepRecord] = deque(maxlen=RECENT_STEPS)
         """The whole records at the two ends, from which the bottleneck is judged."""
         self._numbers = Rows(len(COLUMNS))
 
@@ -59,23 +66,21 @@ class StepTable:
     def column(self, field: str) -> Array:
         return self._numbers.as_array()[:, COLUMNS.index(field)]
 
-    def add(self, step: Step) -> None:
-        if self.latest and self.latest[-1]["step"] >= step.step:
+    def add(self, step: StepRecord) -> None:
+        if self.latest and self.latest[-1].step >= step.step:
             self._drop_from(step.step)
-        slot_s = step.slot_s or {}
-        self._numbers.add([*(getattr(step, name) for name in NUMBERS), *map(slot_s.get, SLOT_STATES)])
-        for each in step.decode or ():
-            self.decode.add([step.step, each.steps, each.sequences, each.kv_tokens, each.prefill_tokens, each.seconds])
-        for lag, (tokens, ess) in (step.ess_by_lag or {}).items():
+        self._numbers.add([*map(step.number, NUMBERS), *map(step.slot_s.get, SLOT_STATES)])
+        for reading in step.decode:
+            self.decode.add([step.step, *reading])
+        for lag, (tokens, ess) in step.ess_by_lag.items():
             self.lags.add([step.step, lag, tokens, ess])
-        record = step.model_dump(exclude_unset=True)
-        self.latest.append(record)
+        self.latest.append(step)
         if len(self.earliest) <= RECENT_STEPS:
-            self.earliest.append(record)
+            self.earliest.append(step)
 
     def _drop_from(self, step: int) -> None:
         for rows in (self._numbers, self.decode, self.lags):
             rows.drop_from(step)
         for records in (self.earliest, self.latest):
-            while records and records[-1]["step"] >= step:
+            while records and records[-1].step >= step:
                 records.pop()

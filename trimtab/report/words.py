@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trimtab.monitoring.formatting import counted
-from trimtab.report.records import Decision
+from trimtab.records.decision_record import DecisionRecord
 
 
 def listed(items: Sequence[str]) -> str:
@@ -19,11 +19,11 @@ def percent(share: float) -> str:
     return f"{round(100 * share):+,}%" if round(100 * share) else "0%"
 
 
-def differences(change: Decision) -> list[str]:
-    return [f"{knob} {change.before[knob]} → {change.after[knob]}" for knob in change.changed]
+def differences(change: DecisionRecord) -> list[str]:
+    return [f"{knob} {change.before[knob]} → {change.after[knob]}" for knob in change.changes]
 
 
-def steps_of(changes: Sequence[Decision]) -> str:
+def steps_of(changes: Sequence[DecisionRecord]) -> str:
     first, last = changes[0].step, changes[-1].step
     return f"step {first}" if first == last else f"steps {first} to {last}"
 

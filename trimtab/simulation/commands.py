@@ -20,6 +20,7 @@ from trimtab.monitoring.playback import Playback
 from trimtab.monitoring.terminal import Terminal
 from trimtab.records.files import check_replaceable, write_sealed
 from trimtab.records.run_folder import RunFolder, choose_folder
+from trimtab.records.step_record import StepRecord
 from trimtab.scheduling.ledger import Ledger
 from trimtab.simulation import compare as comparing
 from trimtab.simulation import simulate as simulating
@@ -119,14 +120,14 @@ def simulate(
     return folder.close({"updates": summary["steps"], "rollbacks": 0} | summary | {"warnings": terminal.warnings})
 
 
-def _interrupted(last_step: dict[str, Any], scenario: Scenario, seed: int) -> dict[str, Any]:
+def _interrupted(last_step: StepRecord | None, scenario: Scenario, seed: int) -> dict[str, Any]:
     return {
         "status": "interrupted",
         "simulated": True,
-        "steps": last_step.get("step", 0),
-        "wall_s": last_step.get("time_s", 0.0),
-        "role_moves": last_step.get("role_moves", 0),
-        "groups": last_step.get("ledger", Ledger().counts()),
+        "steps": last_step.step if last_step else 0,
+        "wall_s": last_step.time_s if last_step else 0.0,
+        "role_moves": last_step.role_moves if last_step else 0,
+        "groups": last_step.ledger if last_step else Ledger().counts(),
         "gpus_per_slot": scenario.profile.gpus_per_slot,
         "limits": asdict(scenario.limits()),
         "seed": seed,

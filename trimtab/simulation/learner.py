@@ -11,6 +11,7 @@ import numpy as np
 
 from controller.observation import Observation, TrainerReading
 from controller.state import State
+from trimtab.records.step_record import StepRecord
 from trimtab.scheduling.ledger import Outcome
 from trimtab.simulation.conditions import conditions_at
 from trimtab.simulation.scenario import Scenario
@@ -57,14 +58,16 @@ class Learner:
         publish_s = costs.publish_s * self.jitter()
         return TrainerReading(train_s, publish_s, tokens, ess, ess_by_lag, *self._noise(noise, groups))
 
-    def account(self, observation: Observation) -> dict[str, Any]:
+    def account(self, observation: Observation) -> None:
         self._progress += self._gain
         self.share = self._progress / self._scenario.target_progress
         self.conditions = conditions_at(self._scenario, self.share)
         if self.share >= 1:
             self.reached = True
             self.overshoot_s = observation.interval_s * (self._progress - self._scenario.target_progress) / self._gain
-        return {"progress": self._progress}
+
+    def add_to(self, record: StepRecord) -> None:
+        record.progress = self._progress
 
     def figures(self) -> dict[str, Any]:
         """What this learner adds to the run's summary."""

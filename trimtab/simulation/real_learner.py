@@ -11,6 +11,8 @@ import numpy as np
 
 from controller.observation import Observation, TrainerReading
 from controller.state import State
+from trainer.batch import StepResult
+from trimtab.records.step_record import StepRecord
 from trimtab.records.trainer_reading import reading_of
 from trimtab.scheduling.ledger import Outcome
 from trimtab.simulation.conditions import conditions_at
@@ -34,7 +36,7 @@ class RealLearner(Learner):
         self._student = Student(task_named(settings.task), seed, scenario.staleness_ceiling)
         self._first_reward = self._reward = self._best_reward = self._student.held_out_reward
         self._kept: dict[int, tuple[Adam, State]] = {}
-        self._notes: dict[str, Any] = {}
+        self._last_step: tuple[float, StepResult] | None = None
         self._recovery_s, self._updates = 0.0, 0
         self.share = None  # a live run with a target reward doesn't know how far it has to go either
 
@@ -46,14 +48,14 @@ class RealLearner(Learner):
         result, entropy, rewards = self._student.step(lags, self.learning_rate * rate_scale, batch_growth)
         means, skipped = rewards.mean(axis=1).tolist(), (np.ptp(rewards, axis=1) == 0).tolist()
         outcomes[:] = [each._replace(reward=a, skipped=b) for each, a, b in zip(outcomes, means, skipped, strict=True)]
-        self._notes = {"reward_mean": float(rewards.mean()), "grad_norm": result.grad_norm, "updated": result.updated}
+        self._last_step = float(rewards.mean()), result
         self._updates += result.updated
         tokens, train_s = self._work(outcomes, trainers)
         publish_s, self._recovery_s = self.conditions.costs.publish_s * self.jitter() + self._recovery_s, 0.0
         reading = reading_of(replace(result, computed_tokens=tokens), entropy, train_s, publish_s)
         return replace(reading, taught_groups=skipped.count(False))
 
-    def account(self, observation: Observation) -> dict[str, Any]:
+    def account(self, observation: Observation) -> None:
         before, self._reward = self._reward, self._student.held_out_reward
         self._best_reward, target = max(self._best_reward, self._reward), self._settings.target_reward
         late_s = observation.time_s - 3600 * self._settings.max_hours
@@ -67,7 +69,13 @@ class RealLearner(Learner):
             share = (self._best_reward - self._first_reward) / (target - self._first_reward)
             self.conditions = conditions_at(self._scenario, share)
         self.reached = self._reward >= target or late_s >= 0
-        return self._notes | {"held_out_reward": self._reward}
+
+    def add_to(self, record: StepRecord) -> None:
+        assert self._last_step
+        record.reward_mean, result = self._last_step
+        record.grad_norm = result.grad_norm
+        record.updated = result.updated
+        record.held_out_reward = self._reward
 
     def figures(self) -> dict[str, Any]:
         reached = self._reward >= self._settings.target_reward

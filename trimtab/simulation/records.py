@@ -1,15 +1,16 @@
 """Keeps a simulated run's records in memory."""
 
-from typing import Any
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.step_record import StepRecord
 
 
 class Records:
     def __init__(self) -> None:
-        self.steps: list[dict[str, Any]] = []
-        self.decisions: list[dict[str, Any]] = []
+        self.steps: list[StepRecord] = []
+        self.decisions: list[DecisionRecord] = []
 
-    def step(self, record: dict[str, Any]) -> None:
+    def step(self, record: StepRecord) -> None:
         self.steps.append(record)
 
-    def decision(self, record: dict[str, Any]) -> None:
+    def decision(self, record: DecisionRecord) -> None:
         self.decisions.append(record)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trimtab.records.recorded_steps import Step, taught_groups
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation.calibration.phases import progress_of
 from trimtab.simulation.scenario import Scenario
 
@@ -13,12 +13,12 @@ NO_GOODPUT = 1e-6
 """The score of a run that trained nothing. It is not 0, because scores are compared by their ratio."""
 
 
-def goodput(steps: Sequence[Step], noise_groups: float) -> float:
+def goodput(steps: Sequence[StepRecord], noise_groups: float) -> float:
     """In noise-free steps a second. Steps that trained nothing are left out, or a solved task would look fast."""
-    taught = [step for step in steps if taught_groups(step)]
+    taught = [step for step in steps if step.groups_with_gradient]
     if not taught:
         return NO_GOODPUT
-    seconds: float = steps[-1]["time_s"] - sum(step["interval_s"] for step in steps if not taught_groups(step))
+    seconds: float = steps[-1].time_s - sum(step.interval_s for step in steps if not step.groups_with_gradient)
     return progress_of(taught, noise_groups, BIAS_PER_LAG) / seconds
 
 

@@ -6,8 +6,7 @@ from controller.policy import Policy
 from trimtab.config.settings import read_settings, validated
 from trimtab.errors import InputError
 from trimtab.integrations.own_loop.description import LoopFile
-from trimtab.records.recorded_steps import read_steps
-from trimtab.records.run_folder import read_run
+from trimtab.records.recorded_steps import read_run
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.warm_start import lessons_of
 
@@ -21,7 +20,7 @@ def is_own_loop(path: Path) -> bool:
 def warm_start_of(folder: Path, base: Policy) -> tuple[Policy, str]:
     """Return a policy that starts where the run ended, with the rate that its drift supports, and a sentence on it."""
     loop = validated(LoopFile, read_settings(folder / "job.toml"), str(folder)).loop
-    _, steps = read_run(folder, read_steps)
+    _, steps = read_run(folder)
     if len(steps) < FEWEST_STEPS:
         raise InputError(f"{folder} is too short to tune from: it needs {FEWEST_STEPS} steps")
     name = f"the run {folder.resolve().name}"

@@ -10,14 +10,15 @@ from controller.setting import Setting, scale_limit
 from trimtab.config.job import Job, Start
 from trimtab.config.settings import read_settings, validated
 from trimtab.errors import InputError
-from trimtab.records.recorded_steps import Step, read_steps
-from trimtab.records.run_folder import comparable_since, read_run
+from trimtab.records.comparable_scores import comparable_since
+from trimtab.records.recorded_steps import read_run, read_steps
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation.calibration.run import scenario_of_steps
 from trimtab.simulation.scenario import Scenario, scenario_from
 from trimtab.tuning.estimator import with_bias
 
 
-def steps_of(folder: Path, summary: dict[str, Any]) -> list[Step]:
+def steps_of(folder: Path, summary: dict[str, Any]) -> list[StepRecord]:
     return _with_undone(read_steps(folder / "steps.jsonl"), folder, summary)
 
 
@@ -28,14 +29,13 @@ def max_rate_scale_of(folder: Path) -> float | None:
     return scale_limit(train["learning_rate"], train["max_learning_rate"]) if "max_learning_rate" in train else None
 
 
-def _with_undone(steps: list[Step], folder: Path, summary: dict[str, Any]) -> list[Step]:
+def _with_undone(steps: list[StepRecord], folder: Path, summary: dict[str, Any]) -> list[StepRecord]:
     """If a live run ended on a rollback, no later step shows that, so those that were undone are added."""
-    if (summary.get("rollbacks") or 0) <= ((steps[-1].get("rollbacks") or 0) if steps else 0):
+    if (summary.get("rollbacks") or 0) <= ((steps[-1].rollbacks or 0) if steps else 0):
         return steps
     undone = read_steps(folder / "logs/undone-steps.jsonl")
     return (
-        steps
-        + undone[max((i for i, step in enumerate(undone) if step["step"] == len(steps) + 1), default=len(undone)) :]
+        steps + undone[max((i for i, step in enumerate(undone) if step.step == len(steps) + 1), default=len(undone)) :]
     )
 
 
@@ -43,7 +43,7 @@ def _with_undone(steps: list[Step], folder: Path, summary: dict[str, Any]) -> li
 class PastRun:
     name: str
     setting: Setting
-    steps: list[Step]
+    steps: list[StepRecord]
     scenario: Scenario | None
     """The scenario that is calibrated from the run. It is None if the run is too short for that."""
     movable: tuple[Knob, ...] = KNOBS
@@ -53,7 +53,7 @@ class PastRun:
     """A resume changed how rewards are measured after this step, so earlier ones can't be compared with later ones."""
 
     @classmethod
-    def of(cls, name: str, summary: dict[str, Any], steps: list[Step]) -> "PastRun":
+    def of(cls, name: str, summary: dict[str, Any], steps: list[StepRecord]) -> "PastRun":
         scenario = None
         with contextlib.suppress(InputError):
             scenario = with_bias(scenario_of_steps(summary, steps, Path(name))[0])
@@ -64,7 +64,7 @@ class PastRun:
     def read(cls, folder: Path) -> "PastRun":
         """The scenario starts from the job's values, even if the run's policy had replaced them."""
         file = folder / "job.toml"
-        summary, steps = read_run(folder, read_steps)
+        summary, steps = read_run(folder)
         steps = _with_undone(steps, folder, summary)
         scenario, job = with_bias(scenario_of_steps(summary, steps, folder)[0]), read_settings(file)
         limits = scenario.limits()
@@ -85,9 +85,9 @@ class PastRun:
     @property
     def knobs(self) -> list[Knobs]:
         """The knobs of each step."""
-        return [Knobs(*(step[knob] for knob in Knobs._fields)) for step in self.steps]
+        return [step.knobs for step in self.steps]
 
     @property
     def learnt(self) -> bool:
         """Whether a model really learnt, so that the run can say something about the learning rate."""
-        return "reward_mean" in self.steps[0]
+        return self.steps[0].has("reward_mean")

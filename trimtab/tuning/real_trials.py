@@ -10,7 +10,8 @@ from optuna import TrialPruned
 from controller.policy import Policy
 from trimtab.config.job import Eval, Job, Monitor
 from trimtab.errors import InputError, RunError
-from trimtab.simulation.calibration.phases import Step, noise_groups
+from trimtab.records.step_record import StepRecord
+from trimtab.simulation.calibration.phases import noise_groups
 from trimtab.tuning.estimator import goodput
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.reward_curve import RewardCurve, collapsed
@@ -68,12 +69,12 @@ class RealRuns:
     def past_run(self, policy: Policy) -> PastRun:
         return PastRun.of("the first trial", *self._run(policy, 0, self._seconds, None))
 
-    def _value(self, steps: list[Step], time_s: float) -> float:
+    def _value(self, steps: list[StepRecord], time_s: float) -> float:
         if self._objective != "goodput":
             return RewardCurve.of(steps).mean_until(time_s)
         if self._noise_groups is None:  # the first run's noise scale scores them all
-            self._noise_groups = noise_groups(steps) or geometric_mean(step["groups"] for step in steps)
-        return goodput([step for step in steps if step["time_s"] <= time_s] or steps[:1], self._noise_groups)
+            self._noise_groups = noise_groups(steps) or geometric_mean(step.groups for step in steps)
+        return goodput([step for step in steps if step.time_s <= time_s] or steps[:1], self._noise_groups)
 
     def _run(self, policy: Policy, seed: int, seconds: float, report: Report | None) -> Ended:
         if (key := (behaviour_of(policy), seed, seconds)) in self._ended:
@@ -81,9 +82,9 @@ class RealRuns:
         rival = self._ended.get((behaviour_of(Policy()), seed, seconds))
         due, pruned = list(enumerate(REPORTED_SHARES)), False
 
-        def should_stop(steps: list[Step]) -> bool:
+        def should_stop(steps: list[StepRecord]) -> bool:
             nonlocal pruned
-            while report and rival and due and not pruned and steps[-1]["time_s"] >= due[0][1] * seconds:
+            while report and rival and due and not pruned and steps[-1].time_s >= due[0][1] * seconds:
                 number, share = due.pop(0)
                 pruned = report(number, self.gain(*(self._value(run, share * seconds) for run in (steps, rival.steps))))
             return pruned

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.simulation.calibration.phases import Step
+from trimtab.records.step_record import StepRecord
 
 POINTS = 40
 EDGE_POINTS = 4
@@ -23,9 +23,9 @@ class RewardCurve(NamedTuple):
     rewards: list[float]
 
     @classmethod
-    def of(cls, steps: Sequence[Step]) -> "RewardCurve":
+    def of(cls, steps: Sequence[StepRecord]) -> "RewardCurve":
         """A long run's steps are merged, which smooths the curve and makes it small enough to keep in a study."""
-        table = np.array([(step["time_s"], step["reward_mean"], step["groups"]) for step in steps], dtype=float)
+        table = np.array([(step.time_s, step.reward_mean, step.groups) for step in steps], dtype=float)
         parts = np.array_split(table, min(POINTS, len(table)))
         return cls(*np.array([np.average(part[:, :2], axis=0, weights=part[:, 2]) for part in parts]).T.tolist())
 
@@ -66,17 +66,17 @@ class RewardCurve(NamedTuple):
         return max(float(below.mean()) * self.times_s[-1], self.times_s[0])
 
 
-def collapsed(steps: Sequence[Step]) -> bool:
+def collapsed(steps: Sequence[StepRecord]) -> bool:
     """Whether the run collapsed at any time, even if it was rolled back or recovered."""
-    return any(step.get("collapsed") or step.get("rollbacks") for step in steps)
+    return any(step.collapsed or step.rollbacks for step in steps)
 
 
-def rising_part(steps: Sequence[Step]) -> list[Step]:
+def rising_part(steps: Sequence[StepRecord]) -> list[StepRecord]:
     """The steps in which the reward made the middle of its climb, or none if it never clearly rose.
 
     A climb may take ten steps or ten thousand, so ever more steps are averaged until one stands out from the jitter.
     """
-    rewards = np.array([step["reward_mean"] for step in steps], dtype=float)
+    rewards = np.array([step.reward_mean for step in steps], dtype=float)
     size = 2
     while 2 * size <= len(rewards):
         count = len(rewards) // size

@@ -12,6 +12,7 @@ from controller.policy import Policy
 from trimtab.config.policy_file import check_policy
 from trimtab.config.profile import Decode
 from trimtab.errors import InputError
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation.processes import Submit
 from trimtab.simulation.records import Records
 from trimtab.simulation.scenario import Scenario
@@ -94,7 +95,7 @@ def simulated_speed(scenario: Scenario, policy: Policy, seed: int) -> Outcome:
     return Outcome(1 / simulate(scenario, policy, seed)["hours"])
 
 
-def _recorded(scenario: Scenario, policy: Policy) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def _recorded(scenario: Scenario, policy: Policy) -> tuple[dict[str, Any], list[StepRecord]]:
     return simulate(scenario, policy, 0, [records := Records()]), records.steps
 
 

@@ -24,7 +24,10 @@ from trimtab.live.launch import cluster_for, survey
 from trimtab.live.stop_signals import signals_interrupt
 from trimtab.own_packages import prefer_own_packages
 from trimtab.preflight.checks import CheckedJob, preflight
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.recorded_steps import OUTLINE
 from trimtab.records.run_folder import RunFolder
+from trimtab.records.step_record import StepRecord
 from trimtab.tuning.past_run import steps_of
 
 if TYPE_CHECKING:
@@ -43,7 +46,7 @@ class Order(NamedTuple):
 
 class Ended(NamedTuple):
     summary: dict[str, Any]
-    steps: list[dict[str, Any]]
+    steps: list[StepRecord]
 
 
 def serve(job: Job, scratch: Path, pipe: Connection) -> None:
@@ -92,10 +95,10 @@ class _Trials:
             shutil.rmtree(path, ignore_errors=True)
         return ended
 
-    def step(self, record: dict[str, Any]) -> None:
-        self._pipe.send({key: record[key] for key in ("time_s", "reward_mean", "groups", "ess", "staleness_mean")})
+    def step(self, record: StepRecord) -> None:
+        self._pipe.send(StepRecord.from_json(record.to_json(), OUTLINE))
 
-    def decision(self, record: dict[str, Any]) -> None:
+    def decision(self, record: DecisionRecord) -> None:
         """Tuning reads no decisions."""
 
     async def _drive(self, driver: "Driver") -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trimtab.config.job import Job
 from trimtab.errors import InputError, RunError
-from trimtab.simulation.calibration.phases import Step
+from trimtab.records.step_record import StepRecord
 from trimtab.tuning.trial_process import STOP, Ended, Order, serve
 
 EXIT_TIMEOUT_S = 30.0
@@ -29,9 +29,9 @@ class Runner:
         self._process.start()
         theirs.close()
 
-    def run(self, order: Order, should_stop: Callable[[list[Step]], bool]) -> Ended:
+    def run(self, order: Order, should_stop: Callable[[list[StepRecord]], bool]) -> Ended:
         """`should_stop` is shown the steps so far, after each one."""
-        steps: list[Step] = []
+        steps: list[StepRecord] = []
         stopping = False
         try:
             self._pipe.send(order)

@@ -9,7 +9,7 @@ from controller.policy import Policy
 from controller.rate import AFTER_COLLAPSE, VAGUE, kl_budget
 from controller.signals.drift import DriftSignals
 from controller.signals.strain import Strain
-from trimtab.records.recorded_steps import Step, taught_groups
+from trimtab.records.step_record import StepRecord
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.reward_curve import rising_part
 
@@ -45,29 +45,29 @@ def rate_of(run: PastRun, base: Policy, noise: float | None, batch: int, checked
 
 
 def _suggested(run: PastRun, base: Policy, noise: float | None, batch: int, checked: bool) -> Rate:
-    def used(steps: list[Step]) -> list[float]:
+    def used(steps: list[StepRecord]) -> list[float]:
         return [
-            _scale(run, step) / (step.get("schedule_scale") or 1) * for_batch(base, noise, step["batch_groups"], batch)
+            _scale(run, step) / (step.schedule_scale or 1) * for_batch(base, noise, step.batch_groups, batch)
             for step in steps
         ]
 
-    rollbacks = run.steps[-1].get("rollbacks") or 0
-    steps = [step for step in run.steps if (step.get("rollbacks") or 0) == rollbacks]  # those since the last rollback
-    fell = next((index for index, step in enumerate(steps) if step.get("collapsed")), None)
+    rollbacks = run.steps[-1].rollbacks or 0
+    steps = [step for step in run.steps if (step.rollbacks or 0) == rollbacks]  # those since the last rollback
+    fell = next((index for index, step in enumerate(steps) if step.collapsed), None)
     steps = steps if fell is None else steps[: fell + 1]
-    taught = [step for step in steps if taught_groups(step)]
-    scored = [step for step in taught if step.get("reward_mean") is not None and step["step"] > run.rewards_after_step]
+    taught = [step for step in steps if step.groups_with_gradient]
+    scored = [step for step in taught if step.reward_mean is not None and step.step > run.rewards_after_step]
     rising = rising_part(scored)
     usual = median(used(rising or taught or steps))
-    last_step = (rising or steps)[-1]["step"]  # drift says little of a rate once the task is solved
-    allowed = _within_budget(run, [step for step in steps if step["step"] <= last_step], base, noise, batch)
+    last_step = (rising or steps)[-1].step  # drift says little of a rate once the task is solved
+    allowed = _within_budget(run, [step for step in steps if step.step <= last_step], base, noise, batch)
     margin = 1.0 if base.learning_rate.mode == "auto" else FIXED_RATE_MARGIN
     if not checked:  # the budget is a ceiling, and too hot to aim at
         margin = min(margin, math.sqrt(base.learning_rate.ordinary_kl / kl_budget(base, 1.0, batch, noise)))
 
     if fell is not None:
         # A run that collapsed in its warm-up never had the full rate.
-        warmed_up_to = max(step.get("schedule_scale") or 1 for step in run.steps if step["step"] <= steps[-1]["step"])
+        warmed_up_to = max(step.schedule_scale or 1 for step in run.steps if step.step <= steps[-1].step)
         scale = min(AFTER_COLLAPSE * warmed_up_to * max(used(taught or steps)), allowed or math.inf)
         rate = Rate(scale, scale, f"lowered, as {run.name} collapsed")
     elif rollbacks:
@@ -88,24 +88,25 @@ def _suggested(run: PastRun, base: Policy, noise: float | None, batch: int, chec
     return rate.at_most(usual, f"the rate that {run.name} used")
 
 
-def _scale(run: PastRun, step: Step) -> float:
+def _scale(run: PastRun, step: StepRecord) -> float:
     """The multiple of the job's rate that a step really had."""
-    return step["learning_rate"] / run.setting.learning_rate
+    return step.learning_rate / run.setting.learning_rate
 
 
-def _within_budget(run: PastRun, steps: list[Step], base: Policy, noise: float | None, batch: int) -> float | None:
+def _within_budget(
+    run: PastRun, steps: list[StepRecord], base: Policy, noise: float | None, batch: int
+) -> float | None:
     """The multiple of the job's rate at which the median clear reading would have used up the KL budget."""
     drift, strain, scales = DriftSignals(), Strain(), []
     for step in steps:
-        number = step["step"]
-        scale = _scale(run, step) if taught_groups(step) else 0.0
-        if "update_kl" in step:
-            kl, floor = step["update_kl"]
+        number = step.step
+        scale = _scale(run, step) if step.groups_with_gradient else 0.0
+        if step.update_kl:
+            kl, floor = step.update_kl
             drift = drift.add_direct(kl, floor, number, base.estimation, scale)
         else:
-            readings = {int(lag): (tokens, kl) for lag, (tokens, kl) in (step.get("kl_by_lag") or {}).items()}
-            drift = drift.add(readings, number, step["staleness_mean"], base.estimation, scale)
-        strain = strain.with_entropy(step.get("entropy"), number)
+            drift = drift.add(step.kl_by_lag, number, step.staleness_mean, base.estimation, scale)
+        strain = strain.with_entropy(step.entropy, number)
         if drift.step_kl and drift.log_step_kl.step == number and drift.doubt <= VAGUE and strain.lowest_entropy:
             scales.append(math.sqrt(kl_budget(base, strain.lowest_entropy, batch, noise) / drift.step_kl))
     return median(scales) if scales else None

@@ -116,7 +116,7 @@ def _planned(run: PastRun, scenario: Scenario, base: Policy, free: list[Knob]) -
         for floor, ceiling in (ended.get(knob, (low, high)), trusted):
             low, high = min(max(low, floor), high), max(min(high, ceiling), low)
         space[knob] = (low, high) if knob in free else (began.get(knob),) * 2
-    stretches = _opening(scenario, run.steps[-1]["time_s"], base.planner.bias_per_lag)
+    stretches = _opening(scenario, run.steps[-1].time_s, base.planner.bias_per_lag)
     best = best_fixed(stretches, limits.slots, space)
     best = base.enforced(least_stale(stretches, limits.slots, best) if "max_staleness" in free else best, limits)
     old_s, new_s = seconds_at(stretches, limits.slots, settings_of(began, best))

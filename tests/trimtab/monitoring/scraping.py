@@ -31,7 +31,7 @@ def scrape(port):
 
 
 def replay(run, listener):
-    for step, decision in zip_longest(run.steps, run.decisions):
+    for step, decision in zip_longest(run.records.steps, run.records.decisions):
         listener.step(step)
         if decision:
             listener.decision(decision)

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from tests.scenarios import changed
 from tests.trimtab.commands import ROOT
 from tests.trimtab.monitoring.scraping import by_name, replay
 from trimtab.monitoring.catalogue import ENVIRONMENT_GAUGES, GAUGES
@@ -55,42 +56,42 @@ def test_a_simulation_feeds_every_gauge_but_those_of_real_training(simulated):
 
 
 def test_a_gauge_is_absent_until_measured_and_then_keeps_its_last_reading(simulated):
-    metrics, step = Metrics(clock=iter([100.0, 101.0, 102.0, 103.0]).__next__), simulated.steps[0]
+    metrics, step = Metrics(clock=iter([100.0, 101.0, 102.0, 103.0]).__next__), simulated.records.steps[0]
     assert not by_name(metrics.collect()).keys() & {"step", "last_step_timestamp_seconds"}
-    metrics.step(step | {"ess": None})
+    metrics.step(changed(step, ess=None))
     assert "ess_ratio/token" not in by_name(metrics.collect())
-    metrics.step(step | {"ess": 0.8, "eval_reward_mean": 0.5})
-    metrics.step(step | {"ess": math.nan})
+    metrics.step(changed(step, ess=0.8, eval_reward_mean=0.5))
+    metrics.step(changed(step, ess=math.nan))
     found = by_name(metrics.collect())
     assert (found["ess_ratio/token"], found["reward_mean/eval"]) == (0.8, 0.5)
     assert (found["start_time_seconds"], found["last_step_timestamp_seconds"]) == (100, 103)
 
 
 def test_no_counter_goes_back_at_a_recovery_and_repeated_work_counts_again(simulated):
-    metrics, steps, before = Metrics(), simulated.steps[:20] + simulated.steps[10:], {}
+    metrics, steps, before = Metrics(), simulated.records.steps[:20] + simulated.records.steps[10:], {}
     for step in steps:
         metrics.step(step)
         now = by_name(family for family in metrics.collect() if family.type != "gauge")
         assert all(now[key] >= value for key, value in before.items())
         before = now
     assert before["steps_total"] == len(steps)
-    assert before["groups_trained_total"] == sum(step["groups"] for step in steps)
-    assert before["groups_issued_total"] > steps[-1]["ledger"]["issued"]
+    assert before["groups_trained_total"] == sum(step.groups for step in steps)
+    assert before["groups_issued_total"] > steps[-1].ledger["issued"]
 
 
 def test_a_resumed_run_does_not_count_earlier_work_as_a_burst(simulated):
-    metrics, (first, second) = Metrics(), simulated.steps[20:22]
+    metrics, (first, second) = Metrics(), simulated.records.steps[20:22]
     metrics.step(first)
     metrics.step(second)
     found = by_name(metrics.collect())
-    assert found["groups_issued_total"] == second["ledger"]["issued"] - first["ledger"]["issued"]
-    assert found["ledger_issued_groups"] == second["ledger"]["issued"]
+    assert found["groups_issued_total"] == second.ledger["issued"] - first.ledger["issued"]
+    assert found["ledger_issued_groups"] == second.ledger["issued"]
 
 
 def test_the_manual_names_every_metric(simulated):
     metrics, manual = replay(simulated, Metrics()), (ROOT / "docs" / "monitoring.md").read_text()
     metrics.run = "first"
-    metrics.step(simulated.steps[-1] | {"reward_mean": 1.0, "grad_norm": 1.0})
+    metrics.step(changed(simulated.records.steps[-1], reward_mean=1.0, grad_norm=1.0))
     names = [each.name.removeprefix("trimtab_") + "_total" * (each.type == "counter") for each in metrics.collect()]
     names += [gauge.name for gauge in GAUGES + ENVIRONMENT_GAUGES]
     assert [name for name in names if f"`{name}`" not in manual] == []

@@ -14,6 +14,8 @@ from trimtab.config.settings import validated
 from trimtab.errors import InputError
 from trimtab.monitoring.isolation import Background, Fuse
 from trimtab.monitoring.monitors import Monitors
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation.records import Records
 
 
@@ -78,7 +80,7 @@ def test_nothing_is_imported_unless_asked_for():
 import pathlib, sys
 from trimtab.monitoring.monitors import Monitor, Monitors
 monitors = Monitors(Monitor(), print)
-monitors.start(pathlib.Path(), {}), monitors.step({}), monitors.decision({}), monitors.close()
+monitors.start(pathlib.Path(), {}), monitors.step(None), monitors.decision(None), monitors.close()
 print(*{"prometheus_client", "tensorboard", "wandb", "numpy"} & sys.modules.keys(), end="")
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == ""
@@ -87,8 +89,8 @@ print(*{"prometheus_client", "tensorboard", "wandb", "numpy"} & sys.modules.keys
 def test_bad_records_and_bad_clients_warn_once_and_stop_nothing(simulated, capfd):
     port, said = free_port(), []
     with closing(Monitors(Monitor(port=port), said.append)) as monitors, socket.create_connection(("127.0.0.1", port)):
-        monitors.step({"decode": "not a list of readings"})
-        monitors.decision({})
+        monitors.step(StepRecord(decode=7))
+        monitors.decision(DecisionRecord())
         replay(simulated, monitors)
         assert scrape(port)["steps_total"] == len(simulated.steps)
     assert len(said) == 1
@@ -121,13 +123,13 @@ class Stuck(Records):
 def test_a_log_that_hangs_loses_records_instead_of_holding_up_steps_or_the_end():
     sink, said = Stuck(), []
     log = Background(sink, Fuse("a log", said.append), backlog=3, every_s=0.01)
-    log.step({"step": 0})
+    log.step(StepRecord(step=0))
     sink.entered.wait()
     for step in range(1, 100):
-        log.step({"step": step})
+        log.step(StepRecord(step=step))
     log.close(timeout_s=0)
     assert len(said) == 1
     assert "can't keep up" in said[0]
     sink.released.set()
     sink.closed.wait()
-    assert [record["step"] for record in sink.steps] == [0, 1, 2, 3]
+    assert [record.step for record in sink.steps] == [0, 1, 2, 3]

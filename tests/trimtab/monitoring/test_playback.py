@@ -7,6 +7,7 @@ from tests.trimtab.commands import ROOT, Command, free_port, records
 from tests.trimtab.monitoring.scraping import scrape
 from trimtab.errors import InputError
 from trimtab.monitoring.playback import Playback
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation import commands
 
 SCENARIO = ROOT / "examples" / "scenarios" / "steady-8.toml"
@@ -15,10 +16,10 @@ SCENARIO = ROOT / "examples" / "scenarios" / "steady-8.toml"
 def test_each_step_comes_when_it_is_due_and_a_slow_one_is_made_up_for():
     times = [1000.0]
     playback = Playback(60, lambda: times[-1], lambda seconds: times.append(times[-1] + seconds))
-    playback.step({"time_s": 120})
+    playback.step(StepRecord(time_s=120))
     times.append(1005.0)
-    playback.step({"time_s": 180})
-    playback.step({"time_s": 360})
+    playback.step(StepRecord(time_s=180))
+    playback.step(StepRecord(time_s=360))
     assert times == [1000, 1002, 1005, 1006]
 
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.scenarios import changed
 from tests.trimtab.monitoring.scraping import replay
 from trimtab.monitoring.status import Status
 from trimtab.monitoring.terminal import Terminal
@@ -18,20 +19,20 @@ def shown(status, width=200, **options):
 
 def test_the_view_shows_progress_roles_the_bottleneck_and_the_last_changes(simulated):
     status, move = Status(), simulated.moves[0]
-    for step, decision in zip(simulated.steps[: move["step"]], simulated.decisions, strict=False):
+    for step, decision in zip(simulated.records.steps[: move["step"]], simulated.records.decisions, strict=False):
         status.step(step)
         status.decision(decision)
     text = shown(status, 400)
-    assert re.search(rf"step {step['step']} .* {step['share']:.0%}, .* in, about .* left", text)
+    assert re.search(rf"step {step.step} .* {step.share:.0%}, .* in, about .* left", text)
     assert "14 training, 2 sampling" in text
-    assert bottleneck(simulated.steps[: move["step"]][-RECENT_STEPS:])[1] in text
+    assert bottleneck(simulated.records.steps[: move["step"]][-RECENT_STEPS:])[1] in text
     assert f"step {move['step']}: trainers 14 to {move['after']['trainers']}" in text
     assert move["message"] in text
 
 
 def test_a_proposal_that_a_guard_holds_back_is_put_in_words(simulated):
-    status, held = Status(), next(each for each in simulated.decisions if each["guard"] == "persistence")
-    status.step(simulated.steps[0])
+    status, held = Status(), next(each for each in simulated.records.decisions if each.guard == "persistence")
+    status.step(simulated.records.steps[0])
     status.decision(held)
     assert re.search(r"holding +considering .* to \d+.*predicted\), but the gain has to persist", shown(status))
 
@@ -41,7 +42,7 @@ def test_the_view_tells_of_start_up_silence_and_a_run_with_no_known_end(simulate
     status = Status(lambda: now[0])
     now[0] = 12
     assert "12 s so far; waiting for the first step" in shown(status)
-    status.step(simulated.steps[0] | {"share": None, "remaining_s": None, "wanted_trainers": 9})
+    status.step(changed(simulated.records.steps[0], share=None, remaining_s=None, wanted_trainers=9))
     assert not re.search("ago|left", shown(status))
     now[0] = 57
     assert "the last step ended 45 s ago" in shown(status)
@@ -62,7 +63,7 @@ def test_output_that_is_no_terminal_gets_plain_lines_and_text_stays_text(simulat
     out, err = capsys.readouterr()
     assert out == ""
     assert "\x1b" not in err
-    assert [int(number) for number in re.findall(r"^ +(\d+) ", err, re.M)] == [s["step"] for s in simulated.steps]
+    assert [int(number) for number in re.findall(r"^ +(\d+) ", err, re.M)] == [s.step for s in simulated.records.steps]
     assert err.count("  >> step") == len(simulated.shown)
     assert err.endswith("[bold]reward[/nothing] :smile:\n")
 
@@ -70,9 +71,12 @@ def test_output_that_is_no_terminal_gets_plain_lines_and_text_stays_text(simulat
 ON_A_TERMINAL = """
 import sys
 from trimtab.monitoring.terminal import Terminal
+from trimtab.records.step_record import StepRecord
 with Terminal() as terminal:
     for step in range(1, 301):
-        terminal.step({"step": step, "time_s": step / 2, "trainers": 1, "samplers": 3, "share": step / 600})
+        record = StepRecord(step=step, time_s=step / 2, trainers=1, samplers=3, wanted_trainers=1, lending=0)
+        record.share = step / 600
+        terminal.step(record)
     print("stepped", file=sys.__stdout__, flush=True)
     input()
     terminal.say("the last line")

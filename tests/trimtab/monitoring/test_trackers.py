@@ -9,6 +9,7 @@ import pytest
 from tests.trimtab.monitoring.scraping import replay
 from trimtab.config.job import Job, Monitor
 from trimtab.monitoring.monitors import Monitors
+from trimtab.records.step_record import StepRecord
 
 
 @pytest.fixture
@@ -51,8 +52,8 @@ def test_tensorboard_forgets_the_steps_lost_to_a_recovery_or_a_crash(board, tmp_
     for attempts in ([(1, 1), (2, 1), (3, 1), (2, 2), (3, 2), (4, 2)], [(4, 3), (5, 3)]):
         with started(tmp_path, [], tensorboard=True) as monitors:
             for step, attempt in attempts:
-                monitors.step({"step": step, "attempt": attempt})
-    assert [(each.step, each.value) for each in board().Scalars("attempt")] == [(1, 1), (2, 2), (3, 2), (4, 3), (5, 3)]
+                monitors.step(StepRecord(step=step, faults=attempt))
+    assert [(each.step, each.value) for each in board().Scalars("faults")] == [(1, 1), (2, 2), (3, 2), (4, 3), (5, 3)]
 
 
 def test_a_log_that_cannot_be_opened_warns_once(simulated, board, tmp_path):
@@ -81,7 +82,7 @@ def wandb_records(path):
 def test_wandb_gets_the_settings_and_every_step_even_when_steps_go_back(simulated, offline_wandb, tmp_path):
     with started(tmp_path, said := [], wandb="trials") as monitors:
         replay(simulated, monitors)
-        monitors.step(simulated.steps[4])
+        monitors.step(simulated.records.steps[4])
     assert said == [f"Logging to Weights & Biases: {tmp_path / 'wandb'}"]
     (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     logged = list(wandb_records(path))
@@ -111,7 +112,7 @@ def test_no_tracker_gets_the_text_of_a_job(offline_wandb, board, tmp_path):
     )
     with closing(Monitors(Monitor(wandb="trials", tensorboard=True), print)) as monitors:
         monitors.start(tmp_path, job.model_dump())
-        monitors.step({"step": 1, "ess": 0.5, "note": text})
+        monitors.step(StepRecord(step=1, ess=0.5, rewards={"note": text}))
     written = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert [path for path in written if text.encode() in path.read_bytes()] == []
     (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")

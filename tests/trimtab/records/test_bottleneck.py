@@ -4,11 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.scenarios import scenario, static
+from tests.scenarios import Run, scenario, static
 from trimtab.records.bottleneck import CODES, bottleneck
+from trimtab.records.step_record import StepRecord
 
 FED = {"interval_s": 10.0, "train_s": 9.5, "publish_s": 0.3, "slot_s": {"generating": 38.0, "blocked": 2.0}}
 IDLE = {"generating": 20.0, "blocked": 20.0}
+
+
+@pytest.fixture(scope="module")
+def simulated():
+    return Run(scenario(target_progress=30, start={"trainers": 14}))
 
 
 @pytest.mark.parametrize(
@@ -23,7 +29,7 @@ IDLE = {"generating": 20.0, "blocked": 20.0}
 )
 def test_a_run_set_up_with_one_fault_is_diagnosed_with_it(code, start, keys):
     run = static(scenario(target_progress=15, start=start, **keys))
-    assert bottleneck(run.steps[5:])[0] == code
+    assert bottleneck(run.records.steps[5:])[0] == code
 
 
 @pytest.mark.parametrize(
@@ -38,19 +44,19 @@ def test_a_run_set_up_with_one_fault_is_diagnosed_with_it(code, start, keys):
     ],
 )
 def test_the_sentence_gives_the_evidence(code, changes, evidence):
-    found, sentence = bottleneck([FED | changes])
+    found, sentence = bottleneck([StepRecord(**FED | changes)])
     assert found == code
     assert evidence in sentence
 
 
 def test_steps_without_an_interval_are_timed_from_the_one_before(simulated):
-    older = [{key: value for key, value in step.items() if key != "interval_s"} for step in simulated.steps]
-    assert bottleneck(older) == bottleneck(simulated.steps)
-    assert bottleneck(older[5:]) == bottleneck(simulated.steps[6:])
+    older = [StepRecord.from_json(step, step.keys() - {"interval_s"}) for step in simulated.steps]
+    assert bottleneck(older) == bottleneck(simulated.records.steps)
+    assert bottleneck(older[5:]) == bottleneck(simulated.records.steps[6:])
 
 
 def test_no_timings_give_no_diagnosis():
-    assert bottleneck([])[0] == bottleneck([{"step": 3}])[0] == "unknown"
+    assert bottleneck([])[0] == bottleneck([StepRecord(step=3)])[0] == "unknown"
 
 
 @given(data=st.data())
@@ -59,6 +65,6 @@ def test_any_field_may_be_missing(simulated, data):
     lost = data.draw(st.sets(st.sampled_from(sorted(step))))
     blanks = {key: math.nan if isinstance(step[key], float) else None for key in lost}
     for damaged in (step | blanks, step | dict.fromkeys(lost), {key: step[key] for key in step.keys() - lost}):
-        code, sentence = bottleneck([damaged, damaged])
+        code, sentence = bottleneck([StepRecord.from_json(damaged)] * 2)
         assert code in CODES
         assert "nan" not in sentence

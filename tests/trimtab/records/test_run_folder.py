@@ -10,7 +10,11 @@ import pytest
 from benchmarks.mishaps import contents
 from controller.policy import Policy
 from trimtab.errors import InputError
-from trimtab.records.run_folder import RunFolder, comparable_evals, first_reward, iter_records, lock
+from trimtab.records.comparable_scores import comparable_evals, first_reward
+from trimtab.records.lock import lock
+from trimtab.records.reading import iter_records
+from trimtab.records.run_folder import RunFolder
+from trimtab.records.step_record import StepRecord
 
 
 def test_the_lock_excludes_a_plain_flock_and_its_file_outlasts_it(tmp_path):
@@ -67,7 +71,7 @@ def test_the_first_reward_is_that_of_the_starting_weights_and_of_the_present_rew
 def ended(tmp_path):
     """A run that was killed in the middle of a line, after an earlier start had failed."""
     folder = RunFolder(tmp_path, Policy(), Policy())
-    folder.step({"step": 1})
+    folder.step(StepRecord(step=1))
     folder.close({"status": "failed"})
     (tmp_path / "error.txt").write_text("a traceback")
     with (tmp_path / "steps.jsonl").open("a") as steps:
@@ -82,7 +86,7 @@ def test_a_resume_can_be_withdrawn_until_it_touches_a_record(ended):
     assert (folder.withdraw(), contents(ended)) == (True, before)
 
     folder = RunFolder(ended, other, other, resume=True)
-    folder.step({"step": 2})
+    folder.step(StepRecord(step=2))
     assert not folder.withdraw()
     folder.close({})
     assert list(iter_records(ended / "steps.jsonl")) == [{"step": 1}, {"step": 2}]

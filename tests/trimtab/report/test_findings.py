@@ -7,7 +7,7 @@ import pytest
 
 from tests.trimtab.report.folders import SUMMARY, change, reported, steps, write_run
 from trimtab.live.checkpoints.changes import Change
-from trimtab.records.run_folder import first_reward
+from trimtab.records.comparable_scores import first_reward
 from trimtab.report.run import load_runs
 
 JOB = """

@@ -13,6 +13,7 @@ from tests.trimtab.commands import records, trimtab
 from tests.trimtab.report.folders import SUMMARY, Page, change, reported, steps, write_run
 from trimtab.errors import InputError
 from trimtab.records.bottleneck import bottleneck
+from trimtab.records.recorded_steps import read_steps
 from trimtab.report.command import describe, report
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="x">{{ 7*7 }}</a><!--'
@@ -43,7 +44,7 @@ def test_the_command_reports_on_a_simulated_run(simulated, tmp_path):
     done = trimtab("report", simulated["default"], "--json", cwd=tmp_path)
     (run,), page = done.json["runs"], Page((tmp_path / "trimtab-report.html").read_text(encoding="utf-8"))
     assert (done.status, run["status"], run["simulated"]) == (0, "finished", True)
-    code, sentence = bottleneck(records(simulated["default"] / "steps.jsonl")[-20:])
+    code, sentence = bottleneck(read_steps(simulated["default"] / "steps.jsonl")[-20:])
     assert run["bottleneck"] == code
     assert sentence in page.text
     assert "(simulated)" in run["findings"]["Outcome"]

@@ -9,7 +9,7 @@ from tests.trimtab.commands import records, trimtab
 from trimtab.config.profile import load_profile
 from trimtab.errors import InputError
 from trimtab.records.bottleneck import RECENT_STEPS, bottleneck
-from trimtab.records.run_folder import read_run
+from trimtab.records.recorded_steps import read_run
 from trimtab.simulation import commands
 from trimtab.simulation.scenario import load_scenario
 

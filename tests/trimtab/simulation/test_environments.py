@@ -43,21 +43,21 @@ def test_advice_on_episodes_changes_nothing_and_an_unused_allowance_is_taken_bac
 
 def test_a_run_that_is_short_of_episodes_says_what_to_raise(capped):
     (warning,) = [each["warning"] for each in capped.decisions if each["warning"]]
-    code, sentence = bottleneck(capped.steps[-20:])
+    code, sentence = bottleneck(capped.records.steps[-20:])
     assert ("Raise environment.max_episodes" in warning, code, "max_episodes" in sentence) == (
         True,
         "environment",
         True,
     )
     assert plan(agent(max_episodes=64))["bottleneck"] == "environment"
-    (metrics := Metrics()).step(capped.steps[-1])
+    (metrics := Metrics()).step(capped.records.steps[-1])
     served = {sample.name: sample.value for family in metrics.collect() for sample in family.samples}
     assert served["trimtab_tool_calls_total"] == served["trimtab_environment_call_seconds_count"] > 0
 
 
 def test_slow_calls_are_named_as_the_bottleneck():
     slow = agent(wait_s=1, slow_share=0.02, slow_wait_s=240, max_episodes=8192)
-    code, sentence = bottleneck((steps := static(slow).steps)[-20:])
+    code, sentence = bottleneck((steps := static(slow).records.steps)[-20:])
     assert (code, "slow calls" in sentence, plan(slow)["bottleneck"]) == ("environment", True, "slow_calls")
     fitted = fit_environment(steps)
     wanted = {"turns": 3, "observation_tokens": 300, "wait_s": 1, "wait_sigma": 0.5, "slow_wait_s": 240}

@@ -9,12 +9,13 @@ import pytest
 
 from controller.adaptation import adapted
 from controller.policy import Policy
-from tests.scenarios import Run, scenario
+from tests.scenarios import Run, changed, scenario
 from tests.trimtab.commands import trimtab
 from trimtab.config.job import Job
 from trimtab.config.policy_file import load_policy
 from trimtab.config.settings import as_toml
 from trimtab.records.run_folder import RunFolder
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation.simulate import simulate
 from trimtab.tuning import production
 from trimtab.tuning.past_run import PastRun, steps_of
@@ -38,7 +39,7 @@ def folder_of(path, workload, policy):
 
 def lessons(workload, **policy):
     run = Run(workload, **policy)
-    return lessons_of(PastRun.of("the run", run.summary, run.steps), Policy.model_validate(policy))
+    return lessons_of(PastRun.of("the run", run.summary, run.records.steps), Policy.model_validate(policy))
 
 
 def test_after_one_run_the_next_needs_no_role_move_even_on_half_the_cluster(tmp_path):
@@ -67,9 +68,9 @@ def test_a_run_that_began_well_gives_the_base_policy(tmp_path):
 
 def test_a_rate_that_drifted_little_is_raised_and_the_next_run_learns_sooner():
     run = Run(slow := learning(3e-4, hours=0.15))
-    past, plain = PastRun.of("the run", run.summary, run.steps), simulate(slow, Policy(), 1)["held_out_reward"]
+    past, plain = PastRun.of("the run", run.summary, run.records.steps), simulate(slow, Policy(), 1)["held_out_reward"]
     taught, for_trials = lessons_of(past, Policy()), lessons_of(past, Policy(), checked=True)
-    highest = max(step["learning_rate"] for step in run.steps)
+    highest = max(step.learning_rate for step in run.records.steps)
     assert highest < 3e-4 * taught.policy.start.rate_scale <= 2 * highest
     assert (for_trials.rate_factor > 3, taught.policy.collapse.max_rollbacks) == (True, 3)
     assert simulate(slow, taught.policy, 1)["held_out_reward"] > plain + 0.05
@@ -84,40 +85,42 @@ def test_a_rate_that_drifted_little_is_raised_and_the_next_run_learns_sooner():
 def test_steps_that_trained_nothing_dont_raise_a_warm_start(kind, base):
     """The records are as the last release wrote them: a KL term kept its steps going, at ever higher rates."""
     run = Run(learning(0.004, hours=0.1))
-    learnt = run.steps if kind == "solved early" else []
-    idle = {"reward_mean": float(kind != "too hard"), "learning_rate": 0.4, "kl_by_lag": {"2": [99, 1e-9]}}
-    steps = [*learnt, *(run.steps[-1] | idle | {"step": len(learnt) + n} for n in range(1, 200))]
-    steps = [{key: value for key, value in step.items() if key != "taught_groups"} for step in steps]
-    taught = lessons_of(replace(PastRun.of("the run", run.summary, run.steps), steps=steps), load_policy(base))
-    assert 0.004 * taught.policy.start.rate_scale <= 2 * max(step["learning_rate"] for step in run.steps)
+    learnt = run.records.steps if kind == "solved early" else []
+    idle = {"reward_mean": float(kind != "too hard"), "learning_rate": 0.4, "kl_by_lag": {2: (99, 1e-9)}}
+    steps = [*learnt, *(changed(run.records.steps[-1], **idle, step=len(learnt) + n) for n in range(1, 200))]
+    steps = [changed(step, taught_groups=None) for step in steps]
+    taught = lessons_of(replace(PastRun.of("the run", run.summary, run.records.steps), steps=steps), load_policy(base))
+    assert 0.004 * taught.policy.start.rate_scale <= 2 * max(step.learning_rate for step in run.records.steps)
     assert kind == "solved early" or taught.policy.start.rate_scale == 1
 
 
 def test_a_warm_start_obeys_the_jobs_highest_rate_and_takes_no_changed_reward_for_learning():
     run = Run(learning(3e-4, hours=0.15))
-    past = PastRun.of("the run", run.summary, run.steps)
+    past = PastRun.of("the run", run.summary, run.records.steps)
     assert lessons_of(replace(past, max_rate_scale=1.2), Policy()).policy.start.rate_scale == 1.2
-    shifted = [step | {"reward_mean": 0.1 + 0.01 * (step["step"] % 2) + (step["step"] > 20)} for step in run.steps]
+    shifted = [changed(step, reward_mean=0.1 + 0.01 * (step.step % 2) + (step.step > 20)) for step in run.records.steps]
     assert lessons_of(replace(past, steps=shifted), Policy()).policy.start.rate_scale > 1
     assert lessons_of(replace(past, steps=shifted, rewards_after_step=20), Policy()).policy.start.rate_scale <= 1
 
 
 def test_a_rate_that_collapsed_is_lowered():
     run = Run(learning(0.004, hours=0.05))
-    run.steps[-1]["collapsed"] = True
-    taught = lessons_of(PastRun.of("the run", run.summary, run.steps), Policy())
+    run.records.steps[-1].collapsed = True
+    taught = lessons_of(PastRun.of("the run", run.summary, run.records.steps), Policy())
     assert taught.rate_factor < 0.5
     assert "collapsed" in taught.policy.learned.sources["start.rate_scale"]
 
 
 def test_a_rate_that_collapsed_in_its_warm_up_is_lowered_from_what_the_run_really_had():
     run = Run(learning(0.004, hours=0.05))
-    for step in run.steps:
-        step |= {"schedule_scale": step["step"] / 89, "learning_rate": 0.004 * step["step"] / 89, "kl_by_lag": {}}
-    run.steps[-1]["collapsed"] = True
+    for step in run.records.steps:
+        step.schedule_scale = step.step / 89
+        step.learning_rate = 0.004 * step.step / 89
+        step.kl_by_lag = {}
+    run.records.steps[-1].collapsed = True
     pinned = Policy.model_validate({"batch_groups": {"mode": "pinned"}})
-    taught = lessons_of(PastRun.of("the run", run.summary, run.steps), pinned)
-    assert 0.004 * taught.policy.start.rate_scale < run.steps[-1]["learning_rate"] / 2
+    taught = lessons_of(PastRun.of("the run", run.summary, run.records.steps), pinned)
+    assert 0.004 * taught.policy.start.rate_scale < run.records.steps[-1].learning_rate / 2
 
 
 def test_a_collapse_that_was_undone_on_the_last_step_still_counts(tmp_path):
@@ -125,6 +128,7 @@ def test_a_collapse_that_was_undone_on_the_last_step_still_counts(tmp_path):
     (tmp_path / "logs").mkdir()
     for name, records in (("steps.jsonl", kept), ("logs/undone-steps.jsonl", [undone[0], *undone])):
         (tmp_path / name).write_text("\n".join(map(json.dumps, records)))
+    kept, undone = ([StepRecord(**step) for step in steps] for steps in (kept, undone))
     assert (steps_of(tmp_path, {"rollbacks": 1}), steps_of(tmp_path, {"rollbacks": 0})) == (kept + undone, kept)
 
 
@@ -170,7 +174,7 @@ def test_a_taught_policy_that_fails_is_not_tried_again(tmp_path):
 
 
 def curve(seconds_to_learn, length_s=20, top=1.0):
-    steps = [{"time_s": t, "reward_mean": min(t / seconds_to_learn, top), "groups": 8} for t in range(1, length_s + 1)]
+    steps = [StepRecord(time_s=t, reward_mean=min(t / seconds_to_learn, top), groups=8) for t in range(1, length_s + 1)]
     return RewardCurve.of(steps)
 
 

@@ -3,15 +3,14 @@
 import json
 from collections import deque
 from statistics import fmean
-from typing import Any
 
 from trimtab.advise.advice import PHASES, Hints, Report
 from trimtab.advise.coverage import unread_lines
 from trimtab.advise.importers import Importer
 from trimtab.records.bottleneck import RECENT_STEPS, bottleneck
+from trimtab.records.step_record import WITHOUT_ROLLOUTS, StepRecord
 
 TIMES = ("interval_s", "train_s", "publish_s")
-BULK = ("response_tokens", "prompt_ids")
 MOST_STEPS = 10_000
 
 
@@ -19,23 +18,26 @@ class Reader(Importer):
     formats = "a run folder of Trimtab's, or its steps.jsonl"
 
     def __init__(self) -> None:
-        self._steps: deque[dict[str, Any]] = deque(maxlen=MOST_STEPS)
+        self._steps: deque[StepRecord] = deque(maxlen=MOST_STEPS)
         self._damaged = 0
 
     def feed(self, line: str) -> None:
         if '"wanted_trainers"' in line:
             try:
-                record = json.loads(line)
-                if all(record[key] >= 0 for key in TIMES) and record["interval_s"]:
-                    self._steps.append({key: value for key, value in record.items() if key not in BULK})
-            except (ValueError, KeyError, TypeError):
+                step = StepRecord.from_json(json.loads(line), WITHOUT_ROLLOUTS, needed=TIMES)
+            except ValueError:
                 self._damaged += 1
+                return
+            if step.interval_s > 0 and step.train_s >= 0 and step.publish_s >= 0:
+                self._steps.append(step)
 
     def report(self, hints: Hints) -> Report | None:
         if not (steps := list(self._steps)[-(hints.last_steps or RECENT_STEPS) :]):
             return None
         code, sentence = bottleneck(steps)
-        step_s, train_s, publish_s = (fmean(step[key] for step in steps) for key in TIMES)
+        step_s = fmean(step.interval_s for step in steps)
+        train_s = fmean(step.train_s for step in steps)
+        publish_s = fmean(step.publish_s for step in steps)
         verdict = "reward" if code == "rewards" else code
         # Rewards and environments run beside the samplers, so they cost a step only the wait that they cause.
         waited_for = verdict if verdict in ("reward", "environment") else "sampling"
@@ -50,6 +52,6 @@ class Reader(Importer):
             steps=len(steps),
             bottleneck=verdict,
             seconds=seconds,
-            details={"mode": None, "step_s": step_s, "staleness_mean": steps[-1].get("staleness_mean")},
+            details={"mode": None, "step_s": step_s, "staleness_mean": steps[-1].number("staleness_mean")},
             warnings=unread_lines(self._damaged),
         )

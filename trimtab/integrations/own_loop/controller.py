@@ -1,6 +1,6 @@
 """The public `Controller`. It gives a user's loop the control loop, the records and the metrics of our own runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -27,6 +27,7 @@ from trimtab.monitoring.monitors import Monitors
 from trimtab.monitoring.terminal import Terminal
 from trimtab.records.controller_state import converter, migrated, to_stored
 from trimtab.records.run_folder import RunFolder, choose_folder
+from trimtab.records.step_record import StepRecord
 from trimtab.scheduling.control_loop import ControlLoop, Listener
 
 NEW_ADVICE_SHARE = 0.3
@@ -52,11 +53,17 @@ class Progress:
 class Endless:
     """The stop rule of a loop that ends by itself."""
 
-    reached, schedule_scale = False, 1.0
+    reached = False
+    schedule_scale = 1.0
     share: float | None = None
+    _rewards: Sequence[float] = ()
 
-    def account(self, observation: Observation) -> dict[str, Any]:
-        return {"reward_mean": fmean(observation.batch.rewards)} if observation.batch.rewards else {}
+    def account(self, observation: Observation) -> None:
+        self._rewards = observation.batch.rewards
+
+    def add_to(self, record: StepRecord) -> None:
+        if self._rewards:
+            record.reward_mean = fmean(self._rewards)
 
 
 class Controller:

@@ -4,27 +4,28 @@ from typing import Any
 
 import numpy as np
 
+from trimtab.records.step_record import StepRecord
+
 SLOW_FACTOR = 20.0
 """A call counts as slow if it took this many times as long as nine in ten did."""
 SHORTEST_S = 1e-3
 
 
-def fit_environment(steps: list[dict[str, Any]]) -> dict[str, Any] | None:
-    if not (steps := [step for step in steps if step.get("turns_mean")]):
+def fit_environment(steps: list[StepRecord]) -> dict[str, Any] | None:
+    if not (steps := [step for step in steps if step.turns_mean]):
         return None
-    episodes = [sum(map(len, step["response_tokens"])) for step in steps]
-    turns, observed, waited_s = (
-        float(np.average([step[key] for step in steps], weights=episodes))
-        for key in ("turns_mean", "observation_tokens_mean", "environment_wait_s")
-    )
-    calls_s = np.array([seconds for step in steps for seconds in step["call_waits_s"]])
+    episodes = [sum(map(len, step.response_tokens)) for step in steps]
+    means = np.array([(step.turns_mean, step.observation_tokens_mean, step.environment_wait_s) for step in steps])
+    turns, observed, waited_s = (float(np.average(column, weights=episodes)) for column in means.T)
+    calls_s = np.array([seconds for step in steps for seconds in step.call_waits_s])
     values = {
         "turns": turns,
         "observation_tokens": observed / (turns - 1) if turns > 1 else 0.0,
         "reset_s": max(0.0, waited_s - calls_s.sum() / sum(episodes)),
         **(fit_waits(calls_s) if calls_s.size else {"wait_s": 0.0}),
     }
-    limits = {"max_turns": max(step["turns_max"] for step in steps), "max_episodes": steps[-1]["max_episodes"]}
+    max_turns = max((step.turns_max for step in steps if step.turns_max), default=None)
+    limits = {"max_turns": max_turns, "max_episodes": steps[-1].max_episodes}
     return {key: float(f"{value:.4g}") for key, value in values.items()} | limits
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from controller.judge import recorded_progress
 from controller.model.workload import capped_moment, lognormal_lengths
 from controller.signals.average import Average
-from trimtab.records.recorded_steps import Step as Step
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation.scenario import Scenario
 
 MAX_PHASES = 6
@@ -17,15 +17,17 @@ STEPS_A_PHASE = 20
 LAG_POWER: float = Scenario.model_fields["ess_lag_power"].default
 
 
-def fit_phases(steps: list[Step], longest: int, max_tokens: int, notes: list[str]) -> tuple[list[Step], float, int]:
+def fit_phases(
+    steps: list[StepRecord], longest: int, max_tokens: int, notes: list[str]
+) -> tuple[list[dict[str, float]], float, int]:
     """Returns the phases, the run's total progress under those phases, and the cap on response length."""
-    groups = sum(step["groups"] for step in steps)
+    groups = sum(step.groups for step in steps)
     count = max(1, min(MAX_PHASES, groups // GROUPS_A_PHASE, len(steps) // STEPS_A_PHASE))
     parts = [steps[len(steps) * index // count : len(steps) * (index + 1) // count] for index in range(count)]
     # A task may limit its responses to less than max_tokens. The lognormal fits only if it is capped there too.
-    tops = [max(group) for step in steps for group in step["response_tokens"]]
+    tops = [max(group) for step in steps for group in step.response_tokens]
     cap = longest if sum(top >= 0.95 * longest for top in tops) > max(4, 0.02 * groups) else max_tokens
-    if steps[0].get("turns_mean"):  # observations count toward max_tokens too, so it must stay as it is
+    if steps[0].turns_mean:  # observations count toward max_tokens too, so it must stay as it is
         cap = max_tokens
     decay, overall_noise = _ess_decay(steps), noise_groups(steps)
     if overall_noise is None:
@@ -33,16 +35,14 @@ def fit_phases(steps: list[Step], longest: int, max_tokens: int, notes: list[str
     notes.append("bias_per_lag can't be measured from a run, so it is left at 0")
     phases, progress = [], 0.0
     for part in parts:
-        noise = noise_groups(part) or overall_noise or float(part[0]["batch_groups"])
+        noise = noise_groups(part) or overall_noise or float(part[0].batch_groups)
         made = progress_of(part, noise)
-        skipped = sum(step["skipped_groups"] for step in part) / sum(step["groups"] for step in part)
+        skipped = sum(step.skipped_groups for step in part) / sum(step.groups for step in part)
         phases.append(
             {
                 "at": progress + made / 2,
-                "prompt_tokens": max(1.0, float(np.mean([step["prompt_tokens_mean"] for step in part]))),
-                **fit_lengths(
-                    np.array([group for step in part for group in step["response_tokens"]], dtype=float), cap
-                ),
+                "prompt_tokens": max(1.0, float(np.mean([step.prompt_tokens_mean for step in part]))),
+                **fit_lengths(np.array([group for step in part for group in step.response_tokens], dtype=float), cap),
                 "noise_scale_groups": noise,
                 "zero_advantage_share": min(skipped, 0.99),
                 "ess_decay_per_lag": decay,
@@ -54,9 +54,9 @@ def fit_phases(steps: list[Step], longest: int, max_tokens: int, notes: list[str
     return rounded, float(f"{progress:.4g}"), cap
 
 
-def progress_of(steps: list[Step], noise_groups: float, bias_per_lag: float = 0.0) -> float:
+def progress_of(steps: list[StepRecord], noise_groups: float, bias_per_lag: float = 0.0) -> float:
     """What the goodput formula gives for these steps together, in noise-free steps."""
-    rows = [(step["groups"], step["ess"] or 1, step["staleness_mean"]) for step in steps]
+    rows = [(step.groups, step.ess or 1, step.staleness_mean) for step in steps]
     groups, ess, lag = np.array(rows, dtype=float).reshape(-1, 3).T
     return float(recorded_progress(groups, ess, noise_groups, lag, bias_per_lag).sum())
 
@@ -82,20 +82,21 @@ def _solve(rising: Callable[[float], float], low: float, high: float) -> float:
     return low
 
 
-def noise_groups(steps: list[Step]) -> float | None:
+def noise_groups(steps: list[StepRecord]) -> float | None:
     """The on-policy gradient noise scale, in groups. A signal below its standard error is raised to that error."""
     signal, variance = Average(), Average()
     for step in steps:
-        if step["noise_variance"]:
-            signal = signal.add(step["noise_signal"], 0, 1, step["groups"])
-            variance = variance.add(step["noise_variance"] * (step["ess"] or 1), 0, 1, step["groups"])
+        if step.noise_variance and step.noise_signal is not None:
+            signal = signal.add(step.noise_signal, 0, 1, step.groups)
+            variance = variance.add(step.noise_variance * (step.ess or 1), 0, 1, step.groups)
     size = max(signal.mean, signal.standard_error)
     return variance.mean / size if variance.mean > 0 and 0 < size < math.inf else None
 
 
-def _ess_decay(steps: list[Step]) -> float:
-    seen = [step for step in steps if step["ess"]]
-    on_policy = [step["ess_by_lag"]["0"][1] for step in seen if "0" in step["ess_by_lag"]]
-    floor, rate = float(np.median(on_policy)) if on_policy else 1.0, steps[0]["learning_rate"]
-    drift = sum((step["staleness_mean"] * step["learning_rate"] / rate) ** LAG_POWER for step in seen)
-    return float(max(0.0, sum(floor / step["ess"] - 1 for step in seen) / drift)) if drift else 0.0
+def _ess_decay(steps: list[StepRecord]) -> float:
+    measured = [(step, step.ess) for step in steps if step.ess]
+    on_policy = [step.ess_by_lag[0][1] for step, _ in measured if 0 in step.ess_by_lag]
+    floor = float(np.median(on_policy)) if on_policy else 1.0
+    rate = steps[0].learning_rate
+    drift = sum((step.staleness_mean * step.learning_rate / rate) ** LAG_POWER for step, _ in measured)
+    return float(max(0.0, sum(floor / ess - 1 for _, ess in measured) / drift)) if drift else 0.0

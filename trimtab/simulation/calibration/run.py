@@ -1,6 +1,7 @@
 """Fits a scenario to the step records of a live or simulated run."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,32 +10,31 @@ import numpy as np
 
 from controller.model.fitting import Array, fit_relative, solve_nonnegative
 from controller.model.latency import LatencyCurve
-from controller.observation import DecodeReading
 from controller.signals.costs import DECODE_SHARES, TRAIN_SHARES
 from trimtab.config.job import Job
 from trimtab.config.profile import Decode, Profile
 from trimtab.config.settings import read_settings, validated
 from trimtab.errors import InputError
-from trimtab.records.recorded_steps import Step, read_steps
-from trimtab.records.run_folder import read_run
+from trimtab.records.record import MissingField
+from trimtab.records.recorded_steps import read_run
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation.calibration.environment import fit_environment
 from trimtab.simulation.calibration.phases import fit_phases
 from trimtab.simulation.scenario import Scenario, scenario_from
 
 FEWEST_STEPS = 4
 NEGLIGIBLE_S = 1e-9
-KNOBS = ("batch_groups", "max_staleness", "concurrency")
 
 
 def scenario_of_run(path: Path) -> tuple[Scenario, list[str]]:
     """Returns the fitted scenario, and notes on what had to be assumed."""
-    return scenario_of_steps(*read_run(path, read_steps), path)
+    return scenario_of_steps(*read_run(path), path)
 
 
-def scenario_of_steps(summary: dict[str, Any], steps: list[Step], path: Path) -> tuple[Scenario, list[str]]:
-    if not any(step.get("decode") for step in steps):
+def scenario_of_steps(summary: dict[str, Any], steps: list[StepRecord], path: Path) -> tuple[Scenario, list[str]]:
+    if not any(step.decode for step in steps):
         raise InputError(f"{path} has no timings of engines, so no scenario can be fitted to it")
-    whole = [step for step in steps if "decode" in step]  # of a long run, only a sample is
+    whole = [step for step in steps if step.has("decode")]  # of a long run, only a sample is
     try:
         values, notes = _fit(summary if "limits" in summary else _summary_from_job(path, steps), whole, path)
         if len(whole) < len(steps):
@@ -42,39 +42,41 @@ def scenario_of_steps(summary: dict[str, Any], steps: list[Step], path: Path) ->
             notes.append(f"the fit is to a random {len(whole):,} of the run's {len(steps):,} steps")
         if "limits" not in summary:
             notes.append("the run's summary is missing or incomplete, so its limits come from job.toml and its steps")
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, MissingField) as error:
         raise InputError(f"{path} has a step or a summary that Trimtab didn't write: {error!r}") from error
     return scenario_from(values, f"the scenario fitted from {path}"), notes
 
 
-def _summary_from_job(path: Path, steps: list[Step]) -> dict[str, Any]:
+def _summary_from_job(path: Path, steps: list[StepRecord]) -> dict[str, Any]:
     """Rebuilds what calibration needs from a summary, out of the run's other files."""
     if "model" not in (settings := read_settings(path / "job.toml")):
         scenario = scenario_from(settings, str(path / "job.toml"))
         return {"limits": asdict(scenario.limits()), "gpus_per_slot": scenario.profile.gpus_per_slot}
     job = validated(Job, settings | {"start": {}}, str(path / "job.toml"))
-    limits = job.limits(steps[-1]["trainers"] + steps[-1]["samplers"])
+    limits = job.limits(steps[-1].trainers + steps[-1].samplers)
     return {
-        "limits": asdict(limits) | {"kv_capacity_tokens": steps[-1]["kv_capacity_tokens"]},
+        "limits": asdict(limits) | {"kv_capacity_tokens": steps[-1].kv_capacity_tokens},
         "gpus_per_slot": job.cluster.gpus_per_slot,
         "weight_sync": job.cluster.weight_sync,
     }
 
 
-def _fit(summary: dict[str, Any], steps: list[Step], path: Path) -> tuple[dict[str, Any], list[str]]:
+def _fit(summary: dict[str, Any], steps: list[StepRecord], path: Path) -> tuple[dict[str, Any], list[str]]:
     limits, first = summary["limits"], steps[0]
-    settled = [step for step in steps[1:] if not step["moved"]]  # the first step pays for warming up
-    if sum(step["computed_tokens"] > 0 for step in settled) < FEWEST_STEPS:
+    settled = [step for step in steps[1:] if not step.moved]  # the first step pays for warming up
+    if sum(step.computed_tokens > 0 for step in settled) < FEWEST_STEPS:
         raise InputError(
             f"{path} is too short to calibrate from: it needs {FEWEST_STEPS} steps that computed a gradient, "
             "not counting the first step or steps with a role move"
         )
     notes: list[str] = []
-    longest = max(max(map(max, step["response_tokens"])) for step in steps)
+    longest = max(max(map(max, step.response_tokens)) for step in steps)
     phases, target_progress, max_tokens = fit_phases(steps, longest, limits["max_tokens"], notes)
     per_slot = summary.get("gpus_per_slot", 1)
     profile = _profile(steps, settled, limits, per_slot, notes)
-    start = {knob: first[knob] for knob in KNOBS} | ({"trainers": first["trainers"]} if first["samplers"] else {})
+    start = {"batch_groups": first.batch_groups, "max_staleness": first.max_staleness, "concurrency": first.concurrency}
+    if first.samplers:
+        start["trainers"] = first.trainers
     return {
         "gpus": limits["slots"] * per_slot,
         "max_tokens": max_tokens,
@@ -88,14 +90,14 @@ def _fit(summary: dict[str, Any], steps: list[Step], path: Path) -> tuple[dict[s
 
 
 def _profile(
-    steps: list[Step], settled: list[Step], limits: dict[str, Any], per_slot: int, notes: list[str]
+    steps: list[StepRecord], settled: list[StepRecord], limits: dict[str, Any], per_slot: int, notes: list[str]
 ) -> Profile:
-    trained = [step for step in settled if step["computed_tokens"]]
+    trained = [step for step in settled if step.computed_tokens]
     base_s, sharding_s, token_s = _trainer(trained, notes)
     curve, prefill_s = _sampler(settled)
-    load_s = _mean([step["load_s"] for step in settled])
-    lend_s = _mean([step["slot_s"]["switching"] / step["trainers"] for step in settled if step["lent"]])
-    moves_s = [step["move_s"] for step in steps if step["move_s"] is not None]
+    load_s = _mean([step.load_s for step in settled])
+    lend_s = _mean([step.slot_s["switching"] / step.trainers for step in settled if step.lent])
+    moves_s = [step.move_s for step in steps if step.move_s is not None]
     sources = {"all": "fitted: from a run"}
     if not moves_s:
         notes.append("the run made no role move, so move_s is assumed to be one training step")
@@ -111,19 +113,19 @@ def _profile(
         train_tokens_per_s=1 / max(token_s, NEGLIGIBLE_S),
         train_base_s=base_s,
         train_sharding_s=sharding_s,
-        publish_s=_mean([step["publish_s"] for step in trained]),
+        publish_s=_mean([step.publish_s for step in trained]),
         load_s=load_s,
         wake_s=switch_s,
         sleep_s=switch_s,
-        move_s=_mean(moves_s or [step["train_s"] for step in trained]),
-        reward_s=_mean([step["reward_s"] for step in settled]),
+        move_s=_mean(moves_s or [step.train_s for step in trained]),
+        reward_s=_mean([step.reward_s for step in settled]),
         decode=Decode.of(curve),
         sources=sources,
     )
 
 
-def _trainer(steps: list[Step], notes: list[str]) -> list[float]:
-    ranks, tokens, seconds = np.array([[one["trainers"], one["computed_tokens"], one["train_s"]] for one in steps]).T
+def _trainer(steps: list[StepRecord], notes: list[str]) -> list[float]:
+    ranks, tokens, seconds = np.array([[one.trainers, one.computed_tokens, one.train_s] for one in steps]).T
     if len(set(ranks)) == 1:
         notes.append("the number of trainers never changed, so the run can't show how training scales with it")
     # A step on one slot needs no collectives. Their cost can be fitted only if the run has both kinds of step.
@@ -132,8 +134,8 @@ def _trainer(steps: list[Step], notes: list[str]) -> list[float]:
     return _unbiased(np.column_stack([ones, sharded, tokens / ranks]), seconds, ones, TRAIN_SHARES)
 
 
-def _sampler(steps: list[Step]) -> tuple[LatencyCurve, float]:
-    readings = np.array([DecodeReading(**reading) for step in steps for reading in step["decode"]], dtype=float)
+def _sampler(steps: list[StepRecord]) -> tuple[LatencyCurve, float]:
+    readings = np.array([reading for step in steps for reading in step.decode], dtype=float)
     readings = readings[readings[:, 4] > 0]
     features, seconds, weights = readings[:, :4], readings[:, 4], np.sqrt(readings[:, 0])
     base_s, sequence_s, kv_token_s, prefill_s = _unbiased(features, seconds, weights, DECODE_SHARES)
@@ -154,6 +156,6 @@ def _unbiased(features: Array, seconds: Array, weights: Array, usual_shares: tup
     return [float(value) for value in coefficients * seconds.sum() / (features @ coefficients).sum()]
 
 
-def _mean(values: list[float | None]) -> float:
+def _mean(values: Sequence[float | None]) -> float:
     known = [value for value in values if value is not None and math.isfinite(value)]
     return sum(known) / len(known) if known else 0.0
