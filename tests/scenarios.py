@@ -37,5 +37,5 @@ def static(scenario, seed=0, **policy):
     return Run(scenario, seed, **(PINNED | policy))
 
 
-def changed(step, **fields):
-    return StepRecord(**vars(step) | fields)
+def changed(record, **fields):
+    return StepRecord(**vars(record) | fields)

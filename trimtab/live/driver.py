@@ -20,7 +20,7 @@ from trimtab.cluster.worker.messages import Setup
 from trimtab.cluster.worker_configs import most_threads
 from trimtab.config.policy_file import PolicyFile
 from trimtab.data.held_out import HeldOut
-from trimtab.episodes.rewards.pool import RewardPool, recipe_of
+from trimtab.episodes.rewards.pool import RewardPool, reward_set_of
 from trimtab.errors import InputError, RunError
 from trimtab.live.attempt import Attempt
 from trimtab.live.checkpoints.changes import Changes
@@ -76,7 +76,7 @@ class Driver:
         self._pool = (
             RunnerPool(checked, weights, logs, self.slots, self._faults)
             if self._on_runners
-            else RewardPool(recipe_of(job), reward.workers or 1, reward.timeout_s, reward_log)
+            else RewardPool(reward_set_of(job), reward.workers or 1, reward.timeout_s, reward_log)
         )
         self._scoring = Scoring(self._pool, checked.train, job, say)
         self._models = ModelKeeper(job, self._trainer, checked.model.tokenizer, folder.path, self._checkpoints, say)

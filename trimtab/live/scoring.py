@@ -6,7 +6,7 @@ from collections.abc import Callable
 from statistics import fmean
 
 from controller.observation import EpisodeReading
-from trainer.batch import teaches
+from trainer.batch import has_gradient
 from trimtab.config.job import Job
 from trimtab.config.user_code.errors import EnvironmentFailed, RewardError
 from trimtab.data.prompts import Prompts
@@ -60,7 +60,7 @@ class Scoring:
             oldest_version=min(rollout.versions[0] for rollout in group.finished),
             prompt_tokens=round(fmean(len(rollout.prompt) for rollout in group.finished)),
             response_tokens=[len(each.tokens) - added for each, added in zip(group.finished, observed, strict=True)],
-            skipped=group.replaced or not teaches(group.samples),
+            skipped=group.replaced or not has_gradient(group.samples),
             replaced=group.replaced,
             reward_s=time.monotonic() - started,
             scoring_s=self.pool.group_s,
