@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trimtab.data.text import read_text
 from trimtab.errors import InputError
@@ -35,20 +35,30 @@ def read_adapter_info(folder: str) -> AdapterInfo:
             raise InputError(f"model.adapter: {folder} has no {name}; it should be a folder that peft has saved")
     try:
         config = json.loads(read_text(Path(folder) / "adapter_config.json"))
-        rank, alpha = int(config["r"]), float(config["lora_alpha"])
+        rank = int(config["r"])
+        alpha = float(config["lora_alpha"])
         if rank < 1 or not 0 < alpha < math.inf:
             raise ValueError("r and lora_alpha must be positive")
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"model.adapter: adapter_config.json in {folder} is not a LoRA adapter's: {error!r}") from None
-    odd = [key for key in UNSUPPORTED if config.get(key)] + ["bias"] * (config.get("bias", "none") != "none")
-    if (start := config.get("init_lora_weights", True)) not in KEEP_THE_BASE:
-        odd.append(f"the initialisation {start}")
-    if odd or config.get("peft_type", "LORA") != "LORA":
+    if unsupported := _unsupported(config):
         raise InputError(
-            f"model.adapter: the adapter in {folder} uses {', '.join(odd) or config['peft_type']}, and only plain LoRA "
+            f"model.adapter: the adapter in {folder} uses {', '.join(unsupported)}, and only plain LoRA "
             "can be trained on; merge it into its model, and give that as model.name"
         )
-    # rsLoRA divides alpha by the root of the rank, where LoRA divides it by the rank.
-    return AdapterInfo(
-        rank, alpha * math.sqrt(rank) if config.get("use_rslora") else alpha, config.get("base_model_name_or_path")
-    )
+    if config.get("use_rslora"):  # it divides alpha by the root of the rank, where LoRA divides it by the rank
+        alpha *= math.sqrt(rank)
+    return AdapterInfo(rank, alpha, config.get("base_model_name_or_path"))
+
+
+def _unsupported(config: dict[str, Any]) -> list[str]:
+    found = [key for key in UNSUPPORTED if config.get(key)]
+    if config.get("bias", "none") != "none":
+        found.append("bias")
+    initialisation = config.get("init_lora_weights", True)
+    if initialisation not in KEEP_THE_BASE:
+        found.append(f"the initialisation {initialisation}")
+    kind = config.get("peft_type", "LORA")
+    if not found and kind != "LORA":
+        found.append(str(kind))
+    return found

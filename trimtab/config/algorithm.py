@@ -53,22 +53,22 @@ class Algorithm(Section):
     loss: str | None = Field(None, description="trust_region, clip, cispo, or `FILE.py:FUNCTION`")
     ratio: Literal["token", "sequence_mean", "sequence"] | None = Field(
         None,
-        description="token, or per response: sequence_mean (geometric mean) or sequence (product)",
+        description="token, sequence_mean or sequence",
     )
     ratio_against: Literal["sampler", "trainer"] | None = Field(
-        None, description="The ratio's denominator; with trainer, a capped weight corrects for lag"
+        None, description="The ratio's denominator: sampler or trainer"
     )
     clip_low: float | None = Field(None, ge=0, le=1, description="Clip the ratio at 1 minus this")
     clip_high: float | None = Field(None, ge=0, le=1e6, description="Clip the ratio at 1 plus this")
     dual_clip: float | None = Field(None, gt=1, description="A negative advantage gives no gradient beyond this ratio")
     aggregation: Literal["tokens", "sequences", "max_tokens"] | None = Field(
-        None, description="Average over all tokens, each response first, or `rollout.max_tokens` per response"
+        None, description="How the loss is averaged: tokens, sequences or max_tokens"
     )
     equal_rewards: Literal["keep", "replace"] | None = Field(
-        None, description="With replace, a group of equal rewards doesn't count toward the batch"
+        None, description="For groups of equal rewards: keep or replace"
     )
     overlong: Literal["keep", "mask", "penalize"] | None = Field(
-        None, description="mask drops cut-off responses from the loss; penalize lowers rewards near the limit"
+        None, description="For overlong responses: keep, mask or penalize"
     )
     overlong_tokens: int | None = Field(
         None, ge=1, description="The penalty rises over this many last tokens; by default a fifth of the limit"
@@ -89,8 +89,11 @@ class Algorithm(Section):
                     f"{key} has no effect, because {other} is {values[other]!r}; remove it, or choose a preset or a "
                     f"value that makes {other} {' or '.join(map(repr, readers))}"
                 )
-        if self.ratio_against == "trainer" and (idle := {"clip_low", "clip_high", "dual_clip"} & self._given().keys()):
-            raise ValueError(f'{min(idle)} has no effect, as ratio_against = "trainer" makes every ratio 1; remove one')
+        clips = {"clip_low", "clip_high", "dual_clip"} & self._given().keys()
+        if self.ratio_against == "trainer" and clips:
+            raise ValueError(
+                f'{min(clips)} has no effect, as ratio_against = "trainer" makes every ratio 1; remove one'
+            )
         return self
 
     def resolved(self) -> Self:

@@ -13,8 +13,8 @@ from trimtab.config.adapter_files import read_adapter_info
 from trimtab.config.algorithm import Algorithm
 from trimtab.config.gpus import GpuName
 from trimtab.config.rate_checks import check_rate_ceiling
-from trimtab.config.settings import read_settings, validated
-from trimtab.data.dataset import resolve_source
+from trimtab.config.settings import absolute_path, read_settings, validated
+from trimtab.data.sources import resolve_source
 from trimtab.errors import InputError
 
 DEFAULT_STEPS = 100
@@ -265,11 +265,8 @@ class Train(Section):
         check_rate_ceiling(self.learning_rate, self.max_learning_rate)
         if self.schedule == "constant" and self.final_rate_share:
             raise ValueError('final_rate_share has no effect, as schedule is "constant"; choose linear or cosine')
-        if (
-            self.schedule != "constant"
-            and self.target_reward is not None
-            and not (self.steps or self.max_groups or self.max_time_s)
-        ):
+        has_length = self.steps or self.max_groups or self.max_time_s
+        if self.schedule != "constant" and self.target_reward is not None and not has_length:
             raise ValueError(
                 f"a {self.schedule} schedule must know where the run ends; set steps, max_groups or max_time_s"
             )
@@ -296,7 +293,9 @@ class Start(Section):
                 'or set lending.use = "always" in your own policy'
             )
         for key, limit in (("max_staleness", "staleness_ceiling"), ("concurrency", "max_concurrency")):
-            if (value := getattr(self, key) or 0) > (highest := getattr(limits, limit)):
+            value = getattr(self, key) or 0
+            highest = getattr(limits, limit)
+            if value > highest:
                 raise ValueError(f"start.{key} is {value}, above {limit} ({highest})")
         if self.episodes and not limits.max_episodes:
             raise ValueError("start.episodes has no effect without an [environment]")
@@ -374,7 +373,8 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if (ramp := self.algorithm.overlong_tokens or 0) > self.rollout.max_tokens:
+        ramp = self.algorithm.overlong_tokens or 0
+        if ramp > self.rollout.max_tokens:
             raise ValueError(
                 f"algorithm.overlong_tokens is {ramp}; lower it to rollout.max_tokens ({self.rollout.max_tokens})"
             )
@@ -391,7 +391,8 @@ class Job(Section):
 
     def limits(self, slots: int) -> Limits:
         """The limits on the knobs for this many slots. Raises InputError if the job can't run on them."""
-        if slots < (fewest := self.cluster.min_trainers):
+        fewest = self.cluster.min_trainers
+        if slots < fewest:
             raise InputError(f"the trainer needs {fewest} slots (cluster.min_trainers), and there are {slots}")
         limits = Limits(
             slots=slots,
@@ -412,7 +413,8 @@ class Job(Section):
 
     def setting(self, slots: int, architecture: str | None = None, device: str | None = None) -> Setting:
         """What a policy's findings are matched against. The job's `auto` values must have been resolved."""
-        model, width = self.model, self.cluster.gpus_per_slot
+        model = self.model
+        width = self.cluster.gpus_per_slot
         return Setting(
             model=Path(model.name).name + (f" with LoRA rank {model.lora_rank}" if model.lora_rank else ""),
             architecture=architecture,
@@ -432,43 +434,60 @@ def load_job(path: Path, overrides: Iterable[str] = ()) -> Job:
     job = validated(Job, read_settings(path, overrides), str(path))
     if job.eval != Eval() and not job.eval.given:
         raise InputError(f"{path}: [eval] needs a path, or [[eval.sets]]")
+    names_a_reward = "function" in job.reward.model_fields_set
+    job = _with_absolute_paths(job, path.parent)
+    if job.has_factory and not job.reward.functions and not names_a_reward:
+        job = job.updated(reward={"function": ENVIRONMENTS_REWARD})
+    ends = (job.train.steps, job.train.max_groups, job.train.max_time_s, job.train.target_reward)
+    if all(end is None for end in ends):
+        job = job.updated(train={"steps": DEFAULT_STEPS})
+    if job.model.adapter:
+        job = _with_adapter(job, str(absolute_path(job.model.adapter, path.parent)))
+    return job
 
-    def absolute(given: str) -> str:
-        return str((path.parent / Path(given).expanduser()).resolve())
 
-    def in_file(given: str) -> str:
-        file, colon, function = given.rpartition(":")
-        return f"{absolute(file)}:{function}" if colon else absolute(given) if given.endswith(".py") else given
+def _with_absolute_paths(job: Job, folder: Path) -> Job:
+    """Hub names, and the names of what is built in or shipped, stay as they are."""
 
-    def located(sources: Sequence[Source] | None) -> list[Source] | None:
-        found = [each.model_copy(update={"path": resolve_source(each.path, path.parent)}) for each in sources or ()]
-        return found or None
+    def code(given: str) -> str:
+        file, colon, name = given.rpartition(":")
+        if colon:
+            return f"{absolute_path(file, folder)}:{name}"
+        return str(absolute_path(given, folder)) if given.endswith(".py") else given
 
-    model, train, profile, functions = job.model.name, job.train, job.cluster.profile, job.reward.functions
-    endless = all(end is None for end in (train.steps, train.max_groups, train.max_time_s, train.target_reward))
-    if environment := job.environment:
-        files = {key: in_file(given) for key in ("tools", "factory") if (given := getattr(environment, key))}
-        unrewarded = environment.factory and not functions and "function" not in job.reward.model_fields_set
-        job = job.updated(environment=dict(files), reward={"function": ENVIRONMENTS_REWARD} if unrewarded else {})
-    job = job.updated(
-        model={"name": absolute(model) if model.startswith((".", "~")) or Path(absolute(model)).is_dir() else model},
-        data={"path": job.data.path and resolve_source(job.data.path, path.parent), "mix": located(job.data.mix)},
-        eval={"path": job.eval.path and resolve_source(job.eval.path, path.parent), "sets": located(job.eval.sets)},
-        reward={
-            "function": in_file(job.reward.function),
-            "functions": functions and {name: in_file(each) for name, each in functions.items()},
-        },
-        algorithm={key: in_file(given) for key in ("loss", "advantage") if (given := getattr(job.algorithm, key))},
-        cluster={"profile": absolute(profile) if profile and Path(absolute(profile)).is_file() else profile},
-        train={"steps": DEFAULT_STEPS if endless else train.steps},
+    def code_keys(section: Section, *keys: str) -> dict[str, object]:
+        return {key: code(getattr(section, key)) for key in keys if getattr(section, key)}
+
+    def source(given: str | None) -> str | None:
+        return given and resolve_source(given, folder)
+
+    def entries(given: Sequence[Source] | None) -> list[Source] | None:
+        return [each.model_copy(update={"path": source(each.path)}) for each in given] if given else None
+
+    model = absolute_path(job.model.name, folder)
+    if job.model.name.startswith((".", "~")) or model.is_dir():
+        job = job.updated(model={"name": str(model)})
+    if job.cluster.profile:
+        profile = absolute_path(job.cluster.profile, folder)
+        if profile.is_file():
+            job = job.updated(cluster={"profile": str(profile)})
+    if job.environment:
+        job = job.updated(environment=code_keys(job.environment, "tools", "factory"))
+    if job.reward.functions:
+        job = job.updated(reward={"functions": {name: code(each) for name, each in job.reward.functions.items()}})
+    return job.updated(
+        data={"path": source(job.data.path), "mix": entries(job.data.mix)},
+        eval={"path": source(job.eval.path), "sets": entries(job.eval.sets)},
+        reward={"function": code(job.reward.function)},
+        algorithm=code_keys(job.algorithm, "loss", "advantage"),
     )
-    return _with_adapter(job, absolute(job.model.adapter)) if job.model.adapter else job
 
 
 def _with_adapter(job: Job, folder: str) -> Job:
     adapter = read_adapter_info(folder)
     values: dict[str, object] = {"lora_rank": adapter.rank, "lora_alpha": adapter.alpha}
     for key, value in values.items():
-        if (given := getattr(job.model, key)) not in (None, value):
+        given = getattr(job.model, key)
+        if given not in (None, value):
             raise InputError(f"model.{key} is {given}, but the adapter in {folder} has {value}; remove the key")
     return job.updated(model=values | {"adapter": folder})

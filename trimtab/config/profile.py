@@ -32,8 +32,13 @@ class Decode(Section):
         )
 
     def curve(self) -> LatencyCurve:
-        terms = (max(self.base_ms, 1e-6) / 1e3, self.per_sequence_ms / 1e3, self.per_kv_token_ms / 1e3)
-        return LatencyCurve(*terms, self.knee_sequences, self.past_knee_ms / 1e3)
+        return LatencyCurve(
+            base_s=max(self.base_ms, 1e-6) / 1e3,
+            per_sequence_s=self.per_sequence_ms / 1e3,
+            per_kv_token_s=self.per_kv_token_ms / 1e3,
+            knee_sequences=self.knee_sequences,
+            past_knee_s=self.past_knee_ms / 1e3,
+        )
 
 
 class CurveFile(Section):

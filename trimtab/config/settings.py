@@ -34,13 +34,19 @@ def load_settings(schema: type[Schema], path: Path, overrides: Iterable[str] = (
 
 
 def read_settings(path: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    if not (text := read_text(path, MAX_SETTINGS_BYTES)).strip():
+    text = read_text(path, MAX_SETTINGS_BYTES)
+    if not text.strip():
         raise InputError(f"{path} is empty")
     try:
         values = _parsed(text, path)
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}{_faulty_line(text, error)}") from error
     return with_overrides(values, overrides)
+
+
+def absolute_path(given: str, folder: Path) -> Path:
+    """Resolves a path that a settings file in `folder` gives."""
+    return (folder / Path(given).expanduser()).resolve()
 
 
 def with_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -65,8 +71,8 @@ def as_toml(settings: BaseModel, commented: bool = False) -> str:
     import tomlkit
 
     document = tomlkit.parse(tomlkit.dumps(settings.model_dump(exclude_none=True)))
-    for name, section in settings if commented else ():
-        if isinstance(section, BaseModel):
+    for name, section in settings:
+        if commented and isinstance(section, BaseModel):
             table: Any = document[name]
             for key, field in type(section).model_fields.items():
                 if key in table and field.description:
@@ -75,19 +81,26 @@ def as_toml(settings: BaseModel, commented: bool = False) -> str:
 
 
 def _parsed(text: str, source: object) -> dict[str, Any]:
+    if DEEP_KEY.search(text):
+        raise too_deep(source)
     try:
-        if DEEP_KEY.search(text) or is_too_deep(values := tomllib.loads(text)):
-            raise too_deep(source)
+        values = tomllib.loads(text)
     except RecursionError:
         raise too_deep(source) from None
+    if is_too_deep(values):
+        raise too_deep(source)
     return values
 
 
 def _faulty_line(text: str, error: ValueError) -> str:
-    if not (number := re.search(r"at line (\d+)", str(error))):
+    number = re.search(r"at line (\d+)", str(error))
+    if not number:
         return ""
     line = text.split("\n")[int(number[1]) - 1].strip()[:100]
-    return f": {line!r}" + next((f"; {fix}" for typo, fix in TYPO_FIXES.items() if re.search(typo, line)), "")
+    for typo, fix in TYPO_FIXES.items():
+        if re.search(typo, line):
+            return f": {line!r}; {fix}"
+    return f": {line!r}"
 
 
 def _override(values: dict[str, Any], override: str) -> None:
@@ -109,7 +122,8 @@ def _explain(schema: type[BaseModel], detail: ErrorDetails) -> str:
     location = detail["loc"]
     key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")[:100]
     if detail["type"] == "extra_forbidden":
-        return f"unknown key {key}{_suggestion(schema, '.'.join(part for part in location if isinstance(part, str)))}"
+        without_indices = ".".join(part for part in location if isinstance(part, str))
+        return f"unknown key {key}{_suggestion(schema, without_indices)}"
     if detail["type"] == "missing":
         below = {name: needed for name, needed in _keys(schema).items() if name.rpartition(".")[0] == key}
         required = [name for name, needed in below.items() if needed] or list(below)[:1]
@@ -124,7 +138,8 @@ def _explain(schema: type[BaseModel], detail: ErrorDetails) -> str:
 
 def _suggestion(schema: type[BaseModel], key: str) -> str:
     """Suggests the nearest known key, which may be the same name in another section."""
-    known, name = list(_keys(schema)), key.rpartition(".")[2].lower()
+    known = list(_keys(schema))
+    name = key.rpartition(".")[2].lower()
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
     if nearest := difflib.get_close_matches(key.lower(), elsewhere or known, n=1, cutoff=0 if elsewhere else 0.75):
         return f" (did you mean {nearest[0]}?)"

@@ -89,7 +89,8 @@ class StudyAddress:
             rest = after
         place, question_mark, query = rest.partition("?")
         parts += [(place, False)] if self._is_file() else _place_parts(place)
-        for index, option in enumerate(query.split("&") if question_mark else ()):
+        options = query.split("&") if question_mark else []
+        for index, option in enumerate(options):
             parts += [("&" if index else "?", False), *_option_parts(option)]
         return [part for part in parts if part[0]]
 

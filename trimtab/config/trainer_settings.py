@@ -11,7 +11,8 @@ SHARED_KEYS = {"ratio", "ratio_against", "clip_low", "clip_high", "dual_clip", "
 
 
 def loss_config(job: Job) -> LossConfig:
-    algorithm, train = job.algorithm.resolved(), job.train
+    algorithm = job.algorithm.resolved()
+    train = job.train
     function = algorithm.loss if algorithm.loss in LOSSES else NamedFunction(str(algorithm.loss))
     values: dict[str, Any] = algorithm.model_dump(include=SHARED_KEYS) | {"function": function}
     return LossConfig(train.max_importance_weight, train.trust_region, max_tokens=job.rollout.max_tokens, **values)

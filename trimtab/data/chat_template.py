@@ -44,9 +44,12 @@ class ChatTemplate:
     ) -> None:
         if apply is True and not tokenizer.chat_template:
             raise InputError("data.apply_chat_template is true, but the model has no chat template")
-        self.tokenizer, self.applies = tokenizer, bool(apply and tokenizer.chat_template)
+        self.tokenizer = tokenizer
+        self.applies = bool(apply and tokenizer.chat_template)
         self.control = ControlTokens(tokenizer)
-        self._system, self._apply, self._arguments = system_prompt, apply, dict(arguments or {})
+        self._system = system_prompt
+        self._apply = apply
+        self._arguments = dict(arguments or {})
         self._options = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
         self._openings: tuple[str, ...] = ()
         self._start = self._closing = ""
@@ -61,7 +64,8 @@ class ChatTemplate:
 
         Text that only mentions one of them, or quotes a conversation further on, doesn't count.
         """
-        if (text := _lone_text(prompt)) is None:
+        text = _lone_text(prompt)
+        if text is None:
             return False
         opens = text.lstrip().startswith(self._openings)
         closes = bool(self._closing and self._closing in text)
@@ -73,7 +77,10 @@ class ChatTemplate:
         return closes and marks is not None and self.control.found_in(text)[: len(marks)] == marks
 
     def render(self, prompt: Prompt, arguments: Mapping[str, Any], what: str) -> Rendered:
-        """`arguments` are the row's own, which override the job's. `what` names the row in an error."""
+        """`arguments` are the row's own, which override the job's. `what` names the row in an error.
+
+        Text that is templated already gets the start token, if the template has one and the text lacks it.
+        """
         if self.applies and not self.is_templated(prompt):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             return Rendered(self.templated(messages, arguments, what), True)
@@ -85,7 +92,8 @@ class ChatTemplate:
         if not isinstance(prompt, str):
             cause = "the model has no chat template" if self._apply else "data.apply_chat_template is false"
             raise InputError(f"{what} holds chat messages, but {cause}")
-        text, start = f"{self._system}\n\n{prompt}" if self._system else prompt, self.tokenizer.bos_token
+        text = f"{self._system}\n\n{prompt}" if self._system else prompt
+        start = self.tokenizer.bos_token
         return Rendered(text, bool(start and text.startswith(start)))
 
     def encode(self, prompts: list[Rendered]) -> list[list[int]]:
@@ -105,7 +113,7 @@ class ChatTemplate:
     def templated(
         self, messages: list[dict[str, Any]], arguments: Mapping[str, Any], what: str, is_over: bool = False
     ) -> str:
-        """Returns escaped text that ends where the model goes on or, if the talk `is_over`, after its last message."""
+        """Returns escaped text that ends where the model goes on or, if the chat `is_over`, after its last message."""
         messages = self.control.escaped(messages, but=REPLY_TAGS)
         arguments = self._arguments | self.control.escaped(dict(arguments), but=REPLY_TAGS)
         if options := self._options & arguments.keys():
@@ -130,7 +138,8 @@ class ChatTemplate:
             before = with_system.rpartition(PLACEHOLDER)[0] or before
         added = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token not in REPLY_TAGS]
         self._openings = tuple(token for token in added if token in before and not after.lstrip().startswith(token))
-        self._start = start if (start := self.tokenizer.bos_token) and before.startswith(start) else ""
+        start = self.tokenizer.bos_token
+        self._start = start if start and before.startswith(start) else ""
         closing = re.split("|".join(map(re.escape, THINKING_TAGS)), after)[0].strip()
         self._closing = closing if len(closing) >= SHORTEST_CLOSING else ""
         if before.count(self._start) == 1:  # SmolLM2's start token opens every turn
@@ -165,9 +174,10 @@ def _with_arguments(messages: list[dict[str, Any]], as_text: bool) -> list[dict[
             arguments = json.loads(arguments)
         return call | {"arguments": arguments}
 
-    return [
-        message | {"tool_calls": list(map(converted, calls))}
-        if isinstance(calls := message.get("tool_calls"), list)
-        else message
-        for message in messages
-    ]
+    def with_calls_converted(message: dict[str, Any]) -> dict[str, Any]:
+        calls = message.get("tool_calls")
+        if not isinstance(calls, list):
+            return message
+        return message | {"tool_calls": list(map(converted, calls))}
+
+    return list(map(with_calls_converted, messages))

@@ -1,6 +1,9 @@
-"""Finds a column by name, ignoring case, spaces and punctuation. A dotted name refers to a nested field."""
+"""Finds columns and reads their cells. A name's case, spaces and punctuation don't count, and a dot nests."""
 
+import ast
+import contextlib
 import difflib
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,8 +21,11 @@ Keys = tuple[str, ...]
 def find_column(columns: Sequence[str], names: Iterable[str]) -> str | None:
     """Returns the column for the first of `names` that has one. An exact match is preferred to a loose one."""
     for name in names:
-        if matches := [name] if name in columns else [other for other in columns if _loose(other) == _loose(name)]:
-            return matches[0]
+        if name in columns:
+            return name
+        for column in columns:
+            if _loose(column) == _loose(name):
+                return column
     return None
 
 
@@ -39,7 +45,8 @@ def listed(columns: Sequence[str]) -> str:
 def dotted_columns(rows: Iterable[Row]) -> dict[str, Keys]:
     """Maps each column's and nested field's dotted name to its keys. If the two share a name, the column wins."""
     columns: dict[str, Keys] = {}
-    for keys in sorted({keys: None for row in rows for keys in _fields(row, ())}, key=len):
+    fields = dict.fromkeys(keys for row in rows for keys in _fields(row, ()))
+    for keys in sorted(fields, key=len):
         columns.setdefault(".".join(keys), keys)
     return columns
 
@@ -49,6 +56,20 @@ def cell(row: Row, keys: Keys) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def is_null(value: Any) -> bool:
+    """Says whether a cell is None or NaN, which pandas writes for an empty cell."""
+    return value is None or value != value
+
+
+def parsed_cell(text: str, allow_python: bool = True) -> Any:
+    """A CSV cell gives a list or a dict as JSON or as a Python literal. Other text is returned stripped."""
+    parsers = (json.loads, ast.literal_eval) if allow_python else (json.loads,)
+    for parse in parsers:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return text.strip()
 
 
 def _fields(row: Row, above: Keys) -> Iterator[Keys]:

@@ -1,6 +1,8 @@
 """Streams the rows of a CSV or TSV file, as spreadsheets save it. Every cell stays text, exactly as typed.
 
-The standard library parses the rows, because Arrow refuses a short row, and pandas shifts the columns of a long one.
+The standard library parses the rows. Arrow refuses a short row, and lets an unclosed quote swallow the rest of the
+file. pandas, and so `datasets`, reads `x,1,000` under two headings as `1` and `000`. None of them, nor `csv.Sniffer`,
+finds the header below a title.
 """
 
 import csv
@@ -10,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from trimtab.data.columns import Row
 from trimtab.data.size_limits import MAX_ROW_BYTES, check_columns, too_large
@@ -19,32 +21,41 @@ from trimtab.errors import InputError
 
 TITLE_ROWS = 20
 SAMPLE_CHARACTERS = 100_000
+SEP_LINE = re.compile(r'\A"?sep=(.)"?\n')  # Excel's way to name the delimiter
 FENCE = ["```"]  # the last line of a table that was copied from Markdown
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    header_index: int
+    padded: bool
+    """Whether the header has a space after each delimiter. If so, the rows are assumed to have one too."""
 
 
 def csv_rows(path: Path, usual_delimiter: str) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_BYTES)
     with open_text(path) as file:
-        sample = file.read(SAMPLE_CHARACTERS)
-        declared = re.match(r'"?sep=(.)"?\n', sample)
-        delimiter = declared[1] if declared else _delimiter(sample, usual_delimiter)
-        above = _header_index(records := _records(sample, delimiter))
-        padded = above < len(records) and _padded(records[above])
+        layout = _layout(file.read(SAMPLE_CHARACTERS), usual_delimiter)
         file.seek(0)
-        reader = csv.reader(_lines(file, path), delimiter=delimiter, strict=True, skipinitialspace=padded)
+        reader = csv.reader(_lines(file, path), delimiter=layout.delimiter, skipinitialspace=layout.padded, strict=True)
         try:
-            header = _header(next(islice(reader, above, None), []), path)
-            for cells in reader:
-                if len(cells) > len(header) and any(cells[len(header) :]):
-                    raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
-                if not _is_blank(cells) and cells != FENCE and not _repeats(cells, header):
-                    row = dict(zip(header, cells, strict=False))
-                    row.pop("", None)
-                    yield row
+            yield from _rows(islice(reader, layout.header_index, None), path)
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_large(f"{path}: the row that reaches line {reader.line_num}", MAX_ROW_BYTES) from None
             raise InputError(f"{path}, line {reader.line_num}: {error}; check its quotes") from None
+
+
+def _rows(records: Iterator[list[str]], path: Path) -> Iterator[Row]:
+    header = _header(next(records, []), path)
+    for cells in records:
+        if len(cells) > len(header) and any(cells[len(header) :]):
+            raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
+        if _is_blank(cells) or cells == FENCE or _repeats(cells, header):
+            continue
+        row = dict(zip(header, cells, strict=False))
+        row.pop("", None)
+        yield row
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
@@ -73,14 +84,19 @@ def _repeats(cells: list[str], header: list[str]) -> bool:
     return header[0] in cells[0] and [cell.strip().lstrip("\ufeff") for cell in cells] == header
 
 
-def _padded(header: list[str]) -> bool:
-    """Says whether the header has a space after each delimiter. If so, the rows are assumed to have one too."""
-    return len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+def _layout(sample: str, usual_delimiter: str) -> Layout:
+    declared = SEP_LINE.match(sample)
+    delimiter = declared[1] if declared else _delimiter(sample, usual_delimiter)
+    records = _records(sample, delimiter)
+    index = _header_index(records)
+    header = records[index] if index < len(records) else []
+    padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    return Layout(delimiter, index, padded)
 
 
 def _records(sample: str, delimiter: str) -> list[list[str]]:
     """Parses the start of the file. Excel's `sep=;` line becomes a blank row."""
-    return list(csv.reader(io.StringIO(re.sub(r'\A"?sep=."?\n', "\n", sample)), delimiter=delimiter))
+    return list(csv.reader(io.StringIO(SEP_LINE.sub("\n", sample)), delimiter=delimiter))
 
 
 def _width(cells: list[str]) -> int:
@@ -94,8 +110,10 @@ def _header_index(records: list[list[str]]) -> int:
     """
     widths = [_width(cells) for cells in records[:TITLE_ROWS]]
     for index in range(1, len(widths) - 1):
-        apart = widths[index - 1] == 0 or all(cells and cells[0].startswith("# ") for cells in records[:index])
-        if apart and min(widths[index : index + 2]) > max(*widths[:index], 1):
+        after_blank = widths[index - 1] == 0
+        after_comments = all(cells and cells[0].startswith("# ") for cells in records[:index])
+        is_wider = min(widths[index : index + 2]) > max(*widths[:index], 1)
+        if (after_blank or after_comments) and is_wider:
             return index
     first_filled = next((index for index, width in enumerate(widths) if width), len(widths))
     return next((index for index, width in enumerate(widths) if width > 1), first_filled)

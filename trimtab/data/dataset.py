@@ -1,18 +1,14 @@
 """The job's prompts and answers, checked row by row before any model loads."""
 
-import difflib
 import hashlib
 import json
-import re
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
-from trimtab.data.columns import Keys, Row, cell, dotted_columns, find_column, listed, require_column
-from trimtab.data.hub import hub_rows
-from trimtab.data.media import MEDIA_COLUMNS, media_column
+from trimtab.data.columns import Keys, Row, cell, dotted_columns, find_column, is_null, listed, require_column
+from trimtab.data.media import MEDIA_COLUMNS, holds_media
 from trimtab.data.messages import (
     BadPrompt,
     Kind,
@@ -26,8 +22,9 @@ from trimtab.data.messages import (
 )
 from trimtab.data.prompt_format import PromptFormat
 from trimtab.data.row_store import RowStore
-from trimtab.data.size_limits import PROMPT_DATA, check_columns
-from trimtab.data.tables import SUFFIXES, stream_rows
+from trimtab.data.size_limits import check_columns
+from trimtab.data.sources import source_rows
+from trimtab.data.tables import SUFFIXES
 from trimtab.data.template_arguments import TEMPLATE_COLUMNS, template_arguments
 from trimtab.errors import InputError
 
@@ -40,9 +37,7 @@ ANSWER_NAMES = (
 MOST_UNANSWERED_SHARE = 0.25  # more blanks than this suggest the wrong column
 HEAD_ROWS = 100  # the prompt and answer columns are looked for in this many rows
 MAX_KINDS = 200
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 TEXT_SUFFIXES = tuple(suffix for suffix in SUFFIXES if suffix != ".parquet")
-FILE_ENDINGS = [suffix[1:] for suffix in SUFFIXES] + ["arrow", "gz", "txt", "xlsx", "zip", "zst"]
 
 
 class Dataset:
@@ -56,8 +51,10 @@ class Dataset:
         prompts_optional: bool = False,
     ) -> None:
         """`prompts_optional` is for an environment, whose `reset` may give the whole prompt."""
-        self.source, rows = source, iter(rows)
-        if not (head := list(islice(rows, HEAD_ROWS))):
+        self.source = source
+        rows = iter(rows)
+        head = list(islice(rows, HEAD_ROWS))
+        if not head:
             raise InputError(f"{source} has no rows")
         self._names = {name: None for row in head for name in row}
         check_columns(source, len(self._names))
@@ -159,13 +156,15 @@ class Dataset:
         answers: Keys | None = self._fields[self.answer_column] if self.answer_column else None
         for number, row in enumerate(rows):
             try:
-                text = canonical(prompt := self._prompt_of(row))
+                prompt = self._prompt_of(row)
+                text = canonical(prompt)
             except BadPrompt as fault:
                 where = f"column {self.prompt_column!r} of row {number} (counting from 0)"
                 raise InputError(f"{self.source}: {where} {fault}") from None
             arguments = None if TEMPLATE_COLUMNS.isdisjoint(row) else self._arguments_of(row, number)
             self._hash.update(text + b"\xff")  # a byte that UTF-8 never uses
-            self.prompt_bytes.append(len(text) + (len(json.dumps(arguments, default=str)) if arguments else 0))
+            argument_bytes = len(json.dumps(arguments, default=str)) if arguments else 0
+            self.prompt_bytes.append(len(text) + argument_bytes)
             self.problem_hashes.append(hash(problem_text(prompt)))
             if len(self.examples) < MAX_KINDS:
                 self.examples.setdefault((*kind_of(prompt), *(arguments or ())), number)
@@ -175,31 +174,24 @@ class Dataset:
                 self._names |= dict.fromkeys(row)
                 check_columns(self.source, len(self._names))
                 media_columns = self._media_columns()
-            if media_columns and (column := media_column(row, media_columns)):
+            if media_columns:
+                self._refuse_media(row, number, media_columns)
+            yield row
+
+    def _refuse_media(self, row: Row, number: int, columns: list[str]) -> None:
+        for column in columns:
+            if holds_media(row.get(column)):
                 raise InputError(
                     f"{self.source}: row {number} (counting from 0) has media in {column!r}, which the model wouldn't "
                     "see, as Trimtab trains on text alone; remove such rows, or rename the column if it is only for "
                     "the reward or the environment"
                 )
-            yield row
 
     def _arguments_of(self, row: Row, number: int) -> dict[str, Any]:
         try:
             return template_arguments(row)
         except BadPrompt as fault:
             raise InputError(f"{self.source}: row {number} (counting from 0) {fault}") from None
-
-
-def resolve_source(given: str, base: Path) -> str:
-    """Makes a path absolute, and leaves a hub name as it is. Anything that may be a mistyped file counts as a path."""
-    try:
-        path = base / Path(given).expanduser()
-        if _is_hub_name(given) and not path.parent.is_dir():
-            return given
-        # Resolve only the folder. A file in the hub's cache links to a file with no extension to tell its format.
-        return str(path.parent.resolve() / path.name)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise InputError(f"{given!r:.200} is not a usable path: {error}") from error
 
 
 def load_dataset(
@@ -212,7 +204,8 @@ def load_dataset(
     prompts_optional: bool = False,
 ) -> Dataset:
     """Loads `source`, which is the absolute path of a file or a folder, or a name on the Hugging Face hub."""
-    return Dataset(source, _rows(source, subset, split), prompt_column, answer_column, prompt_format, prompts_optional)
+    rows = source_rows(source, subset, split)
+    return Dataset(source, rows, prompt_column, answer_column, prompt_format, prompts_optional)
 
 
 def require_answers(dataset: Dataset) -> None:
@@ -220,7 +213,8 @@ def require_answers(dataset: Dataset) -> None:
     escape = "if the reward can score a row that has no answer, set data.keep_unanswered = true"
     if dataset.answer_column is None:
         raise InputError(f"the reward needs answers, but Trimtab {dataset.unclear('answer')}; {escape}")
-    if (count := len(dataset.unanswered)) > MOST_UNANSWERED_SHARE * len(dataset):
+    count = len(dataset.unanswered)
+    if count > MOST_UNANSWERED_SHARE * len(dataset):
         raise InputError(
             f"{dataset.source}: row {dataset.unanswered[0]} (counting from 0) has nothing in "
             f"{dataset.answer_column!r}, which is blank in {count:,} of {len(dataset):,} rows; {escape}"
@@ -238,29 +232,8 @@ def _ends_with_question(turns: list[dict[str, Any]], text: Any) -> bool:
     return text.strip() in problem_text(turns[-1:])
 
 
-def _rows(source: str, subset: str | None, split: str | None) -> Iterator[Row]:
-    path = Path(source)
-    try:
-        if _is_hub_name(source) or path.is_dir():
-            return hub_rows(source, subset, split)
-        if not path.suffix and not path.exists():
-            raise InputError(f"there is no file or folder {path}; a Hugging Face dataset is named as OWNER/NAME")
-        rows = stream_rows(path, PROMPT_DATA)
-    except OSError as error:
-        raise InputError(f"can't read {path}: {error.strerror}") from error
-    if subset or split:
-        raise InputError(f"{path} is a single file, which has no {'subsets' if subset else 'splits'} to choose from")
-    return rows
-
-
-def _is_hub_name(given: str) -> bool:
-    ending = Path(given).suffix[1:].lower()
-    like_a_file = ending.isalpha() and difflib.get_close_matches(ending, FILE_ENDINGS)
-    return bool(HUB_NAME.fullmatch(given)) and not like_a_file
-
-
 def _is_missing(answer: Any) -> bool:
-    """Says whether an answer is blank, None or NaN, which pandas writes for an empty cell. 0 and false are answers."""
+    """Says whether an answer is blank or null. 0 and false are answers."""
     if isinstance(answer, list):
         return all(map(_is_missing, answer))
-    return not answer.strip() if isinstance(answer, str) else answer is None or answer != answer
+    return not answer.strip() if isinstance(answer, str) else is_null(answer)

@@ -27,7 +27,8 @@ class HeldOutSample:
 class HeldOut:
     def __init__(self, prompts: Prompts, max_prompts: int, training: Dataset, whole_rows: bool = False) -> None:
         """With `whole_rows`, a row is in the training data only if all its columns are, as an environment sees them."""
-        self.prompts, self.dataset = prompts, prompts.dataset
+        self.prompts = prompts
+        self.dataset = prompts.dataset
         self.samples = {name: _draw(prompts, rows, max_prompts) for name, (_, rows) in self.dataset.parts.items()}
         rows = [row for sample in self.samples.values() for row in sample.tokens]
         self.in_training = _also_in(training, self.dataset, rows, whole_rows)
@@ -53,10 +54,10 @@ def _also_in(training: Dataset, held_out: Dataset, rows: list[int], whole_rows: 
     trained = np.asarray(training.problem_hashes)
     alike = np.flatnonzero(np.isin(trained, [held_out.problem_hashes[row] for row in rows]))
     if whole_rows:
-        seen = {hash(_cells(training, row)) for row in map(int, alike)}
-        return {row for row in rows if hash(_cells(held_out, row)) in seen}
-    seen = set(np.unique(trained[alike]).tolist())
-    return {row for row in rows if held_out.problem_hashes[row] in seen}
+        trained_rows = {hash(_cells(training, row)) for row in map(int, alike)}
+        return {row for row in rows if hash(_cells(held_out, row)) in trained_rows}
+    trained_problems = set(np.unique(trained[alike]).tolist())
+    return {row for row in rows if held_out.problem_hashes[row] in trained_problems}
 
 
 def _cells(dataset: Dataset, row: int) -> str:

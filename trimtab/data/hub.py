@@ -1,4 +1,7 @@
-"""Streams the rows of a Hugging Face dataset, from the hub or from a folder laid out like one."""
+"""Streams the rows of a Hugging Face dataset, from the hub or from a folder laid out like one.
+
+A dataset's scripts are never run. Parquet that has been loaded once also loads offline, but CSV and JSON don't.
+"""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -28,12 +31,14 @@ def hub_rows(source: str, subset: str | None, split: str | None) -> Iterator[Row
 
 
 def _rows(source: str, subset: str | None, split: str | None) -> Iterator[Row]:
-    datasets, local = _library(), Path(source).is_absolute()
+    datasets = _library()
+    local = Path(source).is_absolute()
     if local and any((Path(source) / name).is_file() for name in SAVED_TO_DISK):
         if subset:
             raise InputError(f"{source} was written by save_to_disk, and has no subsets to choose from")
         saved = datasets.load_from_disk(source)
-        return _table_rows(saved if isinstance(saved, dict) else {split or "train": saved}, split, source)
+        splits = saved if isinstance(saved, dict) else {split or "train": saved}
+        return _table_rows(splits, split, source)
     builder = datasets.load_dataset_builder(source, subset)
     if files := builder.config.data_files:
         split = _choose_split(files, split, source)
@@ -54,13 +59,15 @@ def _library() -> Any:
 
 def _choose_split(splits: Collection[str], split: str | None, source: str) -> str:
     names = [str(name) for name in splits]
-    if (chosen := split or (names[0] if len(names) == 1 else "train")) not in names:
+    default = names[0] if len(names) == 1 else "train"
+    chosen = split or default
+    if chosen not in names:
         raise InputError(f"{source} has no split {chosen!r}; set data.split to one of {listed(names)}")
     return chosen
 
 
 def _read_here(files: list[str], config: Any, local: bool) -> bool:
-    """Says whether to read the files with our own readers, because `datasets` would turn the answer 007 into 7.
+    """Says whether to use our own readers, because `datasets` would turn the answers 007 and 1.10 into 7 and 1.1.
 
     Parquet from the hub is left to `datasets`, which keeps its types and caches it for offline runs.
     """

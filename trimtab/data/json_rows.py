@@ -1,7 +1,8 @@
 """Streams the rows of a JSON file: one list of objects, or one object after another, over any number of lines.
 
-The standard library parses each row, because the streaming libraries change values. Arrow gives a column one type, so
-7 becomes 7.0, and ijson refuses NaN and long integers.
+The standard library parses each row, and this module only finds where the next one starts, as `json.load` would hold
+a whole list in memory. Arrow and `datasets` turn 7 into 7.0 beside 7.5 and "2024-01-01" into a time, and refuse an
+integer beyond 64 bits. Where a column has both numbers and text, Arrow refuses it, and `datasets` turns "007" into 7.
 """
 
 import json
@@ -21,33 +22,58 @@ DECODER = json.JSONDecoder()
 
 
 def json_rows(path: Path) -> Iterator[Row]:
-    text, line, in_list, ended = "", 1, False, False  # `text` is not yet parsed, and starts on `line`
+    text = ""  # read, but not yet parsed
+    line = 1  # where `text` starts
+    in_list = False
+    at_end = False
     with open_text(path) as file:
-        while not ended:
-            # Doubling the text keeps the time spent on a long row linear in its length.
-            more = file.read(max(CHUNK_CHARACTERS, min(len(text), MAX_ROW_BYTES + 1 - len(text))))
-            text, start, ended = text + more, 0, not more
+        while not at_end:
+            chunk = file.read(_chunk_size(len(text)))
+            at_end = not chunk
+            text += chunk
+            start = _skip_separators(text, 0)
             try:
-                while (start := BETWEEN_ROWS.match(text, start).end()) < len(text):  # type: ignore[union-attr]
+                while start < len(text):
                     if text[start] == ("]" if in_list else "["):
-                        in_list, start = not in_list, start + 1
+                        in_list = not in_list
+                        end = start + 1
                     else:
-                        row, start = _parse_row(text, start)
+                        row, end = _parse_row(text, start)
                         yield row
+                    start = _skip_separators(text, end)
             except json.JSONDecodeError as error:
-                cut_by_chunk = error.pos > len(text) - LONGEST_LITERAL or error.msg.startswith("Unterminated")
-                if ended or not cut_by_chunk:
-                    found = text[error.pos : error.pos + 40].partition("\n")[0]
-                    where = f"line {line + error.lineno - 1}, at {repr(found) if found else 'its end'}"
-                    raise InputError(f"{path} is not valid JSON: {where}: {error.msg.removesuffix(' at')}") from None
+                if at_end or not _may_be_cut_by_chunk(error):
+                    raise _invalid(path, line, error) from None
             except RecursionError:
                 line += text.count("\n", 0, start)
                 raise too_deep(f"{path}: the row that starts on line {line}") from None
-            text, line = text[start:], line + text.count("\n", 0, start)
+            line += text.count("\n", 0, start)
+            text = text[start:]
             if len(text) > MAX_ROW_BYTES:
                 raise too_large(f"{path}: the row that starts on line {line}", MAX_ROW_BYTES)
     if in_list:
         raise InputError(f"{path} is not valid JSON: its list is never closed, so it may have been cut short")
+
+
+def _chunk_size(unparsed: int) -> int:
+    """Doubling the text keeps the time spent on a long row linear in its length."""
+    room = MAX_ROW_BYTES + 1 - unparsed
+    return max(CHUNK_CHARACTERS, min(unparsed, room))
+
+
+def _skip_separators(text: str, start: int) -> int:
+    return BETWEEN_ROWS.match(text, start).end()  # type: ignore[union-attr]  # the pattern matches anywhere
+
+
+def _may_be_cut_by_chunk(error: json.JSONDecodeError) -> bool:
+    return error.pos > len(error.doc) - LONGEST_LITERAL or error.msg.startswith("Unterminated")
+
+
+def _invalid(path: Path, first_line: int, error: json.JSONDecodeError) -> InputError:
+    line = first_line + error.lineno - 1
+    found = error.doc[error.pos : error.pos + 40].partition("\n")[0]
+    place = repr(found) if found else "its end"
+    return InputError(f"{path} is not valid JSON: line {line}, at {place}: {error.msg.removesuffix(' at')}")
 
 
 def _parse_row(text: str, start: int) -> tuple[Row, int]:
@@ -59,6 +85,7 @@ def _parse_row(text: str, start: int) -> tuple[Row, int]:
         raise
     except ValueError as error:  # an integer of thousands of digits
         raise json.JSONDecodeError(str(error).partition(";")[0], text, start) from None
-    if text.count("{", start, end) + text.count("[", start, end) > MAX_DEPTH and is_too_deep(row):
+    brackets = text.count("{", start, end) + text.count("[", start, end)
+    if brackets > MAX_DEPTH and is_too_deep(row):
         raise RecursionError
     return row, end

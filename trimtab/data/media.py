@@ -3,8 +3,6 @@
 import re
 from typing import Any
 
-from trimtab.data.columns import Row
-
 MEDIA_COLUMNS = frozenset({"image", "images", "video", "videos", "audio", "audios"})
 """The columns that verl and TRL show to the model."""
 MEDIA_TEXT = re.compile(
@@ -13,11 +11,6 @@ MEDIA_TEXT = re.compile(
     r"|['\"]bytes['\"]:",  # a Hugging Face feature, in a CSV cell
     re.IGNORECASE,
 )
-
-
-def media_column(row: Row, columns: list[str]) -> str | None:
-    """Returns the first of `columns` in which this row has media."""
-    return next((name for name in columns if holds_media(row.get(name))), None)
 
 
 def holds_media(cell: Any) -> bool:

@@ -1,10 +1,9 @@
 """Checks and normalizes a prompt, which is text, or a list of chat messages for the assistant to answer."""
 
-import ast
 import json
 from typing import Any
 
-from trimtab.data.columns import find_column
+from trimtab.data.columns import find_column, is_null, parsed_cell
 from trimtab.data.media import MEDIA_COLUMNS
 from trimtab.data.size_limits import MIB
 
@@ -25,10 +24,11 @@ def as_prompt(value: Any, prefill: bool = False, optional: bool = False) -> Prom
 
     With `optional`, an environment may give the text, so a blank cell is an empty message from the user, as in TRL.
     """
-    if optional and (not value.strip() if isinstance(value, str) else value in (None, []) or value != value):
+    if optional and _is_empty(value):
         return [{"role": "user", "content": ""}]
     if isinstance(value, str) and value.strip():
-        if not (value.startswith("[") and (messages := _parse_messages(value))):
+        messages = _parse_messages(value) if value.startswith("[") else None
+        if not messages:
             return value
         value = messages
     if not _is_conversation(value):
@@ -85,7 +85,8 @@ def kind_of(prompt: Prompt) -> Kind:
 def canonical(prompt: Prompt) -> bytes:
     """Encodes a prompt in the same way for every file format. The length is an upper bound on its number of tokens."""
     try:
-        return (prompt if isinstance(prompt, str) else "".join(map(_turn_text, prompt))).encode()
+        text = prompt if isinstance(prompt, str) else "".join(map(_turn_text, prompt))
+        return text.encode()
     except UnicodeEncodeError as error:
         found = error.object[error.start]
         raise BadPrompt(f"has {found!r}, half of a character (a lone surrogate); remove it") from None
@@ -133,10 +134,11 @@ def _parse_messages(text: str) -> Any:
     """Parses messages that a CSV cell gives as JSON or as a Python literal. Returns None for any other text."""
     if "role" not in text or "content" not in text:
         return None
-    for parse in (json.loads, ast.literal_eval) if len(text) < MIB else (json.loads,):
-        try:
-            value = parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        return value if _is_conversation(value) else None
-    return None
+    value = parsed_cell(text, allow_python=len(text) < MIB)
+    return value if _is_conversation(value) else None
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return is_null(value) or value == []

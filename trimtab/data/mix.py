@@ -16,11 +16,16 @@ class Mix(Dataset):
     """Each part keeps its own columns. The attributes that name columns are those of the first part."""
 
     def __init__(self, parts: Mapping[str, Dataset]) -> None:
-        self._named, self._parts = dict(parts), list(parts.values())
+        self._named = dict(parts)
+        self._parts = list(parts.values())
         self._starts = list(accumulate(map(len, self._parts), initial=0))
-        first, placed = self._parts[0], list(zip(self._starts, self._parts, strict=False))
-        self.source, self.format, self._fields = " and ".join(each.source for each in self._parts), None, first._fields
-        self.prompt_column, self.answer_column = first.prompt_column, first.answer_column
+        first = self._parts[0]
+        placed = list(zip(self._starts, self._parts, strict=False))
+        self.source = " and ".join(each.source for each in self._parts)
+        self.format = None
+        self._fields = first._fields
+        self.prompt_column = first.prompt_column
+        self.answer_column = first.answer_column
         self.prompt_bytes = array("I", chain.from_iterable(each.prompt_bytes for each in self._parts))
         self.problem_hashes = array("q", chain.from_iterable(each.problem_hashes for each in self._parts))
         self.unanswered = array("q", (start + row for start, each in placed for row in each.unanswered))
@@ -53,8 +58,9 @@ class Mix(Dataset):
 
         Another part's answer column has this row's answer, or a reward that reads it would score against None.
         """
-        answers = {part.answer_column: self.answer(row) for part in self._parts if part.answer_column in self._names}
-        return self._names | {name: answer for name, answer in answers.items() if name} | Dataset.row(*self.locate(row))
+        columns = [part.answer_column for part in self._parts]
+        answers = {name: self.answer(row) for name in columns if name and name in self._names}
+        return self._names | answers | Dataset.row(*self.locate(row))
 
     def fingerprint(self) -> str:
         return hashlib.sha256("".join(part.fingerprint() for part in self._parts).encode()).hexdigest()[:16]

@@ -67,14 +67,16 @@ def read_model_info(name: str) -> ModelInfo:
     shape = None
     with contextlib.suppress(KeyError, TypeError):
         shape = shape_of(config.to_dict())
-    sizes = (getattr(text_config, key, "?") for key in ("num_hidden_layers", "hidden_size", "vocab_size"))
+    layers = getattr(text_config, "num_hidden_layers", "?")
+    hidden = getattr(text_config, "hidden_size", "?")
+    vocabulary = getattr(text_config, "vocab_size", "?")
     return ModelInfo(
-        tokenizer,
-        frozenset(token for token in tokens if token is not None),
-        getattr(text_config, "max_position_embeddings", None),
-        shape,
-        "{}, {} layers of {}, {} tokens".format(config.model_type, *sizes),
-        text_config,
+        tokenizer=tokenizer,
+        stop_tokens=frozenset(token for token in tokens if token is not None),
+        max_positions=getattr(text_config, "max_position_embeddings", None),
+        shape=shape,
+        fingerprint=f"{config.model_type}, {layers} layers of {hidden}, {vocabulary} tokens",
+        config=text_config,
     )
 
 

@@ -1,6 +1,6 @@
 """Streams the rows of a Parquet file.
 
-pyarrow does the reading. This module adds size limits, because a few kilobytes of Parquet can unpack to terabytes.
+pyarrow does the reading, but has no size limits, and 500 bytes of Parquet can unpack to 100 GiB.
 The sizes in the footer are checked first. They count a string in a column's dictionary once, however many rows use it,
 so each batch is sized for the longest such string, and the unpacked bytes are counted too.
 """
@@ -16,8 +16,9 @@ from trimtab.errors import InputError
 
 MAX_EXPANSION = 1000
 ALWAYS_ALLOWED_BYTES = GIB
-BATCH_BYTES, BATCH_ROWS = 16 * MIB, 2048
-VALUE_BYTES = 8
+BATCH_BYTES = 16 * MIB
+BATCH_ROWS = 2048
+VALUE_BYTES = 8  # the least that a value is counted as
 
 
 def parquet_rows(path: Path, limit: TableLimit) -> Iterator[Row]:
@@ -47,13 +48,16 @@ def _batches(path: Path, limit: TableLimit) -> Iterator[Any]:
         for index, group in enumerate(groups):
             if not group.num_rows:
                 continue
-            if (mean_bytes := declared[index] // group.num_rows) > MAX_ROW_BYTES:
+            mean_bytes = declared[index] // group.num_rows
+            if mean_bytes > MAX_ROW_BYTES:
                 raise size_limits.too_large(f"{path}: a row", MAX_ROW_BYTES)
-            if (widest_bytes := mean_bytes + _dictionary_bytes(path, file.metadata, index)) > allowed_bytes:
+            widest_bytes = mean_bytes + _dictionary_bytes(path, file.metadata, index)
+            if widest_bytes > allowed_bytes:
                 raise bomb
             batch_rows = max(1, min(BATCH_ROWS, BATCH_BYTES // (widest_bytes + 1)))
             for batch in file.iter_batches(batch_rows, row_groups=[index], use_threads=False):
-                if (unpacked := unpacked + batch.nbytes) > allowed_bytes:
+                unpacked += batch.nbytes
+                if unpacked > allowed_bytes:
                     raise bomb
                 _check_rows(batch, path)
                 yield batch
@@ -82,8 +86,12 @@ def _check_rows(batch: Any, path: Path) -> None:
 
 
 def _declared_bytes(group: Any, schema: Any) -> int:
-    chunks = ((group.column(index), schema.column(index).length) for index in range(group.num_columns))
-    return sum(max(chunk.total_uncompressed_size, chunk.num_values * max(VALUE_BYTES, size)) for chunk, size in chunks)
+    total = 0
+    for index in range(group.num_columns):
+        chunk = group.column(index)
+        value_bytes = max(VALUE_BYTES, schema.column(index).length)
+        total += max(chunk.total_uncompressed_size, chunk.num_values * value_bytes)
+    return total
 
 
 def _dictionary_bytes(path: Path, metadata: Any, index: int) -> int:
@@ -96,13 +104,15 @@ def _dictionary_bytes(path: Path, metadata: Any, index: int) -> int:
     # Reading one row in dictionary form loads the dictionaries without expanding them.
     with _open(path, metadata=metadata, read_dictionary=[chunk.path_in_schema for chunk in packed]) as file:
         first = next(file.iter_batches(1, row_groups=[index], use_threads=False), None)
-    leaves = [leaf for column in (first.columns if first else ()) for leaf in _leaves(column)]
-    return sum(
-        (pyarrow.compute.max(pyarrow.compute.binary_length(leaf.dictionary)).as_py() or 0)
-        * max(len(leaf), chunk.num_values // group.num_rows)
-        for leaf, chunk in zip(leaves, chunks, strict=False)
-        if chunk.physical_type == "BYTE_ARRAY" and hasattr(leaf, "dictionary")
-    )
+    columns = first.columns if first else []
+    leaves = [leaf for column in columns for leaf in _leaves(column)]
+    total = 0
+    for leaf, chunk in zip(leaves, chunks, strict=False):
+        if chunk.physical_type == "BYTE_ARRAY" and hasattr(leaf, "dictionary"):
+            longest = pyarrow.compute.max(pyarrow.compute.binary_length(leaf.dictionary)).as_py() or 0
+            values_in_a_row = max(len(leaf), chunk.num_values // group.num_rows)
+            total += longest * values_in_a_row
+    return total
 
 
 def _leaves(array: Any) -> Iterator[Any]:

@@ -15,7 +15,8 @@ from trimtab.errors import InputError
 
 COUNT_BUDGET_S = 2.0
 PROBE_ROWS = 50
-FEW_UNUSABLE, FEW_UNUSABLE_SHARE = 10, 0.01
+FEW_UNUSABLE = 10
+FEW_UNUSABLE_SHARE = 0.01
 MAX_TOKEN_BYTES = 256
 ALWAYS_TOKENIZED_BYTES = 100_000
 
@@ -34,9 +35,13 @@ class Prompts:
         """The rows that `fitting` has turned down for their length."""
         self.unusable: dict[int, str] = {}
         """The rows that `fitting` has turned down because the template or the model can't take them, and why."""
-        self.dataset, self.template, self.unanswered = dataset, template, frozenset(unanswered)
+        self.dataset = dataset
+        self.template = template
+        self.unanswered = frozenset(unanswered)
         self.reply_text = ReplyText(template.tokenizer)
-        self._limit, self._sizes, self._vocabulary = max_prompt_tokens, np.asarray(dataset.prompt_bytes), vocabulary
+        self._limit = max_prompt_tokens
+        self._sizes = np.asarray(dataset.prompt_bytes)
+        self._vocabulary = vocabulary
         self._prepared: tuple[dict[int, list[int]], ...] = ({},)
         """The tokens from the last two calls of `prepare`, by row."""
 
@@ -71,30 +76,31 @@ class Prompts:
     def count_too_long(self, budget_s: float = COUNT_BUDGET_S) -> tuple[int, bool]:
         """Return how many prompts are too long, and whether that is exact. If time runs out, it is an estimate."""
         deadline = time.monotonic() + budget_s
-        rows = np.random.default_rng(0).permutation(self._doubtful())
+        rows = np.random.default_rng(0).permutation(self._maybe_too_long())
         found = 0
-        for seen, row in enumerate(rows, 1):
-            found += self.fitting(int(row)) is None and int(row) in self.too_long
-            if seen < len(rows) and time.monotonic() >= deadline:
-                return round(found * len(rows) / seen), False
+        for tried, row in enumerate(map(int, rows), 1):
+            if self.fitting(row) is None and row in self.too_long:
+                found += 1
+            if tried < len(rows) and time.monotonic() >= deadline:
+                return round(found * len(rows) / tried), False
         return found, True
 
     def prepare(self, rows: list[int]) -> None:
         """Tokenize rows that will soon be needed. Call it on another thread, as the tokenizer releases the GIL."""
         with contextlib.suppress(InputError):  # it is raised again when its row is asked for
             rows = [row for row in rows if not self._is_huge(row)]
-            prepared = (
-                dict(zip(rows, self.template.encode([self.rendered(row) for row in rows]), strict=True)) if rows else {}
-            )
-            self._prepared = self._prepared[-1], prepared
+            tokens = self.template.encode([self.rendered(row) for row in rows])
+            self._prepared = self._prepared[-1], dict(zip(rows, tokens, strict=True))
 
     def tokenize(self, row: int) -> list[int]:
         prepared = (rows[row] for rows in self._prepared if row in rows)
-        if not (tokens := next(prepared, None) or self.template.encode([self.rendered(row)])[0]):
+        tokens = next(prepared, None) or self.template.encode([self.rendered(row)])[0]
+        if not tokens:
             if is_blank(self.dataset.prompt(row)):
                 return [0]  # the environment gives this row's prompt, so these tokens are only counted
             raise InputError(f"the model's tokenizer makes no tokens of row {row}")
-        if self._vocabulary and (highest := max(tokens)) >= self._vocabulary:
+        highest = max(tokens)
+        if self._vocabulary and highest >= self._vocabulary:
             raise InputError(f"row {row} has token {highest}, but the model has only {self._vocabulary} tokens")
         return list(tokens)
 
@@ -110,9 +116,12 @@ class Prompts:
         return int(self._sizes[row]) > max(ALWAYS_TOKENIZED_BYTES, MAX_TOKEN_BYTES * self._limit)
 
     def _if_fits(self, row: int) -> list[int] | None:
-        return None if self._is_huge(row) or len(tokens := self.tokenize(row)) > self._limit else tokens
+        if self._is_huge(row):
+            return None
+        tokens = self.tokenize(row)
+        return tokens if len(tokens) <= self._limit else None
 
-    def _doubtful(self) -> Any:
+    def _maybe_too_long(self) -> Any:
         """Return the rows that may be too long. A token takes at least a byte, so the rest needn't be tokenized."""
         rows = self._by_size()
         examples = [self.fitting(row) for row in (int(rows[0]), *self.dataset.examples.values())]

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from trimtab.data.control_tokens import any_of
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 
 class Marks(NamedTuple):

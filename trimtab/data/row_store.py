@@ -1,6 +1,7 @@
 """Stores rows in an unnamed temporary file, and reads them back by number.
 
 Each row takes 8 bytes of memory, whatever its size. Editing the user's file doesn't affect a run that has started.
+An Arrow table would give each column one type, so it couldn't hold the answers 7 and "007" side by side.
 """
 
 import os
@@ -34,14 +35,16 @@ class RowStore:
     def __getitem__(self, row: int) -> Row:
         if not 0 <= row < len(self):
             raise IndexError(f"there is no row {row}")
-        start, end = self._ends[row], self._ends[row + 1]
+        start = self._ends[row]
+        end = self._ends[row + 1]
         return pickle.loads(os.pread(self._descriptor, end - start, start))  # safe: only _write() writes here
 
     def _write(self, rows: Iterable[Row], file: IO[bytes], source: str) -> None:
-        end, limit = 0, PROMPT_DATA
+        end = 0
         for number, row in enumerate(rows):
-            if (size := file.write(pickle.dumps(row))) > MAX_ROW_BYTES:
+            size = file.write(pickle.dumps(row))
+            if size > MAX_ROW_BYTES:
                 raise too_large(f"{source}: row {number} (counting from 0)", MAX_ROW_BYTES)
-            if (end := end + size) > limit.max_bytes or number >= limit.max_rows:
-                limit.check(source, end, number + 1)
+            end += size
+            PROMPT_DATA.check(source, end, number + 1)
             self._ends.append(end)

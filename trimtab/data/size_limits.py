@@ -5,7 +5,8 @@ from typing import Any
 
 from trimtab.errors import InputError
 
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
+GIB = 2**30
 
 MAX_SETTINGS_BYTES = MIB
 MAX_ROW_BYTES = 64 * MIB
@@ -50,6 +51,7 @@ def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
         members = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [member for some in members for member in some if isinstance(member, dict | list)]):
+        level = [member for some in members for member in some if isinstance(member, dict | list)]
+        if not level:
             return False
     return True

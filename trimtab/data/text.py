@@ -1,4 +1,7 @@
-"""Reads Unicode text files, and turns every line end into a newline. A code page is never guessed."""
+"""Reads Unicode text files, and turns every line end into a newline. A code page is never guessed.
+
+The standard library decodes. Its error gives an offset into one buffer, so this module adds the line's number.
+"""
 
 import codecs
 import contextlib
@@ -23,14 +26,17 @@ SAVE_AS_UTF8 = 'save the file as UTF-8 (in Excel, as "CSV UTF-8")'
 def decoded(file: io.BufferedReader | gzip.GzipFile, errors: str = "strict") -> TextIO:
     """The standard library's rule for JSON suits any text: it is UTF-8, unless it starts as UTF-16 or UTF-32 does."""
     start = file.peek(4)[:4]
-    return io.TextIOWrapper(file, json.detect_encoding(start if any(start) else b""), errors)
+    encoding = json.detect_encoding(start) if any(start) else "utf-8"  # a log emptied under its writer starts with NULs
+    return io.TextIOWrapper(file, encoding, errors)
 
 
 def read_text(path: Path, max_bytes: int = WHOLE_TABLE.max_bytes) -> str:
     with _opened(path) as file:
-        # A pipe's size is known only by reading it.
-        if path.stat().st_size > max_bytes or len(raw := file.read(max_bytes + 1)) > max_bytes:
+        if path.stat().st_size > max_bytes:
             raise too_large(path, max_bytes)
+        raw = file.read(max_bytes + 1)
+    if len(raw) > max_bytes:  # a pipe's size is known only by reading it
+        raise too_large(path, max_bytes)
     with _as_text(io.BufferedReader(io.BytesIO(raw)), path) as text:
         return text.read()
 

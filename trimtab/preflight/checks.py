@@ -89,7 +89,8 @@ def preflight(
     """A resume takes its knobs from its checkpoint, so it isn't refused for a `start.trainers` that no longer fits."""
     unsplit = job.updated(start={"trainers": None})
     dataset, held_out, trial = check_inputs(unsplit if resuming else job, reward_rows)
-    machine, model = survey(job.cluster), read_model_info(job.model.name)
+    machine = survey(job.cluster)
+    model = read_model_info(job.model.name)
     slots = count_slots(job, machine)
     job = fit_to_model(fit_to_machine(job, machine, slots), model)
     if model.shape:
@@ -115,7 +116,8 @@ def preflight(
         prompts.check()
         return prompts
 
-    train, prompt_column = tokenized(dataset), None if job.data.prompt_format else dataset.prompt_column
+    train = tokenized(dataset)
+    prompt_column = None if job.data.prompt_format else dataset.prompt_column
     sampled = HeldOut(tokenized(held_out), job.eval.max_prompts, dataset, job.has_factory) if held_out else None
     doubts += held_out_doubts(sampled, job) if sampled else ()
     checked = CheckedJob(

@@ -30,7 +30,8 @@ TEMPLATE_MARK = re.compile(r"\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of
 
 def data_doubts(prompts: Prompts, job: Job, reward_arguments: Collection[str], has_tools: bool) -> list[str]:
     """An environment is given the whole row, so with one no column counts as unused."""
-    settings, gets_rows = job.data, bool(job.environment and job.environment.factory)
+    settings = job.data
+    gets_rows = bool(job.environment and job.environment.factory)
     return [
         *_about_blank_answers(prompts),
         *(
@@ -138,7 +139,8 @@ def _adds_to(prompt: str, row: dict[str, Any], column: str) -> bool:
 
 
 def _about_templating(prompts: Prompts, settings: Data) -> Iterator[str]:
-    dataset, template = prompts.dataset, prompts.template
+    dataset = prompts.dataset
+    template = prompts.template
     head = [dataset.prompt(row) for row in range(min(HEAD_ROWS, len(dataset)))]
     if any(map(template.is_templated, head)) and (settings.system_prompt or settings.chat_template_kwargs):
         yield (
@@ -155,7 +157,8 @@ def _about_templating(prompts: Prompts, settings: Data) -> Iterator[str]:
 
 
 def _about_template_arguments(prompts: Prompts, settings: Data, has_tools: bool) -> Iterator[str]:
-    dataset, template = prompts.dataset, prompts.template
+    dataset = prompts.dataset
+    template = prompts.template
     names = {name for row in dataset.examples.values() for name in dataset.template_input(row)[1]}
     names |= (settings.chat_template_kwargs or {}).keys()
     source = str(template.tokenizer.chat_template) if template.applies else ""

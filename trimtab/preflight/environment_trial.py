@@ -36,8 +36,11 @@ class Rehearsal(Scorer):
 
     def __init__(self, job: Job, model: ModelInfo, rules: Rules, hosts: HostPool, arguments: list[str]) -> None:
         super().__init__()
-        self.rules, self.arguments, self._model = rules, arguments, model
-        self.runner, self._opened = Runner(job, model.tokenizer, rules, hosts), 0
+        self.rules = rules
+        self.arguments = arguments
+        self._model = model
+        self.runner = Runner(job, model.tokenizer, rules, hosts)
+        self._opened = 0
 
     async def ask(self, request: dict[str, Any], group: int | None = None) -> dict[str, Any]:
         assert group is not None
@@ -72,7 +75,8 @@ class Rehearsal(Scorer):
         tried = []
         async with self.episode(dataset, row) as (number, _):
             for tool in (each["function"] for each in self.runner.offer_of(number).tools):
-                parameters, began = tool.get("parameters", {}), time.monotonic()
+                parameters = tool.get("parameters", {})
+                began = time.monotonic()
                 arguments = {
                     name: _placeholder(parameters["properties"][name]) for name in parameters.get("required", ())
                 }
@@ -117,7 +121,8 @@ async def _try(job: Job, model: ModelInfo, datasets: list[Dataset], calls_tools:
                 with contextlib.suppress(RewardDeclined):
                     shown[-1] |= await trial.score_reply(dataset, numbers[row], NONSENSE)
             if recipe_of(job).advantage:
-                doing, size = "failed when it was tried on a group", job.rollout.group_size
+                doing = "failed when it was tried on a group"
+                size = job.rollout.group_size
                 await trial.advantages([float(index % 2) for index in range(size)], [job.rollout.max_tokens] * size)
         except RewardError as error:
             what = "the environment" if isinstance(error, EnvironmentFailed) else rewards_in_words(job)
@@ -145,7 +150,8 @@ def rules_of(job: Job, model: ModelInfo, offers: dict[str, Offer]) -> Rules:
 
 def _doubts(job: Job, rules: Rules, tried: list[dict[str, Any]]) -> list[str]:
     assert job.environment
-    offers, doubts = rules.offers.values(), []
+    offers = rules.offers.values()
+    doubts = []
     if any(offer.close_looks_like_a_tool for offer in offers):
         doubts.append(
             "The environment's `close` is called when it is no longer needed. TRL would offer it to the model as a "

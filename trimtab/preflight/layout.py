@@ -27,7 +27,9 @@ def count_slots(job: Job, machine: Machine) -> int:
 
 def fit_to_machine(job: Job, machine: Machine, slots: int) -> Job:
     """Return the job with every `auto` resolved. On a joined cluster `slots` may stay unset, so that it can grow."""
-    cluster, recompute, on_cuda = job.cluster, job.train.activation_checkpointing, machine.on_cuda
+    cluster = job.cluster
+    recompute = job.train.activation_checkpointing
+    on_cuda = machine.on_cuda
     if on_cuda and cluster.cpu_share is not None:
         raise InputError('cluster.cpu_share is for CPU slots; remove it, or set cluster.device = "cpu"')
     threads = slots * cluster.gpus_per_slot
@@ -64,7 +66,8 @@ def fit_to_model(job: Job, model: ModelInfo) -> Job:
 
 
 def _engine(job: Job, machine: Machine) -> str:
-    asked, width = job.rollout.engine, job.cluster.gpus_per_slot
+    asked = job.rollout.engine
+    width = job.cluster.gpus_per_slot
     problem = 'rollout.engine is "torch"' if asked == "torch" else machine.why_not_vllm
     if problem and width > 1:
         raise InputError(f"cluster.gpus_per_slot is {width}, which only vLLM can use, but {problem}")

@@ -41,7 +41,8 @@ def this_machine(device: str) -> Machine:
         return Machine(True, gpus, gpu.total_memory, gpu.major >= 8, _why_not_vllm(True), gpu.name)
     capabilities = torch.cpu.get_capabilities()
     bfloat16 = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
+    cores = len(os.sched_getaffinity(0))
+    memory = psutil.virtual_memory().total
     return Machine(False, cores, memory, bfloat16, _why_not_vllm(False), "CPU")
 
 

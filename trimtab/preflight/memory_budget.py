@@ -17,7 +17,10 @@ class MemoryBudget:
     """The job must have been through `fit_to_machine`."""
 
     def __init__(self, job: Job, shape: ModelShape, machine: Machine) -> None:
-        self._job, self._shape, self._machine, self._width = job, shape, machine, job.cluster.gpus_per_slot
+        self._job = job
+        self._shape = shape
+        self._machine = machine
+        self._width = job.cluster.gpus_per_slot
         self._longest = job.data.max_prompt_tokens + job.rollout.max_tokens
         self._engine_bytes = job.rollout.gpu_memory_share * machine.device_bytes
         self._training = Training(
@@ -35,7 +38,8 @@ class MemoryBudget:
         if not self._machine.on_cuda:
             return 1
         self._check_sampler()
-        fewest, asked = self._fewest(self._training, self._job.train.offload), self._job.start.trainers
+        fewest = self._fewest(self._training, self._job.train.offload)
+        asked = self._job.start.trainers
         if fewest > min(slots, asked or slots):
             given = f"start.trainers is {asked}" if asked and fewest <= slots else f"there are {slots}"
             needs = f"needs {fewest} slots" if math.isfinite(fewest) else "fits on no number of slots"
@@ -57,7 +61,8 @@ class MemoryBudget:
 
     def kv_capacity_tokens(self, width: int | None = None) -> int:
         """Return the tokens that a sampler's cache holds on GPUs, at the job's own width unless another is given."""
-        width, size = width or self._width, self._training.compute_bytes
+        width = width or self._width
+        size = self._training.compute_bytes
         cache_bytes = width * sampler_budget(self._shape, self._engine_bytes, width, size)["KV cache"]
         return max(0, int(cache_bytes / (self._shape.kv_bytes_per_token * size / WEIGHT_BYTES)))
 
@@ -66,7 +71,8 @@ class MemoryBudget:
         return math.ceil(ranks / self._width) if ranks else math.inf
 
     def _remedies(self, fewest: float, slots: int, have: int) -> list[str]:
-        training, offload = self._training, self._job.train.offload
+        training = self._training
+        offload = self._job.train.offload
         halved = self._longest - self._job.rollout.max_tokens // 2
         changes = {
             "set train.offload = true": (training, True),
@@ -82,7 +88,8 @@ class MemoryBudget:
         return remedies or ["use larger GPUs, or much shorter sequences"]
 
     def _check_sampler(self) -> None:
-        size, share = self._training.compute_bytes, self._job.rollout.gpu_memory_share
+        size = self._training.compute_bytes
+        share = self._job.rollout.gpu_memory_share
 
         def fits(width: int) -> bool:
             return self.kv_capacity_tokens(width) >= self._longest
@@ -95,7 +102,9 @@ class MemoryBudget:
             )
 
     def _check_heads(self) -> None:
-        heads, kv_heads, width = self._shape.heads, self._shape.kv_heads, self._width
+        heads = self._shape.heads
+        kv_heads = self._shape.kv_heads
+        width = self._width
         if heads % width or (kv_heads % width and width % kv_heads):
             raise InputError(
                 f"cluster.gpus_per_slot is {width}, but the model's {heads} heads and {kv_heads} KV heads "

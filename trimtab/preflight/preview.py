@@ -28,10 +28,12 @@ MAY_BE_SPECIAL = re.compile(r"<[^<>]+>|\[[A-Z_/]+\]")
 
 def describe_data(checked: CheckedJob) -> dict[str, Any]:
     """Return the part of `--dry-run`'s result that is about the data."""
-    prompts, dataset = checked.train, checked.train.dataset
+    prompts = checked.train
+    dataset = checked.train.dataset
     for row in range(0, len(dataset), max(1, len(dataset) // SAMPLED_ROWS)):  # to find rows that can't be used
         prompts.fitting(row)
-    (too_long, exact), warnings = prompts.count_too_long(), [*checked.warnings, *checked.adaptations]
+    too_long, exact = prompts.count_too_long()
+    warnings = [*checked.warnings, *checked.adaptations]
     if prompts.unusable:
         warnings.append(f"Some rows can't be used, and are left out: {next(iter(prompts.unusable.values()))}.")
     rendered = prompts.rendered(0)
@@ -65,7 +67,8 @@ def score_responses(job: Job, path: Path, say: Callable[[str], None]) -> dict[st
 
 
 def _row_and_response(line: Row, where: str, dataset: Dataset) -> tuple[int, str]:
-    row, response = line.get("row"), line.get("response")
+    row = line.get("row")
+    response = line.get("response")
     number = str(row).strip().removesuffix(".0")  # a CSV cell is text, and pandas may have made it a float
     if not (number.isdecimal() and len(number) < 20 and int(number) < len(dataset)):
         raise InputError(
@@ -83,11 +86,14 @@ async def _score(
     pool = RewardPool(recipe_of(job), job.reward.workers or 1, job.reward.timeout_s)
 
     async def score(row: int, response: str) -> float | str:
-        ids, text, conversations = None, "", None
+        ids = None
+        text = ""
+        conversations = None
         if prompts:
             prompt = prompts.fitting(row) or []
             ids = [prompts.template.tokenizer.encode(response, add_special_tokens=False, verbose=False)]
-            text, response = prompts.text(prompt), prompts.reply_text.shown(response)
+            text = prompts.text(prompt)
+            response = prompts.reply_text.shown(response)
             conversations = completions_of(prompts, row, prompt, ids) if "completions" in pool.arguments else None
         try:
             return (await pool.score(dataset, row, [response], ids, text, conversations=conversations))[0]

@@ -14,7 +14,9 @@ from trimtab.heavy_imports import heavy_imports
 
 
 def recipe_doubts(job: Job) -> Iterator[str]:
-    algorithm, train, usual = job.algorithm.resolved(), job.train, Train()
+    algorithm = job.algorithm.resolved()
+    train = job.train
+    usual = Train()
     weighs = algorithm.loss == "trust_region" or algorithm.ratio_against == "trainer"
     for key, read in (("trust_region", algorithm.loss == "trust_region"), ("max_importance_weight", weighs)):
         if algorithm.loss in LOSSES and not read and getattr(train, key) != getattr(usual, key):
@@ -38,8 +40,10 @@ def try_loss(config: LossConfig) -> None:
         from trainer.loss import BadLoss, LossInputs, token_losses
 
     sampled = torch.tensor([-0.5, -1.0, -2.0, -0.1, -0.7])
-    logprobs, reference = (sampled - 0.05).requires_grad_(), sampled if config.kl_coef else None
-    advantages, sequences = torch.tensor([1.0, 1.0, 1.0, -1.0, -1.0]), torch.tensor([0, 0, 0, 1, 1])
+    logprobs = (sampled - 0.05).requires_grad_()
+    reference = sampled if config.kl_coef else None
+    advantages = torch.tensor([1.0, 1.0, 1.0, -1.0, -1.0])
+    sequences = torch.tensor([0, 0, 0, 1, 1])
     try:
         token_losses(LossInputs(logprobs, sampled, advantages, sequences, config, reference))[0].sum().backward()
     except (Exception, SystemExit) as error:

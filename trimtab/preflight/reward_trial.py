@@ -52,7 +52,8 @@ async def try_reward(job: Job, data: Dataset, held_out: Dataset | None, rows: in
                 with contextlib.suppress(RewardDeclined):
                     await pool.score(dataset, numbers[row], [NONSENSE if answer is None else answer_texts(answer)[0]])
         if recipe_of(job).advantage:
-            doing, size = "failed when it was tried on a group", job.rollout.group_size
+            doing = "failed when it was tried on a group"
+            size = job.rollout.group_size
             for rewards in ([float(index % 2) for index in range(size)], [0.0] * size):
                 await pool.advantages(rewards, [job.rollout.max_tokens] * size)
         if not needs_answers:
@@ -80,7 +81,8 @@ def _gets_the_answer(parameter: str, dataset: Dataset) -> bool:
 
 
 async def _doubts(pool: RewardPool, dataset: Dataset, rows: int) -> list[str]:
-    deadline, tried = time.monotonic() + BUDGET_S, 0
+    deadline = time.monotonic() + BUDGET_S
+    tried = 0
     unpaid: dict[int, float] = {}
     failed: dict[int, str] = {}
     for row in _answered(dataset, rows):

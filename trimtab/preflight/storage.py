@@ -5,13 +5,15 @@ from pathlib import Path
 
 from trimtab.preflight.checks import CheckedJob
 
-CHECKPOINT_BYTES, MODEL_BYTES = 12, 4
+CHECKPOINT_BYTES = 12
+MODEL_BYTES = 4
 """For each trained parameter."""
 
 
 def trained_parameters(checked: CheckedJob) -> float:
     """It is 0 for a model whose shape isn't known."""
-    shape, rank = checked.model.shape, checked.job.model.lora_rank
+    shape = checked.model.shape
+    rank = checked.job.model.lora_rank
     if not shape:
         return 0
     return shape.adapter_parameters(rank) if rank else shape.parameters
@@ -21,7 +23,8 @@ def storage_doubts(checked: CheckedJob, run_folder: Path, store_bytes: float) ->
     """`store_bytes` is the size of the smallest object store among the nodes."""
     if not (trained := trained_parameters(checked)):
         return []
-    job, doubts = checked.job, []
+    job = checked.job
+    doubts = []
     count = max(job.train.keep_checkpoints, 1) + 1  # an old one goes only once the new one is whole
     needed = trained * (count * CHECKPOINT_BYTES + MODEL_BYTES)
     room = shutil.disk_usage(run_folder).free + sum(each.stat().st_size for each in run_folder.glob("checkpoints/*/*"))

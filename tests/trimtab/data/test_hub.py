@@ -11,7 +11,8 @@ import pyarrow.parquet
 import pytest
 
 from tests.trimtab.data.hub_server import serving
-from trimtab.data.dataset import load_dataset, resolve_source
+from trimtab.data.dataset import load_dataset
+from trimtab.data.sources import resolve_source
 from trimtab.errors import InputError
 
 CARD = """---

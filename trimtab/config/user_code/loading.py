@@ -44,7 +44,9 @@ def load_named(given: str, kind: str, defaults: tuple[str, ...] = (), fresh: boo
 
 def split_name(given: str) -> tuple[str, str]:
     """Return the two parts of `FILE.py:NAME`. Either may be empty."""
-    file, _, name = (given, "", "") if given.endswith(".py") else given.rpartition(":")
+    if given.endswith(".py"):
+        return given, ""
+    file, _, name = given.rpartition(":")
     return file, name
 
 

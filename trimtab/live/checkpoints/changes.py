@@ -65,7 +65,8 @@ class Changes:
     def __init__(self, checked: CheckedJob, earlier_job: Mapping[str, Any] | None = None) -> None:
         """`earlier_job` is the folder's `job.toml`, which stands in if a checkpoint doesn't have its job."""
         held_out = checked.held_out.dataset if checked.held_out else None
-        self._job, self._earlier_job = checked.job, earlier_job or {}
+        self._job = checked.job
+        self._earlier_job = earlier_job or {}
         self._identity = identity_of(checked)
         self._fingerprints = fingerprints_of(checked.job, checked.model, checked.train.dataset, held_out)
 

@@ -87,7 +87,8 @@ def _code_of(where: str) -> list[str]:
 def _imported_files(tree: ast.Module, file: Path, roots: list[Path]) -> Iterator[Path]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            names, folders = [alias.name for alias in node.names], roots
+            names = [alias.name for alias in node.names]
+            folders = roots
         elif isinstance(node, ast.ImportFrom):
             names = [f"{node.module or ''}.{alias.name}" for alias in node.names]
             folders = list(file.parents[node.level - 1 : node.level]) if node.level else roots

@@ -18,7 +18,8 @@ from trimtab.records.run_folder import comparable_evals
 
 class KeptModels:
     def __init__(self, run_folder: Path) -> None:
-        self._run, self._folder = run_folder, run_folder / "models"
+        self._run = run_folder
+        self._folder = run_folder / "models"
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step:06}"
@@ -63,7 +64,8 @@ class KeptModels:
     def prune(self, checkpoint_steps: Iterable[int]) -> None:
         """Remove the models that were the best and no longer are. The best up to each checkpoint stays too, as it
         would be the best again if the run went back there, and the checkpoint's own step may then be scored anew."""
-        steps, scores = self.steps(), self.scores()
+        steps = self.steps()
+        scores = self.scores()
         ends = [math.inf, *(step - back for step in checkpoint_steps for back in (0, 1))]
         wanted = {self.best(step for step in steps if step <= end) for end in ends}
         for step in steps:

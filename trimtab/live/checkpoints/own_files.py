@@ -61,7 +61,8 @@ def retire(folder: Path, own: Collection[str]) -> Path | None:
 
 
 def retire_model(folder: Path) -> Path | None:
-    stamps, names = _manifest(folder).get("files"), _files_in(folder)
+    stamps = _manifest(folder).get("files")
+    names = _files_in(folder)
     if stamps is None:
         own = [name for name in names if MODEL_FILE.fullmatch(name)]
     else:

@@ -76,7 +76,8 @@ class Progress:
 
 
 def at_the_start(checked: CheckedJob) -> Progress:
-    job, limits = checked.job, checked.limits
+    job = checked.job
+    limits = checked.limits
     knobs = checked.policy.starting_knobs(job.start.knobs(limits), limits)
     state = initial_state(checked.policy, job.start.batch_groups, knobs, checked.profile, warm=True)
     state = replace(state, episodes=starting_episodes(checked.policy, job.start.episodes, knobs, limits))
@@ -84,7 +85,9 @@ def at_the_start(checked: CheckedJob) -> Progress:
 
 
 def identity_of(checked: CheckedJob) -> dict[str, Any]:
-    job, dataset, lora = checked.job, checked.train.dataset, lora_of(checked.job)
+    job = checked.job
+    dataset = checked.train.dataset
+    lora = lora_of(checked.job)
     return {
         "the model": checked.model.fingerprint,
         **{f"the model's {key}": value for key, value in checked.model.beyond_shapes.items()},

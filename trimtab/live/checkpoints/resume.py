@@ -58,7 +58,8 @@ def plan_resume(
     folder: Path, checked: CheckedJob, start: Start, weights: str, false_alarm: bool, say: Callable[[str], None]
 ) -> Resume:
     """Choose the state that the run goes on from, and say what differs. `start` is the section as the user gave it."""
-    store, job = CheckpointStore(folder, 0, say), checked.job
+    store = CheckpointStore(folder, 0, say)
+    job = checked.job
     before = read_settings(folder / "job.toml") if (folder / "job.toml").exists() else {}
     changes = Changes(checked, before)
     latest = checkpoint_of_alarm(folder) if false_alarm else store.peek()
@@ -94,7 +95,8 @@ def _check_same_run(
     before: dict[str, Any],
     say: Callable[[str], None],
 ) -> None:
-    job, progress = checked.job, latest.progress
+    job = checked.job
+    progress = latest.progress
     progress.check_continues(checked)
     check_shapes([latest.path, *reversed(CheckpointStore(folder, 0, say).paths())], weights, lora_of(job))
     if TOKEN_IDS not in progress.identity:

@@ -20,7 +20,9 @@ class Rollbacks:
     """`rollbacks.jsonl` is never rewound, as the checkpoint that a run goes back to knows nothing of the collapse."""
 
     def __init__(self, folder: RunFolder, checkpoints: CheckpointStore) -> None:
-        self._folder, self._checkpoints, self._models = folder, checkpoints, KeptModels(folder.path)
+        self._folder = folder
+        self._checkpoints = checkpoints
+        self._models = KeptModels(folder.path)
         self._records = read_records(folder.path / "rollbacks.jsonl")
 
     def __len__(self) -> int:
@@ -69,7 +71,8 @@ class Rollbacks:
         if alarm.path not in self._checkpoints.paths():
             parted_at = self._records[-1]["to_step"]
             alarm = self._go_forward(alarm)
-        progress, state = alarm.progress, alarm.progress.controller
+        progress = alarm.progress
+        state = alarm.progress.controller
         while self._records and self._records[-1]["step"] > state.signals.health.healthy_step:
             scale = self._records.pop().get("rate_scale", state.learning_rate_scale)
             state = replace(state, learning_rate_scale=scale, rate_target=scale)
@@ -81,7 +84,8 @@ class Rollbacks:
 
     def _go_forward(self, alarm: Checkpoint) -> Checkpoint:
         """Reverse the last rollback. What the run has done since is set aside in its turn."""
-        run, last = self._folder.path, self._records[-1]
+        run = self._folder.path
+        last = self._records[-1]
         self._checkpoints.undo_after(last["to_step"], "undone")
         self._models.undo_after(last["to_step"])
         self._folder.rewind(last["kept_records"])

@@ -18,8 +18,11 @@ class StartingPoint:
     def __init__(
         self, checked: CheckedJob, resume: Resume, folder: RunFolder, checkpoints: CheckpointStore, rollbacks: Rollbacks
     ) -> None:
-        self._checked, self._resume, self._folder = checked, resume, folder
-        self._checkpoints, self._rollbacks = checkpoints, rollbacks
+        self._checked = checked
+        self._resume = resume
+        self._folder = folder
+        self._checkpoints = checkpoints
+        self._rollbacks = rollbacks
         self._change: Change | None = None
         self.earliest_step: int | None = None
         """The earliest step that an attempt has started from. The checkpoints up to it are an earlier process's."""

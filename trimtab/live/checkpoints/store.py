@@ -39,7 +39,9 @@ class Checkpoint(NamedTuple):
 
 class CheckpointStore:
     def __init__(self, run_folder: Path, keep: int, say: Callable[[str], None]) -> None:
-        self._folder, self._keep, self._say = run_folder / "checkpoints", max(keep, 1), say
+        self._folder = run_folder / "checkpoints"
+        self._keep = max(keep, 1)
+        self._say = say
         self._begun: list[int] = []
         self._damaged: dict[Path, Path] = {}
 

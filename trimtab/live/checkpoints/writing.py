@@ -18,10 +18,12 @@ from trimtab.preflight.storage import CHECKPOINT_BYTES, trained_parameters
 
 TEMPORARY_SHARE = 0.01
 """With `keep_checkpoints = 0`, the run spends this share of its time on a checkpoint that it deletes at the end."""
-GUARD_STEPS, GUARD_GROWTH = 5, 0.25
+GUARD_STEPS = 5
+GUARD_GROWTH = 0.25
 """A guard checkpoint is a state to go back to after a collapse. One is due when the run has grown by this share of its
 steps, and by at least so many, which covers the early steps in which a model gains most."""
-GUARD_SHARE, TIMED_GUARD_STEPS = 0.02, 10
+GUARD_SHARE = 0.02
+TIMED_GUARD_STEPS = 10
 """Further ones take up to this share of the run's time, at least so many steps apart."""
 ROOM_FOR_A_GUARD = 2.5
 """The disk must have room for so many checkpoints: the guard, the run's last, and the model."""
@@ -41,18 +43,26 @@ class Checkpointing:
     ) -> None:
         """`step` is the one that the attempt starts from."""
         job = checked.job
-        self._settings, self._store, self._say = job.train, store, say
-        self._control, self._progress, self._begin_tensors = control, progress, begin_tensors
+        self._settings = job.train
+        self._store = store
+        self._say = say
+        self._control = control
+        self._progress = progress
+        self._begin_tensors = begin_tensors
         self._tasks = tasks
         self._under_way: asyncio.Task[None] | None = None
         self._temporary = not job.train.keep_checkpoints
-        self._may_recover, self._gave_up = job.cluster.max_recoveries > 0, False
-        self._saved_step, self._saved_at, self._write_s = step, time.monotonic(), 0.0
+        self._may_recover = job.cluster.max_recoveries > 0
+        self._gave_up = False
+        self._saved_step = step
+        self._saved_at = time.monotonic()
+        self._write_s = 0.0
         self._expected_bytes = CHECKPOINT_BYTES * trained_parameters(checked)
         self._warned_of_room = False
 
     async def write_if_due(self, step: int, is_last: bool) -> None:
-        every_steps, every_s = self._settings.checkpoint_every_steps, self._settings.checkpoint_every_s
+        every_steps = self._settings.checkpoint_every_steps
+        every_s = self._settings.checkpoint_every_s
         if self._temporary:
             every_s = min(every_s, self._write_s / TEMPORARY_SHARE)
         writing = self._under_way and not self._under_way.done()
@@ -98,7 +108,8 @@ class Checkpointing:
 
     async def _begin(self, step: int, is_last: bool, is_guard: bool) -> Callable[[], Awaitable[None]] | None:
         await self.finish_writing()
-        started, health = time.monotonic(), self._control.state.signals.health
+        started = time.monotonic()
+        health = self._control.state.signals.health
         of_use = self._may_go_back and not self._gave_up and (health.collapse or not is_last)
         if step <= self._saved_step or (self._temporary and not of_use):
             return None

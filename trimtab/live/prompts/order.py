@@ -43,8 +43,12 @@ class Epochs:
     """Draws the rows of one dataset, each once an epoch."""
 
     def __init__(self, rows: range, seed: list[int], shuffle: bool, taken: int) -> None:
-        self.taken, self.rows, self._seed, self._shuffle = taken, rows, seed, shuffle
-        self._epoch, self._order = -1, np.zeros(0, dtype=np.int64)
+        self.taken = taken
+        self.rows = rows
+        self._seed = seed
+        self._shuffle = shuffle
+        self._epoch = -1
+        self._order = np.zeros(0, dtype=np.int64)
 
     def draw(self) -> tuple[int, list[int]]:
         """Return the next row, and now and then the rows that will come after a while."""
@@ -52,10 +56,8 @@ class Epochs:
         self.taken += 1
         if epoch != self._epoch:
             rng = np.random.default_rng([self._seed[0], epoch, *self._seed[1:]])
-            self._epoch, self._order = (
-                epoch,
-                self.rows.start + (rng.permutation(count) if self._shuffle else np.arange(count)),
-            )
+            self._epoch = epoch
+            self._order = self.rows.start + (rng.permutation(count) if self._shuffle else np.arange(count))
         coming = self._order[index + ROWS_AHEAD : index + 2 * ROWS_AHEAD].tolist() if index % ROWS_AHEAD == 0 else []
         return int(self._order[index]), coming
 
@@ -106,10 +108,14 @@ class PromptOrder:
         skips_equal: bool = False,
     ) -> None:
         """`weights` gives each dataset of a mix its share of the usable rows drawn. By default all rows are alike."""
-        self.dataset, self.given_up = prompts.dataset, position.given_up
-        self._prompts, self._rows = prompts, len(prompts.dataset)
-        self._taken, self._again = position.taken, deque(position.owed)
-        self.suspects, self._on_trial = suspects, set[int]()
+        self.dataset = prompts.dataset
+        self.given_up = position.given_up
+        self._prompts = prompts
+        self._rows = len(prompts.dataset)
+        self._taken = position.taken
+        self._again = deque(position.owed)
+        self.suspects = suspects
+        self._on_trial = set[int]()
         self._waiting_for_trial: deque[int] = deque()
         self._failures: Counter[int] = Counter()
         ranges = [rows for _, rows in prompts.dataset.parts.values()]
@@ -117,7 +123,8 @@ class PromptOrder:
         self._parts = [Epochs(rows, [seed, i] if i else [seed], shuffle, counts[i]) for i, rows in enumerate(ranges)]
         self._turns = Turns(weights or list(map(len, ranges)), position.credits)
         self._keeps_shares = len(weights) > 1
-        self._history, self._skips_equal = PromptHistory(position.history), skips_equal
+        self._history = PromptHistory(position.history)
+        self._skips_equal = skips_equal
         self.passed_over = position.passed_over
         self.skipped_rows: list[int] = []
         """The rows that were passed over for their history, until the run takes them from here after a step."""

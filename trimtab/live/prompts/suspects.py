@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-LOSSES_TO_SUSPECT, LOSSES_TO_CONVICT = 2, 4
+LOSSES_TO_SUSPECT = 2
+LOSSES_TO_CONVICT = 4
 
 
 class Suspects:
