@@ -53,22 +53,22 @@ class Algorithm(Section):
     loss: str | None = Field(None, description="trust_region, clip, cispo, or `FILE.py:FUNCTION`")
     ratio: Literal["token", "sequence_mean", "sequence"] | None = Field(
         None,
-        description="token, sequence_mean or sequence",
+        description="token, or per response: sequence_mean (geometric mean) or sequence (product)",
     )
     ratio_against: Literal["sampler", "trainer"] | None = Field(
-        None, description="The ratio's denominator: sampler or trainer"
+        None, description="The ratio's denominator: sampler, or trainer with a capped weight for lag"
     )
     clip_low: float | None = Field(None, ge=0, le=1, description="Clip the ratio at 1 minus this")
     clip_high: float | None = Field(None, ge=0, le=1e6, description="Clip the ratio at 1 plus this")
     dual_clip: float | None = Field(None, gt=1, description="A negative advantage gives no gradient beyond this ratio")
     aggregation: Literal["tokens", "sequences", "max_tokens"] | None = Field(
-        None, description="How the loss is averaged: tokens, sequences or max_tokens"
+        None, description="Average over all tokens, within sequences first, or over max_tokens per response"
     )
     equal_rewards: Literal["keep", "replace"] | None = Field(
-        None, description="For groups of equal rewards: keep or replace"
+        None, description="keep, or replace groups of equal rewards in the batch"
     )
     overlong: Literal["keep", "mask", "penalize"] | None = Field(
-        None, description="For overlong responses: keep, mask or penalize"
+        None, description="keep, mask cut-off responses in the loss, or penalize rewards near the limit"
     )
     overlong_tokens: int | None = Field(
         None, ge=1, description="The penalty rises over this many last tokens; by default a fifth of the limit"

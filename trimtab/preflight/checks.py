@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from controller.adaptation import adapted
-from controller.knobs import Limits
+from controller.knobs import Knobs, Limits
 from controller.model.costs import Costs
 from controller.policy import Policy
 from controller.setting import Setting
@@ -20,13 +20,13 @@ from trimtab.data.held_out import HeldOut
 from trimtab.data.model_files import ModelInfo, check_model_folder, read_model_info
 from trimtab.data.prompts import Prompts
 from trimtab.episodes.runner import Rules
-from trimtab.preflight.data_doubts import data_doubts, held_out_doubts
+from trimtab.preflight.data_warnings import data_warnings, held_out_warnings
 from trimtab.preflight.environment_trial import try_environment
 from trimtab.preflight.hidden_neighbours import hidden_neighbours
 from trimtab.preflight.layout import count_slots, fit_to_machine, fit_to_model
 from trimtab.preflight.machines import Machine
 from trimtab.preflight.memory_budget import MemoryBudget
-from trimtab.preflight.recipe_trial import recipe_doubts, try_adapter, try_loss
+from trimtab.preflight.recipe_trial import recipe_warnings, try_adapter, try_loss
 from trimtab.preflight.reward_trial import RewardTrial, try_reward
 
 
@@ -91,6 +91,52 @@ def preflight(
     dataset, held_out, trial = check_inputs(unsplit if resuming else job, reward_rows)
     machine = survey(job.cluster)
     model = read_model_info(job.model.name)
+    job, limits = _laid_out(job, machine, model, resuming)
+    check_policy(policy, limits, allow_contradictions=resuming)
+    try_loss(loss_config(job))
+    rules = episode = None
+    if job.environment:
+        datasets = [dataset, held_out] if held_out else [dataset]
+        rules, trial, episode = try_environment(job, model, datasets, calls_tools=reward_rows > 1)
+    job_warnings = [
+        *trial.warnings,
+        *try_adapter(job, lora_of(job)),
+        *recipe_warnings(job),
+        *policy_warnings(policy, limits),
+        *hidden_neighbours(job, policy),
+    ]
+
+    train = _checked_prompts(dataset, job, model, trial, rules)
+    samples = None
+    if held_out:
+        prompts = _checked_prompts(held_out, job, model, trial, rules)
+        samples = HeldOut(prompts, job.eval.max_prompts, dataset, job.has_factory)
+        job_warnings += held_out_warnings(samples, job)
+    has_tools = rules is not None and any(offer.tools for offer in rules.offers.values())
+
+    knobs = job.start.knobs(limits)
+    memory = None
+    if model.shape:
+        memory = MemoryBudget(job, model.shape, machine).describe(policy.starting_knobs(knobs, limits).trainers)
+    checked = CheckedJob(
+        job=_with_choices(job, knobs, dataset),
+        policy=policy,
+        limits=limits,
+        model=model,
+        train=train,
+        held_out=samples,
+        profile=load_profile(job.cluster.profile).costs() if job.cluster.profile else None,
+        machine=machine,
+        memory=memory,
+        warnings=[*data_warnings(train, job, trial.arguments, has_tools), *job_warnings],
+        rules=rules,
+        trial_episode=episode,
+    )
+    checked, notes = checked.under(policy)
+    return replace(checked, adaptations=notes)
+
+
+def _laid_out(job: Job, machine: Machine, model: ModelInfo, resuming: bool) -> tuple[Job, Limits]:
     slots = count_slots(job, machine)
     job = fit_to_model(fit_to_machine(job, machine, slots), model)
     if model.shape:
@@ -98,51 +144,25 @@ def preflight(
         job = job.updated(cluster={"min_trainers": max(fewest, job.cluster.min_trainers)})
     if resuming and not job.cluster.min_trainers <= (job.start.trainers or 0) < slots:
         job = job.updated(start={"trainers": None})
-    limits = job.limits(slots)
-    check_policy(policy, limits, allow_contradictions=resuming)
-    knobs = job.start.knobs(limits)
-    try_loss(loss_config(job))
-    rules = episode = None
-    if job.environment:
-        rules, trial, episode = try_environment(job, model, list(filter(None, (dataset, held_out))), reward_rows > 1)
+    return job, job.limits(slots)
+
+
+def _checked_prompts(dataset: Dataset, job: Job, model: ModelInfo, trial: RewardTrial, rules: Rules | None) -> Prompts:
     offers = list(rules.offers.values()) if rules else []
-    doubts = [*trial.warnings, *try_adapter(job, lora_of(job)), *recipe_doubts(job), *policy_warnings(policy, limits)]
-    doubts += hidden_neighbours(job, policy)
-
     tools = offers[0].tools if len(offers) == 1 else None  # so that a prompt is too long if it is with them
+    needs_answers = "answer" in trial.arguments and not job.data.keep_unanswered
+    prompts = prompts_of(dataset, job, model, needs_answers, tools)
+    prompts.check()
+    return prompts
 
-    def tokenized(rows: Dataset) -> Prompts:
-        prompts = prompts_of(rows, job, model, "answer" in trial.arguments and not job.data.keep_unanswered, tools)
-        prompts.check()
-        return prompts
 
-    train = tokenized(dataset)
+def _with_choices(job: Job, knobs: Knobs, dataset: Dataset) -> Job:
+    """Write the starting knobs into the job, and the columns that were guessed if they are those of its only data."""
+    job = job.updated(start={name: value for name, value in knobs._asdict().items() if name != "lending"})
+    if job.eval.given or job.data.mix:
+        return job
     prompt_column = None if job.data.prompt_format else dataset.prompt_column
-    sampled = HeldOut(tokenized(held_out), job.eval.max_prompts, dataset, job.has_factory) if held_out else None
-    doubts += held_out_doubts(sampled, job) if sampled else ()
-    checked = CheckedJob(
-        job=job.updated(
-            start={name: value for name, value in knobs._asdict().items() if name != "lending"},
-            data={}
-            if held_out or job.data.mix
-            else {"prompt_column": prompt_column, "answer_column": dataset.answer_column},
-        ),
-        policy=policy,
-        limits=limits,
-        model=model,
-        train=train,
-        held_out=sampled,
-        profile=load_profile(job.cluster.profile).costs() if job.cluster.profile else None,
-        machine=machine,
-        memory=MemoryBudget(job, model.shape, machine).describe(policy.starting_knobs(knobs, limits).trainers)
-        if model.shape
-        else None,
-        warnings=[*data_doubts(train, job, trial.arguments, any(offer.tools for offer in offers)), *doubts],
-        rules=rules,
-        trial_episode=episode,
-    )
-    checked, notes = checked.under(policy)
-    return replace(checked, adaptations=notes)
+    return job.updated(data={"prompt_column": prompt_column, "answer_column": dataset.answer_column})
 
 
 def load_source(source: Data | Eval, data: Data) -> Dataset:

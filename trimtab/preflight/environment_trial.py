@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 
 from trimtab.config.job import ENVIRONMENTS_REWARD, Job
 from trimtab.config.user_code.errors import EnvironmentFailed, RewardDeclined, RewardError
-from trimtab.data.dataset import Dataset, require_answers
+from trimtab.data.dataset import Dataset
 from trimtab.data.model_files import ModelInfo
 from trimtab.episodes.environments.call_forms import response_template_of
-from trimtab.episodes.environments.host import Host
 from trimtab.episodes.environments.instance import WRONG_THREAD_ERRORS, WRONG_THREAD_REMEDY
 from trimtab.episodes.environments.replies import Call
+from trimtab.episodes.environments.service import EnvironmentService
 from trimtab.episodes.environments.turn_tokens import stop_tokens_of_turns
 from trimtab.episodes.hosts.supervisor import HostPool
-from trimtab.episodes.rewards.pool import Scorer, recipe_of, rewards_in_words
+from trimtab.episodes.rewards.conventions import Request
+from trimtab.episodes.rewards.pool import Scorer, reward_set_of, rewards_in_words
+from trimtab.episodes.rewards.scoring import ScoreReply
 from trimtab.episodes.runner import Offer, Problem, Rules, Runner, chat_template_of, host_settings
 from trimtab.errors import InputError
-from trimtab.preflight.reward_trial import NONSENSE, RewardTrial, first_row, reads_answers
+from trimtab.preflight.reward_trial import NONSENSE, RewardTrial, first_rows, mixed_rewards, reads_answers
 
 PLACEHOLDERS = {"string": "trial", "integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}
 
@@ -42,7 +44,7 @@ class Rehearsal(Scorer):
         self.runner = Runner(job, model.tokenizer, rules, hosts)
         self._opened = 0
 
-    async def ask(self, request: dict[str, Any], group: int | None = None) -> dict[str, Any]:
+    async def ask(self, request: Request, group: int | None = None) -> ScoreReply:
         assert group is not None
         return await self.runner.score(group, request, self.arguments)
 
@@ -52,7 +54,8 @@ class Rehearsal(Scorer):
     @contextlib.asynccontextmanager
     async def episode(self, dataset: Dataset, row: int) -> AsyncIterator[tuple[int, list[int]]]:
         """Yield the number of a group of one episode, and its prompt."""
-        self._opened = number = self._opened + 1
+        self._opened += 1
+        number = self._opened
         try:
             yield number, (await self.runner.open(number, Problem.of(dataset, row), 1))[0]
         finally:
@@ -92,7 +95,10 @@ async def rehearsal(job: Job, model: ModelInfo) -> AsyncIterator[Rehearsal]:
     try:
         try:
             arguments = await hosts.start()
-            offers = {name: Offer(**offer) for name, offer in (await hosts.emptiest().call(Host.describe)).items()}
+            offers = {
+                name: Offer(**offer)
+                for name, offer in (await hosts.emptiest().call(EnvironmentService.describe)).items()
+            }
         except RewardError as error:
             raise InputError(f"[environment] or {rewards_in_words(job)} can't be loaded: {error}") from None
         yield Rehearsal(job, model, rules_of(job, model, offers), hosts, arguments)
@@ -108,27 +114,24 @@ def try_environment(job: Job, model: ModelInfo, datasets: list[Dataset], calls_t
 async def _try(job: Job, model: ModelInfo, datasets: list[Dataset], calls_tools: bool) -> EnvironmentTrial:
     async with rehearsal(job, model) as trial:
         needs_answers = reads_answers(trial.arguments, datasets[0])
-        shown: list[dict[str, Any]] = []
+        episodes: list[dict[str, Any]] = []
         try:
-            for dataset, (part, numbers) in ((each, part) for each in datasets for part in each.parts.values()):
-                if needs_answers and not job.data.keep_unanswered:
-                    require_answers(part)
-                row = first_row(part)
-                doing = f"failed when it was tried on row {row} of {part.source}"
-                shown.append(
-                    {"tools": await trial.try_tools(dataset, numbers[row]) if calls_tools and not shown else []}
-                )
+            for dataset, row, where in first_rows(datasets, needs_answers and not job.data.keep_unanswered):
+                doing = f"failed when it was tried on {where}"
+                episode = {"tools": await trial.try_tools(dataset, row) if calls_tools and not episodes else []}
                 with contextlib.suppress(RewardDeclined):
-                    shown[-1] |= await trial.score_reply(dataset, numbers[row], NONSENSE)
-            if recipe_of(job).advantage:
+                    episode |= await trial.score_reply(dataset, row, NONSENSE)
+                episodes.append(episode)
+            if reward_set_of(job).advantage:
                 doing = "failed when it was tried on a group"
                 size = job.rollout.group_size
-                await trial.advantages([float(index % 2) for index in range(size)], [job.rollout.max_tokens] * size)
+                await trial.advantages(mixed_rewards(size), [job.rollout.max_tokens] * size)
         except RewardError as error:
             what = "the environment" if isinstance(error, EnvironmentFailed) else rewards_in_words(job)
             raise InputError(f"{what} {doing}: {error}") from None
-    arguments = [*trial.arguments, *["answer"] * needs_answers]
-    return EnvironmentTrial(trial.rules, RewardTrial(arguments, _doubts(job, trial.rules, shown[0]["tools"])), shown[0])
+    arguments = [*trial.arguments, "answer"] if needs_answers else list(trial.arguments)
+    warnings = _warnings(job, trial.rules, episodes[0]["tools"])
+    return EnvironmentTrial(trial.rules, RewardTrial(arguments, warnings), episodes[0])
 
 
 def rules_of(job: Job, model: ModelInfo, offers: dict[str, Offer]) -> Rules:
@@ -137,9 +140,11 @@ def rules_of(job: Job, model: ModelInfo, offers: dict[str, Offer]) -> Rules:
     if ENVIRONMENTS_REWARD in (job.reward.weights or ()) and not any(each.gives_reward for each in offers.values()):
         raise InputError(f"reward.weights has {ENVIRONMENTS_REWARD!r}, but the environment gives no reward")
     template = chat_template_of(job, model.tokenizer)
-    roles = {"tool" for each in offers.values() if each.tools} | {
-        "user" for each in offers.values() if each.takes_steps
-    }
+    roles = set()
+    if any(offer.tools for offer in offers.values()):
+        roles.add("tool")
+    if any(offer.takes_steps for offer in offers.values()):
+        roles.add("user")
     if "tool" in roles and not template.applies:
         raise InputError("tools need a chat template that shows them to the model, and this job applies none")
     stop_tokens = stop_tokens_of_turns(template, model.stop_tokens, roles)
@@ -148,26 +153,28 @@ def rules_of(job: Job, model: ModelInfo, offers: dict[str, Offer]) -> Rules:
     return Rules(offers, stop_tokens, getattr(model.tokenizer, "response_template", None) if template.applies else None)
 
 
-def _doubts(job: Job, rules: Rules, tried: list[dict[str, Any]]) -> list[str]:
+def _warnings(job: Job, rules: Rules, tried: list[dict[str, Any]]) -> list[str]:
     assert job.environment
     offers = rules.offers.values()
-    doubts = []
+    warnings = []
     if any(offer.close_looks_like_a_tool for offer in offers):
-        doubts.append(
+        warnings.append(
             "The environment's `close` is called when it is no longer needed. TRL would offer it to the model as a "
             "tool instead; rename it if that is what you want."
         )
     if job.environment.max_turns == 1 and any(offer.tools for offer in offers):
-        doubts.append("environment.max_turns is 1, and the calls in an episode's last reply are never run.")
-    doubts += [
+        warnings.append("environment.max_turns is 1, and the calls in an episode's last reply are never run.")
+    warnings += [
         f"The tool {each['name']!r} answered {each['result']!r:.200}, so it may need the main thread. "
         + WRONG_THREAD_REMEDY
         for each in tried
         if any(wording in each["result"] for _, wording in WRONG_THREAD_ERRORS)
     ]
-    return doubts
+    return warnings
 
 
 def _placeholder(schema: dict[str, Any]) -> Any:
+    if schema.get("enum"):
+        return schema["enum"][0]
     kind = schema.get("type", "string")
-    return next(iter(schema.get("enum", ())), PLACEHOLDERS.get(kind if isinstance(kind, str) else kind[0], "trial"))
+    return PLACEHOLDERS.get(kind if isinstance(kind, str) else kind[0], "trial")

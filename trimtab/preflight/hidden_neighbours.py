@@ -10,12 +10,12 @@ from pathlib import Path
 from controller.policy import Policy
 from trimtab.config.job import Job
 from trimtab.config.user_code.loading import USERS_FOLDERS, split_name
-from trimtab.episodes.rewards.pool import recipe_of
+from trimtab.episodes.rewards.pool import reward_set_of
 from trimtab.own_packages import SHARED_NAMES
 
 
 def hidden_neighbours(job: Job, policy: Policy) -> Iterator[str]:
-    named = [*recipe_of(job).functions.values(), job.algorithm.advantage, job.algorithm.loss, policy.logic]
+    named = [*reward_set_of(job).functions.values(), job.algorithm.advantage, job.algorithm.loss, policy.logic]
     if job.environment:
         named += [job.environment.tools, job.environment.factory]
     for file in dict.fromkeys(Path(split_name(each)[0]) for each in named if each):

@@ -18,8 +18,10 @@ def count_slots(job: Job, machine: Machine) -> int:
     if cluster.address:
         return cluster.slots or present
     if not machine.on_cuda:
-        return cluster.slots or max(min(max(present, 2), 4), (job.start.trainers or 0) + 1)
-    if not 0 < (slots := cluster.slots or present) <= present:
+        usual = min(max(present, 2), 4)
+        return cluster.slots or max(usual, (job.start.trainers or 0) + 1)
+    slots = cluster.slots or present
+    if not 0 < slots <= present:
         wanted = max(slots, 1) * cluster.gpus_per_slot
         raise InputError(f"the job needs {wanted} GPUs (cluster.slots), but this machine has {machine.devices}")
     return slots
@@ -38,9 +40,10 @@ def fit_to_machine(job: Job, machine: Machine, slots: int) -> Job:
     chosen = on_cuda or "micro_batch_tokens" in job.train.model_fields_set
     tokens = job.train.micro_batch_tokens if chosen else CPU_MICRO_BATCH_TOKENS
     sync = "broadcast" if on_cuda else "object_store"
+    reward_processes = min(max(len(os.sched_getaffinity(0)) // 4, 1), 16)
     return job.updated(
         model={"dtype": native if job.model.dtype == "auto" else job.model.dtype},
-        reward={"workers": job.reward.workers or min(max(len(os.sched_getaffinity(0)) // 4, 1), 16)},
+        reward={"workers": job.reward.workers or reward_processes},
         rollout={"engine": _engine(job, machine)},
         train={"activation_checkpointing": on_cuda if recompute is None else recompute, "micro_batch_tokens": tokens},
         cluster={

@@ -22,7 +22,7 @@ class Machine:
     devices: int
     """The number of GPUs or cores. On a cluster, only those that make up whole slots count."""
     device_bytes: float
-    """A GPU's memory, or the host's."""
+    """A GPU's memory, or the machine's."""
     has_bfloat16: bool
     why_not_vllm: str | None
     name: str | None = None
@@ -55,14 +55,15 @@ def named_machine(cluster: Cluster) -> Machine:
 
 
 def joined_machines(cluster: Cluster) -> Machine:
-    """Survey one worker node, since the head often has no GPU. The other nodes are assumed to be like it."""
+    """Survey one node that has a slot, since the head often has no GPU. The other nodes are assumed to be like it."""
     import ray
 
     on_cuda = cluster.device == "cuda" or (cluster.device == "auto" and "GPU" in ray.cluster_resources())
-    if not (slots := slots_in_cluster(on_cuda, cluster.gpus_per_slot)):
+    slots = slots_in_cluster(on_cuda, cluster.gpus_per_slot)
+    if not slots:
         kind = "GPUs and CPUs" if on_cuda else "CPUs"
         raise InputError(f"no Ray node at {cluster.address} has the {cluster.gpus_per_slot} {kind} of a slot")
-    survey = ray.remote(num_cpus=1, num_gpus=int(on_cuda), max_calls=1)(this_machine)
+    survey = ray.remote(num_cpus=1, num_gpus=1 if on_cuda else 0, max_calls=1)(this_machine)
     try:
         machine: Machine = ray.get(survey.remote("cuda" if on_cuda else "cpu"), timeout=SURVEY_TIMEOUT_S)
     except ray.exceptions.GetTimeoutError:
@@ -81,7 +82,8 @@ def slots_in_cluster(on_cuda: bool, width: int) -> int:
 
 
 def slots_in(resources: Mapping[str, float], on_cuda: bool, width: int) -> int:
-    return int(min(resources.get(kind, 0) for kind in (("CPU", "GPU") if on_cuda else ("CPU",)))) // width
+    kinds = ("CPU", "GPU") if on_cuda else ("CPU",)
+    return int(min(resources.get(kind, 0) for kind in kinds)) // width
 
 
 def _why_not_vllm(on_cuda: bool) -> str | None:

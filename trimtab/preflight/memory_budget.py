@@ -40,10 +40,11 @@ class MemoryBudget:
         self._check_sampler()
         fewest = self._fewest(self._training, self._job.train.offload)
         asked = self._job.start.trainers
-        if fewest > min(slots, asked or slots):
+        available = min(slots, asked or slots)
+        if fewest > available:
             given = f"start.trainers is {asked}" if asked and fewest <= slots else f"there are {slots}"
             needs = f"needs {fewest} slots" if math.isfinite(fewest) else "fits on no number of slots"
-            remedies = "; or ".join(self._remedies(fewest, slots, min(slots, asked or slots)))
+            remedies = "; or ".join(self._remedies(fewest, slots, available))
             raise InputError(f"the trainer {needs} of {self._gpus()}, and {given}. To fit: {remedies}")
         return int(fewest)
 
@@ -70,7 +71,7 @@ class MemoryBudget:
         ranks = fewest_ranks(self._shape, training, self._machine.device_bytes, 0 if offload else self._engine_bytes)
         return math.ceil(ranks / self._width) if ranks else math.inf
 
-    def _remedies(self, fewest: float, slots: int, have: int) -> list[str]:
+    def _remedies(self, fewest: float, slots: int, available: int) -> list[str]:
         training = self._training
         offload = self._job.train.offload
         halved = self._longest - self._job.rollout.max_tokens // 2
@@ -84,7 +85,7 @@ class MemoryBudget:
         }
         more = f"raise start.trainers to {fewest}" if fewest <= slots else f"use {fewest} slots or more"
         remedies = [more] if math.isfinite(fewest) else []
-        remedies += [remedy for remedy, changed in changes.items() if self._fewest(*changed) <= have]
+        remedies += [remedy for remedy, changed in changes.items() if self._fewest(*changed) <= available]
         return remedies or ["use larger GPUs, or much shorter sequences"]
 
     def _check_sampler(self) -> None:

@@ -15,7 +15,7 @@ from trimtab.data.model_files import read_model_info
 from trimtab.data.prompts import Prompts
 from trimtab.data.tables import read_rows
 from trimtab.episodes.environments.replies import completions_of
-from trimtab.episodes.rewards.pool import RewardPool, recipe_of, rewards_in_words
+from trimtab.episodes.rewards.pool import RewardPool, reward_set_of, rewards_in_words
 from trimtab.errors import InputError
 from trimtab.preflight.checks import CheckedJob
 from trimtab.preflight.environment_trial import rehearsal
@@ -83,7 +83,7 @@ async def _score(
     job: Job, dataset: Dataset, lines: list[tuple[int, str]], say: Callable[[str], None]
 ) -> list[float | str]:
     """Return each line's score, or the reason why it has none."""
-    pool = RewardPool(recipe_of(job), job.reward.workers or 1, job.reward.timeout_s)
+    pool = RewardPool(reward_set_of(job), job.reward.workers or 1, job.reward.timeout_s)
 
     async def score(row: int, response: str) -> float | str:
         ids = None

@@ -13,7 +13,7 @@ from trimtab.errors import InputError
 from trimtab.heavy_imports import heavy_imports
 
 
-def recipe_doubts(job: Job) -> Iterator[str]:
+def recipe_warnings(job: Job) -> Iterator[str]:
     algorithm = job.algorithm.resolved()
     train = job.train
     usual = Train()
@@ -66,13 +66,14 @@ def try_adapter(job: Job, lora: Lora | None) -> list[str]:
         wanted = trained_shapes(job.model.name, lora)
     except (SafetensorError, ValueError) as error:
         raise InputError(f"model.adapter: {lora.start} doesn't fit {job.model.name}: {str(error)[:300]}") from None
-    if odd := sorted(
-        name for name in given.keys() | wanted.keys() if given.get(name) != wanted.get(name) or "lora_embedding" in name
-    ):
+    names = sorted(given.keys() | wanted.keys())
+    misfits = [name for name in names if given.get(name) != wanted.get(name) or "lora_embedding" in name]
+    if misfits:
         raise InputError(
-            f"model.adapter: {len(odd)} weights of {lora.start} don't fit the linear layers of {job.model.name}, "
-            f"such as {odd[0]}; check model.name"
+            f"model.adapter: {len(misfits)} weights of {lora.start} don't fit the linear layers of {job.model.name}, "
+            f"such as {misfits[0]}; check model.name"
         )
-    if (base := read_adapter_info(lora.start).base) and Path(base).name != Path(job.model.name).name:
+    base = read_adapter_info(lora.start).base
+    if base and Path(base).name != Path(job.model.name).name:
         return [f"The adapter says that it was trained on {base}, but model.name is {job.model.name}."]
     return []

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from trimtab.config.user_code.errors import RewardDeclined, RewardError
 from trimtab.data.columns import find_column
 from trimtab.data.dataset import Dataset, require_answers
 from trimtab.episodes.rewards.conventions import ANSWER_PARAMETERS
-from trimtab.episodes.rewards.pool import RewardPool, recipe_of, rewards_in_words
+from trimtab.episodes.rewards.pool import RewardPool, reward_set_of, rewards_in_words
 from trimtab.errors import InputError
 from trimtab.preflight.trial_answers import answer_texts, spells_out_a_response
 
@@ -36,29 +37,30 @@ class RewardTrial(NamedTuple):
 
 
 async def try_reward(job: Job, data: Dataset, held_out: Dataset | None, rows: int) -> RewardTrial:
-    """Refuse a reward that fails on a first row. Then give it the expected answers of up to `rows` rows."""
-    pool = RewardPool(recipe_of(job), 1, job.reward.timeout_s)
+    """Refuse a reward that fails on a first row. Then give it the expected answers of up to `rows` rows.
+
+    A row takes up to 7 responses, or 28 if its answer is a list or a dict.
+    """
+    pool = RewardPool(reward_set_of(job), 1, job.reward.timeout_s)
     doing = "can't be loaded"
     try:
         arguments = await pool.start()
         needs_answers = reads_answers(arguments, data)
-        for dataset in filter(None, (data, held_out)):
-            for part, numbers in dataset.parts.values():
-                if needs_answers and not job.data.keep_unanswered:
-                    require_answers(part)
-                row = first_row(part)
-                doing = f"failed when it was tried on row {row} of {part.source}"
-                answer = part.answer(row)
-                with contextlib.suppress(RewardDeclined):
-                    await pool.score(dataset, numbers[row], [NONSENSE if answer is None else answer_texts(answer)[0]])
-        if recipe_of(job).advantage:
+        datasets = [data, held_out] if held_out else [data]
+        for dataset, row, where in first_rows(datasets, needs_answers and not job.data.keep_unanswered):
+            doing = f"failed when it was tried on {where}"
+            answer = dataset.answer(row)
+            response = NONSENSE if answer is None else answer_texts(answer)[0]
+            with contextlib.suppress(RewardDeclined):
+                await pool.score(dataset, row, [response])
+        if reward_set_of(job).advantage:
             doing = "failed when it was tried on a group"
             size = job.rollout.group_size
-            for rewards in ([float(index % 2) for index in range(size)], [0.0] * size):
+            for rewards in (mixed_rewards(size), [0.0] * size):
                 await pool.advantages(rewards, [job.rollout.max_tokens] * size)
         if not needs_answers:
             return RewardTrial(arguments, [])
-        return RewardTrial([*arguments, "answer"], await _doubts(pool, data, rows))
+        return RewardTrial([*arguments, "answer"], await _warnings(pool, data, rows))
     except RewardError as error:
         raise InputError(f"{rewards_in_words(job)} {doing}: {error}") from None
     finally:
@@ -69,9 +71,18 @@ def reads_answers(arguments: list[str], dataset: Dataset) -> bool:
     return "answer" in arguments or any(_gets_the_answer(name, dataset) for name in arguments)
 
 
-def first_row(dataset: Dataset) -> int:
-    """The first row that has an answer, if any has."""
-    return next(iter(_answered(dataset, 1)), 0)
+def first_rows(datasets: list[Dataset], requires_answers: bool) -> Iterator[tuple[Dataset, int, str]]:
+    """Yield a row of each part of each dataset, with words that name it. It is the first with an answer, if any."""
+    for dataset in datasets:
+        for part, numbers in dataset.parts.values():
+            if requires_answers:
+                require_answers(part)
+            row = next(iter(_answered(part, 1)), 0)
+            yield dataset, numbers[row], f"row {row} of {part.source}"
+
+
+def mixed_rewards(group_size: int) -> list[float]:
+    return [float(index % 2) for index in range(group_size)]
 
 
 def _gets_the_answer(parameter: str, dataset: Dataset) -> bool:
@@ -80,7 +91,7 @@ def _gets_the_answer(parameter: str, dataset: Dataset) -> bool:
     return parameter in ANSWER_PARAMETERS and column in (None, dataset.answer_column)
 
 
-async def _doubts(pool: RewardPool, dataset: Dataset, rows: int) -> list[str]:
+async def _warnings(pool: RewardPool, dataset: Dataset, rows: int) -> list[str]:
     deadline = time.monotonic() + BUDGET_S
     tried = 0
     unpaid: dict[int, float] = {}
@@ -126,7 +137,8 @@ async def _score_if_unpaid(pool: RewardPool, dataset: Dataset, row: int) -> floa
 
 def _answered(dataset: Dataset, count: int) -> list[int]:
     """Return the first row that has an answer, and then a random sample of the others."""
-    if not (rows := np.delete(np.arange(len(dataset)), dataset.unanswered)).size or not dataset.answer_column:
+    rows = np.delete(np.arange(len(dataset)), dataset.unanswered)
+    if not rows.size or not dataset.answer_column:
         return []
     others = np.random.default_rng(0).choice(rows[1:], min(count, len(rows)) - 1, replace=False)
     return [int(rows[0]), *others.tolist()]

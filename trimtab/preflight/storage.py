@@ -19,23 +19,29 @@ def trained_parameters(checked: CheckedJob) -> float:
     return shape.adapter_parameters(rank) if rank else shape.parameters
 
 
-def storage_doubts(checked: CheckedJob, run_folder: Path, store_bytes: float) -> list[str]:
+def storage_warnings(checked: CheckedJob, run_folder: Path, store_bytes: float) -> list[str]:
     """`store_bytes` is the size of the smallest object store among the nodes."""
-    if not (trained := trained_parameters(checked)):
+    trained = trained_parameters(checked)
+    if not trained:
         return []
     job = checked.job
-    doubts = []
+    warnings = []
     count = max(job.train.keep_checkpoints, 1) + 1  # an old one goes only once the new one is whole
     needed = trained * (count * CHECKPOINT_BYTES + MODEL_BYTES)
     room = shutil.disk_usage(run_folder).free + sum(each.stat().st_size for each in run_folder.glob("checkpoints/*/*"))
     if needed > room:
-        doubts.append(
+        warnings.append(
             f"{count} checkpoints and the model need {needed / 1e9:.3g} GB, and the run folder's disk has room for "
             f"{room / 1e9:.3g} GB; make room, or lower train.keep_checkpoints"
         )
-    if (published := 2 * trained * (2 if job.model.dtype == "bfloat16" else 4)) > store_bytes:
-        doubts.append(
+    weight_bytes = 2 if job.model.dtype == "bfloat16" else 4
+    published = 2 * trained * weight_bytes
+    if published > store_bytes:
+        warnings.append(
             f"two versions of the weights take {published / 1e9:.3g} GB, and a node's object store holds "
             f"{store_bytes / 1e9:.3g} GB, so Ray will spill them to disk; give the node a larger /dev/shm"
         )
-    return doubts
+    return warnings
+
+
+storage_doubts = storage_warnings

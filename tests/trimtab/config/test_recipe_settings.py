@@ -14,7 +14,7 @@ from controller.model.memory import ModelShape, Training, trainer_budget
 from controller.policy import Policy
 from sampler.stop_strings import StopStrings
 from trainer.advantages import ADVANTAGES
-from trainer.batch import teaches
+from trainer.batch import has_gradient
 from trimtab.config.job import Train, load_job
 from trimtab.data.dataset import Dataset
 from trimtab.data.mix import Mix
@@ -103,7 +103,10 @@ def test_a_long_response_is_penalised_or_masked(job, overlong, advantages, token
     (group,) = groups.finish(rollouts)
     asyncio.run(credit.give(group, [1.0] * 3))
     found = [(each.reward, each.advantage, each.loss_mask.sum()) for each in group.samples]
-    assert (found, teaches(group.samples)) == (list(zip([1] * 3, advantages, tokens, strict=True)), any(advantages))
+    assert (found, has_gradient(group.samples)) == (
+        list(zip([1] * 3, advantages, tokens, strict=True)),
+        any(advantages),
+    )
 
 
 def test_pass_at_k_is_the_mean_over_all_draws_and_a_failure_is_no_zero():

@@ -73,9 +73,12 @@ class Changes:
     def since(self, start: Progress) -> Change:
         changed = changed_keys(start.job or self._earlier_job, self._job)
         for what, now in self._fingerprints.items():
-            if (before := start.fingerprints.get(what, now)) != now:
+            before = start.fingerprints.get(what, now)
+            if before != now:
                 changed[what] = before, now
-        for what, keys in () if start.fingerprints else NAMED_BY.items():
+        if start.fingerprints:
+            return Change(changed)
+        for what, keys in NAMED_BY.items():
             pairs = (changed[key] for key in keys if key in changed)
             renamed = any(_without_folders(old) != _without_folders(new) for old, new in pairs)
             if renamed and what in self._fingerprints:

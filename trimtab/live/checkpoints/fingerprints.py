@@ -10,11 +10,12 @@ from typing import Any
 
 from trimtab.config.job import Job
 from trimtab.config.job_data import load_held_out, load_training_data
+from trimtab.config.user_code.loading import split_name
 from trimtab.data.dataset import Dataset, row_text
 from trimtab.data.model_files import ModelInfo, read_model_info
 
 SAMPLED_ROWS = 2000
-"""Only so many training rows are hashed whole. A change that misses them all hardly moves the mean reward."""
+"""About so many evenly spaced training rows are hashed whole. A change that misses them all hardly moves the reward."""
 TOKENIZED_ROWS = 20
 
 Fingerprints = dict[str, str]
@@ -67,13 +68,14 @@ def _code_of(where: str) -> list[str]:
 
     The code is parsed and written out again, so comments and layout don't count.
     """
-    file, _, name = (where, "", "") if where.endswith(".py") else where.rpartition(":")
+    file, name = split_name(where)
     code: dict[Path, str] = {}
     waiting = [Path(file)]
     packages = takewhile(lambda folder: (folder / "__init__.py").is_file(), Path(file).parents)
     roots = [Path(file).parent, *(package.parent for package in packages)]
     while waiting:
-        if (path := waiting.pop()) in code:
+        path = waiting.pop()
+        if path in code:
             continue
         try:
             tree = ast.parse(path.read_bytes())

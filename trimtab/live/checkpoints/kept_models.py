@@ -5,14 +5,13 @@ What belongs there follows from the run's records and the job, so a resume or a 
 
 import math
 import os
-import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from trimtab.config.job import Train
 from trimtab.live.checkpoints.own_files import FOR_ITS_SCORE, new_draft, rename_aside, retire_model, sweep
-from trimtab.live.checkpoints.store import step_of
+from trimtab.live.checkpoints.store import step_folder, step_folders, step_of
 from trimtab.records.run_folder import comparable_evals
 
 
@@ -22,10 +21,10 @@ class KeptModels:
         self._folder = run_folder / "models"
 
     def path(self, step: int) -> Path:
-        return self._folder / f"step-{step:06}"
+        return step_folder(self._folder, step)
 
     def steps(self) -> list[int]:
-        return sorted(step_of(path) for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+        return [step_of(path) for path in step_folders(self._folder)]
 
     def scores(self) -> dict[int, float]:
         """The held-out rewards that may choose the best model, by step. An evaluation during which the weights
@@ -40,10 +39,11 @@ class KeptModels:
 
     def is_due(self, step: int, settings: Train, evaluated: bool) -> bool:
         """`evaluated` says whether this step may have been evaluated, which saves reading the records at the others."""
-        wanted = _is_nth(step, settings) or (
-            evaluated and settings.keep_best and step == self.best([step, *self.steps()])
-        )
-        return wanted and not self.path(step).exists()
+        if self.path(step).exists():
+            return False
+        if _is_nth(step, settings):
+            return True
+        return evaluated and settings.keep_best and step == self.best([step, *self.steps()])
 
     def link(self, model: Path, step: int, settings: Train) -> None:
         """Keep a model that is on disk already. Its files are never changed in place, so they can be shared."""

@@ -71,7 +71,8 @@ class Progress:
 
     def check_continues(self, checked: CheckedJob) -> None:
         for what, now in identity_of(checked).items():
-            if (before := self.identity.get(what, now)) != now:
+            before = self.identity.get(what, now)
+            if before != now:
                 raise InputError(f"this job can't resume that run: {what} was {before}, and is now {now}")
 
 

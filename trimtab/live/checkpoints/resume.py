@@ -28,7 +28,7 @@ def folder_to_resume(job_file: Path, out: Path | None, name: str) -> Path | None
         found = own or [path for path in Path("runs").glob("*") if dated.fullmatch(path.name)]
         if not found:
             raise InputError(f"there is no run of {job_file} under runs/ to resume; name its folder with --out")
-        out = max(found, key=lambda path: steps.stat().st_mtime if (steps := path / "steps.jsonl").exists() else 0)
+        out = max(found, key=_time_of_last_step)
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return None
     if not (out / "lock").exists():
@@ -39,6 +39,11 @@ def folder_to_resume(job_file: Path, out: Path | None, name: str) -> Path | None
     if read_summary(out).get("status") == "finished" and not CheckpointStore(out, 0, print).paths():
         raise InputError(f"the run in {out} has finished and kept no checkpoint, so resuming would start it again")
     return out.resolve()
+
+
+def _time_of_last_step(run: Path) -> float:
+    steps = run / "steps.jsonl"
+    return steps.stat().st_mtime if steps.exists() else 0
 
 
 class Resume(NamedTuple):
@@ -70,7 +75,8 @@ def plan_resume(
     progress = latest.progress
     _check_same_run(folder, latest, checked, weights, before, say)
     _warn_of_start(before.get("start", {}), start, progress, say)
-    rate_lowered = job.train.learning_rate < (progress.job or before).get("train", {}).get("learning_rate", 0)
+    last_rate = (progress.job or before).get("train", {}).get("learning_rate", 0)
+    rate_lowered = job.train.learning_rate < last_rate
     _tell(changes.since(progress), job, progress.step, say)
     rules = checked.policy.collapse
     if false_alarm or not progress.health.collapse or not (rules.stop_after_steps or rules.max_rollbacks):
@@ -145,7 +151,8 @@ def _check_base_by_name(name: str, checked: CheckedJob, say: Callable[[str], Non
 def _warn_of_start(before: dict[str, Any], start: Start, progress: Progress, say: Callable[[str], None]) -> None:
     knobs = progress.knobs._asdict() | {"episodes": progress.controller.episodes}
     for knob, value in start.model_dump(exclude_unset=True).items():
-        if value not in (before.get(knob), now := knobs[knob]):
+        now = knobs[knob]
+        if value not in (before.get(knob), now):
             say(
                 f"warning: start.{knob} = {value} is ignored, because a resumed run goes on from its checkpoint, where "
                 f'it is {now}. To change it, give [{knob}] mode = "pinned" and a value in the policy'

@@ -1,6 +1,7 @@
 """Takes a run back to its state before a collapse, and forward again if the user says that the alarm was false.
 
-Going back deletes nothing. It renames the later checkpoints and models, and `rollbacks.jsonl` has their new names.
+Going back deletes nothing. It renames the later checkpoints and models, and `rollbacks.jsonl` has their new names:
+`step-N.collapsed-1` for a checkpoint, and `step-N.undone-1` for a kept model.
 """
 
 from dataclasses import replace
@@ -102,7 +103,8 @@ class Rollbacks:
 def checkpoint_of_alarm(run: Path) -> Checkpoint:
     """Return the state in which the run ended collapsed, or else that of its last rollback. It changes nothing."""
     store = CheckpointStore(run, 0, print)
-    if (latest := store.peek()) and latest.progress.health.collapse:
+    latest = store.peek()
+    if latest and latest.progress.health.collapse:
         return latest
     records = read_records(run / "rollbacks.jsonl")
     last: dict[str, Any] = records[-1] if records else {}

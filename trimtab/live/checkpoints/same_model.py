@@ -18,11 +18,13 @@ def check_shapes(checkpoints: Iterable[Path], weights: str, lora: Lora | None) -
         from trainer.checkpoint import stored_shapes
         from trainer.pretrained import trained_shapes
 
-    if (stored := next(filter(None, map(stored_shapes, checkpoints)), None)) is None:
+    stored = next(filter(None, map(stored_shapes, checkpoints)), None)
+    if stored is None:
         return
     wanted = trained_shapes(weights, lora)
     if differing := sorted(name for name in stored.keys() | wanted.keys() if stored.get(name) != wanted.get(name)):
-        before, now = (shapes.get(differing[0], "absent") for shapes in (stored, wanted))
+        before = stored.get(differing[0], "absent")
+        now = wanted.get(differing[0], "absent")
         raise InputError(
             f"this job can't resume that run, as its model has another architecture: {len(differing)} weights "
             f"differ, such as {differing[0]}, which was {before} and is now {now}"
@@ -39,7 +41,8 @@ def weights_fingerprint(folder: str) -> str:
         for path in Path(folder).glob("*.safetensors"):
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (it isn't iterable)
-                    shape = (tensor := file.get_slice(name)).get_shape()
+                    tensor = file.get_slice(name)
+                    shape = tensor.get_shape()
                     rows = max(1, SAMPLED_ELEMENTS // max(1, math.prod(shape[1:])))
                     sample = tensor[: min(rows, shape[0])] if shape else file.get_tensor(name)
                     digests.append(hashlib.sha256(name.encode() + sample.float().numpy().tobytes()).digest())

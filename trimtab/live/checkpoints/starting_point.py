@@ -30,11 +30,13 @@ class StartingPoint:
     def answer_last_alarm(self, say: Callable[[str], None]) -> int | None:
         """If a resumed run had ended collapsed, go back, with a lower rate unless the job brings one.
 
+        A lowered `train.learning_rate` is used as it is, unless the rate was `autopilot`'s or a tuned policy's.
         Return the step after which the run's earlier models belong to a course that it has left.
         """
         if self._resume.false_alarm:
             return self._rollbacks.dismiss_alarm()
-        if not (ended := self._resume.collapsed):
+        ended = self._resume.collapsed
+        if not ended:
             return None
         state = ended.controller
         follows_the_job = state.rate_mode == "job" and state.base_rate_scale == 1  # others would undo a lower rate

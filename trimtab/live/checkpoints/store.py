@@ -46,7 +46,7 @@ class CheckpointStore:
         self._damaged: dict[Path, Path] = {}
 
     def path(self, step: int) -> Path:
-        return self._folder / f"step-{step:06}"
+        return step_folder(self._folder, step)
 
     def steps(self) -> list[int]:
         """Return the steps that a run may go back to, with that of a checkpoint that may still be under way."""
@@ -54,8 +54,7 @@ class CheckpointStore:
 
     def paths(self) -> list[Path]:
         """Return the checkpoints' folders, oldest first."""
-        found = [path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-        return sorted(found, key=step_of)
+        return step_folders(self._folder)
 
     def peek(self) -> Checkpoint | None:
         """Return what `latest` would, but change nothing."""
@@ -123,7 +122,11 @@ class CheckpointStore:
 
     def outdated(self, healthy_step: int | None = None) -> list[Path]:
         """Return the oldest checkpoints, which need not be kept. With `healthy_step`, spare the newest that is known to
-        be good, and the one after it, which is the next that may prove good."""
+        be good, and the one after it, which is the next that may prove good.
+
+        A checkpoint is known to be good if it was written while the reward was near its best, and its own samples then
+        kept it there. So up to three are kept beyond `train.keep_checkpoints`: those two, and the newest.
+        """
         spared: list[Path] = []
         if healthy_step is not None:
             undoubted = self._undoubted()
@@ -139,7 +142,8 @@ class CheckpointStore:
         return bool(checkpoint and checkpoint.progress.is_guard)
 
     def set_aside(self, path: Path, cause: str) -> None:
-        aside = self._damaged[path] = rename_aside(path, "damaged")
+        aside = rename_aside(path, "damaged")
+        self._damaged[path] = aside
         before = self.paths()[-1].name if self.paths() else "the start of the run"
         self._say(f"warning: checkpoint {path.name} is damaged ({cause}). It is kept as {aside.name}; using {before}.")
 
@@ -199,8 +203,18 @@ class CheckpointStore:
             ) from error
 
 
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+def step_folder(parent: Path, step: int) -> Path:
+    return parent / f"step-{step:06}"
+
+
+def step_folders(parent: Path) -> list[Path]:
+    """Return the checkpoints or the models in a folder, oldest first, without those that were set aside."""
+    found = [path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=step_of)
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
 
 
 def _commit(draft: Path, progress: Progress, checksum: int) -> None:
@@ -209,7 +223,7 @@ def _commit(draft: Path, progress: Progress, checksum: int) -> None:
     (draft / STATE_FILE).write_text(json.dumps(state, default=np.generic.item))
     for path in (draft / STATE_FILE, draft):
         _sync(path)
-    draft.rename(draft.with_name(f"step-{progress.step:06}"))
+    draft.rename(step_folder(draft.parent, progress.step))
     _sync(draft.parent)
 
 
@@ -224,13 +238,14 @@ def _sync(path: Path) -> None:
 def _read(path: Path) -> Checkpoint:
     try:
         state = json.loads((path / STATE_FILE).read_text())
+    except FileNotFoundError:
+        raise
     except OSError as error:
-        if isinstance(error, FileNotFoundError):
-            raise
         raise InputError(f"can't read the checkpoint {path}: {error.strerror}") from error
     if state["format_version"] != FORMAT_VERSION:
         raise InputError(f"{path} has format_version {state['format_version']!r}; upgrade Trimtab to resume from it")
     for name, size in state["files"].items():
-        if (found := (path / name).stat().st_size) != size:
+        found = (path / name).stat().st_size
+        if found != size:
             raise ValueError(f"{name} has {found} bytes of {size}")
     return Checkpoint(path, decode(state["progress"], path), state["checksum"])

@@ -1,4 +1,8 @@
-"""Decides when a run writes a checkpoint. Training goes on while one is written."""
+"""Decides when a run writes a checkpoint. Training goes on while one is written.
+
+With `keep_checkpoints = 0`, the first temporary checkpoint follows the first step, so that no fault sends the run back
+to step 0.
+"""
 
 import asyncio
 import contextlib
@@ -68,7 +72,8 @@ class Checkpointing:
         writing = self._under_way and not self._under_way.done()
         timely = time.monotonic() - self._saved_at >= every_s and not writing
         asked_for = timely or bool(every_steps and step % every_steps == 0)
-        if not (asked_for or (not writing and not is_last and self._guard_is_due(step))):
+        may_guard = not writing and not is_last
+        if not asked_for and not (may_guard and self._guard_is_due(step)):
             return
         if finish := await self._begin(step, is_last, is_guard=not asked_for):
             self._under_way = self._tasks.spawn("writing a checkpoint", self._beside_training(finish))

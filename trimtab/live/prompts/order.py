@@ -52,17 +52,19 @@ class Epochs:
 
     def draw(self) -> tuple[int, list[int]]:
         """Return the next row, and now and then the rows that will come after a while."""
-        epoch, index = divmod(self.taken, count := len(self.rows))
+        count = len(self.rows)
+        epoch, index = divmod(self.taken, count)
         self.taken += 1
         if epoch != self._epoch:
             rng = np.random.default_rng([self._seed[0], epoch, *self._seed[1:]])
             self._epoch = epoch
-            self._order = self.rows.start + (rng.permutation(count) if self._shuffle else np.arange(count))
+            offsets = rng.permutation(count) if self._shuffle else np.arange(count)
+            self._order = self.rows.start + offsets
         coming = self._order[index + ROWS_AHEAD : index + 2 * ROWS_AHEAD].tolist() if index % ROWS_AHEAD == 0 else []
         return int(self._order[index]), coming
 
 
-class Turns:
+class RoundRobin:
     """A smooth weighted round robin, so that every batch has nearly the shares that the weights ask for."""
 
     def __init__(self, weights: Sequence[float], credits: Sequence[float] = ()) -> None:
@@ -107,7 +109,10 @@ class PromptOrder:
         weights: Sequence[float] = (),
         skips_equal: bool = False,
     ) -> None:
-        """`weights` gives each dataset of a mix its share of the usable rows drawn. By default all rows are alike."""
+        """`weights` gives each dataset of a mix its share of the usable rows drawn. By default all rows are alike.
+
+        Each dataset goes through its own epochs.
+        """
         self.dataset = prompts.dataset
         self.given_up = position.given_up
         self._prompts = prompts
@@ -121,7 +126,7 @@ class PromptOrder:
         ranges = [rows for _, rows in prompts.dataset.parts.values()]
         counts = position.taken_by_part or (position.taken, *[0] * len(ranges))
         self._parts = [Epochs(rows, [seed, i] if i else [seed], shuffle, counts[i]) for i, rows in enumerate(ranges)]
-        self._turns = Turns(weights or list(map(len, ranges)), position.credits)
+        self._turns = RoundRobin(weights or list(map(len, ranges)), position.credits)
         self._keeps_shares = len(weights) > 1
         self._history = PromptHistory(position.history)
         self._skips_equal = skips_equal
@@ -138,7 +143,8 @@ class PromptOrder:
         """Return the next row that fits, and its tokens."""
         last_draw = self._taken - self.passed_over + 3 * self._rows
         while self._taken - self.passed_over < last_draw:
-            if (row := self._next()) in self.suspects.left_out:
+            row = self._next()
+            if row in self.suspects.left_out:
                 self.given_up += 1
             elif row in self.suspects and self._on_trial and len(self._waiting_for_trial) < self._rows:
                 self._waiting_for_trial.append(row)
@@ -172,7 +178,8 @@ class PromptOrder:
 
     def failed(self, row: int) -> int:
         """Note that the reward failed on this row, and return how many times running it has."""
-        self._failures[row] = tries = self._failures[row] + 1
+        self._failures[row] += 1
+        tries = self._failures[row]
         if tries < TRIES:
             self.again(row)
         else:
@@ -182,12 +189,18 @@ class PromptOrder:
         return tries
 
     def position(self, outstanding: Iterable[int]) -> Position:
-        owed = (*outstanding, *self._again, *self._waiting_for_trial)
-        faults = tuple(sorted(self.suspects.left_out)), self.suspects.losses
-        by_part = tuple(part.taken for part in self._parts) if len(self._parts) > 1 else ()
-        credits = self._turns.credits if len(self._parts) > 1 else ()
-        history = self._history.entries()
-        return Position(self._taken, owed, self.given_up, *faults, by_part, history, self.passed_over, credits)
+        is_mix = len(self._parts) > 1
+        return Position(
+            taken=self._taken,
+            owed=(*outstanding, *self._again, *self._waiting_for_trial),
+            given_up=self.given_up,
+            left_out=tuple(sorted(self.suspects.left_out)),
+            losses=self.suspects.losses,
+            taken_by_part=tuple(part.taken for part in self._parts) if is_mix else (),
+            history=self._history.entries(),
+            passed_over=self.passed_over,
+            credits=self._turns.credits if is_mix else (),
+        )
 
     def _next(self) -> int:
         if self._waiting_for_trial and not self._on_trial:
@@ -207,7 +220,8 @@ class PromptOrder:
         """Keep the turn until the dataset gives a row that can be trained on. Return None if it has no such row."""
         refused: set[int] = set()
         while len(refused) < len(part.rows):
-            if (row := self._row_of(part)) is None:
+            row = self._row_of(part)
+            if row is None:
                 continue
             if row in self.suspects.left_out:
                 self.given_up += 1

@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 LOSSES_TO_SUSPECT = 2
-LOSSES_TO_CONVICT = 4
+LOSSES_TO_LEAVE_OUT = 4
 
 
 class Suspects:
     """Counts, for each row, the workers that died with it since it was last trained on. Checkpoints keep the counts.
 
     A crash takes many innocent prompts with it. So rows that were lost twice are suspects, and `PromptOrder` lets only
-    one suspect out at a time. One that is lost twice more is left out for the rest of the run.
+    one suspect out at a time. One that is lost twice more is left out for the rest of the run. That takes a
+    `cluster.max_recoveries` of at least 4, and a run that is about to end may not reach every suspect. Prompts that
+    don't fit in the trainer's memory are left out too.
     """
 
     def __init__(self, left_out: Iterable[int], say: Callable[[str], None], losses: Iterable[int] = ()) -> None:
@@ -29,8 +31,8 @@ class Suspects:
     def lost(self, rows: Iterable[int]) -> None:
         for row in set(rows):
             self._losses[row] += 1
-            if self._losses[row] == LOSSES_TO_CONVICT:
-                self.leave_out(row, f"a worker died {LOSSES_TO_CONVICT} times while it had that prompt")
+            if self._losses[row] == LOSSES_TO_LEAVE_OUT:
+                self.leave_out(row, f"a worker died {LOSSES_TO_LEAVE_OUT} times while it had that prompt")
 
     def trained(self, rows: Iterable[int]) -> None:
         for row in rows:

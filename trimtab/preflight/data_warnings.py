@@ -1,4 +1,4 @@
-"""Looks for signs that the model won't see what the user means it to. Each doubt is a sentence, and stops nothing."""
+"""Looks for signs that the model won't see what the user means it to. None of them stops a run."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -28,23 +28,20 @@ LOCAL_NUMBER = re.compile(r"-?(\d+,(\d{1,2}|\d{4,})|\d{1,3}(\.\d{3})+,\d+)|\([\d
 TEMPLATE_MARK = re.compile(r"\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>|<s>|<bos>)")
 
 
-def data_doubts(prompts: Prompts, job: Job, reward_arguments: Collection[str], has_tools: bool) -> list[str]:
+def data_warnings(prompts: Prompts, job: Job, reward_arguments: Collection[str], has_tools: bool) -> list[str]:
     """An environment is given the whole row, so with one no column counts as unused."""
-    settings = job.data
-    gets_rows = bool(job.environment and job.environment.factory)
-    return [
-        *_about_blank_answers(prompts),
-        *(
-            f"In {name}: {doubt}" if name else doubt
-            for name, (part, _) in prompts.dataset.parts.items()
-            for doubt in (*_about_spreadsheets(part), *(() if gets_rows else _about_columns(part, reward_arguments)))
-        ),
-        *_about_templating(prompts, settings),
-        *_about_template_arguments(prompts, settings, has_tools),
-    ]
+    warnings = list(_about_blank_answers(prompts))
+    for name, (part, _) in prompts.dataset.parts.items():
+        about_part = list(_about_spreadsheets(part))
+        if not job.has_factory:
+            about_part += _about_columns(part, reward_arguments)
+        warnings += [f"In {name}: {warning}" if name else warning for warning in about_part]
+    warnings += _about_templating(prompts, job.data)
+    warnings += _about_template_arguments(prompts, job.data, has_tools)
+    return warnings
 
 
-def held_out_doubts(held_out: HeldOut, job: Job) -> Iterator[str]:
+def held_out_warnings(held_out: HeldOut, job: Job) -> Iterator[str]:
     for name, sample in held_out.samples.items():
         which = f"the held-out set {name}" if name else "the held-out set"
         yield from _about_overlap(held_out, sample, which)
@@ -86,10 +83,12 @@ def _about_blank_answers(prompts: Prompts) -> Iterator[str]:
 def _about_spreadsheets(dataset: Dataset) -> Iterator[str]:
     if not dataset.source.lower().endswith((".csv", ".tsv")):
         return
-    if isinstance(last := dataset.prompt(len(dataset) - 1), str) and TOTAL.fullmatch(last.strip()):
+    last = dataset.prompt(len(dataset) - 1)
+    if isinstance(last, str) and TOTAL.fullmatch(last.strip()):
         yield f"The last row's prompt is {last!r}. If that is a spreadsheet's total, delete the row."
     for row in range(min(HEAD_ROWS, len(dataset))):
-        if isinstance(answer := dataset.answer(row), str) and LOCAL_NUMBER.fullmatch(answer.strip()):
+        answer = dataset.answer(row)
+        if isinstance(answer, str) and LOCAL_NUMBER.fullmatch(answer.strip()):
             yield (
                 f"The answer in row {row} is {answer!r}, and is taken as it stands. If it is one number, as a "
                 "spreadsheet writes it, save it in the form -1234.5."
@@ -133,7 +132,8 @@ def _adds_turns(prompt: str, cell: Any) -> bool:
 
 
 def _adds_to(prompt: str, row: dict[str, Any], column: str) -> bool:
-    if not (value := row[column]) or (isinstance(value, str) and value.strip() in prompt):
+    value = row[column]
+    if not value or (isinstance(value, str) and value.strip() in prompt):
         return False
     return bool(find_column(PARTS_OF_PROBLEMS, [column]) or (isinstance(value, str) and SENTENCE.search(value)))
 
@@ -166,7 +166,8 @@ def _about_template_arguments(prompts: Prompts, settings: Data, has_tools: bool)
         yield "The rows offer tools, but the model is shown those of [environment] in their place."
     elif "tools" in names:
         yield "The rows offer tools, but nothing can run them. To have them run, set environment.tools."
-    names |= {"tools"} if has_tools else set()
+    if has_tools:
+        names.add("tools")
     if unread := sorted(name for name in names if not re.search(rf"\b{re.escape(name)}\b", source)):
         cause = "the model's chat template doesn't use" if source else "no chat template is applied, so nothing uses"
         yield f"The model won't see all that it is given, because {cause} {listed(unread)}."
