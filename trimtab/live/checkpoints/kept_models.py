@@ -12,7 +12,7 @@ from pathlib import Path
 from trimtab.config.job import Train
 from trimtab.live.checkpoints.own_files import FOR_ITS_SCORE, new_draft, rename_aside, retire_model, sweep
 from trimtab.live.checkpoints.store import step_folder, step_folders, step_of
-from trimtab.records.run_folder import comparable_evals
+from trimtab.records.comparable_scores import comparable_evals
 
 
 class KeptModels:

@@ -17,7 +17,8 @@ from trimtab.live.checkpoints.rollbacks import checkpoint_of_alarm
 from trimtab.live.checkpoints.same_model import check_shapes, weights_fingerprint
 from trimtab.live.checkpoints.store import Checkpoint, CheckpointStore
 from trimtab.preflight.checks import CheckedJob
-from trimtab.records.run_folder import iter_records, lock, read_summary
+from trimtab.records.lock import lock
+from trimtab.records.reading import iter_records, read_summary
 
 
 def folder_to_resume(job_file: Path, out: Path | None, name: str) -> Path | None:

@@ -14,7 +14,8 @@ from trimtab.errors import InputError
 from trimtab.live.checkpoints.kept_models import KeptModels
 from trimtab.live.checkpoints.progress import Progress
 from trimtab.live.checkpoints.store import Checkpoint, CheckpointStore
-from trimtab.records.run_folder import RunFolder, read_records
+from trimtab.records.reading import read_records
+from trimtab.records.run_folder import RunFolder
 
 
 class Rollbacks:

@@ -11,7 +11,8 @@ from trimtab.live.checkpoints.resume import Resume
 from trimtab.live.checkpoints.rollbacks import Rollbacks
 from trimtab.live.checkpoints.store import Checkpoint, CheckpointStore
 from trimtab.preflight.checks import CheckedJob
-from trimtab.records.run_folder import RunFolder, iter_records
+from trimtab.records.reading import iter_records
+from trimtab.records.run_folder import RunFolder
 
 
 class StartingPoint:
