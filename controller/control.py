@@ -25,11 +25,12 @@ from controller.state import State
 Turn = tuple[Decision, State]
 
 
-def decide(policy: Policy, observation: Observation, state: State, logic: Logic | None = None) -> Turn:
+def decide(policy: Policy, seen: Observation, state: State, logic: Logic | None = None) -> Turn:
     """Choose the knobs for the next step from this step's observation. Pass the returned state to the next call.
 
     `logic` is an object of the class that the policy names, if it names one.
     """
+    observation = seen
     used_scale = state.learning_rate_scale * observation.schedule_scale
     expected_ess = state.signals.learning.expected_ess(observation.batch.staleness_mean * used_scale)
     before, signals = state.signals, state.signals.observe(observation, policy.estimation, used_scale)

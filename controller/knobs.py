@@ -1,10 +1,17 @@
 """The knobs, which are the five numbers that the controller sets, and the limits that no policy may cross."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 Knob = Literal["trainers", "batch_groups", "max_staleness", "concurrency", "lending"]
 KNOBS: tuple[Knob, ...] = get_args(Knob)
+
+Scalar = TypeVar("Scalar", int, float)
+
+
+def clamp(value: Scalar, low: Scalar, high: Scalar) -> Scalar:
+    """The value, moved into the range. If the ends cross, `high` wins."""
+    return min(max(value, low), high)
 
 
 class Knobs(NamedTuple):
@@ -58,9 +65,10 @@ class Limits:
 
     def made_workable(self, knobs: Knobs) -> Knobs:
         """Clamp the knobs to their bounds, and make sure that some slot samples: a sampler, or else a lent trainer."""
-        bounds = map(self.bounds, KNOBS)
-        knobs = Knobs(*(min(max(value, low), high) for value, (low, high) in zip(knobs, bounds, strict=True)))
+        knobs = Knobs(*(clamp(knobs.get(knob), *self.bounds(knob)) for knob in KNOBS))
         knobs = knobs._replace(batch_groups=knobs.batch_groups - knobs.batch_groups % self.batch_multiple)
         if knobs.trainers < self.slots or knobs.lending:
             return knobs
-        return knobs._replace(trainers=self.slots - 1) if self.slots > self.min_trainers else knobs._replace(lending=1)
+        if self.slots > self.min_trainers:
+            return knobs._replace(trainers=self.slots - 1)
+        return knobs._replace(lending=1)

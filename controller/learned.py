@@ -12,7 +12,8 @@ from controller.section import LARGEST, Section
 from controller.setting import Setting
 
 Amount = Annotated[float, Field(ge=0, le=LARGEST)]
-LOWEST_SCALE, HIGHEST_SCALE = 1e-6, 1e6
+LOWEST_SCALE = 1e-6
+HIGHEST_SCALE = 1e6
 
 
 class WarmStart(Section):
@@ -20,12 +21,9 @@ class WarmStart(Section):
     batch_groups: int | None = Field(None, ge=1, le=2**20, description="Replaces the job's `start.batch_groups`")
     max_staleness: int | None = Field(None, ge=0, description="Replaces the job's `start.max_staleness`")
     concurrency: int | None = Field(None, ge=1, description="Replaces the job's `start.concurrency`")
-    lending: bool | None = Field(None, description="Whether the run starts with lending on")
+    lending: bool | None = Field(None, description="Start with lending on")
     rate_scale: float | None = Field(
-        None,
-        ge=LOWEST_SCALE,
-        le=HIGHEST_SCALE,
-        description="The multiple of the job's learning rate that is used in its place",
+        None, ge=LOWEST_SCALE, le=HIGHEST_SCALE, description="Multiplies the job's learning rate"
     )
 
     @property
@@ -74,13 +72,11 @@ class FittedCosts(Section):
 
 class Learned(Setting):
     noise_groups: float | None = Field(
-        None, gt=0, le=LARGEST, description="The gradient noise scale, by which the rate is scaled for another batch"
+        None, gt=0, le=LARGEST, description="The gradient noise scale, which scales the rate for another batch size"
     )
-    highest_rate: float | None = Field(
-        None, gt=0, description="Scaling the rate for a larger batch doesn't take it above this"
-    )
+    highest_rate: float | None = Field(None, gt=0, description="A larger batch never scales the rate above this")
     costs: FittedCosts | None = None
-    sources: dict[str, str] = Field({}, description="Where each learned value came from, by its key")
+    sources: dict[str, str] = Field({}, description="The source of each learned key")
 
     def moved_to(self, setting: Setting) -> Self:
         return self.model_copy(update={key: getattr(setting, key) for key in Setting.model_fields})

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from controller.knobs import KNOBS, Knob, Knobs, Limits
+from controller.knobs import KNOBS, Knob, Knobs, Limits, clamp
 from controller.learned import Learned, WarmStart
 from controller.section import LARGEST, Section
 
@@ -23,14 +23,14 @@ class Tunable:
 
 
 Mode = Literal["auto", "advise", "pinned"]
-MODES = "auto lets the controller set this knob, advise only logs its choice, and pinned keeps it fixed"
+MODES = "auto sets the knob, advise only logs a choice, and pinned keeps it fixed"
 
 
 class KnobPolicy(Section):
     mode: Mode = Field("auto", description=MODES)
-    value: int | None = Field(None, ge=0, description="A pinned knob's value; by default it keeps its current one")
-    min: int | None = Field(None, ge=0, description="The lowest value that the controller may choose")
-    max: int | None = Field(None, ge=0, description="The highest value that the controller may choose")
+    value: int | None = Field(None, ge=0, description="A pinned knob's value; by default, its current one")
+    min: int | None = Field(None, ge=0, description="The knob's lowest value")
+    max: int | None = Field(None, ge=0, description="The knob's highest value")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -44,10 +44,11 @@ class KnobPolicy(Section):
 class LendingPolicy(Section):
     mode: Mode = Field("auto", description=MODES)
     use: Literal["never", "when_starved", "always"] = Field(
-        "never", description="Pinned lending: never, when_starved (no batch is ready), or always (every slot does both)"
+        "never",
+        description="If pinned: never, when_starved (no batch is ready), or always (every slot samples and trains)",
     )
     payback_factor: Annotated[float, Tunable(0.1, 10)] = Field(
-        2.0, ge=0, description="Lend only if the trainer's expected wait exceeds this multiple of lending's cost"
+        2.0, ge=0, description="Lend only if the trainer's expected wait exceeds this multiple of the cost"
     )
 
     @model_validator(mode="after")
@@ -59,13 +60,13 @@ class LendingPolicy(Section):
 
 class Batching(Section):
     pool_batches: int = Field(
-        0, ge=0, description="Admit this many batches of prompts at once, as a pool; 0 admits continuously"
+        0, ge=0, description="Batches of prompts admitted at once, as a pool; 0 admits continuously"
     )
     at_update: Literal["continue", "restart"] = Field(
-        "continue", description="Whether a pool's untrained rollouts continue after an update, or restart on-policy"
+        "continue", description="After an update, a pool's untrained rollouts continue, or restart on-policy"
     )
     lockstep: bool = Field(
-        False, description="Deal each batch out at once, so that a synchronous run can be repeated exactly"
+        False, description="Assign each batch to the engines at once, so that a synchronous run repeats exactly"
     )
 
     @property
@@ -75,17 +76,15 @@ class Batching(Section):
 
 class Objective(Section):
     aim: Literal["speed", "gpu_hours"] = Field(
-        "speed", description="speed uses every slot, and gpu_hours gives back those that the time budget can spare"
+        "speed", description="speed uses every slot; gpu_hours gives back those that the time budget can spare"
     )
-    min_speed: float = Field(
-        0.78, gt=0, le=1, description="The time budget of gpu_hours, as a share of the speed that all the slots have"
-    )
+    min_speed: float = Field(0.78, gt=0, le=1, description="The time budget, as a share of the speed with every slot")
     deadline_hours: float | None = Field(
-        None, gt=0, le=LARGEST, description="The time budget as the hours of training, in place of `min_speed`"
+        None, gt=0, le=LARGEST, description="The time budget in hours of training; replaces `min_speed`"
     )
-    max_slots: int | None = Field(None, ge=1, description="Give back any slots beyond this many, whatever the aim")
-    min_saving: float = Field(0.04, ge=0, lt=1, description="The smallest share of GPU-hours that is worth a resize")
-    every_steps: int = Field(5, ge=1, description="Steps between looks at the size; a resize needs two that agree")
+    max_slots: int | None = Field(None, ge=1, description="The most slots to keep, whatever the aim")
+    min_saving: float = Field(0.04, ge=0, lt=1, description="The share of GPU-hours that a resize must save")
+    every_steps: int = Field(5, ge=1, description="Steps between checks of the size; a resize needs two that agree")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -96,114 +95,105 @@ class Objective(Section):
 
 class Estimation(Section):
     half_life_steps: Annotated[float, Tunable(1, 30)] = Field(
-        3.0, gt=0, description="The half-life of the moving averages of speeds, costs and response lengths"
+        3.0, gt=0, description="Half-life of speeds, costs and response lengths"
     )
     shape_half_life_steps: Annotated[float, Tunable(10, 200)] = Field(
-        150.0, gt=0, description="The half-life of the readings that shape the latency and training-time curves"
+        150.0, gt=0, description="Half-life of the shapes of the latency and training-time curves"
     )
     noise_half_life_steps: Annotated[float, Tunable(5, 100)] = Field(
-        60.0, gt=0, description="The half-life of the readings of gradient noise, and of ESS at each lag"
+        60.0, gt=0, description="Half-life of gradient noise, and of ESS at each lag"
     )
-    drift_half_life_steps: float = Field(
-        3.0, gt=0, description="The half-life of the readings of KL between sampler and trainer"
-    )
+    drift_half_life_steps: float = Field(3.0, gt=0, description="Half-life of the KL between sampler and trainer")
     min_samples: Annotated[int, Tunable(1, 6)] = Field(
         2, ge=1, description="A signal with fewer readings counts as missing"
     )
-    long_step_s: float = Field(
-        300.0, gt=0, description="After a step this long one reading is enough, as waiting for more costs too much"
-    )
-    max_age_steps: int = Field(20, ge=1, description="A signal with no reading for more steps counts as missing")
+    long_step_s: float = Field(300.0, gt=0, description="After a step this long, one reading is enough")
+    max_age_steps: int = Field(20, ge=1, description="A signal whose last reading is older counts as missing")
 
 
 class Planner(Section):
     every_steps: Annotated[int, Tunable(2, 16)] = Field(
-        4, ge=1, description="Steps between plans; a pending change is planned at every step"
+        4, ge=1, description="Steps between plans, or 1 while a change is pending"
     )
     explore_every_steps: Annotated[int, Tunable(10, 120)] = Field(
-        30, ge=1, description="Steps between searches of all splits; other plans search near the last best"
+        30, ge=1, description="Steps between searches of all splits; other plans stay near the last best"
     )
     staleness_tolerance: Annotated[float, Tunable(0.001, 0.05)] = Field(
-        0.01, ge=0, lt=1, description="Choose the lowest staleness limit whose goodput is within this share of the best"
+        0.01, ge=0, lt=1, description="Take the lowest staleness limit within this share of the best goodput"
     )
     bias_per_lag: Annotated[float, Tunable(0.001, 0.3)] = Field(
-        0.005, ge=0, le=LARGEST, description="The share of progress assumed lost to bias for each step of mean lag"
+        0.005, ge=0, le=LARGEST, description="The share of progress assumed lost per step of mean lag"
     )
     bias_per_kl: Annotated[float, Tunable(0.1, 10)] = Field(
-        1.5, ge=0, le=LARGEST, description="The share of progress lost for each nat a token of measured drift"
+        1.5, ge=0, le=LARGEST, description="The share of progress lost per unit of drift (KL, in nats a token)"
     )
+    """The default is a rough fit to the simulator's real learner, whose tasks differ widely in it."""
     probe_share: Annotated[float, Tunable(0.05, 0.5)] = Field(
         0.2, ge=0, lt=1, description="The share by which a probe changes concurrency; 0 turns probes off"
     )
     probe_after_steps: Annotated[int, Tunable(4, 60)] = Field(
-        12, ge=1, description="Steps with no change before a probe, if latency is known at only one concurrency"
+        12, ge=1, description="Steps without a change before probing a second concurrency"
     )
 
 
 class Guards(Section):
     min_gain: Annotated[float, Tunable(0.002, 0.1)] = Field(
-        0.005, ge=0, description="The smallest predicted gain in goodput that is worth a change; 0.01 is 1%"
+        0.005, ge=0, description="The predicted gain in goodput that a change needs; 0.01 is 1%"
     )
     min_move_gain: Annotated[float, Tunable(0.002, 0.2)] = Field(
-        0.005, ge=0, description="The smallest gain that is worth a role move, beyond what the other knobs can give"
+        0.005, ge=0, description="The gain that a role move needs, beyond what the other knobs give"
     )
     urgent_gain: Annotated[float, Tunable(0.03, 1)] = Field(
-        0.25, ge=0, description="A change that gains at least this much skips `persist_steps` and `cooldown_steps`"
+        0.25, ge=0, description="A gain this large skips `persist_steps` and `cooldown_steps`"
     )
     persist_steps: Annotated[int, Tunable(1, 12)] = Field(
-        3, ge=1, description="A change must be proposed for this many steps in a row before it is made"
+        3, ge=1, description="Steps in a row that a change must be proposed"
     )
-    cooldown_steps: Annotated[int, Tunable(1, 20)] = Field(4, ge=0, description="Steps to wait between two changes")
-    reverse_after_steps: int = Field(
-        20, ge=0, description="Steps before a knob may move back the way that it came, unless the gain is urgent"
-    )
+    cooldown_steps: Annotated[int, Tunable(1, 20)] = Field(4, ge=0, description="The fewest steps between changes")
+    reverse_after_steps: int = Field(20, ge=0, description="Steps before a knob may reverse, unless the gain is urgent")
     max_change_factor: Annotated[float, Tunable(1.25, 10)] = Field(
-        5.0,
-        gt=1,
-        le=LARGEST,
-        description="The largest factor by which the batch size or concurrency changes in one decision",
+        5.0, gt=1, le=LARGEST, description="One decision changes the batch size or concurrency by at most this factor"
     )
     payback_factor: Annotated[float, Tunable(0.1, 10)] = Field(
-        2.0, ge=0, description="A role move must save this multiple of the time that it costs"
+        2.0, ge=0, description="A role move must save this multiple of the time it takes"
     )
     verify_steps: Annotated[int, Tunable(3, 24)] = Field(
-        8, ge=1, description="The steps measured before and after a change, to judge it"
+        8, ge=1, description="Steps measured on each side of a change, to judge it"
     )
     undo_loss: Annotated[float, Tunable(0.05, 0.5)] = Field(
         0.15, gt=0, le=1, description="Undo a change that lost more than this share of goodput"
     )
     undo_rest_steps: Annotated[int, Tunable(10, 200)] = Field(
-        50, ge=0, description="Steps before an undone change, or a staleness at which ESS collapsed, is tried again"
+        50, ge=0, description="Steps before retrying an undone change, or a staleness at which ESS collapsed"
     )
-    ess_floor: float = Field(0.5, ge=0, lt=1, description="ESS counts as collapsed only if it is below this value")
-    ess_surprise: float = Field(
-        0.6, gt=0, le=1, description="ESS counts as collapsed only if it is also below this share of the expected ESS"
-    )
+    ess_floor: float = Field(0.5, ge=0, lt=1, description="ESS has collapsed only if it is below this")
+    ess_surprise: float = Field(0.6, gt=0, le=1, description="It must also be below this share of the expected ESS")
 
 
 class LearningRate(Section):
     mode: Literal["job", "auto"] = Field(
-        "job", description="job trusts the job's learning rate, and auto finds one from the measured drift"
+        "job", description="job trusts the job's rate; auto finds one from the measured drift"
     )
-    follow_batch: bool = Field(True, description="Scale the job's learning rate when the batch changes")
+    follow_batch: bool = Field(True, description="Scale the job's rate with the batch size")
     tolerance: Annotated[float, Tunable(0.01, 0.3)] = Field(
-        0.1, gt=0, description="Change the learning rate when it is this share away from the ideal"
+        0.1, gt=0, description="Change the rate once it is this share off its ideal"
     )
-    min_scale: float = Field(0.25, gt=0, le=1, description="The lowest multiple of the job's or the tuned rate")
-    max_scale: float = Field(2.0, ge=1, description="The highest multiple of the job's or the tuned rate")
+    min_scale: float = Field(0.25, gt=0, le=1, description="The lowest multiple of the job's rate, or of a tuned one")
+    max_scale: float = Field(2.0, ge=1, description="The highest multiple of that rate")
     rise_on_bound: bool = Field(
-        False, description="Let job raise the rate for a larger batch while the noise scale is only a lower bound"
+        False,
+        description="In job mode, raise the rate for a larger batch even if the noise scale is only a lower bound",
     )
-    ramp_factor: float = Field(1.25, gt=1, description="The largest factor by which the rate rises in one step")
-    start_scale: float = Field(0.03, gt=0, le=1, description="The multiple of the job's rate that auto starts from")
+    ramp_factor: float = Field(1.25, gt=1, description="The rate rises by at most this factor a step")
+    start_scale: float = Field(0.03, gt=0, le=1, description="auto starts at this multiple of the job's rate")
     kl_budget: Annotated[float, Tunable(0.005, 0.2)] = Field(
-        0.025, gt=0, le=1, description="The KL that auto allows a step with no noise, as a share of the entropy"
+        0.025, gt=0, le=1, description="auto's ceiling on the KL of a noiseless step, as a share of the entropy"
     )
     ordinary_kl: float = Field(
         0.004,
         gt=0,
         le=1,
-        description="The KL of a step, as a share of the entropy, to which a rate is raised unchecked",
+        description="An ordinary step's KL as a share of the entropy; an untried rise aims at it",
     )
 
     @property
@@ -212,18 +202,16 @@ class LearningRate(Section):
 
 
 class Collapse(Section):
-    max_rollbacks: int = Field(0, ge=0, description="How often a collapse may be undone from a good state")
+    max_rollbacks: int = Field(0, ge=0, description="How many times a collapsed run may go back to a good state")
     stop_after_steps: int = Field(
-        10,
-        ge=0,
-        description="A live run stops once a collapse that it can't undo has lasted this many steps; with 0 it goes on",
+        10, ge=0, description="Stop a live run after this many steps of a collapse that it can't undo; 0 never stops"
     )
 
 
 class ScriptedMove(Section):
     """Sets knobs after a given step, whatever their modes and the guards say. The job's limits still apply."""
 
-    step: int = Field(ge=1, description="The step after which this scripted move is made")
+    step: int = Field(ge=1, description="The move is made after this step")
     trainers: int | None = Field(None, ge=1)
     batch_groups: int | None = Field(None, ge=1)
     max_staleness: int | None = Field(None, ge=0)
@@ -237,11 +225,7 @@ class ScriptedMove(Section):
 
 class Policy(Section):
     format_version: Literal[1] = 1
-    logic: str | None = Field(
-        None,
-        min_length=1,
-        description="Your own class, as `FILE.py:CLASS`, which proposes changes in place of the planner",
-    )
+    logic: str | None = Field(None, min_length=1, description="`FILE.py:CLASS` of your own replacement for the planner")
     script: list[ScriptedMove] = Field(default_factory=list)
     objective: Objective = Objective()
     trainers: KnobPolicy = KnobPolicy()
@@ -263,13 +247,17 @@ class Policy(Section):
 
     @field_validator("tune")
     @classmethod
-    def _names_numbers(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _check_tune(cls, given: dict[str, Any]) -> dict[str, Any]:
         tune: dict[str, Any] = {}
-        for name, value in given.items():  # TOML reads a dotted key as a table
-            tune |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
+        for name, value in given.items():
+            if isinstance(value, dict):  # TOML reads a dotted key as a table
+                tune |= {f"{name}.{key}": each for key, each in value.items()}
+            else:
+                tune[name] = value
         numbers = [*cls.numbers(), *(f"start.{key}" for key in WarmStart.model_fields if key != "lending")]
         for key, value in tune.items():
-            if key not in numbers and not (value == "pinned" and any(other.startswith(f"{key}.") for other in numbers)):
+            pins_a_section = value == "pinned" and any(number.startswith(f"{key}.") for number in numbers)
+            if key not in numbers and not pins_a_section:
                 raise ValueError(f"{key} is not a number that can be tuned; choose from {', '.join(numbers)}")
             if value != "pinned":
                 cls._check_range(key, value)
@@ -312,8 +300,13 @@ class Policy(Section):
         return Policy.model_validate(sections)
 
     def mode(self, knob: Knob) -> Mode:
-        implied = knob == "trainers" or (knob == "concurrency" and self.batching.lockstep)
-        mode: Mode = "pinned" if implied and self.lending.use == "always" else getattr(self, knob).mode
+        """A knob's mode. Always lending pins the trainers, and in lockstep the concurrency too."""
+        if self.lending.use == "always":
+            if knob == "trainers":
+                return "pinned"
+            if knob == "concurrency" and self.batching.lockstep:
+                return "pinned"
+        mode: Mode = getattr(self, knob).mode
         return mode
 
     def bounds(self, knob: Knob, limits: Limits) -> tuple[int, int]:
@@ -322,16 +315,21 @@ class Policy(Section):
         if knob == "lending":
             return lowest, highest
         own: KnobPolicy = getattr(self, knob)
-        low, high = (own.min or 0, highest if own.max is None else own.max)
-        return min(max(low, lowest), highest), max(min(high, highest), lowest)
+        low = own.min or 0
+        high = highest if own.max is None else own.max
+        return clamp(low, lowest, highest), max(min(high, highest), lowest)
 
     def episode_bounds(self, limits: Limits, now: int | None = None) -> tuple[int, int]:
         """The fewest and the most episodes in flight. A pinned knob with no value stays where it is `now`."""
-        own, lowest, highest = self.episodes, limits.group_size, limits.max_episodes or LARGEST
-        pinned = (own.value or now) if own.mode == "pinned" else None
-        low, high = own.min or 0, highest if own.max is None else own.max
-        low, high = (min(max(pinned, low), high),) * 2 if pinned else (low, high)
-        return int(min(max(low, lowest), highest)), int(max(min(high, highest), lowest))
+        own = self.episodes
+        lowest = limits.group_size
+        highest = limits.max_episodes or LARGEST
+        low = own.min or 0
+        high = highest if own.max is None else own.max
+        pinned = own.value or now
+        if own.mode == "pinned" and pinned:
+            low = high = clamp(pinned, low, high)
+        return int(clamp(low, lowest, highest)), int(max(min(high, highest), lowest))
 
     def starting_knobs(self, job_start: Knobs, limits: Limits) -> Knobs:
         """The knobs of the first step. This policy's starting values replace the job's, and the job's limits win."""
@@ -340,16 +338,17 @@ class Policy(Section):
     def enforced(self, knobs: Knobs, limits: Limits) -> Knobs:
         """The knobs with this policy's pinned values and bounds applied."""
         values: dict[Knob, int] = {}
-        for knob in KNOBS[:-1]:
-            low, high = self.bounds(knob, limits)
-            pinned = getattr(self, knob).value
-            values[knob] = min(max(knobs.get(knob) if pinned is None else pinned, low), high)
+        for knob in KNOBS:
+            if knob != "lending":
+                pinned = getattr(self, knob).value
+                wanted = knobs.get(knob) if pinned is None else pinned
+                values[knob] = clamp(wanted, *self.bounds(knob, limits))
         if self.lending.mode == "pinned":
             values["lending"] = int(self.lending.use != "never")
         elif values["trainers"] == limits.slots:
             values["lending"] = 1
         if self.lending.use == "always":
             values["trainers"] = limits.slots
-            if self.batching.lockstep and self.concurrency.value is None:  # each engine runs all that it is dealt
+            if self.batching.lockstep and self.concurrency.value is None:  # each engine runs all that it is given
                 values["concurrency"] = self.bounds("concurrency", limits)[1]
         return limits.made_workable(knobs.changed(values))

@@ -3,8 +3,12 @@
 import math
 from typing import NamedTuple
 
-WILD_FACTOR = 8.0
-GUESS_READINGS = 3
+from controller.knobs import clamp
+
+OUTLIER_FACTOR = 8.0
+"""A reading is an outlier beyond this multiple of the usual size."""
+PRIOR_READINGS = 3
+"""A guess at the variance counts as this many readings."""
 NORMAL_QUANTILE = 1.28
 """Intervals are 80% intervals: the truth lies beyond either end once in ten times."""
 
@@ -28,14 +32,14 @@ class Average(NamedTuple):
         squared_weight = self.squared_weight * kept**2 + weight**2
         return Average(mean, max(0.0, variance), total, squared_weight, self.samples + 1, step)
 
-    def tamed(self, value: float | None, size: float = 0.0) -> float | None:
+    def clipped(self, value: float | None, size: float = 0.0) -> float | None:
         """Clip an outlier to a few times the usual size. If such readings last, the average still reaches them."""
         usual = max(math.hypot(self.mean, math.sqrt(self.variance)), size)
         if value is None or not usual or not self.samples or not math.isfinite(value):
             return value
-        return min(max(value, -WILD_FACTOR * usual), WILD_FACTOR * usual)
+        return clamp(value, -OUTLIER_FACTOR * usual, OUTLIER_FACTOR * usual)
 
-    def otherwise(self, default: float) -> float:
+    def mean_or(self, default: float) -> float:
         return self.mean if self.samples else default
 
     @property
@@ -51,6 +55,7 @@ class Average(NamedTuple):
 
         The guess counts as a few readings, so one reading has an interval, and two that agree by chance aren't sure.
         """
-        count, freedom = self.effective_samples, self.effective_samples - 1 + GUESS_READINGS
-        variance = (count * self.variance + GUESS_READINGS * expected_variance) / freedom
+        count = self.effective_samples
+        freedom = count - 1 + PRIOR_READINGS
+        variance = (count * self.variance + PRIOR_READINGS * expected_variance) / freedom
         return NORMAL_QUANTILE * (1 + 0.8 / freedom) * math.sqrt(variance / count)  # about Student's t

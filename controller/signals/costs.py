@@ -55,7 +55,7 @@ class CostSignals:
     def observe(self, observation: Observation, settings: Estimation) -> "CostSignals":
         def averaged(average: Average, seconds: float | None) -> Average:
             sane = seconds is not None and 0 <= seconds < LONGEST_S
-            return average.add(average.tamed(seconds) if sane else None, observation.step, settings.half_life_steps)
+            return average.add(average.clipped(seconds) if sane else None, observation.step, settings.half_life_steps)
 
         if observation.moved:  # skip the timings: new ranks are cold, and engines prefill the rollouts handed over
             return replace(self, move_s=averaged(self.move_s, observation.move_s))
@@ -108,8 +108,8 @@ class CostSignals:
     def estimate(self, kv_capacity_tokens: int | None, reward_workers: int | None = None) -> Costs:
         base, per_sequence, per_kv_token, prefill, past_knee = self.decode.coefficients
         train_base, sharding, train_token = self.train.coefficients
-        load_s = self.load_s.otherwise(self.profile.load_s if self.profile else 0.0)
-        lend_s = self.lend_s.otherwise(self.profile.lend_s if self.profile else 3 * load_s)
+        load_s = self.load_s.mean_or(self.profile.load_s if self.profile else 0.0)
+        lend_s = self.lend_s.mean_or(self.profile.lend_s if self.profile else 3 * load_s)
         return Costs(
             latency=LatencyCurve(base, per_sequence, per_kv_token, min(self.knee.sequences, 1e9), past_knee),
             prefill_token_s=prefill,
@@ -120,7 +120,7 @@ class CostSignals:
             publish_s=self.publish_s.mean,
             load_s=load_s,
             lend_s=lend_s,
-            reward_s=self.scoring_s.otherwise(self.reward_s.mean),
+            reward_s=self.scoring_s.mean_or(self.reward_s.mean),
             reward_workers=reward_workers if reward_workers and self.scoring_s.samples else np.inf,
-            move_s=self.move_s.otherwise(self.profile.move_s if self.profile else lend_s),
+            move_s=self.move_s.mean_or(self.profile.move_s if self.profile else lend_s),
         )

@@ -78,7 +78,7 @@ class DriftSignals:
         if readings and not self.floor.samples and 0 not in readings:  # no step has changed the weights yet
             readings = {0: max(readings.values())}
         _, at_lag_0 = readings.get(0, (0, None))
-        floor = self.floor.add(self.floor.tamed(plausible(at_lag_0)), step, settings.noise_half_life_steps)
+        floor = self.floor.add(self.floor.clipped(plausible(at_lag_0)), step, settings.noise_half_life_steps)
         signals = self._after_step(floor, rate_scale)
 
         stale = {lag: each for lag, each in readings.items() if lag > 0}

@@ -130,7 +130,7 @@ class Signals:
                 lag_variance=(linear * decay, square * decay**2),
                 bias_per_lag=policy.planner.bias_per_lag,
                 rate_scale_bounds=policy.learning_rate.bounds,
-                drift_cost=policy.planner.bias_per_kl * step_kl * drift.travel_share.otherwise(1.0),
+                drift_cost=policy.planner.bias_per_kl * step_kl * drift.travel_share.mean_or(1.0),
                 clip_cost=self.learning.clip_cost * decay,
             ),
             known,
@@ -173,7 +173,7 @@ class Signals:
         limits = observation.limits
         if observation.outline:  # nothing is known of these but the cost of a role move
             costs = Costs(
-                LatencyCurve(0, 0, 0), 0, math.inf, 0, 0, move_s=self.costs.move_s.otherwise(observation.interval_s)
+                LatencyCurve(0, 0, 0), 0, math.inf, 0, 0, move_s=self.costs.move_s.mean_or(observation.interval_s)
             )
             return costs, Workload(limits.group_size, 0, Lengths(1, 1, np.ones(1), 1))
         work = self.lengths.estimate(limits.group_size, limits.max_tokens)

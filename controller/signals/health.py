@@ -112,7 +112,7 @@ class Health:
             self,
             reward=self.reward.add(mean, step, FAST_STEPS),
             level=self.level.add(mean, step, SLOW_STEPS),
-            jitter=self.jitter.add(self.jitter.tamed(change), step, SCATTER_STEPS),
+            jitter=self.jitter.add(self.jitter.clipped(change), step, SCATTER_STEPS),
             spread=self.spread.add(float(rewards.std()), step, SCATTER_STEPS),
             entropy=self.entropy.add(observation.trainer.entropy, step, FAST_STEPS),
             groups=self.groups.add(groups, step, SCATTER_STEPS),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from controller.knobs import clamp
 from controller.model.fitting import Array, solve_nonnegative
 from controller.model.goodput import unclipped_share
 from controller.observation import Observation
@@ -16,6 +17,7 @@ LOWEST_ESS = 0.01
 DIMENSIONS = 6
 """Until readings show how much they vary, the gradient's noise is taken to lie in so few directions."""
 MAX_STRETCH = 3.0
+"""A batch far below the noise scale measures it poorly, so the half-life grows by up to this factor."""
 YOUNG_SHARE = 0.5
 """The noise changes fastest early in a run, so its half-life is at most this share of the steps so far."""
 ON_POLICY_WEIGHT = 0.01
@@ -54,48 +56,71 @@ class LearningSignals:
 
     @property
     def clip_cost(self) -> float:
-        return self.clip_loss.otherwise(0.0)
+        return self.clip_loss.mean_or(0.0)
 
     def observe(self, observation: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
-        signals = self._with_ess(observation, settings, rate_scale)._with_clipping(observation, settings, rate_scale)
-        trainer, step, groups = observation.trainer, observation.step, observation.loss_groups
-        ess = trainer.ess if trainer.ess is not None and LOWEST_ESS <= trainer.ess <= 1.001 else None
-        sequence_ess = self.sequence_ess.add(trainer.sequence_ess, step, settings.half_life_steps)
-        signals = replace(signals, ess=self.ess.add(ess, step, settings.half_life_steps), sequence_ess=sequence_ess)
-        signal, variance = trainer.noise_signal, trainer.noise_variance
+        trainer = observation.trainer
+        step = observation.step
+        signals = self._with_ess_by_lag(observation, settings, rate_scale)
+        signals = signals._with_clipping(observation, settings, rate_scale)
+        signals = replace(
+            signals,
+            ess=self.ess.add(_plausible_ess(trainer.ess), step, settings.half_life_steps),
+            sequence_ess=self.sequence_ess.add(trainer.sequence_ess, step, settings.half_life_steps),
+        )
         if not observation.taught:  # a KL term still has a gradient, but its noise is not the task's
             return signals
-        if signal is None or variance is None or not (0 < variance < 1e100 and abs(signal) < 1e100):
-            return signals
-        # A batch far below the noise scale measures it poorly, so average over more steps.
-        half_life = settings.noise_half_life_steps * min(max((self.noise_groups() or 0) / groups, 1), MAX_STRETCH)
-        half_life = min(half_life, max(step, 1) * YOUNG_SHARE)
-        inflation = max(1.0, 1 / (ess * signals.inverse_ess[0])) if ess else None
+        groups = observation.loss_groups
+        stretch = clamp((self.noise_groups() or 0) / groups, 1, MAX_STRETCH)
+        half_life = min(settings.noise_half_life_steps * stretch, max(step, 1) * YOUNG_SHARE)
+        return signals.with_noise(trainer.noise_signal, trainer.noise_variance, trainer.ess, groups, step, half_life)
+
+    def with_noise(
+        self,
+        signal: float | None,
+        variance: float | None,
+        ess: float | None,
+        groups: int,
+        step: int,
+        half_life_steps: float,
+    ) -> "LearningSignals":
+        """Add one step's reading of the gradient noise. A missing or implausible reading is skipped."""
+        if signal is None or variance is None:
+            return self
+        if not (0 < variance < 1e100 and abs(signal) < 1e100):
+            return self
+        ess = _plausible_ess(ess)
+        inflation = max(1.0, 1 / (ess * self.inverse_ess[0])) if ess else None
+        signal = self.signal.clipped(signal, self.variance.mean / groups)
+        variance = self.variance.clipped(variance)
         return replace(
-            signals,
-            signal=self.signal.add(self.signal.tamed(signal, self.variance.mean / groups), step, half_life, groups),
-            variance=self.variance.add(self.variance.tamed(variance), step, half_life, groups),
-            lag_inflation=self.lag_inflation.add(inflation, step, half_life, groups),
+            self,
+            signal=self.signal.add(signal, step, half_life_steps, groups),
+            variance=self.variance.add(variance, step, half_life_steps, groups),
+            lag_inflation=self.lag_inflation.add(inflation, step, half_life_steps, groups),
         )
 
     def _with_clipping(self, observation: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
-        masked, drift = observation.trainer.masked_share, observation.batch.staleness_mean * rate_scale
+        masked = observation.trainer.masked_share
+        drift = observation.batch.staleness_mean * rate_scale
         if masked is None or not 0 <= masked <= 1 or not drift > 0 or not observation.taught:
             return self
         lost = -math.log(unclipped_share(masked))
         half_life = 4 * settings.drift_half_life_steps
         return replace(self, clip_loss=self.clip_loss.add(lost / drift, observation.step, half_life, weight=drift))
 
-    def _with_ess(self, observation: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
+    def _with_ess_by_lag(self, observation: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
+        """Refit `inverse_ess`, by relative error."""
         readings = observation.trainer.ess_by_lag.items()
-        points = [(lag, tokens, ess) for lag, (tokens, ess) in readings if tokens > 0 and LOWEST_ESS <= ess <= 1.001]
+        points = [(lag, tokens, ess) for lag, (tokens, ess) in readings if tokens > 0 and _plausible_ess(ess)]
         if not points:
             return self
         lags, tokens, ess = np.array(points, dtype=float).T
         weights = tokens / tokens.sum()
         rows = (lags[:, None] * rate_scale) ** np.arange(3) * ess[:, None]
         kept = 0.5 ** (1 / settings.noise_half_life_steps)
-        gram, moment = self.gram * kept + (rows.T * weights) @ rows, self.moment * kept + weights @ rows
+        gram = self.gram * kept + (rows.T * weights) @ rows
+        moment = self.moment * kept + weights @ rows
         anchor = np.array([ON_POLICY_WEIGHT, 0, 0])
         floor, linear, square = map(float, solve_nonnegative(gram + np.diag(anchor), moment + anchor))
         staleness = observation.batch.staleness_mean
@@ -112,34 +137,43 @@ class LearningSignals:
         """The noise scale, `tr(Sigma) / |G|^2`, with its interval."""
         if not self.signal.samples:
             return None
-        signal, variance = max(self.signal.mean, 0), self.variance.mean
-        in_batch = variance * self.signal.effective_samples / self.signal.weight  # the weights are the batch sizes
-        margin = self.signal.margin(4 * in_batch * (in_batch + signal) / DIMENSIONS)
-        doubt = self.variance.margin(2 * variance**2 / DIMENSIONS) / variance
+        signal = max(self.signal.mean, 0)
+        variance = self.variance.mean
+        batch_variance = variance * self.signal.effective_samples / self.signal.weight  # the weights are batch sizes
+        margin = self.signal.margin(4 * batch_variance * (batch_variance + signal) / DIMENSIONS)
+        variance_error = self.variance.margin(2 * variance**2 / DIMENSIONS) / variance
         if signal <= margin:
-            low = variance / (signal + margin) / math.hypot(1, doubt)
+            low = variance / (signal + margin) / math.hypot(1, variance_error)
             return Noise(low, low, math.inf)
+        signal_error = margin / signal
         # A reading that overstates the variance understates the signal by as much, so their errors add up.
-        shared = 2 * doubt**2 * in_batch / signal
-        groups, relative = variance / signal, math.sqrt((margin / signal) ** 2 + doubt**2 + shared)
-        return Noise(groups, groups / (1 + relative), groups * max(1 + relative, 1 / (1 - margin / signal)))
+        shared = 2 * variance_error**2 * batch_variance / signal
+        error = math.sqrt(signal_error**2 + variance_error**2 + shared)
+        groups = variance / signal
+        return Noise(groups, low=groups / (1 + error), high=groups * max(1 + error, 1 / (1 - signal_error)))
 
     def noise(self) -> Noise | None:
         """The noise scale with the effect of the current lag removed, so that the planner doesn't count lag twice."""
         measured = self.measured_noise()
-        return measured and Noise(*(groups / self.lag_inflation.otherwise(1.0) for groups in measured))
+        if measured is None:
+            return None
+        inflation = self.lag_inflation.mean_or(1.0)
+        return Noise(*(groups / inflation for groups in measured))
 
-    def measured_noise_groups(self, batch_groups: int = 0) -> float | None:
-        """The noise scale as one number, which may be only a lower bound. It doesn't depend on `batch_groups`."""
-        return measured.groups if (measured := self.measured_noise()) else None
-
-    def noise_groups(self, batch_groups: int = 0) -> float | None:
-        return noise.groups if (noise := self.noise()) else None
+    def noise_groups(self) -> float | None:
+        """That noise scale as one number, which may be only a lower bound."""
+        noise = self.noise()
+        return noise.groups if noise else None
 
     def expected_ess(self, drift: float) -> float:
         linear, square = self.lag_variance()
         return 1 / (self.inverse_ess[0] * (1 + drift * (linear + square * drift)))
 
     def lag_variance(self) -> tuple[float, float]:
-        (floor, linear, square), share = self.inverse_ess, self.token_lag_share.otherwise(1.0)
+        floor, linear, square = self.inverse_ess
+        share = self.token_lag_share.mean_or(1.0)
         return linear * share / floor, square * share**2 / floor
+
+
+def _plausible_ess(ess: float | None) -> float | None:
+    return ess if ess is not None and LOWEST_ESS <= ess <= 1.001 else None

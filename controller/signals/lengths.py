@@ -49,7 +49,7 @@ class LengthSignals:
             ),
             self.prompt_tokens.add(batch.prompt_tokens_mean, step, half_life, groups),
             self.skipped_share.add(batch.skipped_groups / groups, step, 2 * half_life, groups),
-            self.trend.add(trained_mean.mean / self.trained_mean.otherwise(mean) - 1, step, 4 * half_life),
+            self.trend.add(trained_mean.mean / self.trained_mean.mean_or(mean) - 1, step, 4 * half_life),
         )
 
     @property

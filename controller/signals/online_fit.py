@@ -35,7 +35,7 @@ class OnlineFit:
     @property
     def coefficients(self) -> list[float]:
         assert self.shape is not None
-        return [float(value) * self.level.otherwise(1.0) for value in self.shape]
+        return [float(value) * self.level.mean_or(1.0) for value in self.shape]
 
     def add(
         self, features: Array, targets: Array, weights: Array, step: int, half_lives: tuple[float, float]
@@ -47,7 +47,7 @@ class OnlineFit:
         rows, weights = features[usable] / targets[usable, None], weights[usable] / weights[usable].sum()
         mean_row = weights @ rows
         shape = self._guess(mean_row) if self.shape is None else self.shape
-        level = self.level.otherwise(1 / max(float(mean_row @ shape), 1e-30))
+        level = self.level.mean_or(1 / max(float(mean_row @ shape), 1e-30))
         if not 1 / ABSURD_FACTOR < level * mean_row @ shape < ABSURD_FACTOR:
             if self.doubted_steps + 1 < ABSURD_STEPS:
                 return replace(self, doubted_steps=self.doubted_steps + 1)
