@@ -1,8 +1,11 @@
-"""Trimtab beside TRL's `GRPOTrainer`: `python -m benchmarks.against_trl PART FOLDER GSM8K_TRAIN_JSONL SETTING...`.
+"""Trimtab beside TRL's `GRPOTrainer`: `python -m benchmarks.against_trl PART FOLDER [GSM8K_TRAIN_JSONL] SETTING...`.
 
-PART is `settings`, which times each SETTING of `trl_run.py`, or else `throughput` or `learning`, which take the best.
-Contenders take turns on the same cores, so run nothing else meanwhile. It needs the `benchmark` extra, and takes vLLM
-from the environment of `make test-vllm`.
+PART is `settings`, which times each SETTING of `trl_run.py`, or else `throughput` or `learning`, which take the best
+one. It needs the `benchmark` extra, and `throughput` takes vLLM from the environment of `make test-vllm`. Contenders
+take turns on the same cores, so run nothing else meanwhile.
+
+TRL runs without activation checkpointing, and with the allocator settings of Trimtab's workers. It generates with
+`transformers`, because its colocated vLLM fails at the first weight update on vLLM's CPU build.
 """
 
 import shutil
@@ -18,15 +21,19 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks.command_line import run_command
+from benchmarks.runs import EXAMPLES, JOBS, trained_tokens
 from benchmarks.tables import print_table
 from trimtab.cluster.worker.cpu_slots import keeping_environment
 from trimtab.records.run_folder import read_records
 
 ROOT = Path(__file__).parent.parent
-GSM8K, SHORT_ANSWERS = ROOT / "benchmarks/jobs/gsm8k.toml", ROOT / "examples/short-answers/job.toml"
+GSM8K = JOBS / "gsm8k.toml"
+SHORT_ANSWERS = EXAMPLES / "short-answers/job.toml"
 VLLM_PYTHON = ROOT / ".venv-vllm/bin/python"
 SEEDS = range(3)
-TARGET_REWARD, WINDOW_GROUPS = 0.4, 32
+TARGET_REWARD = 0.4
+WINDOW_GROUPS = 32
 
 Contender = Callable[[Path, Path, list[str]], list[Any]]
 """Gives the command for a job, a run folder and overrides."""
@@ -41,15 +48,11 @@ class Result(NamedTuple):
     @property
     def tokens_per_s(self) -> float:
         """Of responses, from the first prompt to the last step, so filling a pipeline counts against it."""
-        return sum(map(response_tokens, self.steps)) / self.steps[-1]["time_s"]
+        return trained_tokens(self.steps) / self.steps[-1]["time_s"]
 
     @property
     def warm_tokens_per_s(self) -> float:
-        return sum(map(response_tokens, self.steps[1:])) / (self.steps[-1]["time_s"] - self.steps[0]["time_s"])
-
-
-def response_tokens(step: dict[str, Any]) -> int:
-    return sum(map(sum, step["response_tokens"]))
+        return trained_tokens(self.steps[1:]) / (self.steps[-1]["time_s"] - self.steps[0]["time_s"])
 
 
 def trl(setting: str, job: Path, out: Path, keys: list[str]) -> list[Any]:
@@ -59,15 +62,17 @@ def trl(setting: str, job: Path, out: Path, keys: list[str]) -> list[Any]:
 
 
 def trimtab(engine: str, job: Path, out: Path, keys: list[str]) -> list[Any]:
-    python, policy = VLLM_PYTHON if engine == "vllm" else sys.executable, ROOT / "benchmarks/jobs/same-batch.toml"
-    options = [f"--set={key}" for key in (*keys, f"rollout.engine={engine}")]
-    return [python, "-m", "trimtab", "run", job, f"--out={out}", f"--policy={policy}", *options]
+    python = VLLM_PYTHON if engine == "vllm" else sys.executable
+    options = [f"--out={out}", f"--policy={JOBS / 'same-batch.toml'}", f"--set=rollout.engine={engine}"]
+    return [python, "-m", "trimtab", "run", job, *options, *(f"--set={key}" for key in keys)]
 
 
 def measure(contender: Contender, job: Path, out: Path, keys: list[str]) -> Result:
     """Memory is how much less the machine has available, which counts what processes share only once."""
+    out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
-    started, lowest = time.monotonic(), (before := psutil.virtual_memory().available)
+    started = time.monotonic()
+    lowest = before = psutil.virtual_memory().available
     with out.with_suffix(".log").open("w") as log:
         process = subprocess.Popen(contender(job, out, keys), cwd=ROOT, stdout=log, stderr=log)
         while process.poll() is None:
@@ -93,25 +98,29 @@ def take_turns(
     return results
 
 
-def spread(values: list[float], digits: int = 0) -> str:
-    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+def spread(values: list[float]) -> str:
+    return f"{median(values):.0f} ({min(values):.0f} to {max(values):.0f})"
 
 
-def settings(folder: Path, data: Path, *names: str) -> None:
-    keys, rows = [f"data.path={data}", "train.max_groups=8"], []
+def settings(folder: Path, data: Path, names: list[str]) -> None:
+    """Time each of TRL's settings for two steps."""
+    keys = [f"data.path={data.resolve()}", "train.max_groups=8"]
+    rows = []
     for name in names:
-        result = measure(partial(trl, name), GSM8K, folder / name, keys)
+        result = measure(partial(trl, name), GSM8K, folder / "settings" / name, keys)
         rows.append([name, round(result.tokens_per_s), round(result.warm_tokens_per_s), f"{result.peak_gb:.1f}"])
     print_table(["TRL's setting", "trained tokens/s", "after the first step", "peak GB"], rows)
 
 
-def throughput(folder: Path, data: Path, best: str) -> None:
+def throughput(folder: Path, data: Path, trl_setting: str) -> None:
+    """Compare trained tokens a second over five steps."""
     contenders = {
-        "trl": partial(trl, best),
+        "trl": partial(trl, trl_setting),
         "torch": partial(trimtab, "torch"),
         "vllm": partial(trimtab, "vllm"),
     }
-    results, rows = take_turns(contenders, GSM8K, folder, [f"data.path={data}"]), []
+    results = take_turns(contenders, GSM8K, folder / "throughput", [f"data.path={data.resolve()}"])
+    rows = []
     for name, runs in results.items():
         assert not any(step.get("skipped_groups") for run in runs for step in run.steps)
         row = [name]
@@ -122,19 +131,22 @@ def throughput(folder: Path, data: Path, best: str) -> None:
     print_table(["", "trained tokens/s", "times TRL", "after the first step", "times TRL", "peak GB"], rows)
 
 
-def learning(folder: Path, _: Path, best: str) -> None:
+def learning(folder: Path, trl_setting: str) -> None:
+    """Compare the time to a reward on `examples/short-answers`."""
     keys = [f"train.target_reward={TARGET_REWARD}", f"train.target_window_groups={WINDOW_GROUPS}"]
     keys += ["train.max_groups=800", "train.keep_checkpoints=0"]
-    contenders = {"trl": partial(trl, best), "torch": partial(trimtab, "torch")}
-    results, rows = take_turns(contenders, SHORT_ANSWERS, folder, keys), []
+    contenders = {"trl": partial(trl, trl_setting), "torch": partial(trimtab, "torch")}
+    results = take_turns(contenders, SHORT_ANSWERS, folder / "learning", keys)
+    trl_s = median(run.wall_s for run in results["trl"])
+    rows = []
     for name, runs in results.items():
-        seconds, base = [run.wall_s for run in runs], median(run.wall_s for run in results["trl"])
+        seconds = [run.wall_s for run in runs]
+        steps = spread([len(run.steps) for run in runs])
         reward = median(fmean(step["reward_mean"] for step in run.steps[-WINDOW_GROUPS // 8 :]) for run in runs)
-        steps, peak_gb = spread([len(run.steps) for run in runs]), median(run.peak_gb for run in runs)
-        rows.append([name, spread(seconds), f"{base / median(seconds):.2f}", steps, reward, f"{peak_gb:.1f}"])
+        peak_gb = median(run.peak_gb for run in runs)
+        rows.append([name, spread(seconds), f"{trl_s / median(seconds):.2f}", steps, reward, f"{peak_gb:.1f}"])
     print_table(["", "seconds", "times sooner", "steps", "last reward", "peak GB"], rows)
 
 
 if __name__ == "__main__":
-    part = {part.__name__: part for part in (settings, throughput, learning)}[sys.argv[1]]
-    part(Path(sys.argv[2]).resolve() / sys.argv[1], Path(sys.argv[3]).resolve(), *sys.argv[4:])
+    run_command(__doc__, settings, throughput, learning)

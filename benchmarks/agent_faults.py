@@ -5,14 +5,16 @@ Each run also moves a slot, lends the trainers and evaluates, all while episodes
 
 import contextlib
 import random
-import re
-import sys
+import signal
 import zlib
 from collections import Counter
 from pathlib import Path
+from typing import Annotated
 
 import psutil
+from typer import Argument
 
+from benchmarks.command_line import run_command
 from benchmarks.faults import BATCH_GROUPS, EPOCHS, LIMIT, Fault, Outcome, broken_laws, resume, stop, survivors, wait
 from benchmarks.watched_run import WatchedRun
 from trimtab.episodes.hosts.keeper import HOST_MODULE
@@ -20,7 +22,8 @@ from trimtab.episodes.hosts.keeper import HOST_MODULE
 IN_THE_ENVIRONMENT = ("raise", "nan", "hang", "die", "tool")
 STOPS = ("terminate-all", "hangup", "driver")
 KINDS = (*IN_THE_ENVIRONMENT * 2, "runner", "runner", "freeze-runner", "freeze-host", "kill", "kill", *STOPS)
-STEPS_A_FAULT, TIMEOUT_S = 4, 3
+STEPS_A_FAULT = 4
+TIMEOUT_S = 3
 ENVIRONMENT = '''
 import os
 import time
@@ -98,7 +101,8 @@ def survive(folder: Path, kinds: list[str], seed: int) -> Outcome:
         "cluster.hang_timeout_s": 10,
         "cluster.timeout_s": 120,
     }
-    run, injected, broken = WatchedRun(folder, rows, script, keys, example="tool-use", code=ENVIRONMENT), [], []
+    run = WatchedRun(folder, rows, script, keys, example="tool-use", code=ENVIRONMENT)
+    injected, broken = [], []
     try:
         for number, kind in enumerate(kinds):
             wait(run, lambda number=number: run.step() > (number + 0.5) * STEPS_A_FAULT)
@@ -129,22 +133,30 @@ def survive(folder: Path, kinds: list[str], seed: int) -> Outcome:
 
 def _inject(run: WatchedRun, kind: str) -> list[str]:
     if kind in IN_THE_ENVIRONMENT:
-        (order := run.folder / f"fault-{kind}").touch()
+        order = run.folder / f"fault-{kind}"
+        order.touch()
         wait(run, lambda: not order.exists())
         return []
     with contextlib.suppress(psutil.NoSuchProcess):
-        hosts = [each for each in run.descendants() if _is_host(each)]
-        for host in hosts[:1] if kind == "freeze-host" else ():
-            with (run.folder / f"events-{host.pid}").open("a") as events:
-                print("killed", file=events)
         if kind in STOPS:
             broken = stop(run, kind)
             resume(run)
             return broken
-        victims = hosts[:1] if kind == "freeze-host" else run.workers("slot" if kind == "kill" else "runner")[-1:]
-        for victim in victims:
-            victim.suspend() if kind.startswith("freeze") else victim.kill()
+        if kind == "freeze-host":
+            _freeze_a_host(run)
+            return []
+        for newest in run.workers("slot" if kind == "kill" else "runner")[-1:]:
+            newest.send_signal(signal.SIGSTOP if kind == "freeze-runner" else signal.SIGKILL)
     return []
+
+
+def _freeze_a_host(run: WatchedRun) -> None:
+    """The run will kill it, so its environments are excused from being closed."""
+    host = next(filter(_is_host, run.descendants()), None)
+    if host:
+        with (run.folder / f"events-{host.pid}").open("a") as events:
+            print("killed", file=events)
+        host.suspend()
 
 
 def _is_host(process: psutil.Process) -> bool:
@@ -153,13 +165,13 @@ def _is_host(process: psutil.Process) -> bool:
     return False
 
 
-def main(folder: Path, runs: int) -> None:
+def main(folder: Path, runs: Annotated[int, Argument()] = 2) -> None:
     for seed in range(runs):
-        outcome = survive(folder / f"seed-{seed}", random.Random(seed).sample(KINDS, len(KINDS)), seed)
+        outcome = survive(folder.resolve() / f"seed-{seed}", random.Random(seed).sample(KINDS, len(KINDS)), seed)
         print(f"seed {seed}: {len(outcome.injected)} faults; broken: {outcome.broken_laws or 'nothing'}")
-        runners_s = [f"{seconds:.1f}" for what, seconds in outcome.recoveries if re.match("runner", what)]
+        runners_s = [f"{seconds:.1f}" for what, seconds in outcome.recoveries if what.startswith("runner")]
         print(f"  seconds to replace a runner: {', '.join(runners_s)}", flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), int(sys.argv[2]) if sys.argv[2:] else 2)
+    run_command(__doc__, main)

@@ -1,33 +1,41 @@
 """Real runs under seeded faults: `python -m benchmarks.faults FOLDER [RUNS]`.
 
-The seed fixes what is done, to whom and at which step. The machine's timing decides the rest.
+The seed fixes what is done, to whom and at which step. The machine's timing decides the rest. A fault comes at a role
+move, a weight sync, a checkpoint or any moment. `KINDS` has the 25 faults of a run, and `broken_laws` what must hold.
 """
 
 import contextlib
 import random
 import re
 import signal
-import sys
 import time
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import psutil
 from safetensors.torch import load_file
+from typer import Argument
 
+from benchmarks.command_line import run_command
 from benchmarks.mishaps import contents, narrower_model, tear
 from benchmarks.tables import print_table
 from benchmarks.watched_run import WatchedRun
 from trimtab.records.run_folder import read_summary
 
-EPOCHS, BATCH_GROUPS, LIMIT, SLOTS, MOVE_EVERY_STEPS = 2, 4, 2, 3, 5
-STEPS_A_FAULT, STEPS_WITHOUT_A_RAYLET = 6, 40
+EPOCHS = 2
+BATCH_GROUPS = 4
+LIMIT = 2
+SLOTS = 3
+MOVE_EVERY_STEPS = 5
+STEPS_A_FAULT = 6
+STEPS_WITHOUT_A_RAYLET = 40
 """A run goes on training for some seconds after its raylet is killed, so it needs steps to spare."""
-HANG_S, QUICK_STOP_S = 300, 30
+HANG_S = 300
+QUICK_STOP_S = 30
 REWARD_FAULTS = ("raise", "nan", "hang", "die", "fork")
 GENTLE_STOPS = ("hangup", "terminate-all", "wrong-model")
 HARD_STOPS = ("driver", "torn", "raylet")
@@ -67,7 +75,8 @@ def survive(folder: Path, faults: list[Fault], seed: int, poisoned: bool = False
         "cluster.hang_timeout_s": 5,
         "cluster.timeout_s": 120,
     }
-    run, rng = WatchedRun(folder, rows, script, keys, poisoned), random.Random(seed)
+    run = WatchedRun(folder, rows, script, keys, poisoned)
+    rng = random.Random(seed)
     injected, broken, resumes_s = [], [], []
     try:
         for number, fault in enumerate(faults):
@@ -141,18 +150,19 @@ def _inject(run: WatchedRun, fault: Fault) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         well = [each for each in run.workers() if each.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)]
         victim = well[fault.slot % len(well)]
-        victim.kill() if fault.kind == "kill" else victim.suspend()
+        victim.send_signal(signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP)
 
 
 def stop(run: WatchedRun, kind: str) -> list[str]:
     """End the run in this way, and return the laws that it broke."""
-    started, began, driver = run.descendants(), time.monotonic(), psutil.Process(run.process.pid)
+    started = run.descendants()
+    began = time.monotonic()
+    driver = psutil.Process(run.process.pid)
     raylet = [each for each in driver.children() if each.name() == "raylet"]
     victims = {"terminate-all": [driver, *started], "raylet": raylet}.get(kind, [driver])
-    number = signal.SIGKILL if kind in HARD_STOPS else signal.SIGHUP if kind == "hangup" else signal.SIGTERM
     for victim in victims:
         with contextlib.suppress(psutil.NoSuchProcess):
-            victim.send_signal(number)
+            victim.send_signal(_signal_of(kind))
     wait(run, lambda: False)
     run.summary()
     laws = {"it stops quickly": time.monotonic() - began < QUICK_STOP_S, "no process is left": not survivors(started)}
@@ -172,10 +182,17 @@ def stop(run: WatchedRun, kind: str) -> list[str]:
     return [f"after {kind}, {law}" for law, holds in laws.items() if not holds]
 
 
+def _signal_of(stop_kind: str) -> signal.Signals:
+    if stop_kind in HARD_STOPS:
+        return signal.SIGKILL
+    return signal.SIGHUP if stop_kind == "hangup" else signal.SIGTERM
+
+
 def resume(run: WatchedRun) -> float:
-    began, written = time.monotonic(), run.records("steps")
+    began = time.monotonic()
+    written = run.records("steps")
     run.start()
-    wait(run, lambda: (steps := run.records("steps")) and steps[-1] not in written, 0.1)
+    wait(run, lambda: any(last not in written for last in run.records("steps")[-1:]), 0.1)
     return time.monotonic() - began
 
 
@@ -185,7 +202,8 @@ def survivors(started: list[psutil.Process]) -> list[psutil.Process]:
     def running() -> Iterator[psutil.Process]:
         for process in started:
             with contextlib.suppress(psutil.NoSuchProcess):
-                yield from [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    yield process
 
     deadline = time.monotonic() + 15
     while (alive := list(running())) and time.monotonic() < deadline:
@@ -204,17 +222,18 @@ def _is_trained(run: WatchedRun) -> bool:
 
 
 def _kind_of(what: str) -> str:
-    return (
-        "sampler" if what.startswith("the sampler") else "trainer" if "trainer" in what else "a slot that was starting"
-    )
+    if what.startswith("the sampler"):
+        return "sampler"
+    return "trainer" if "trainer" in what else "a slot that was starting"
 
 
-def main(folder: Path, runs: int) -> None:
+def main(folder: Path, runs: Annotated[int, Argument()] = 8) -> None:
     outcomes = []
     for seed in range(runs):
         rng = random.Random(seed)
         faults = [Fault(kind, rng.choice(MOMENTS), rng.randrange(SLOTS)) for kind in rng.sample(KINDS, len(KINDS))]
-        outcomes.append(outcome := survive(folder / f"seed-{seed}", faults, seed, poisoned=True))
+        outcome = survive(folder.resolve() / f"seed-{seed}", faults, seed, poisoned=True)
+        outcomes.append(outcome)
         print(f"seed {seed}: {len(outcome.injected)} faults; broken: {outcome.broken_laws or 'nothing'}", flush=True)
     injected = [fault for outcome in outcomes for fault in outcome.injected]
     print(dict(Counter(fault.kind for fault in injected)), dict(Counter(fault.moment for fault in injected)))
@@ -226,4 +245,4 @@ def main(folder: Path, runs: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), int(sys.argv[2]) if sys.argv[2:] else 8)
+    run_command(__doc__, main)

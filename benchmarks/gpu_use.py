@@ -1,60 +1,52 @@
-"""What width, routing and giving slots back are worth (simulated): `python -m benchmarks.gpu_use OLD_CHECKOUT SEEDS`.
+"""What `thrifty` saves, and what wider slots gain (simulated): `python -m benchmarks.gpu_use [SEEDS]`.
 
-OLD_CHECKOUT is a checkout of the release to compare with, which runs in this environment.
+The baseline of `thrifty` is `default` at the slot width that `plan` recommends. The shipped scenarios have slots of one
+GPU, on which `default` leaves more GPUs idle, so `thrifty` would there be credited with what a better width saves too.
+Every run has `overlap_sync`.
 """
 
-import json
-import subprocess
-import sys
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from statistics import geometric_mean
-from typing import Any
+from typing import Annotated, Any
 
+from typer import Argument
+
+from benchmarks.command_line import run_command
+from benchmarks.runs import EXAMPLES, mean_cost
 from benchmarks.tables import print_table
-from trimtab.config.policy_file import load_policy
-from trimtab.config.shipped import shipped_folder
 from trimtab.simulation.planning.shopping import at_best_width
 from trimtab.simulation.scenario import Scenario, load_scenario
-from trimtab.simulation.simulate import simulate
 
 NAMES = "steady-64", "growing-64", "growing-512"
 PESSIMISTIC_BASE = {1: 1.0, 2: 0.84, 4: 0.73, 8: 0.73}
 """How Llama-3-8B's base latency fell with the width on an older vLLM (argonne-lcf/LLM-Inference-Bench, up to 4)."""
 
 
-def released(checkout: Path, name: str, seed: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = f"examples/scenarios/{name}.toml", f"--seed={seed}", f"--out={scratch}/run", "--json"
-        command = [sys.executable, "-m", "trimtab", "simulate", *arguments]
-        return json.loads(subprocess.run(command, cwd=checkout, check=True, capture_output=True).stdout)
-
-
-def pessimistic(narrow: Scenario, wide: Scenario) -> Scenario:
+def with_pessimistic_latency(narrow: Scenario, wide: Scenario) -> Scenario:
     base_ms = narrow.profile.decode.base_ms * PESSIMISTIC_BASE[wide.profile.gpus_per_slot]
     decode = wide.profile.decode.model_copy(update={"base_ms": base_ms})
     return wide.model_copy(update={"profile": wide.profile.model_copy(update={"decode": decode})})
 
 
-def rows(pool: ProcessPoolExecutor, checkout: Path, name: str, seeds: range) -> tuple[list[Any], list[Any]]:
-    path = shipped_folder("examples") / f"scenarios/{name}.toml"
-    narrow = load_scenario(path, ["overlap_sync=true"])
-    wide, default, thrifty = at_best_width(narrow), load_policy("default"), load_policy("thrifty")
-    cases = [(each, default) for each in (load_scenario(path), narrow, wide, pessimistic(narrow, wide))]
-    old = [pool.submit(released, checkout, name, seed) for seed in seeds]
-    runs = [
-        [pool.submit(simulate, *case, seed) for seed in seeds] for case in (*cases, (narrow, thrifty), (wide, thrifty))
+def row_for(name: str, seeds: range) -> list[Any]:
+    narrow = load_scenario(EXAMPLES / f"scenarios/{name}.toml", ["overlap_sync=true"])
+    wide = at_best_width(narrow)
+    baseline = mean_cost(wide, "default", seeds)
+    thrifty = mean_cost(wide, "thrifty", seeds)
+    at_one_gpu = mean_cost(narrow, "default", seeds)
+    pessimistic = mean_cost(with_pessimistic_latency(narrow, wide), "default", seeds)
+    return [
+        name,
+        wide.profile.gpus_per_slot,
+        f"{1 - thrifty.gpu_hours / baseline.gpu_hours:.1%}",
+        baseline.hours / thrifty.hours,
+        at_one_gpu.hours / baseline.hours,
+        at_one_gpu.hours / pessimistic.hours,
     ]
-    old_hours, *hours = (geometric_mean(run.result()["hours"] for run in case) for case in (old, *runs))
-    costs = [geometric_mean(run.result()["gpu_hours"] for run in case) for case in runs]
-    savings = [figure for at in (1, 2) for figure in (hours[at] / hours[at + 3], costs[at + 3] / costs[at])]
-    return [name, old_hours, *(old_hours / each for each in hours[:4]), wide.profile.gpus_per_slot], [name, *savings]
+
+
+def main(seeds: Annotated[int, Argument()] = 2) -> None:
+    header = ["scenario", "width", "GPU-hours that thrifty saves", "its speed", "speed over width 1", "if pessimistic"]
+    print_table(header, [row_for(name, range(seeds)) for name in NAMES])
 
 
 if __name__ == "__main__":
-    with ProcessPoolExecutor() as processes:
-        tables = [rows(processes, Path(sys.argv[1]), name, range(int(sys.argv[2]))) for name in NAMES]
-    speeds, savings = zip(*tables, strict=True)
-    print_table(["scenario", "old hours", "routing", "and overlap", "and width", "pessimistic", "width"], speeds)
-    print_table(["thrifty", "speed at width 1", "GPU-hours", "speed at the best width", "GPU-hours"], savings)
+    run_command(__doc__, main)

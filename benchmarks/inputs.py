@@ -3,18 +3,18 @@
 import csv
 import json
 import multiprocessing
-import os
 import random
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from typer import Argument
+
+from benchmarks.command_line import run_command
 from benchmarks.tables import print_table
+from benchmarks.timed_process import Usage, timed_python
 from trimtab.config.shipped import write_example
 
 LOAD = "import sys; from trimtab.data.dataset import load_dataset; load_dataset(sys.argv[1], None, None)"
@@ -33,7 +33,8 @@ def rows(count: int) -> Iterator[dict[str, Any]]:
     rng = random.Random(0)
     terms = "+".join(rng.choices("0123456789", k=1_000_000))
     for number in range(count):
-        start, length = 2 * rng.randrange(990_000), 599 if number % 100 == 99 else 2 * rng.randrange(60, 177) + 1
+        start = 2 * rng.randrange(990_000)
+        length = 599 if number % 100 == 99 else 2 * rng.randrange(60, 177) + 1
         yield {"prompt": terms[start : start + length] + "=", "answer": str(number % 10)}
 
 
@@ -72,23 +73,21 @@ def write_files(folder: Path, count: int) -> None:
     pyarrow.parquet.write_table(bomb, folder / "bomb.parquet", store_schema=False, compression="zstd")
 
 
-def measured(*arguments: object, status: int = 0) -> list[str]:
-    """Runs a Python process, and returns its time and peak memory."""
-    with tempfile.TemporaryFile("w+") as output:
-        started = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=output)
-        _, ending, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(ending)
-        output.seek(0)
-        said = output.read()
-    if process.returncode != status or (status and "limit" not in said):
-        raise SystemExit(said)
-    return [f"{seconds:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s CPU)", f"{usage.ru_maxrss / 1024:.0f} MiB"]
+def dry_run(job: Path, data: Path, status: int = 0) -> Usage:
+    options = (f"--set=data.path={data}", f"--set=data.max_prompt_tokens={MAX_PROMPT_TOKENS}")
+    return timed_python("-m", "trimtab", "run", job, "--dry-run", *options, status=status)
 
 
-def dry_run(job: Path, data: Path, status: int = 0) -> list[str]:
-    keys = (f"data.path={data}", f"data.max_prompt_tokens={MAX_PROMPT_TOKENS}")
-    return measured("-m", "trimtab", "run", job, "--dry-run", *(f"--set={key}" for key in keys), status=status)
+def load_row(job: Path, data: Path) -> list[str]:
+    size = f"{data.stat().st_size / 2**20:.1f} MiB"
+    return [data.name, size, *timed_python("-c", LOAD, data).cells(), *dry_run(job, data).cells()]
+
+
+def refusal_row(job: Path, data: Path) -> list[str]:
+    usage = dry_run(job, data, status=2)
+    if "limit" not in usage.output:
+        raise SystemExit(usage.output)
+    return [OVER_THE_LIMITS[data.name], *usage.cells()]
 
 
 def chat_job(folder: Path) -> Path:
@@ -100,7 +99,7 @@ def chat_job(folder: Path) -> Path:
     return folder / "job.toml"
 
 
-def main(count: int) -> None:
+def main(count: Annotated[int, Argument(metavar="ROWS")] = 1_000_000) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # Write the files in another process, because a child's peak memory starts from its parent's.
@@ -108,14 +107,11 @@ def main(count: int) -> None:
         writer.start()
         writer.join()
         job = chat_job(folder / "job")
-        table = [
-            [path.name, f"{path.stat().st_size / 2**20:.1f} MiB", *measured("-c", LOAD, path), *dry_run(job, path)]
-            for path in (job.with_name("train.jsonl"), *(folder / file for file in DATA))
-        ]
+        table = [load_row(job, path) for path in (job.with_name("train.jsonl"), *(folder / file for file in DATA))]
         print_table(["file", "size", "load", "peak memory", "`--dry-run`", "peak memory"], table)
-        refusals = [[what, *dry_run(job, folder / file, status=2)] for file, what in OVER_THE_LIMITS.items()]
+        refusals = [refusal_row(job, folder / file) for file in OVER_THE_LIMITS]
         print_table(["`--dry-run` on", "refused in", "peak memory"], refusals)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 1_000_000)
+    run_command(__doc__, main)

@@ -4,15 +4,15 @@ JOB is `quickstart` or `short-answers`. Finished runs in FOLDER are kept and reu
 meanwhile. Times are on the run's own clock, which starts once the workers are up.
 """
 
-import sys
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Annotated, Any
 
-import trimtab
+from typer import Argument
+
+from benchmarks.command_line import run_command
+from benchmarks.runs import EXAMPLES, run_once
 from benchmarks.tables import print_table
-from trimtab.config.shipped import shipped_folder
-from trimtab.records.run_folder import read_run
 
 TARGETS = {"quickstart": (0.85, 3000), "short-answers": (0.7, 480)}
 """Each job's target reward, and the number of groups after which a run gives up."""
@@ -23,17 +23,14 @@ SETTINGS = {
 
 
 def result_of(job: str, folder: Path, policy: str, rate: float, seed: int) -> dict[str, Any]:
-    out, (target, most_groups) = folder / f"{job}-{policy}-{rate:g}-seed{seed}", TARGETS[job]
-    if not out.exists():
-        train = {"learning_rate": rate, "seed": seed, "target_reward": target, "max_groups": most_groups}
-        keys = {f"train.{key}": value for key, value in train.items()} | {"cluster.slots": 2}
-        trimtab.run(shipped_folder("examples") / job / "job.toml", policy=policy, out=out, overrides=keys)
-    summary, steps = read_run(out)
-    arrived = summary["groups"]["trained"] < most_groups
-    return steps[-1] | {"arrived": arrived}
+    target, most_groups = TARGETS[job]
+    train = {"learning_rate": rate, "seed": seed, "target_reward": target, "max_groups": most_groups}
+    keys = {f"train.{key}": value for key, value in train.items()} | {"cluster.slots": 2}
+    run = run_once(EXAMPLES / job / "job.toml", folder / f"{job}-{policy}-{rate:g}-seed{seed}", keys, policy=policy)
+    return run.steps[-1] | {"arrived": run.summary["groups"]["trained"] < most_groups}
 
 
-def main(job: str, folder: Path, seeds: int) -> None:
+def main(job: str, folder: Path, seeds: Annotated[int, Argument()] = 3) -> None:
     """The settings take turns, so that a slow spell of the machine hits them all."""
     results = {(each, seed): result_of(job, folder, *each, seed) for seed in range(seeds) for each in SETTINGS[job]}
     rows = []
@@ -46,4 +43,4 @@ def main(job: str, folder: Path, seeds: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else 3)
+    run_command(__doc__, main)

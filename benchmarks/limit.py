@@ -21,8 +21,8 @@ from typing import Any
 
 import torch
 
-import trimtab
-from benchmarks.against_trl import response_tokens
+from benchmarks.command_line import run_command
+from benchmarks.runs import JOBS, run_once, static_policy, trained_tokens
 from benchmarks.tables import print_table
 from controller.policy import Policy
 from sampler.torch_engine import TorchEngine
@@ -31,7 +31,6 @@ from trainer.rank import TrainerRank
 from trimtab.cluster.worker.cpu_slots import keeping_environment
 from trimtab.cluster.worker_configs import engine_config, trainer_config
 from trimtab.config.job import load_job
-from trimtab.config.policy_file import load_policy
 from trimtab.config.settings import as_toml
 from trimtab.data.model_files import local_weights
 from trimtab.live.group_store import GroupStore
@@ -39,16 +38,17 @@ from trimtab.live.launch import checked_job
 from trimtab.live.prompts.order import Position, PromptOrder
 from trimtab.live.prompts.suspects import Suspects
 from trimtab.preflight.checks import CheckedJob
-from trimtab.records.run_folder import read_run
 
-JOB = Path(__file__).parent / "jobs/gsm8k.toml"
-STEPS, BARE_STEPS = 5, 3
+JOB = JOBS / "gsm8k.toml"
+STEPS = 5
+BARE_STEPS = 3
 
 
 def endless_groups(checked: CheckedJob, weights: str) -> Iterator[tuple[Group, float]]:
     """From a bare engine whose seats are always full, each with its tokens a second so far."""
-    job, engine = checked.job, TorchEngine(engine_config(checked, weights, 0))
-    engine.concurrency, tokens = job.start.concurrency, 0
+    job = checked.job
+    engine = TorchEngine(engine_config(checked, weights, 0))
+    engine.concurrency = job.start.concurrency
     prompts = PromptOrder(checked.train, 0, False, Position(), Suspects((), print))
     groups = GroupStore(job.rollout.group_size, job.rollout.max_tokens)
     for group_id in range(1000):
@@ -56,8 +56,10 @@ def endless_groups(checked: CheckedJob, weights: str) -> Iterator[tuple[Group, f
         for rollout in groups.place(group_id, 0):
             engine.submit(rollout)
     started = time.perf_counter()
+    tokens = 0
     while True:
-        tokens += (step := engine.step()).running
+        step = engine.step()
+        tokens += step.running
         for group in groups.finish(step.finished):
             group.set_rewards(range(job.rollout.group_size))
             yield group.samples, tokens / (time.perf_counter() - started)
@@ -72,13 +74,16 @@ def sample_for_ever(keys: list[str], weights: str, started: Any) -> None:
 def bare_parts(keys: list[str]) -> tuple[float, dict[str, list[float]], int]:
     """The engine's tokens a second; the trainer's times for the same steps, by condition; and their tokens."""
     checked = checked_job(load_job(JOB, keys), Policy())
-    weights, size = local_weights(checked.job.model.name), checked.job.start.batch_groups
+    weights = local_weights(checked.job.model.name)
+    size = checked.job.start.batch_groups
     context = multiprocessing.get_context("spawn")
-    neighbour = context.Process(target=sample_for_ever, args=(keys, weights, sampling := context.Event()), daemon=True)
+    sampling = context.Event()
+    neighbour = context.Process(target=sample_for_ever, args=(keys, weights, sampling), daemon=True)
     groups, engine_speeds = zip(*islice(endless_groups(checked, weights), BARE_STEPS * size), strict=True)
     batches = [Batch(list(groups[start : start + size]), 0, 1e-6, False) for start in range(0, len(groups), size)]
 
-    rank, seconds = TrainerRank(trainer_config(checked, weights)), defaultdict(list)
+    rank = TrainerRank(trainer_config(checked, weights))
+    seconds = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         neighbour.start()
         rank.join(f"{scratch}/rendezvous", 0, 1)
@@ -99,20 +104,18 @@ def whole_run(folder: Path, overrides: dict[str, Any]) -> list[dict[str, Any]]:
     """One trainer and one sampler; at the end, a role move."""
     script = [{"step": STEPS + 1, "trainers": 2, "batch_groups": 1}]
     folder.mkdir(parents=True)
-    (policy := folder / "policy.toml").write_text(
-        as_toml(Policy(**load_policy("static").model_dump() | {"script": script}))
-    )
-    trimtab.run(JOB, policy=policy, out=folder / "run", overrides=overrides | {"train.steps": STEPS + 3})
-    return read_run(folder / "run")[1]
+    policy = folder / "policy.toml"
+    policy.write_text(as_toml(static_policy(script=script)))
+    return run_once(JOB, folder / "run", overrides | {"train.steps": STEPS + 3}, policy=policy).steps
 
 
 def main(folder: Path, data: Path) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    keys = {"data.path": str(data), "rollout.engine": "torch", "cluster.slots": 2, "train.max_groups": 1000}
+    keys = {"data.path": str(data.resolve()), "rollout.engine": "torch", "cluster.slots": 2, "train.max_groups": 1000}
     steps = whole_run(folder, keys)
     steady = steps[1 : STEPS + 1]
-    whole = sum(map(response_tokens, steady)) / sum(step["interval_s"] for step in steady)
+    whole = trained_tokens(steady) / sum(step["interval_s"] for step in steady)
     engine, seconds, tokens = bare_parts([f"{key}={value}" for key, value in keys.items()])
     alone, measuring, beside = (tokens / sum(each) for each in seconds.values())
     rows = [
@@ -131,4 +134,4 @@ def main(folder: Path, data: Path) -> None:
 if __name__ == "__main__":
     if "GLIBC_TUNABLES" not in os.environ:  # the bare parts get the allocator's settings that a worker has
         os.execve(sys.executable, sys.orig_argv, os.environ | keeping_environment())
-    main(Path(sys.argv[1]), Path(sys.argv[2]).resolve())
+    run_command(__doc__, main)

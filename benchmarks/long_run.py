@@ -1,21 +1,23 @@
 """The peak memory of commands on a run of 100,000 steps: `python -m benchmarks.long_run FOLDER [COMMAND...]`.
 
-The commands are `resume`, `report` and `tune` (the default is these three), and `advise` and `calibrate`. The run is
-a short real one of the quickstart, with its steps repeated and its batches enlarged, so that `steps.jsonl` is over
-1 GiB. It is built in FOLDER once and then reused. Delete FOLDER afterwards, as it takes about 1.5 GB.
+The commands are `report`, `tune`, `resume`, `advise` and `calibrate`, and the default is all five. The run is a short
+real one of the quickstart, with its steps repeated and its batches enlarged, so that `steps.jsonl` is over 1 GiB. It is
+built in FOLDER once and then reused. Delete FOLDER afterwards, as it takes about 1.5 GB.
 """
 
-import argparse
 import json
 import shutil
 import sys
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from benchmarks.inputs import measured
+from typer import Argument, BadParameter
+
+from benchmarks.command_line import run_command
 from benchmarks.tables import print_table
+from benchmarks.timed_process import timed_python
 from trimtab.config.shipped import shipped_folder
 from trimtab.records.run_folder import read_records, read_summary
 
@@ -84,32 +86,32 @@ def _move_checkpoint(run: Path, step: int, time_s: float) -> None:
     last.rename(last.with_name(f"step-{step:06}"))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("commands", nargs="*", default=["report", "tune", "resume"])
-    parser.add_argument("--steps", type=int, default=100_000)
-    given = parser.parse_intermixed_args()
-    short, long = given.folder / "short", given.folder / f"long-{given.steps}"
+def main(
+    folder: Path, names: Annotated[list[str] | None, Argument(metavar="COMMAND")] = None, steps: int = 100_000
+) -> None:
+    short = folder / "short"
+    long = folder / f"long-{steps}"
     if not short.exists():
-        measured("-m", "trimtab", *run_arguments(short, SHORT_STEPS))
+        timed_python("-m", "trimtab", *run_arguments(short, SHORT_STEPS))
     if not long.exists():
-        build(short, long, given.steps)
+        build(short, long, steps)
     commands: dict[str, list[object]] = {
+        "report": ["report", long, "--out", folder / "report.html"],
+        "tune": ["tune", long, "--trials", 0, "--out", folder / "policy.toml"],
         "resume": [*run_arguments(long, read_summary(long)["steps"] + 2), "--resume"],
-        "report": ["report", long, "--out", given.folder / "report.html"],
-        "tune": ["tune", long, "--trials", 0, "--out", given.folder / "policy.toml"],
         "advise": ["advise", long],
-        "calibrate": ["calibrate", long, "--out", given.folder / "scenario.toml"],
+        "calibrate": ["calibrate", long, "--out", folder / "scenario.toml"],
     }
-    if unknown := set(given.commands) - set(commands):
-        parser.error(f"{min(unknown)} is not one of {', '.join(commands)}")
-    print(f"{given.steps:,} steps; steps.jsonl has {(long / 'steps.jsonl').stat().st_size / 2**30:.2f} GiB.")
-    rows = [[name, *measured("-m", "trimtab", *commands[name])] for name in given.commands]
+    names = names or list(commands)
+    if unknown := set(names) - set(commands):
+        raise BadParameter(f"{min(unknown)} is not one of {', '.join(commands)}")
+    print(f"{steps:,} steps; steps.jsonl has {(long / 'steps.jsonl').stat().st_size / 2**30:.2f} GiB.")
+    usages = {name: timed_python("-m", "trimtab", *commands[name]) for name in names}
+    rows = [[name, *usage.cells()] for name, usage in usages.items()]
     print_table(["command", "time", "peak memory of its largest process"], rows)
-    if any(float(memory.removesuffix(" MiB")) >= TARGET_MIB for _, _, memory in rows):
+    if any(usage.peak_mib >= TARGET_MIB for usage in usages.values()):
         sys.exit("The target is under 1 GB.")
 
 
 if __name__ == "__main__":
-    main()
+    run_command(__doc__, main)

@@ -1,16 +1,17 @@
 """Scores each answer of a data file against its own row and the next: `python -m benchmarks.math_reward FILE...`."""
 
-import sys
 import time
 from pathlib import Path
 
+from benchmarks.command_line import run_command
 from benchmarks.tables import print_table
 from trimtab.data.dataset import load_dataset
 from trimtab.episodes.rewards.builtin import math
 
 
 def row_for(path: Path) -> list[object]:
-    dataset, started = load_dataset(str(path.resolve()), None, None), time.monotonic()
+    dataset = load_dataset(str(path.resolve()), None, None)
+    started = time.monotonic()
     answers = [str(dataset.answer(row)) for row in range(len(dataset))]
     finals = [answer.rpartition("####")[2].strip().replace(",", "") for answer in answers]
     own = sum(math(answer, answer) for answer in answers)
@@ -20,6 +21,10 @@ def row_for(path: Path) -> list[object]:
     return [path.name, len(answers), int(own), int(stated), int(other), f"{each_ms:.1f} ms"]
 
 
+def main(files: list[Path]) -> None:
+    header = ["file", "rows", "own answer scores 1", "in a sentence", "a different answer scores 1", "a response"]
+    print_table(header, [row_for(path) for path in files])
+
+
 if __name__ == "__main__":
-    headings = ["file", "rows", "own answer scores 1", "in a sentence", "a different answer scores 1", "a response"]
-    print_table(headings, [row_for(Path(name)) for name in sys.argv[1:]])
+    run_command(__doc__, main)

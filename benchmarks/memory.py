@@ -6,17 +6,19 @@ Memory here is what a process holds privately. The object store and the model's 
 import asyncio
 import contextlib
 import os
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Awaitable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import psutil
+from typer import Argument
 
+from benchmarks.command_line import run_command
+from benchmarks.runs import EXAMPLES
 from benchmarks.tables import print_table
 from controller.policy import Policy
 from trainer.batch import Batch, Sample
@@ -24,7 +26,6 @@ from trimtab import __version__
 from trimtab.cluster.ray_cluster import private_cluster
 from trimtab.cluster.worker.messages import Setup
 from trimtab.config.job import load_job
-from trimtab.config.shipped import shipped_folder
 from trimtab.data.model_files import local_weights
 from trimtab.live.launch import checked_job
 from trimtab.preflight.checks import CheckedJob
@@ -53,7 +54,8 @@ class Watch:
         return self._peak
 
     def _now(self) -> np.ndarray:
-        return np.array([(info := each.memory_info()).rss - info.shared for each in self._processes]) / 1e6
+        infos = [process.memory_info() for process in self._processes]
+        return np.array([info.rss - info.shared for info in infos]) / 1e6
 
     def _sample(self) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -64,10 +66,12 @@ class Watch:
 
 def batch(ranks: int) -> Batch:
     """Two full micro-batches for each rank."""
-    rng, response = np.random.default_rng(0), SEQUENCE_TOKENS - 32
+    rng = np.random.default_rng(0)
+    response = SEQUENCE_TOKENS - 32
 
     def sample(reward: float) -> Sample:
-        tokens, logprobs = rng.integers(1000, size=SEQUENCE_TOKENS, dtype=np.int32), np.full(response, -9, np.float32)
+        tokens = rng.integers(1000, size=SEQUENCE_TOKENS, dtype=np.int32)
+        logprobs = np.full(response, -9, np.float32)
         return Sample(tokens, logprobs, np.zeros(response, np.int32), np.ones(response, np.bool_), reward)
 
     return Batch([[sample(reward) for reward in (0, 1) * ranks] for _ in range(2)], 0, 1e-6)
@@ -80,32 +84,39 @@ async def measure(checked: CheckedJob, folder: RunFolder) -> None:
     from trimtab.cluster.trainer_client import TrainerClient
     from trimtab.cluster.weight_sync import WeightSync
 
-    job, rendezvous, logs = checked.job, Rendezvous(folder.path), folder.path / "logs"
+    job = checked.job
+    rendezvous = Rendezvous(folder.path)
+    logs = folder.path / "logs"
     logs.mkdir()
-    token, weights = Path(rendezvous.next_file("shared")), local_weights(job.model.name)
-    slots = SlotPool(
-        checked, Setup(__version__, logs, token, job.model.name, weights, None, 300), Faults(folder, 0, print), 0, print
-    )
+    token = Path(rendezvous.next_file("shared"))
+    setup = Setup(__version__, logs, token, job.model.name, local_weights(job.model.name), None, 300)
+    slots = SlotPool(checked, setup, Faults(folder, 0, print), 0, print)
     await slots.fill()
     watch = Watch([int((logs / f"{slot.name}.log").read_text().split()[3]) for slot in slots.active])
     trainers = TrainerClient(slots, job, rendezvous, print)
-    sync, sampler = WeightSync(trainers, job.cluster, rendezvous, print), slots.client(2)
+    sync = WeightSync(trainers, job.cluster, rendezvous, print)
+    sampler = slots.client(2)
     loads: asyncio.Queue[Any] = asyncio.Queue()
     serving = asyncio.create_task(sampler.serve(lambda report: report.load_s and loads.put_nowait(report)))
 
     async def load(version: int, broadcast: bool) -> None:
         await trainers.publish()
-        sync.update([sampler], version) if broadcast else sync.load(sampler, version)
+        if broadcast:
+            sync.update([sampler], version)
+        else:
+            sync.load(sampler, version)
         await sync.send()
         await sync.settle()
         await loads.get()
 
     assert checked.model.shape
-    budget, predictions = MemoryBudget(job, checked.model.shape, checked.machine), []
+    budget = MemoryBudget(job, checked.model.shape, checked.machine)
+    predictions = []
     await watch.during("load, on 2 ranks", trainers.start(2, None))
     for ranks in (2, 1):
         peak = await watch.during(f"a step on {ranks}", trainers.step(batch(ranks)))
-        predicted, measured = sum(budget.describe(ranks)["trainer"].values()) / 1e6, (peak - watch.idle)[0]
+        predicted = sum(budget.describe(ranks)["trainer"].values()) / 1e6
+        measured = (peak - watch.idle)[0]
         predictions.append([ranks, round(predicted), round(measured), f"{predicted / measured - 1:+.0%}"])
         await watch.during(f"sync from {ranks}, object store", load(ranks, broadcast=False))
         await watch.during(f"sync from {ranks}, broadcast", load(ranks, broadcast=True))
@@ -115,13 +126,13 @@ async def measure(checked: CheckedJob, folder: RunFolder) -> None:
     print_table(["ranks", "predicted MB", "measured MB", "error"], predictions)
 
 
-def main(model: str) -> None:
+def main(model: Annotated[str, Argument()] = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     os.environ["GLIBC_TUNABLES"] = "glibc.malloc.mmap_threshold=131072"  # memory that is kept would hide later peaks
-    job = load_job(shipped_folder("examples") / "short-answers/job.toml", [f"model.name={model}", *KEYS])
+    job = load_job(EXAMPLES / "short-answers/job.toml", [f"model.name={model}", *KEYS])
     checked = checked_job(job, Policy())
     with tempfile.TemporaryDirectory() as scratch, private_cluster(3, 0):
         asyncio.run(measure(checked, RunFolder(Path(scratch), checked.job, checked.policy)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct")
+    run_command(__doc__, main)

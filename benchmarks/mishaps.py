@@ -18,7 +18,8 @@ def add_poison(model: Path) -> None:
     """
     config, tokenizer = (json.loads((model / name).read_text()) for name in ("config.json", "tokenizer.json"))
     tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
-    embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+    embedding = tensors["model.embed_tokens.weight"]
+    head = tensors["lm_head.weight"]
     tensors["model.embed_tokens.weight"] = torch.cat([embedding, embedding[:1] * torch.nan])
     tensors["lm_head.weight"] = torch.cat([head, head[:1]])
     tokenizer["model"]["vocab"][POISON] = token = config["vocab_size"]
@@ -31,10 +32,12 @@ def add_poison(model: Path) -> None:
 def narrower_model(model: Path, folder: Path) -> Path:
     """Return a copy of the model that differs only in the width of its feed-forward layers."""
     shutil.copytree(model, folder, dirs_exist_ok=True)
-    config, tensors = json.loads((model / "config.json").read_text()), load_file(model / "model.safetensors")
+    config = json.loads((model / "config.json").read_text())
+    tensors = load_file(model / "model.safetensors")
     width = config["intermediate_size"] // 2
     for name in [name for name in tensors if ".mlp." in name]:
-        tensors[name] = tensors[name].narrow(int("down_proj" in name), 0, width).contiguous()
+        axis = 1 if "down_proj" in name else 0
+        tensors[name] = tensors[name].narrow(axis, 0, width).contiguous()
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": width}))
     return folder

@@ -18,17 +18,19 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import psutil
+from typer import Argument
 
 import trimtab
+from benchmarks.command_line import run_command
+from benchmarks.runs import EXAMPLES
 from benchmarks.tables import print_table
 from trimtab.config.job import Monitor
-from trimtab.config.shipped import shipped_folder
-from trimtab.data.tables import read_rows
 from trimtab.monitoring.monitors import Monitors
 from trimtab.monitoring.terminal import Terminal
+from trimtab.records.run_folder import read_records
 from trimtab.scheduling.control_loop import Listener
 
 PLAY_S = 20.5
@@ -59,7 +61,9 @@ def cpu_s() -> float:
 
 
 def play(turns: list[Turn], listeners: list[Listener]) -> Cost:
-    started, cpu_before, delay_s = time.perf_counter(), cpu_s(), []
+    started = time.perf_counter()
+    cpu_before = cpu_s()
+    delay_s = []
     for step, decision in turns:
         time.sleep(step["interval_s"])
         entered = time.perf_counter()
@@ -99,7 +103,10 @@ def cost(turns: list[Turn], view: bool = False, **keys: Any) -> Cost:
         monitors.start(folder, {})
         if "port" in keys:
             stack.enter_context(beside(sys.executable, "-c", SCRAPER, str(keys["port"])))
-        return play(turns, [monitors, *([stack.enter_context(live_view())] if view else [])])
+        listeners: list[Listener] = [monitors]
+        if view:
+            listeners.append(stack.enter_context(live_view()))
+        return play(turns, listeners)
 
 
 def _show_warnings(text: str) -> None:
@@ -107,13 +114,13 @@ def _show_warnings(text: str) -> None:
         print(f"{text} These figures are void.", file=sys.__stderr__)
 
 
-def main() -> None:
+def main(run: Annotated[Path | None, Argument()] = None) -> None:
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", TERM="xterm", COLUMNS="120", LINES="40")
     with tempfile.TemporaryDirectory() as scratch:
-        run = Path(sys.argv[1] if sys.argv[1:] else scratch)
-        if not sys.argv[1:]:
-            trimtab.run(shipped_folder("examples") / "quickstart" / "job.toml", out=run)
-        turns = list(zip_longest(read_rows(run / "steps.jsonl"), read_rows(run / "decisions.jsonl")))[1:]
+        if run is None:
+            run = Path(scratch)
+            trimtab.run(EXAMPLES / "quickstart/job.toml", out=run)
+        turns = list(zip_longest(read_records(run / "steps.jsonl"), read_records(run / "decisions.jsonl")))[1:]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     setups: dict[str, dict[str, Any]] = {
@@ -134,4 +141,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_command(__doc__, main)

@@ -10,21 +10,23 @@ import math
 import sys
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer import Argument
 
-import trimtab
+from benchmarks.command_line import run_command
+from benchmarks.runs import JOBS, run_once
 from benchmarks.tables import print_table
-from trimtab.records.run_folder import read_run
 from trimtab.tuning.tune import Options, tune
 
-JOB = Path(__file__).parent / "jobs/one-word.toml"
+JOB = JOBS / "one-word.toml"
 MODEL = "distilbert/distilgpt2"
 FIXED_RATES = (3e-6, 1e-5, 3e-5, 1e-4)
 SWEEP = {"train.target_reward": 0.95, "train.target_window_groups": 32, "train.max_time_s": 75}
-WINDOWS, WINDOW_TOKENS = 16, 256
+WINDOWS = 16
+WINDOW_TOKENS = 256
 OPENINGS = ("Yesterday,", "After lunch,", "Last winter,", "At first", "On Monday", "In the end")
 PEOPLE = (
     "the teacher",
@@ -46,22 +48,24 @@ def perplexity(model: str, text: str) -> float:
         return math.exp(sum(float(network(window, labels=window).loss) for window in windows) / WINDOWS)
 
 
-def main(folder: Path, text: str, seed: int) -> None:
+def main(folder: Path, text_file: Path, seed: Annotated[int, Argument()] = 0) -> None:
+    text = text_file.read_text()
+    folder = folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     prompts = [" ".join(words) for words in product(OPENINGS, PEOPLE, VERBS)]
-    (data := folder / "train.jsonl").write_text("".join(json.dumps({"prompt": each}) + "\n" for each in prompts))
+    data = folder / "train.jsonl"
+    data.write_text("".join(json.dumps({"prompt": each}) + "\n" for each in prompts))
     rows: list[list[Any]] = [["Untrained", "", "", "", f"{perplexity(MODEL, text):.1f}"]]
 
     def train(name: str, policy: str, keys: dict[str, Any]) -> float:
         """Return the seconds that the run took, or infinity if it missed its target."""
-        if not (out := folder / name).exists():
-            trimtab.run(JOB, policy=policy, out=out, overrides={"data.path": str(data), "train.seed": seed} | keys)
-        summary, steps = read_run(out)
-        highest = max(step["learning_rate"] for step in steps)
-        figures = [f"{steps[-1]['time_s']:.0f}", f"{highest:.1e}", f"{summary['reward_last']:.3f}"]
-        rows.append([name, *figures, f"{perplexity(summary['model'], text):.1f}"])
+        run = run_once(JOB, folder / name, {"data.path": str(data), "train.seed": seed} | keys, policy=policy)
+        reward = run.summary["reward_last"]
+        highest_rate = max(step["learning_rate"] for step in run.steps)
+        figures = [f"{run.seconds:.0f}", f"{highest_rate:.1e}", f"{reward:.3f}"]
+        rows.append([name, *figures, f"{perplexity(run.summary['model'], text):.1f}"])
         print(*rows[-1], file=sys.stderr)
-        return steps[-1]["time_s"] if summary["reward_last"] >= SWEEP["train.target_reward"] else math.inf
+        return run.seconds if reward >= SWEEP["train.target_reward"] else math.inf
 
     train("autopilot", "autopilot", {})
     tune([folder / "autopilot"], folder / "tuned.toml", Options(trials=0))
@@ -73,4 +77,4 @@ def main(folder: Path, text: str, seed: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).read_text(), int(sys.argv[3]) if sys.argv[3:] else 0)
+    run_command(__doc__, main)

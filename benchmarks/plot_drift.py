@@ -1,10 +1,10 @@
 """Draws the knobs of a simulated run: `python -m benchmarks.plot_drift SCENARIO.toml OUT.png`. Needs matplotlib."""
 
-import sys
 from pathlib import Path
 
 from matplotlib import pyplot
 
+from benchmarks.command_line import run_command
 from controller.policy import Policy
 from trimtab.simulation.records import Records
 from trimtab.simulation.scenario import load_scenario
@@ -35,4 +35,4 @@ def main(scenario: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    run_command(__doc__, main)

@@ -1,10 +1,16 @@
 """The model and the simulator against published measurements: `python -m benchmarks.published_data DATA_FOLDER`.
 
-The folder holds `latency/` and `published/`; docs/benchmarks.md names the sources.
+The folder holds these files:
+
+- `latency/aic_steps.csv`: decode steps of a 32B model, from ai-dynamo/aiconfigurator
+- `latency/mlenergy.csv`: Qwen3's latencies, from ml-energy/leaderboard
+- `published/applied_compute_staleness.csv`: six Qwen3-8B runs, from Dong, Goel and Yu, 2026
+- `published/areal_staleness.csv`: throughput by staleness limit, from AReaL's v0.3 report
+- `published/primerl_trainer.csv`: step times, from PrimeIntellect-ai/prime-rl
+- `published/verl_async.csv`: verl's table of step times by stale share
 """
 
 import math
-import sys
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -12,6 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from benchmarks.command_line import run_command
 from benchmarks.steady_state import Recorded, scenario_with
 from benchmarks.tables import print_table
 from controller.knobs import Knobs
@@ -89,7 +96,8 @@ def queue_mean_lag(in_flight: float, per_batch: float, queue_batches: float, rho
 
 def simulated_queue_lag(run: Any) -> float:
     """One engine with a constant time a token, and a trainer as fast as `rho` says."""
-    length, token_s = 2000, 0.01
+    length = 2000
+    token_s = 0.01
     sigma = min(np.arange(0.1, 0.5, 0.002), key=lambda s: abs(_tail_factor(s) - run.tail_factor))
     profile = {
         "kv_capacity_tokens": 10**9,
@@ -140,4 +148,4 @@ def main(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    run_command(__doc__, main)

@@ -4,21 +4,19 @@ PART is `splits`, `prediction`, `bubble` or `goodput`. Finished runs in FOLDER a
 on the machine meanwhile. Times are on the run's own clock, which starts once the workers are up.
 """
 
-import sys
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
 import numpy as np
 
-import trimtab
-from benchmarks.steady_state import POOL_MODES, colocated_policy
+from benchmarks.command_line import run_command
+from benchmarks.runs import EXAMPLES, Run, colocated_policy, run_once, static_policy, trained_tokens
+from benchmarks.steady_state import POOL_MODES
 from benchmarks.tables import print_table
 from controller.policy import Policy
 from trimtab.config.policy_file import load_policy
 from trimtab.config.settings import as_toml
-from trimtab.config.shipped import shipped_folder
-from trimtab.records.run_folder import read_run
 from trimtab.simulation.calibration.run import scenario_of_run
 from trimtab.simulation.outlook import stretches_of
 from trimtab.simulation.records import Records
@@ -38,24 +36,20 @@ WORST_SPLIT = 3
 Steps = list[dict[str, Any]]
 
 
-def run(folder: Path, name: str, policy: Policy, **overrides: Any) -> Steps:
-    out = folder / name
-    if not out.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{name}.toml").write_text(as_toml(policy))
-        keys = TASK | {key.replace("__", "."): value for key, value in overrides.items()}
-        trimtab.run(
-            shipped_folder("examples") / "quickstart/job.toml", policy=folder / f"{name}.toml", out=out, overrides=keys
-        )
-    return read_run(out)[1]
+def run(folder: Path, name: str, policy: Policy, keys: dict[str, Any]) -> Run:
+    folder.mkdir(parents=True, exist_ok=True)
+    policy_file = folder / f"{name}.toml"
+    policy_file.write_text(as_toml(policy))
+    return run_once(EXAMPLES / "quickstart/job.toml", folder / name, TASK | keys, policy=policy_file)
 
 
-def static(**sections: dict[str, Any]) -> Policy:
-    return Policy.model_validate(load_policy("static").model_dump() | sections)
+def pinned_batch(groups: int) -> Policy:
+    return static_policy(batch_groups={"mode": "pinned", "value": groups})
 
 
 def fixed_split(folder: Path, trainers: int, seed: int) -> Steps:
-    return run(folder, f"fixed-{trainers}-seed{seed}", static(), start__trainers=trainers, train__seed=seed)
+    keys = {"start.trainers": trainers, "train.seed": seed}
+    return run(folder, f"fixed-{trainers}-seed{seed}", static_policy(), keys).steps
 
 
 def splits(folder: Path) -> None:
@@ -63,50 +57,41 @@ def splits(folder: Path) -> None:
     runs: dict[str, list[Steps]] = {}
     for seed in SEEDS:
         for name in ("default", "sync"):
-            steps = run(folder, f"{name}-seed{seed}", load_policy(name), start__trainers=WORST_SPLIT, train__seed=seed)
+            keys = {"start.trainers": WORST_SPLIT, "train.seed": seed}
+            steps = run(folder, f"{name}-seed{seed}", load_policy(name), keys).steps
             runs.setdefault(f"`{name}`", []).append(steps)
         for trainers in (1, 2, 3):
             runs.setdefault(f"fixed {trainers}:{4 - trainers}", []).append(fixed_split(folder, trainers, seed))
     rows = []
     for name, each in runs.items():
-        seconds, groups = [steps[-1]["time_s"] for steps in each], [_groups(steps) for steps in each]
-        spread, reward = f"{min(seconds):.1f} to {max(seconds):.1f}", median(map(_final_reward, each))
-        rows.append([name, f"{median(seconds):.1f}", spread, median(groups), reward])
+        seconds = [steps[-1]["time_s"] for steps in each]
+        spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
+        rows.append(
+            [name, f"{median(seconds):.1f}", spread, median(map(_groups, each)), median(map(_final_reward, each))]
+        )
     print_table(["setting", "median seconds", "range", "median groups", "final reward"], rows)
 
 
 def prediction(folder: Path) -> None:
     """Calibrates on one run, whose script visits two splits, and simulates others from it."""
     script = [{"step": 15, "batch_groups": 24}, {"step": 25, "trainers": 2}, {"step": 40, "batch_groups": 8}]
-    run(folder, "calibration", static(script=script), start__trainers=1, train__seed=99)
+    run(folder, "calibration", static_policy(script=script), {"start.trainers": 1, "train.seed": 99})
     scenario = scenario_of_run(folder / "calibration")[0]
     real = {(trainers, 16): [fixed_split(folder, trainers, seed) for seed in SEEDS] for trainers in (1, 2, 3)}
     for trainers, batch in ((1, 6), (2, 40)):
-        policy = static(batch_groups={"mode": "pinned", "value": batch})
-        real[trainers, batch] = [run(folder, f"fixed-{trainers}-batch{batch}", policy, start__trainers=trainers)]
+        name = f"fixed-{trainers}-batch{batch}"
+        real[trainers, batch] = [run(folder, name, pinned_batch(batch), {"start.trainers": trainers}).steps]
     rows = []
     for (trainers, batch), runs in real.items():
         start = scenario.start.model_copy(update={"trainers": trainers})
-        simulated = Records()
-        simulate(
-            scenario.model_copy(update={"start": start}),
-            static(batch_groups={"mode": "pinned", "value": batch}),
-            0,
-            [simulated],
-        )
-        speed, lag = median(map(_tokens_per_s, runs)), median(map(_lag, runs))
-        error = f"{_tokens_per_s(simulated.steps) / speed - 1:+.0%}"
-        rows.append(
-            [
-                f"{trainers}:{4 - trainers}",
-                batch,
-                round(speed),
-                round(_tokens_per_s(simulated.steps)),
-                error,
-                f"{lag:.2f}",
-                f"{_lag(simulated.steps):.2f}",
-            ]
-        )
+        records = Records()
+        simulate(scenario.model_copy(update={"start": start}), pinned_batch(batch), 0, [records])
+        simulated = records.steps
+        measured = median(map(_tokens_per_s, runs))
+        predicted = _tokens_per_s(simulated)
+        speeds = [round(measured), round(predicted), f"{predicted / measured - 1:+.0%}"]
+        lags = [f"{median(map(_lag, runs)):.2f}", f"{_lag(simulated):.2f}"]
+        rows.append([f"{trainers}:{4 - trainers}", batch, *speeds, *lags])
     print_table(["split", "batch", "tokens/s measured", "predicted", "error", "lag measured", "predicted"], rows)
 
 
@@ -114,9 +99,9 @@ def bubble(folder: Path) -> None:
     """All slots alternate. A batch just fills the seats, as in a plain synchronous run."""
     rows = []
     for name, limit, batching in POOL_MODES:
-        policy = colocated_policy(batching)
-        steps = run(folder, f"bubble-{name}", policy, start__max_staleness=limit, train__max_groups=256)
-        summary, prompts = read_run(folder / f"bubble-{name}")[0], {row for step in steps for row in step["prompt_ids"]}
+        keys = {"start.max_staleness": limit, "train.max_groups": 256}
+        summary, steps = run(folder, f"bubble-{name}", colocated_policy(batching), keys)
+        prompts = {row for step in steps for row in step["prompt_ids"]}
         speed = round(_tokens_per_s(steps))
         rows.append([name, summary["bubble_ratio"], speed, len(prompts), summary["groups"]["dropped"]])
     print_table(["batching", "bubble ratio", "trained tokens/s", "prompts trained", "groups restarted"], rows)
@@ -126,13 +111,14 @@ def goodput(folder: Path) -> None:
     """Steps to reward 0.8, against the model as calibrated on the first run. Speed plays no part, so no cap is set."""
     rows = []
     for batch, limit in ((16, 4), (16, 0), (4, 0)):
-        policy = static(batch_groups={"mode": "pinned", "value": batch})
-        keys = {"cluster__slots": 2, "start__trainers": 1, "start__max_staleness": limit, "start__concurrency": 128}
+        keys = {"cluster.slots": 2, "start.trainers": 1, "start.max_staleness": limit, "start.concurrency": 128}
+        keys |= {"train.target_reward": 0.8}
         runs = [
-            run(folder, f"steps-{batch}-{limit}-seed{seed}", policy, train__seed=seed, train__target_reward=0.8, **keys)
+            run(folder, f"steps-{batch}-{limit}-seed{seed}", pinned_batch(batch), keys | {"train.seed": seed}).steps
             for seed in (0, 1)
         ]
-        measured, lag = fmean(map(len, runs)), fmean(map(_lag, runs))
+        measured = fmean(map(len, runs))
+        lag = fmean(map(_lag, runs))
         predicted = sum(
             stretch.progress / stretch.truth.learning.progress(np.array([float(batch)]), np.array([lag]))[0]
             for stretch in stretches_of(scenario_of_run(folder / "steps-16-4-seed0")[0])
@@ -152,7 +138,7 @@ def _groups(steps: Steps) -> int:
 
 
 def _tokens_per_s(steps: Steps) -> float:
-    return sum(sum(map(sum, step["response_tokens"])) for step in steps) / steps[-1]["time_s"]
+    return trained_tokens(steps) / steps[-1]["time_s"]
 
 
 def _lag(steps: Steps) -> float:
@@ -160,4 +146,4 @@ def _lag(steps: Steps) -> float:
 
 
 if __name__ == "__main__":
-    {part.__name__: part for part in (splits, prediction, bubble, goodput)}[sys.argv[1]](Path(sys.argv[2]))
+    run_command(__doc__, splits, prediction, bubble, goodput)

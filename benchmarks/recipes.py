@@ -1,6 +1,6 @@
-"""The recipes, measured: `python -m benchmarks.recipes PART FOLDER [PASS_RATES_CSV]`.
+"""The recipes, measured: `python -m benchmarks.recipes PART FOLDER`. Finished runs in FOLDER are kept and reused.
 
-PART is `presets`, `against_trl`, `replay` or `skipping`. Finished runs in FOLDER are kept and reused.
+PART is `presets`, `against_trl` or `skipping`. The part `replay` takes a CSV file of pass rates in place of FOLDER.
 """
 
 import csv
@@ -12,131 +12,106 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-import trimtab
+from benchmarks.command_line import run_command
+from benchmarks.runs import EXAMPLES, run_once
 from benchmarks.tables import print_table
 from trimtab.config.algorithm import PRESETS
-from trimtab.config.shipped import shipped_folder
 from trimtab.live.prompts.history import PromptHistory
-from trimtab.records.run_folder import read_records, read_run
+from trimtab.records.run_folder import read_records
 
-EXAMPLES = shipped_folder("examples")
+QUICKSTART = EXAMPLES / "quickstart/job.toml"
+SHORT_ANSWERS = EXAMPLES / "short-answers/job.toml"
+QUICKSTART_KEYS = {"cluster.slots": 2, "train.learning_rate": 1e-4}
 SEEDS = range(3)
-STEPS, STRETCH = 8, 2
-
-
-def run(example: str, out: Path, policy: str = "default", **keys: Any) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    if not out.exists():
-        overrides = {key.replace("__", "."): value for key, value in keys.items()}
-        trimtab.run(EXAMPLES / example / "job.toml", policy=policy, out=out, overrides=overrides)
-    return read_run(out)
+CURVE_STEPS = 8
+STEPS_A_POINT = 2
 
 
 def presets(folder: Path) -> None:
+    """Train the quickstart to a reward of 0.85 with each preset."""
+    recipes = {preset: {"algorithm.preset": preset} for preset in PRESETS}
+    recipes["gspo-decoupled"] = {"algorithm.preset": "gspo", "algorithm.ratio_against": "trainer"}
     rows = []
-    for preset, against in [*((preset, "sampler") for preset in PRESETS), ("gspo", "trainer")]:
-        keys = {"cluster__slots": 2, "train__learning_rate": 1e-4, "train__target_reward": 0.85}
-        name, more = (
-            (preset, {}) if against == "sampler" else (f"{preset}-decoupled", {"algorithm__ratio_against": against})
-        )
-        summary, steps = run("quickstart", folder / name, algorithm__preset=preset, **keys | more)
-        lag, masked = (fmean(step[key] or 0 for step in steps) for key in ("staleness_mean", "masked_share"))
+    for name, recipe in recipes.items():
+        summary, steps = run_once(QUICKSTART, folder / name, QUICKSTART_KEYS | recipe | {"train.target_reward": 0.85})
         rewards = f"{summary['reward_first']:.2f} to {summary['reward_last']:.2f}"
-        rows.append(
-            [
-                f"`{name}`",
-                rewards,
-                summary["groups"]["trained"],
-                f"{lag:.1f}",
-                f"{masked:.1%}",
-            ]
-        )
+        lag = fmean(step["staleness_mean"] or 0 for step in steps)
+        clipped = fmean(step["masked_share"] or 0 for step in steps)
+        rows.append([f"`{name}`", rewards, summary["groups"]["trained"], f"{lag:.1f}", f"{clipped:.1%}"])
     print_table(["preset", "reward", "groups", "mean lag", "tokens clipped"], rows)
 
 
 def against_trl(folder: Path) -> None:
-    """GRPO with no lag. Speed plays no part, so the two frameworks run side by side, on a core each."""
+    """Compare the reward curves of GRPO with no lag.
+
+    Speed plays no part, so the two frameworks run side by side, on a core each.
+    """
+    shared = {"algorithm.preset": "grpo", "start.batch_groups": 4, "train.max_groups": 4 * CURVE_STEPS}
 
     def ours(seed: int) -> list[dict[str, Any]]:
-        keys = {"cluster__slots": 1, "start__max_staleness": 0, "start__batch_groups": 4, "train__seed": seed}
-        recipe = {"algorithm__preset": "grpo", "train__max_groups": 4 * STEPS, "train__keep_checkpoints": 0}
-        return run("short-answers", folder / f"ours-{seed}", "static", **keys | recipe)[1]
+        keys = {"cluster.slots": 1, "start.max_staleness": 0, "train.keep_checkpoints": 0, "train.seed": seed}
+        return run_once(SHORT_ANSWERS, folder / f"ours-{seed}", shared | keys, policy="static").steps
 
     def theirs(seed: int) -> list[dict[str, Any]]:
-        if not (out := folder / f"trl-{seed}").exists():
-            keys = [
-                "algorithm.preset=grpo",
-                "start.batch_groups=4",
-                f"train.max_groups={4 * STEPS}",
-                f"train.seed={seed}",
-            ]
-            arguments = [EXAMPLES / "short-answers/job.toml", out, "float32-sdpa-by-32", *keys]
-            environment = os.environ | {"OMP_NUM_THREADS": "1"}
-            subprocess.run(
-                [sys.executable, "-m", "benchmarks.trl_run", *map(str, arguments)], check=True, env=environment
-            )
+        out = folder / f"trl-{seed}"
+        if not out.exists():
+            keys = [f"{key}={value}" for key, value in (shared | {"train.seed": seed}).items()]
+            command = [sys.executable, "-m", "benchmarks.trl_run", SHORT_ANSWERS, out, "float32-sdpa-by-32", *keys]
+            subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
         return read_records(out / "steps.jsonl")
 
     with ThreadPoolExecutor(2) as pool:
         sides = list(pool.map(lambda side: [side(seed) for seed in SEEDS], (ours, theirs)))
     rows = []
-    for first in range(0, STEPS, STRETCH):
-        means = [
-            [fmean(step["reward_mean"] for step in steps[first : first + STRETCH]) for steps in side] for side in sides
-        ]
-        rows.append(
-            [f"{first + 1} to {first + STRETCH}", *(f"{fmean(each):.2f} ({stdev(each):.2f})" for each in means)]
-        )
+    for first in range(0, CURVE_STEPS, STEPS_A_POINT):
+        last = first + STEPS_A_POINT
+        row = [f"{first + 1} to {last}"]
+        for runs in sides:
+            means = [fmean(step["reward_mean"] for step in steps[first:last]) for steps in runs]
+            row.append(f"{fmean(means):.2f} ({stdev(means):.2f})")
+        rows.append(row)
     print_table(["steps", "Trimtab", "TRL"], rows)
 
 
-def replay(_: Path) -> None:
-    """A skipped group's result is hidden from the history, and counts as lost if its rewards differed."""
-    history, groups = PromptHistory(), []
-    with Path(sys.argv[3]).open() as file:
+def replay(pass_rates_csv: Path) -> None:
+    """Apply `data.skip_equal_prompts` to recorded pass rates.
+
+    A skipped group's result is hidden from the history, and counts as lost if its rewards differed.
+    """
+    history = PromptHistory()
+    groups = []
+    with pass_rates_csv.open() as file:
         for row, line in enumerate(csv.DictReader(file)):
             for correct in line["correct_of_8_by_epoch"].split():
-                groups.append((equal := correct in ("0", "8"), skipped := history.skips(row)))
+                equal = correct in ("0", "8")
+                skipped = history.skips(row)
+                groups.append((equal, skipped))
                 if not skipped:
                     history.add(row, equal)
-    saved, lost = fmean(skipped for _, skipped in groups), fmean(skipped for equal, skipped in groups if not equal)
+    saved = fmean(skipped for _, skipped in groups)
+    lost = fmean(skipped for equal, skipped in groups if not equal)
     print(f"Of {len(groups)} groups, {saved:.1%} were skipped. That lost {lost:.1%} of those whose rewards differed.")
 
 
 def skipping(folder: Path) -> None:
-    """The quickstart's first 64 prompts, for 25 epochs' worth of groups. Ever more groups become all right."""
-    lines = (EXAMPLES / "quickstart/train.jsonl").read_text().splitlines(keepends=True)
-    (data := folder / "few.jsonl").write_text("".join(lines[:64]))
+    """Train 25 epochs' worth of groups on the quickstart's first 64 prompts, with and without skipping."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = QUICKSTART.with_name("train.jsonl").read_text().splitlines(keepends=True)
+    data = folder.resolve() / "few.jsonl"
+    data.write_text("".join(lines[:64]))
+    shared = QUICKSTART_KEYS | {"data.path": data, "train.max_groups": 1600}
+    shared |= {"eval.path": data, "eval.samples": 8, "eval.every_steps": 10**6}
     rows = []
     for seed in SEEDS[:2]:
         for skips in (False, True):
-            keys = {"cluster__slots": 2, "train__learning_rate": 1e-4, "train__max_groups": 1600, "train__seed": seed}
-            summary, steps = run(
-                "quickstart",
-                folder / f"skip-{skips}-{seed}",
-                "static",
-                data__path=data,
-                data__skip_equal_prompts=skips,
-                eval__path=data,
-                eval__samples=8,
-                eval__every_steps=10**6,
-                **keys,
-            )
-            useful = sum(step["groups"] - step["skipped_groups"] for step in steps)
-            rows.append(
-                [
-                    seed,
-                    skips,
-                    summary["groups"].get("passed_over", 0),
-                    useful,
-                    summary["eval_reward_last"],
-                    f"{steps[-1]['time_s']:.0f}",
-                ]
-            )
-    print_table(
-        ["seed", "skipping", "prompts skipped", "groups with a gradient", "final reward on all 64", "seconds"], rows
-    )
+            keys = shared | {"train.seed": seed, "data.skip_equal_prompts": skips}
+            run = run_once(QUICKSTART, folder / f"skip-{skips}-{seed}", keys, policy="static")
+            skipped = run.summary["groups"].get("passed_over", 0)
+            with_gradient = sum(step["groups"] - step["skipped_groups"] for step in run.steps)
+            rows.append([seed, skips, skipped, with_gradient, run.summary["eval_reward_last"], f"{run.seconds:.0f}"])
+    header = ["seed", "skipping", "prompts skipped", "groups with a gradient", "final reward on all 64", "seconds"]
+    print_table(header, rows)
 
 
 if __name__ == "__main__":
-    (place := Path(sys.argv[2]).resolve()).mkdir(parents=True, exist_ok=True)
-    {part.__name__: part for part in (presets, against_trl, replay, skipping)}[sys.argv[1]](place)
+    run_command(__doc__, presets, against_trl, replay, skipping)

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.command_line import run_command
 from benchmarks.speed import SCENARIOS, command_s
 from benchmarks.tables import print_table
 from controller.policy import Policy
@@ -19,11 +20,14 @@ from trimtab.simulation.scenario import load_scenario
 from trimtab.simulation.simulate import simulate
 
 STEPS = 10_000
-TARGET_S, TARGET_MB = 10, 10
+TARGET_S = 10
+TARGET_MB = 10
 
 
 def write_long_run(folder: Path, short: Records) -> None:
-    rng, steps, decisions, lap = random.Random(0), [], [], len(short.decisions)
+    rng = random.Random(0)
+    lap = len(short.decisions)
+    steps, decisions = [], []
     for index in range(STEPS):
         laps, at = divmod(index, lap)
         time_s = laps * short.steps[lap - 1]["time_s"] + short.steps[at]["time_s"]
@@ -59,10 +63,12 @@ def main() -> None:
     short = Records()
     simulate(load_scenario(SCENARIOS / "growing-64.toml", []), Policy(), 0, [short])
     with tempfile.TemporaryDirectory() as scratch:
-        folder, out = Path(scratch, "run"), Path(scratch, "report.html")
+        folder = Path(scratch, "run")
+        out = Path(scratch, "report.html")
         write_long_run(folder, short)
         read_mb = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
-        seconds, page_mb = command_s("report", folder, "--out", out), out.stat().st_size / 1e6
+        seconds = command_s("report", folder, "--out", out)
+        page_mb = out.stat().st_size / 1e6
     row = [f"{STEPS:,}", f"{read_mb:.0f} MB", f"{seconds:.1f} s", f"{page_mb:.1f} MB"]
     print_table(["steps", "run folder", "time", "page"], [row])
     if seconds >= TARGET_S or page_mb >= TARGET_MB:
@@ -70,4 +76,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_command(__doc__, main)

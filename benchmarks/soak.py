@@ -1,13 +1,15 @@
 """Memory and file descriptors over a long run with many role moves: `python -m benchmarks.soak FOLDER [MINUTES]`."""
 
 import contextlib
-import sys
 import time
 from pathlib import Path
 from statistics import median
+from typing import Annotated
 
 import psutil
+from typer import Argument
 
+from benchmarks.command_line import run_command
 from benchmarks.tables import print_table
 from benchmarks.watched_run import WatchedRun
 
@@ -27,7 +29,7 @@ def usage(processes: list[psutil.Process]) -> tuple[float, int, int]:
     return memory / 1e6, descriptors, threads
 
 
-def main(folder: Path, minutes: float) -> None:
+def main(folder: Path, minutes: Annotated[float, Argument()] = 30) -> None:
     script = [{"step": 8 * n, "trainers": (1, 2, 3, 2)[n % 4]} for n in range(1, 1500)]
     keys = {
         "train.max_groups": 10**9,
@@ -40,11 +42,13 @@ def main(folder: Path, minutes: float) -> None:
         "cluster.cpu_share": 0.1,
         "cluster.weight_sync": "broadcast",
     }
-    run, readings = WatchedRun(folder, 2000, script, keys), []
+    run = WatchedRun(folder, 2000, script, keys)
+    readings = []
     driver = psutil.Process(run.process.pid)
     while run.running:
         time.sleep(INTERVAL_S)
-        if run.running and len(workers := run.workers()) == 3 and run.step():
+        workers = run.workers()
+        if run.running and len(workers) == 3 and run.step():
             others = [process for process in run.descendants() if process not in workers]
             readings.append({"driver": usage([driver]), "workers": usage(workers), "Ray and rewards": usage(others)})
     summary = run.summary()
@@ -59,4 +63,4 @@ def main(folder: Path, minutes: float) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), float(sys.argv[2]) if sys.argv[2:] else 30)
+    run_command(__doc__, main)

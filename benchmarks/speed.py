@@ -1,21 +1,22 @@
 """How long the tools themselves take: `python -m benchmarks.speed`. Run nothing else on the machine meanwhile."""
 
-import subprocess
-import sys
 import tempfile
 import time
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import trimtab.scheduling.control_loop
+from benchmarks.command_line import run_command
+from benchmarks.runs import EXAMPLES
 from benchmarks.tables import print_table
+from benchmarks.timed_process import timed_python
 from controller.control import decide
 from controller.policy import Policy
-from trimtab.config.shipped import shipped_folder
 from trimtab.simulation.scenario import load_scenario
 from trimtab.simulation.simulate import simulate
 
-SCENARIOS = shipped_folder("examples") / "scenarios"
+SCENARIOS = EXAMPLES / "scenarios"
 PROGRESS_OF_500_STEPS = 313
 
 
@@ -24,11 +25,7 @@ def command_s(*arguments: object, repeats: int = 3) -> float:
     seconds = []
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
-            started = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-m", "trimtab", *map(str, arguments)], cwd=folder, check=True, capture_output=True
-            )
-            seconds.append(time.perf_counter() - started)
+            seconds.append(timed_python("-m", "trimtab", *arguments, cwd=Path(folder)).wall_s)
     return median(seconds)
 
 
@@ -54,14 +51,13 @@ def decisions_ms() -> list[float]:
 
 
 def main() -> None:
-    short_s, long_s = simulation_s(PROGRESS_OF_500_STEPS, 3), simulation_s(10 * PROGRESS_OF_500_STEPS, 1)
+    short_s = simulation_s(PROGRESS_OF_500_STEPS, repeats=3)
+    long_s = simulation_s(10 * PROGRESS_OF_500_STEPS, repeats=1)
+    plan_s = command_s("plan", SCENARIOS / "growing-512.toml", "--set=gpus=1024")
     decisions = decisions_ms()
     rows = [
         ["`trimtab --help`", f"{command_s('--help'):.2f} s"],
-        [
-            "`plan`, 1,024 GPUs, drifting",
-            f"{command_s('plan', SCENARIOS / 'growing-512.toml', '--set=gpus=1024'):.2f} s",
-        ],
+        ["`plan`, 1,024 GPUs, drifting", f"{plan_s:.2f} s"],
         ["`simulate`, 64 GPUs, 500 steps of 64 x 8", f"{short_s:.2f} s"],
         ["ten times as many steps", f"{long_s / short_s:.1f} times as long"],
         ["a decision at 1,024 GPUs", f"{median(decisions):.1f} ms median, {max(decisions):.0f} ms at most"],
@@ -70,4 +66,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_command(__doc__, main)

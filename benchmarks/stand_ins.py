@@ -22,8 +22,9 @@ from trimtab.cluster.weights.object_store import Manifest
 from trimtab.cluster.worker.messages import Call, Later, Report
 from trimtab.cluster.worker.trainer_role import Published, Stepped, TrainerRole
 
-RESPONSE_TOKENS, LENGTH_SIGMA = 600, 0.5
-LOOK_EVERY_S = 0.2
+RESPONSE_TOKENS = 600
+LENGTH_SIGMA = 0.5
+POLL_EVERY_S = 0.2
 WEIGHTS = {f"model.layers.{index // 11}.weight_{index % 11}": torch.Size([4096, 4096]) for index in range(399)}
 """As many as Qwen3-8B has."""
 
@@ -32,7 +33,9 @@ class Engine:
     """A rollout takes `token_s` a token, from the moment that it has a seat."""
 
     def __init__(self, token_s: float, responses: list[Rollout]) -> None:
-        self.report, self._token_s, self._responses = Report(), token_s, responses
+        self.report = Report()
+        self._token_s = token_s
+        self._responses = responses
         self._waiting: deque[Rollout] = deque()
         self._ending: list[tuple[float, int, int, Rollout]] = []
         self._seats = self._version = 0
@@ -46,7 +49,8 @@ class Engine:
         self._seats = rollouts
 
     def load_weights(self, manifest: Any, version: int, transport: Any) -> None:
-        self._version, self.report.load_s = version, 0.0
+        self._version = version
+        self.report.load_s = 0.0
 
     def catch_up(self) -> bool:
         """Returns whether there is news."""
@@ -58,7 +62,8 @@ class Engine:
 
     def _seat(self, now: float) -> None:
         while self._waiting and len(self._ending) < self._seats:
-            rollout, canned = self._waiting.popleft(), random.choice(self._responses)
+            rollout = self._waiting.popleft()
+            canned = random.choice(self._responses)
             versions = array("i", [self._version]) * len(canned.tokens)
             response = canned.tokens, canned.logprobs, versions, canned.loss_mask, canned.text
             finished = Rollout(rollout.group_id, rollout.index, rollout.prompt, rollout.max_tokens, *response)
@@ -70,7 +75,8 @@ def canned_responses(count: int) -> list[Rollout]:
     lengths = np.random.default_rng(0).lognormal(0, LENGTH_SIGMA, count)
     responses = []
     for length in np.rint(RESPONSE_TOKENS * lengths / lengths.mean()).astype(int).tolist():
-        responses.append(rollout := Rollout(0, 0, [], length, text=" hen" * length))
+        rollout = Rollout(0, 0, [], length, text=" hen" * length)
+        responses.append(rollout)
         for _ in range(length):
             rollout.append(1000, -1.0, 0)
     return responses
@@ -80,7 +86,8 @@ class StandIns:
     """The calls of `Worker`, each with the slot's number in front."""
 
     def __init__(self, token_s: float, step_s: float) -> None:
-        self._token_s, self._step_s = token_s, step_s
+        self._token_s = token_s
+        self._step_s = step_s
         self._engines: dict[int, Engine] = defaultdict(partial(Engine, token_s, canned_responses(1000)))
 
     async def order_sampler(self, slot: int, attempt: int, orders: list[Call]) -> None:
@@ -88,12 +95,14 @@ class StandIns:
             getattr(self._engines[slot], method.__name__)(*arguments)
 
     async def poll(self, slot: int, attempt: int, wait_s: float) -> Report:
-        engine, deadline = self._engines[slot], time.monotonic() + wait_s
+        engine = self._engines[slot]
+        deadline = time.monotonic() + wait_s
         while not engine.catch_up():
             if time.monotonic() > deadline:
                 return Report()
-            await asyncio.sleep(LOOK_EVERY_S)
-        report, engine.report = engine.report, Report()
+            await asyncio.sleep(POLL_EVERY_S)
+        report = engine.report
+        engine.report = Report()
         report.decode[8] = DecodeReading(10, 1280, 768_000, 300, 10 * self._token_s)
         return report
 
@@ -114,13 +123,15 @@ class StandIns:
 
 
 class StandInSlot:
-    kv_capacity_tokens, node = 400_000, ""
+    kv_capacity_tokens = 400_000
+    node = ""
 
     def __init__(self, actor: Any, _: Any, serial: int) -> None:
         def remote(method: str) -> SimpleNamespace:
             return SimpleNamespace(remote=partial(getattr(actor, method).remote, serial))
 
-        self.name, self.retired = f"slot-{serial}", False
+        self.name = f"slot-{serial}"
+        self.retired = False
         calls = "order_sampler", "poll", "call_trainer", "trainer_result"
         self.sampler = SimpleNamespace(**{name: remote(name) for name in calls})
         self.ranks = self.workers = [self.sampler]

@@ -6,13 +6,13 @@ It is set against the closed form; then asynchronous against synchronous RL, and
 from statistics import fmean
 from typing import Any
 
+from benchmarks.command_line import run_command
+from benchmarks.runs import colocated_policy
 from benchmarks.tables import print_table
 from controller.knobs import Knobs
 from controller.model.pipeline import predict
 from controller.model.search import settings_of
 from controller.observation import Observation
-from controller.policy import Policy
-from trimtab.config.policy_file import load_policy
 from trimtab.simulation.baselines import Fixed
 from trimtab.simulation.outlook import layouts, stretches_of
 from trimtab.simulation.planning.plan import best_fixed
@@ -39,10 +39,11 @@ class Recorded(Fixed):
     def __init__(self, scenario: Scenario, knobs: Knobs, steps: int) -> None:
         super().__init__(scenario, 0, knobs)
         self._steps = steps
-        self._seen: list[Observation] = []
+        self._observations: list[Observation] = []
 
     def after_step(self, observation: Observation) -> Knobs | None:
-        self._seen += [observation] if observation.step > self._steps / 5 else []
+        if observation.step > self._steps / 5:
+            self._observations.append(observation)
         return super().after_step(observation) if observation.step < self._steps else None
 
     def measure(self) -> "Recorded":
@@ -51,19 +52,16 @@ class Recorded(Fixed):
 
     @property
     def step_s(self) -> float:
-        groups = sum(observation.batch.groups for observation in self._seen)
-        return sum(observation.interval_s for observation in self._seen) / groups * self.knobs.batch_groups
+        groups = sum(observation.batch.groups for observation in self._observations)
+        return sum(observation.interval_s for observation in self._observations) / groups * self.knobs.batch_groups
 
     @property
     def lag(self) -> float:
-        return fmean(observation.batch.staleness_mean for observation in self._seen)
+        return fmean(observation.batch.staleness_mean for observation in self._observations)
 
     def share(self, state: str, slots: int) -> float:
-        return (
-            sum(observation.slot_s[state] for observation in self._seen)
-            / slots
-            / sum(observation.interval_s for observation in self._seen)
-        )
+        state_s = sum(observation.slot_s[state] for observation in self._observations)
+        return state_s / slots / sum(observation.interval_s for observation in self._observations)
 
 
 def agreement(gpus: int, response_tokens: int, family: str, steps: int = 250) -> list[Any]:
@@ -77,7 +75,7 @@ def agreement(gpus: int, response_tokens: int, family: str, steps: int = 250) ->
 
 
 def against_sync(max_tokens: int, batch_groups: int) -> None:
-    """As in the talk: the batch is fixed, so step time is all that counts."""
+    """The batch is fixed, as in Applied Compute's talk (Garg and Li, 2025), so step time is all that counts."""
     scenario = scenario_with({"response_tokens": 4000}, max_tokens=max_tokens)
     sync_s = min(
         Recorded(scenario, Knobs(64, batch_groups, 0, seats, 1), 15).measure().step_s for seats in (32, 64, 128)
@@ -103,11 +101,6 @@ def pools() -> None:
     print_table(["batching", "bubble ratio", "groups an hour"], rows)
 
 
-def colocated_policy(batching: dict[str, Any]) -> Policy:
-    changes = {"lending": {"mode": "pinned", "use": "always"}, "batching": batching}
-    return Policy.model_validate(load_policy("static").model_dump() | changes)
-
-
 def main() -> None:
     cases = [
         (gpus, tokens, family)
@@ -123,4 +116,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_command(__doc__, main)

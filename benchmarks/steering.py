@@ -7,7 +7,6 @@ Run nothing else on the machine meanwhile.
 import json
 import os
 import runpy
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -15,13 +14,18 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any, NamedTuple
 
+from benchmarks.command_line import run_command
+from benchmarks.runs import EXAMPLES
 from benchmarks.tables import print_table
-from trimtab.config.shipped import shipped_folder
 
-QUICKSTART = shipped_folder("examples") / "quickstart"
-GROUP_SIZE, GENERATION_GROUPS, WINDOW_GROUPS = 8, 4, 64
-TARGET, LONGEST_S = 0.8, 200
-SEEDS, SWEEP_SEED = range(3), 99
+QUICKSTART = EXAMPLES / "quickstart"
+GROUP_SIZE = 8
+GENERATION_GROUPS = 4
+WINDOW_GROUPS = 64
+TARGET = 0.8
+LONGEST_S = 200
+SEEDS = range(3)
+SWEEP_SEED = 99
 
 
 class Start(NamedTuple):
@@ -41,7 +45,9 @@ def train(out: Path, start: Start, policy: str | None, seed: int) -> float:
 
     from trimtab.integrations.trl import TrimtabCallback
 
-    score, rewards, window = runpy.run_path(str(QUICKSTART / "rewards.py"))["score"], [], WINDOW_GROUPS * GROUP_SIZE
+    score = runpy.run_path(str(QUICKSTART / "rewards.py"))["score"]
+    rewards: list[float] = []
+    window = WINDOW_GROUPS * GROUP_SIZE
 
     def reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
         rewards.extend(map(score, completions, answer))
@@ -81,13 +87,15 @@ def train(out: Path, start: Start, policy: str | None, seed: int) -> float:
 
 def seconds(folder: Path, start: Start, policy: str | None, seed: int) -> float:
     out = folder / f"{start.learning_rate:g}-{start.batch_groups}-{policy or 'plain'}-seed{seed}"
-    if not (result := out / "seconds.json").exists():
+    result = out / "seconds.json"
+    if not result.exists():
         result.write_text(json.dumps(train(out, start, policy, seed)))
     return float(json.loads(result.read_text()))
 
 
 def main(folder: Path) -> None:
     """The good start is the best of a sweep, on a seed of its own."""
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         swept = {start: pool.submit(seconds, folder, start, None, SWEEP_SEED) for start in SWEEP}
         starts = {"the sweep's best": min(SWEEP, key=lambda start: swept[start].result())} | POOR
@@ -97,20 +105,13 @@ def main(folder: Path) -> None:
             for policy in (None, "default", "autopilot")
         }
         times = {key: [run.result() for run in each] for key, each in runs.items()}
-    rows = [
-        [
-            name,
-            f"{starts[name].learning_rate:g}",
-            starts[name].batch_groups,
-            policy or "none",
-            *each,
-            geometric_mean(times[name, None]) / geometric_mean(each),
-        ]
-        for (name, policy), each in times.items()
-    ]
+    rows = []
+    for (name, policy), each in times.items():
+        start = starts[name]
+        speed = geometric_mean(times[name, None]) / geometric_mean(each)
+        rows.append([name, f"{start.learning_rate:g}", start.batch_groups, policy or "none", *each, speed])
     print_table(["start", "rate", "batch", "policy", *(f"seed {seed}" for seed in SEEDS), "speed"], rows)
 
 
 if __name__ == "__main__":
-    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
-    main(Path(sys.argv[1]))
+    run_command(__doc__, main)

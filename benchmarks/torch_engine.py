@@ -5,6 +5,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
+from benchmarks.command_line import run_command
 from sampler.engine import EngineConfig
 from sampler.rollout import Rollout
 from sampler.torch_engine import TorchEngine
@@ -35,4 +36,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_command(__doc__, main)

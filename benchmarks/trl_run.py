@@ -7,12 +7,14 @@ fields to `OUT/steps.jsonl` as a run of ours.
 import json
 import os
 import runpy
-import sys
 import time
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
+from typer import Argument
+
+from benchmarks.command_line import run_command
 from trimtab.config.job import Job, load_job
 
 
@@ -71,7 +73,9 @@ def train(job: Job, out: Path, setting: str) -> None:
     from trl import GRPOConfig, GRPOTrainer
 
     file, _, name = job.reward.function.rpartition(":")
-    score, rewards, lengths = runpy.run_path(file)[name], [], []
+    score = runpy.run_path(file)[name]
+    rewards: list[float] = []
+    lengths: list[int] = []
     rollouts = job.start.batch_groups * job.rollout.group_size
     window = job.train.target_window_groups * job.rollout.group_size
 
@@ -92,13 +96,18 @@ def train(job: Job, out: Path, setting: str) -> None:
             if job.train.target_reward is not None and len(rewards) >= window:
                 control.should_training_stop |= fmean(rewards[-window:]) >= job.train.target_reward
 
-    config, data = GRPOConfig(**arguments_of(job, out, setting)), Dataset.from_list(prompts_of(job))
+    config = GRPOConfig(**arguments_of(job, out, setting))
+    data = Dataset.from_list(prompts_of(job))
     trainer = GRPOTrainer(job.model.name, reward, args=config, train_dataset=data, callbacks=[Recorder()])
     trainer.train()
     trainer.save_model(str(out / "model"))
 
 
-if __name__ == "__main__":
+def main(job: Path, out: Path, setting: str, keys: Annotated[list[str] | None, Argument()] = None) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    Path(sys.argv[2]).mkdir(parents=True)
-    train(load_job(Path(sys.argv[1]), sys.argv[4:]), Path(sys.argv[2]), sys.argv[3])
+    out.mkdir(parents=True)
+    train(load_job(job, keys or []), out, setting)
+
+
+if __name__ == "__main__":
+    run_command(__doc__, main)

@@ -4,33 +4,37 @@ The parts `quickstart`, `short_answers` and `production` make real runs, so run 
 The parts `warm_start`, `hidden_lag`, `faint`, `shipped` and `shipped_gain` are simulated.
 """
 
-import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
 
-import trimtab
+from benchmarks.command_line import run_command
+from benchmarks.runs import EXAMPLES, Run, mean_cost, run_once
 from benchmarks.tables import print_table
 from controller.policy import Policy
 from trimtab.config.job import load_job
 from trimtab.config.policy_file import load_policy
 from trimtab.config.settings import as_toml
-from trimtab.config.shipped import shipped_folder
-from trimtab.records.run_folder import read_run
 from trimtab.simulation import commands
 from trimtab.simulation.baseline_search import best_choice, fixed_hours, shortened
 from trimtab.simulation.scenario import Scenario, load_scenario
-from trimtab.simulation.simulate import simulate
 from trimtab.tuning.tune import Options, tune
 
-EXAMPLES = shipped_folder("examples")
-UNSEEN_SEED = 900_000
+FIRST_UNSEEN_SEED = 900_000
+UNSEEN_SEEDS = range(FIRST_UNSEEN_SEED, FIRST_UNSEEN_SEED + 5)
+TRIAL_S = 15
+
+
+class Goal(NamedTuple):
+    reward: float
+    longest_s: float
+
+
+QUICKSTART_GOAL = Goal(0.85, 90)
 
 
 def tuned(sources: list[Path], out: Path, options: Options) -> str:
@@ -43,94 +47,99 @@ def tuned(sources: list[Path], out: Path, options: Options) -> str:
     return str(out)
 
 
+def made(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder.resolve()
+
+
 def job_file(folder: Path, example: str, *overrides: str) -> Path:
     path = folder / f"{example}.toml"
     path.write_text(as_toml(load_job(EXAMPLES / example / "job.toml", ["cluster.slots=2", *overrides])))
     return path
 
 
-def timed(job: Path, out: Path, seed: int, target: float, most_s: float, **options: Any) -> dict[str, Any]:
-    """The last step of a run to the target reward. Its time is on the run's own clock, which leaves out start-up."""
-    if not out.exists():
-        train = {"seed": seed, "target_reward": target, "max_time_s": most_s, "max_groups": 10**6}
-        trimtab.run(job, out=out, overrides={f"train.{key}": value for key, value in train.items()}, **options)
-    return read_run(out)[1][-1]
+def run_to_goal(job: Path, name: str, seed: int, goal: Goal, **options: Any) -> Run:
+    train = {"seed": seed, "target_reward": goal.reward, "max_time_s": goal.longest_s, "max_groups": 10**6}
+    overrides = {f"train.{key}": value for key, value in train.items()}
+    return run_once(job, job.with_name(f"{name}-{seed}"), overrides, **options)
 
 
-def race(job: Path, policies: dict[str, str], seeds: int, target: float, most_s: float) -> None:
+def race(job: Path, policies: dict[str, str], seeds: range, goal: Goal) -> None:
     """The policies take turns, so that a slow spell of the machine hits them all."""
     seconds: dict[str, list[float]] = {name: [] for name in policies}
-    for seed in range(UNSEEN_SEED, UNSEEN_SEED + seeds):
+    for seed in seeds:
         for name, policy in policies.items():
-            out = job.with_name(f"{job.stem}-{name}-{seed}")
-            seconds[name].append(timed(job, out, seed, target, most_s, policy=policy)["time_s"])
-    rows = [
-        [
-            name,
-            ", ".join(f"{'over ' * (s >= most_s)}{s:.1f}" for s in each),
-            geometric_mean(each) / geometric_mean(seconds["tuned"]),
-        ]
-        for name, each in seconds.items()
-    ]
-    print_table(["policy", "seconds", "times the tuned policy's"], rows)
+            seconds[name].append(run_to_goal(job, f"{job.stem}-{name}", seed, goal, policy=policy).seconds)
+    rows = []
+    for name, times in seconds.items():
+        shown = [f"over {each:.1f}" if each >= goal.longest_s else f"{each:.1f}" for each in times]
+        rows.append([name, ", ".join(shown), geometric_mean(seconds["default"]) / geometric_mean(times)])
+    print_table(["policy", "seconds", "times sooner than default"], rows)
 
 
 def quickstart(folder: Path) -> None:
+    """Tune on short real runs, and race the result against `default` and `autopilot`."""
+    folder = made(folder)
     job = job_file(folder, "quickstart")
-    policy = tuned([job], folder / "quickstart-tuned.toml", Options(trials=12, trial_s=15))
+    policy = tuned([job], folder / "quickstart-tuned.toml", Options(trials=12, trial_s=TRIAL_S))
     trials = optuna.load_study(study_name="trimtab", storage=f"sqlite:///{folder}/quickstart-tuned.db").trials
-    whole = [(a, b) for a, b in pairwise(trials) if b.state == optuna.trial.TrialState.COMPLETE]
-    gaps = [(b.datetime_complete - a.datetime_complete).total_seconds() - 15 for a, b in whole]
-    print(f"Between trials: median {median(gaps):.1f} s, at most {max(gaps):.1f} s.")
-    race(job, {"tuned": policy, "default": "default", "autopilot": "autopilot"}, 5, 0.85, 90)
+    gaps_s = [
+        (trial.datetime_complete - previous.datetime_complete).total_seconds() - TRIAL_S
+        for previous, trial in pairwise(trials)
+        if trial.state == optuna.trial.TrialState.COMPLETE
+    ]
+    print(f"Between trials: median {median(gaps_s):.1f} s, at most {max(gaps_s):.1f} s.")
+    race(job, {"tuned": policy, "default": "default", "autopilot": "autopilot"}, UNSEEN_SEEDS, QUICKSTART_GOAL)
 
 
 def short_answers(folder: Path) -> None:
-    """The tuned policies are warm starts from one run of `default`, on another seed than those of the race."""
+    """Race warm starts from one run of `default` on SmolLM2-135M, in about half an hour."""
+    folder = made(folder)
     job = job_file(folder, "short-answers", "train.learning_rate=1e-6", "train.target_window_groups=32")
-    timed(job, first := folder / f"short-answers-default-{UNSEEN_SEED - 1}", UNSEEN_SEED - 1, 0.4, 330)
-    policy = tuned([first], folder / "short-answers-tuned.toml", Options(trials=0))
-    auto = tuned([first], folder / "short-answers-tuned-autopilot.toml", Options("autopilot", trials=0))
-    race(job, {"tuned": policy, "autopilot": "autopilot", "default": "default", "tuned-autopilot": auto}, 1, 0.4, 540)
+    seed = FIRST_UNSEEN_SEED - 1
+    run_to_goal(job, "short-answers-default", seed, Goal(0.4, 330))
+    first = folder / f"short-answers-default-{seed}"
+    policies = {
+        "tuned": tuned([first], folder / "short-answers-tuned.toml", Options(trials=0)),
+        "autopilot": "autopilot",
+        "default": "default",
+        "tuned-autopilot": tuned(
+            [first], folder / "short-answers-tuned-autopilot.toml", Options("autopilot", trials=0)
+        ),
+    }
+    race(job, policies, UNSEEN_SEEDS[:1], Goal(0.4, 540))
 
 
 def production(folder: Path) -> None:
-    job, study = job_file(folder, "quickstart"), str(folder / "production.db")
-    ends = [timed(job, folder / f"production-{seed}", seed, 0.85, 90, study=study) for seed in range(10)]
-    firsts = [read_run(folder / f"production-{seed}")[1][0] for seed in range(10)]
-    rows = [
-        [
-            number,
-            f"{end['time_s']:.1f}",
-            f"{first['learning_rate']:.1e}",
-            first["batch_groups"],
-            end["rollbacks"],
-            end["collapsed"],
-        ]
-        for number, (first, end) in enumerate(zip(firsts, ends, strict=True), 1)
-    ]
+    """Run the quickstart ten times as trials of one study."""
+    folder = made(folder)
+    job = job_file(folder, "quickstart")
+    rows = []
+    for seed in range(10):
+        run = run_to_goal(job, "production", seed, QUICKSTART_GOAL, study=str(folder / "production.db"))
+        first, last = run.steps[0], run.steps[-1]
+        start = [f"{first['learning_rate']:.1e}", first["batch_groups"]]
+        rows.append([seed + 1, f"{run.seconds:.1f}", *start, last["rollbacks"], last["collapsed"]])
     print_table(["run", "seconds", "starting rate", "starting batch", "rollbacks", "collapsed"], rows)
 
 
-def _hours(scenario: Scenario, policy: str, seed: int) -> float:
-    return simulate(scenario, load_policy(policy), seed)["hours"]
-
-
-def hours(scenario: Scenario, policy: str, seeds: int = 5) -> float:
-    with ProcessPoolExecutor() as pool:
-        return geometric_mean(pool.map(partial(_hours, scenario, policy), range(UNSEEN_SEED, UNSEEN_SEED + seeds)))
+def hours(scenario: Scenario, policy: str, seeds: range = UNSEEN_SEEDS) -> float:
+    return mean_cost(scenario, policy, seeds).hours
 
 
 def against_best_fixed(scenario: Scenario, policy: str) -> list[float]:
     """The speeds of `default` and of the policy, as shares of that of the best fixed settings."""
     choice, _ = best_choice(shortened(scenario), "async")
-    best = geometric_mean(fixed_hours(scenario, choice, UNSEEN_SEED + seed) for seed in range(5))
+    best = geometric_mean(fixed_hours(scenario, choice, seed) for seed in UNSEEN_SEEDS)
     return [best / hours(scenario, each) for each in ("default", policy)]
 
 
 def warm_start(folder: Path) -> None:
+    """Start from what one run learned, where role moves are slow."""
+    folder = made(folder)
     path = EXAMPLES / "tuning/cold-moves-32b.toml"
-    if not (run := folder / "cold-moves").exists():
+    run = folder / "cold-moves"
+    if not run.exists():
         commands.simulate(path, [], "default", 0, run)
     policy = tuned([run], folder / "cold-moves.toml", Options(trials=0))
     rows = [[gpus, *against_best_fixed(load_scenario(path, [f"gpus={gpus}"]), policy)] for gpus in (128, 64)]
@@ -138,17 +147,19 @@ def warm_start(folder: Path) -> None:
 
 
 def hidden_lag(folder: Path) -> None:
+    """Search for a cost of lag that no signal shows."""
     path = EXAMPLES / "tuning/hidden-lag-64.toml"
-    policy = tuned([path], folder / "hidden-lag.toml", Options(trials=20))
+    policy = tuned([path], made(folder) / "hidden-lag.toml", Options(trials=20))
     print_table(["default", "tuned"], [against_best_fixed(load_scenario(path), policy)])
 
 
 def faint(folder: Path) -> None:
-    """No search is needed here, as one key of the policy makes the difference."""
+    """Time `default` on a faint gradient, with and without `rise_on_bound`."""
     steady = load_scenario(EXAMPLES / "scenarios/steady-64.toml", ["target_progress=3"])
     faint = {"response_tokens": 3000.0, "noise_scale_groups": 8000.0, "zero_advantage_share": 0.5}
     scenario = steady.model_copy(update={"phase": [steady.phase[0].model_copy(update=faint)]})
-    (policy := folder / "rising.toml").write_text(as_toml(Policy().changed({"learning_rate.rise_on_bound": True})))
+    policy = made(folder) / "rising.toml"
+    policy.write_text(as_toml(Policy().changed({"learning_rate.rise_on_bound": True})))
     print_table(["default", "with rise_on_bound"], [against_best_fixed(scenario, str(policy))])
 
 
@@ -161,24 +172,26 @@ def untuned(folder: Path, name: str) -> str:
 
 def on_unseen_tasks(base: str, policy: str) -> None:
     tasks = {task: load_scenario(EXAMPLES / f"learners/{task}.toml") for task in ("sparse", "mixed")}
-    rows = [[name, hours(task, base, 16) / hours(task, policy, 16)] for name, task in tasks.items()]
+    seeds = range(FIRST_UNSEEN_SEED, FIRST_UNSEEN_SEED + 16)
+    rows = [[name, hours(task, base, seeds) / hours(task, policy, seeds)] for name, task in tasks.items()]
     print_table(["task", f"speed of {Path(policy).stem} over {Path(base).stem}"], rows)
 
 
 def shipped(folder: Path) -> None:
-    """Tunes each policy on three tasks of the real learner, and times it on the two that the search never saw."""
+    """Tune each policy on three tasks of the real learner, and time it on the two that the search never saw."""
+    folder = made(folder)
     sources = [EXAMPLES / f"learners/{task}.toml" for task in ("dense", "noisy", "long")]
     for name in ("default", "autopilot"):
-        policy = tuned(sources, folder / f"{name}-tuned.toml", Options(base := untuned(folder, name), trials=24))
+        base = untuned(folder, name)
+        policy = tuned(sources, folder / f"{name}-tuned.toml", Options(base, trials=24))
         if load_policy(policy) != load_policy(base):
             on_unseen_tasks(base, policy)
 
 
 def shipped_gain(folder: Path) -> None:
-    on_unseen_tasks(untuned(folder, "autopilot"), "autopilot")
+    """Time `autopilot`'s tuned values against the schema's defaults."""
+    on_unseen_tasks(untuned(made(folder), "autopilot"), "autopilot")
 
 
 if __name__ == "__main__":
-    parts = (quickstart, short_answers, production, warm_start, hidden_lag, faint, shipped, shipped_gain)
-    (place := Path(sys.argv[2]).resolve()).mkdir(parents=True, exist_ok=True)
-    {part.__name__: part for part in parts}[sys.argv[1]](place)
+    run_command(__doc__, quickstart, short_answers, production, warm_start, hidden_lag, faint, shipped, shipped_gain)

@@ -10,9 +10,8 @@ from typing import Any
 import psutil
 
 from benchmarks.mishaps import POISON, add_poison
-from controller.policy import Policy
+from benchmarks.runs import static_policy
 from trimtab import api
-from trimtab.config.policy_file import load_policy
 from trimtab.config.settings import as_toml
 from trimtab.config.shipped import write_example
 from trimtab.records.run_folder import read_records
@@ -56,7 +55,9 @@ class WatchedRun:
         code: str = REWARD,
     ) -> None:
         """If `poisoned`, one more row follows the others, and crashes any engine that takes it."""
-        self.folder, self.out, self._keys = folder, folder / "run", keys
+        self.folder = folder
+        self.out = folder / "run"
+        self._keys = keys
         write_example(example, folder)
         (folder / "rewards.py").write_text(code)
         (folder / "train.jsonl").write_text("".join((folder / "train.jsonl").read_text().splitlines(True)[:rows]))
@@ -64,12 +65,12 @@ class WatchedRun:
             add_poison(folder / "model")
             with (folder / "train.jsonl").open("a") as data:
                 data.write(json.dumps({"prompt": f"1+{POISON}=", "answer": "1"}) + "\n")
-        policy = Policy.model_validate(load_policy("static").model_dump() | {"script": script})
-        (folder / "policy.toml").write_text(as_toml(policy))
+        (folder / "policy.toml").write_text(as_toml(static_policy(script=script)))
         self.start()
 
     def start(self, **changes: Any) -> None:
-        job, policy = self.folder / "job.toml", self.folder / "policy.toml"
+        job = self.folder / "job.toml"
+        policy = self.folder / "policy.toml"
         command = api.command(job, policy=policy, out=self.out, overrides=self._keys | changes, resume=True)
         command = ["env", "--default-signal=HUP", *command]  # under nohup, the run would ignore a hangup
         with (self.folder / "terminal.log").open("a") as terminal:
@@ -83,7 +84,8 @@ class WatchedRun:
         return read_records(self.out / f"{name}.jsonl")
 
     def step(self) -> int:
-        return (self.out / "steps.jsonl").read_bytes().count(b"\n") if (self.out / "steps.jsonl").exists() else 0
+        steps = self.out / "steps.jsonl"
+        return steps.read_bytes().count(b"\n") if steps.exists() else 0
 
     def descendants(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.NoSuchProcess):
