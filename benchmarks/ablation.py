@@ -22,7 +22,7 @@ def row_for(path: Path) -> list[Any]:
     scenario = load_scenario(path)
     records = Records()
     hours = simulate(scenario, Policy(), 0, [records])["hours"]
-    late = [step["trainers"] for step in records.steps if step["time_s"] > records.steps[-1]["time_s"] / 5]
+    late = [step.trainers for step in records.steps if step.time_s > records.steps[-1].time_s / 5]
     late_moves = sum(before != after for before, after in pairwise(late))
     pinned = [Policy.model_validate({knob: {"mode": "pinned"}}) for knob in KNOBS]
     speeds = [hours / simulate(scenario, policy, 0)["hours"] for policy in pinned]

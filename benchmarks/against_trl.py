@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.command_line import run_command
-from benchmarks.runs import EXAMPLES, JOBS, trained_tokens
+from benchmarks.runs import EXAMPLES, JOBS, steps_of, trained_tokens
 from benchmarks.tables import print_table
 from trimtab.cluster.worker.cpu_slots import keeping_environment
-from trimtab.records.run_folder import read_records
+from trimtab.records.step_record import StepRecord
 
 ROOT = Path(__file__).parent.parent
 GSM8K = JOBS / "gsm8k.toml"
@@ -40,7 +40,7 @@ Contender = Callable[[Path, Path, list[str]], list[Any]]
 
 
 class Result(NamedTuple):
-    steps: list[dict[str, Any]]
+    steps: list[StepRecord]
     wall_s: float
     """Of the whole command: start-up, training and saving the model."""
     peak_gb: float
@@ -48,11 +48,11 @@ class Result(NamedTuple):
     @property
     def tokens_per_s(self) -> float:
         """Of responses, from the first prompt to the last step, so filling a pipeline counts against it."""
-        return trained_tokens(self.steps) / self.steps[-1]["time_s"]
+        return trained_tokens(self.steps) / self.steps[-1].time_s
 
     @property
     def warm_tokens_per_s(self) -> float:
-        return trained_tokens(self.steps[1:]) / (self.steps[-1]["time_s"] - self.steps[0]["time_s"])
+        return trained_tokens(self.steps[1:]) / (self.steps[-1].time_s - self.steps[0].time_s)
 
 
 def trl(setting: str, job: Path, out: Path, keys: list[str]) -> list[Any]:
@@ -80,7 +80,7 @@ def measure(contender: Contender, job: Path, out: Path, keys: list[str]) -> Resu
             time.sleep(0.1)
     if process.returncode:
         raise SystemExit(f"a run failed; see {log.name}")
-    result = Result(read_records(out / "steps.jsonl"), time.monotonic() - started, (before - lowest) / 1e9)
+    result = Result(steps_of(out), time.monotonic() - started, (before - lowest) / 1e9)
     shutil.rmtree(out / "model")
     print(
         f"{out.name}: {result.tokens_per_s:.0f} tokens/s, {len(result.steps)} steps, {result.wall_s:.0f} s", flush=True
@@ -122,7 +122,7 @@ def throughput(folder: Path, data: Path, trl_setting: str) -> None:
     results = take_turns(contenders, GSM8K, folder / "throughput", [f"data.path={data.resolve()}"])
     rows = []
     for name, runs in results.items():
-        assert not any(step.get("skipped_groups") for run in runs for step in run.steps)
+        assert not any(step.number("skipped_groups") for run in runs for step in run.steps)
         row = [name]
         for speed_of in (attrgetter("tokens_per_s"), attrgetter("warm_tokens_per_s")):
             speeds = list(map(speed_of, runs))
@@ -142,7 +142,7 @@ def learning(folder: Path, trl_setting: str) -> None:
     for name, runs in results.items():
         seconds = [run.wall_s for run in runs]
         steps = spread([len(run.steps) for run in runs])
-        reward = median(fmean(step["reward_mean"] for step in run.steps[-WINDOW_GROUPS // 8 :]) for run in runs)
+        reward = median(fmean(step.reward_mean for step in run.steps[-WINDOW_GROUPS // 8 :]) for run in runs)
         peak_gb = median(run.peak_gb for run in runs)
         rows.append([name, spread(seconds), f"{trl_s / median(seconds):.2f}", steps, reward, f"{peak_gb:.1f}"])
     print_table(["", "seconds", "times sooner", "steps", "last reward", "peak GB"], rows)

@@ -24,7 +24,7 @@ from benchmarks.command_line import run_command
 from benchmarks.mishaps import contents, narrower_model, tear
 from benchmarks.tables import print_table
 from benchmarks.watched_run import WatchedRun
-from trimtab.records.run_folder import read_summary
+from trimtab.records.reading import read_summary
 
 EPOCHS = 2
 BATCH_GROUPS = 4

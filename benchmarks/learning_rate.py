@@ -6,13 +6,14 @@ meanwhile. Times are on the run's own clock, which starts once the workers are u
 
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 from typer import Argument
 
 from benchmarks.command_line import run_command
 from benchmarks.runs import EXAMPLES, run_once
 from benchmarks.tables import print_table
+from trimtab.records.step_record import StepRecord
 
 TARGETS = {"quickstart": (0.85, 3000), "short-answers": (0.7, 480)}
 """Each job's target reward, and the number of groups after which a run gives up."""
@@ -22,12 +23,17 @@ SETTINGS = {
 }
 
 
-def result_of(job: str, folder: Path, policy: str, rate: float, seed: int) -> dict[str, Any]:
+class Result(NamedTuple):
+    last: StepRecord
+    arrived: bool
+
+
+def result_of(job: str, folder: Path, policy: str, rate: float, seed: int) -> Result:
     target, most_groups = TARGETS[job]
     train = {"learning_rate": rate, "seed": seed, "target_reward": target, "max_groups": most_groups}
     keys = {f"train.{key}": value for key, value in train.items()} | {"cluster.slots": 2}
     run = run_once(EXAMPLES / job / "job.toml", folder / f"{job}-{policy}-{rate:g}-seed{seed}", keys, policy=policy)
-    return run.steps[-1] | {"arrived": run.summary["groups"]["trained"] < most_groups}
+    return Result(run.steps[-1], arrived=run.summary["groups"]["trained"] < most_groups)
 
 
 def main(job: str, folder: Path, seeds: Annotated[int, Argument()] = 3) -> None:
@@ -36,9 +42,11 @@ def main(job: str, folder: Path, seeds: Annotated[int, Argument()] = 3) -> None:
     rows = []
     for policy, rate in SETTINGS[job]:
         runs = [results[(policy, rate), seed] for seed in range(seeds)]
-        seconds = ", ".join(f"{run['time_s']:.1f}" if run["arrived"] else "never" for run in runs)
-        steps, last_rate, rollbacks = ([run[key] for run in runs] for key in ("step", "learning_rate", "rollbacks"))
-        rows.append([f"`{policy}`", f"{rate:g}", seconds, median(steps), f"{median(last_rate):.1e}", sum(rollbacks)])
+        seconds = ", ".join(f"{run.last.time_s:.1f}" if run.arrived else "never" for run in runs)
+        steps = median(run.last.step for run in runs)
+        last_rate = median(run.last.learning_rate for run in runs)
+        rollbacks = sum(run.last.rollbacks or 0 for run in runs)
+        rows.append([f"`{policy}`", f"{rate:g}", seconds, steps, f"{last_rate:.1e}", rollbacks])
     print_table(["policy", "job's rate", "seconds", "median steps", "median last rate", "rollbacks"], rows)
 
 

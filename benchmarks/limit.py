@@ -38,6 +38,7 @@ from trimtab.live.launch import checked_job
 from trimtab.live.prompts.order import Position, PromptOrder
 from trimtab.live.prompts.suspects import Suspects
 from trimtab.preflight.checks import CheckedJob
+from trimtab.records.step_record import StepRecord
 
 JOB = JOBS / "gsm8k.toml"
 STEPS = 5
@@ -100,7 +101,7 @@ def bare_parts(keys: list[str]) -> tuple[float, dict[str, list[float]], int]:
     return engine_speeds[-1], seconds, sum(len(sample.logprobs) for group in groups for sample in group)
 
 
-def whole_run(folder: Path, overrides: dict[str, Any]) -> list[dict[str, Any]]:
+def whole_run(folder: Path, overrides: dict[str, Any]) -> list[StepRecord]:
     """One trainer and one sampler; at the end, a role move."""
     script = [{"step": STEPS + 1, "trainers": 2, "batch_groups": 1}]
     folder.mkdir(parents=True)
@@ -115,7 +116,7 @@ def main(folder: Path, data: Path) -> None:
     keys = {"data.path": str(data.resolve()), "rollout.engine": "torch", "cluster.slots": 2, "train.max_groups": 1000}
     steps = whole_run(folder, keys)
     steady = steps[1 : STEPS + 1]
-    whole = trained_tokens(steady) / sum(step["interval_s"] for step in steady)
+    whole = trained_tokens(steady) / sum(step.interval_s for step in steady)
     engine, seconds, tokens = bare_parts([f"{key}={value}" for key, value in keys.items()])
     alone, measuring, beside = (tokens / sum(each) for each in seconds.values())
     rows = [
@@ -124,9 +125,9 @@ def main(folder: Path, data: Path) -> None:
         ["The bare trainer alone", f"{alone:.0f}; the run makes {whole / min(engine, alone):.0%} of the slower"],
         ["The bare trainer beside a bare engine", f"{beside:.0f}; the run makes {whole / beside:.0%} of that"],
         ["Measuring noise, of a step that does", f"{1 - measuring / alone:.1%}"],
-        ["A weight update, for the trainer", f"{median(step['publish_s'] for step in steady):.2f} s"],
-        ["A weight update, for a sampler", f"{median(step['load_s'] for step in steady if step['load_s']):.2f} s"],
-        ["A role move", ", ".join(f"{step['move_s']:.1f} s" for step in steps if step["move_s"])],
+        ["A weight update, for the trainer", f"{median(step.publish_s for step in steady):.2f} s"],
+        ["A weight update, for a sampler", f"{median(step.load_s for step in steady if step.load_s):.2f} s"],
+        ["A role move", ", ".join(f"{step.move_s:.1f} s" for step in steps if step.move_s)],
     ]
     print_table(["what", "figure"], rows)
 

@@ -19,7 +19,7 @@ from benchmarks.command_line import run_command
 from benchmarks.tables import print_table
 from benchmarks.timed_process import timed_python
 from trimtab.config.shipped import shipped_folder
-from trimtab.records.run_folder import read_records, read_summary
+from trimtab.records.reading import read_records, read_summary
 
 JOB = shipped_folder("examples") / "quickstart/job.toml"
 SHORT_STEPS = 20

@@ -25,12 +25,14 @@ from typer import Argument
 
 import trimtab
 from benchmarks.command_line import run_command
-from benchmarks.runs import EXAMPLES
+from benchmarks.runs import EXAMPLES, steps_of
 from benchmarks.tables import print_table
 from trimtab.config.job import Monitor
 from trimtab.monitoring.monitors import Monitors
 from trimtab.monitoring.terminal import Terminal
-from trimtab.records.run_folder import read_records
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.reading import read_records
+from trimtab.records.step_record import StepRecord
 from trimtab.scheduling.control_loop import Listener
 
 PLAY_S = 20.5
@@ -44,7 +46,7 @@ while True:
     time.sleep(2.5)
 """
 
-Turn = tuple[dict[str, Any], dict[str, Any] | None]
+Turn = tuple[StepRecord, DecisionRecord | None]
 
 
 class Cost(NamedTuple):
@@ -65,7 +67,7 @@ def play(turns: list[Turn], listeners: list[Listener]) -> Cost:
     cpu_before = cpu_s()
     delay_s = []
     for step, decision in turns:
-        time.sleep(step["interval_s"])
+        time.sleep(step.interval_s)
         entered = time.perf_counter()
         for listener in listeners:
             listener.step(step)
@@ -120,7 +122,8 @@ def main(run: Annotated[Path | None, Argument()] = None) -> None:
         if run is None:
             run = Path(scratch)
             trimtab.run(EXAMPLES / "quickstart/job.toml", out=run)
-        turns = list(zip_longest(read_records(run / "steps.jsonl"), read_records(run / "decisions.jsonl")))[1:]
+        decisions = map(DecisionRecord.from_json, read_records(run / "decisions.jsonl"))
+        turns = list(zip_longest(steps_of(run), decisions))[1:]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     setups: dict[str, dict[str, Any]] = {

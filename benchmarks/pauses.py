@@ -29,12 +29,12 @@ def main(folder: Path) -> None:
     shutil.rmtree(folder / "checkpoints", ignore_errors=True)
     rows = []
     for name, parity in (("an ordinary step", 0), ("a step after a checkpoint", 1)):
-        chosen = [step for step in steps if step["step"] % 2 == parity]
-        pause_s = median(step["interval_s"] - step["train_s"] for step in chosen)
-        token_ms = median(1e3 * step["train_s"] / step["computed_tokens"] for step in chosen)
+        chosen = [step for step in steps if step.step % 2 == parity]
+        pause_s = median(step.interval_s - step.train_s for step in chosen)
+        token_ms = median(1e3 * step.train_s / step.computed_tokens for step in chosen)
         rows.append([name, pause_s, token_ms])
     print_table(["", "pause before it, s", "ms a token"], rows)
-    print(f"A sampler pauses for {median(step['load_s'] for step in steps if step['load_s']):.3f} s to load weights.")
+    print(f"A sampler pauses for {median(step.load_s for step in steps if step.load_s):.3f} s to load weights.")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def main(folder: Path, text_file: Path, seed: Annotated[int, Argument()] = 0) ->
         """Return the seconds that the run took, or infinity if it missed its target."""
         run = run_once(JOB, folder / name, {"data.path": str(data), "train.seed": seed} | keys, policy=policy)
         reward = run.summary["reward_last"]
-        highest_rate = max(step["learning_rate"] for step in run.steps)
+        highest_rate = max(step.learning_rate for step in run.steps)
         figures = [f"{run.seconds:.0f}", f"{highest_rate:.1e}", f"{reward:.3f}"]
         rows.append([name, *figures, f"{perplexity(run.summary['model'], text):.1f}"])
         print(*rows[-1], file=sys.stderr)

@@ -22,11 +22,11 @@ PANELS = {
 def main(scenario: Path, out: Path) -> None:
     records = Records()
     simulate(load_scenario(scenario), Policy(), 0, [records])
-    hours = [step["time_s"] / 3600 for step in records.steps]
+    hours = [step.time_s / 3600 for step in records.steps]
     figure, axes = pyplot.subplots(len(PANELS), sharex=True, figsize=(8, 7.5), layout="constrained")
     for axis, (unit, keys) in zip(axes, PANELS.items(), strict=True):
         for key in keys:
-            axis.step(hours, [step[key] for step in records.steps], label=key, linewidth=1.2)
+            axis.step(hours, [getattr(step, key) for step in records.steps], label=key, linewidth=1.2)
         axis.set(ylabel=unit, ylim=(0, None))
         axis.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     axes[-1].set_xlabel("hours")

@@ -67,7 +67,7 @@ def runs(task: str, policy: str, *overrides: str) -> Runs:
         hours.append(summary["hours"])
         if not summary["reached_target"]:
             stalled += 1
-        if records.steps[-1]["collapsed"]:
+        if records.steps[-1].collapsed:
             collapsed += 1
     return Runs(geometric_mean(hours), stalled, collapsed)
 

@@ -17,6 +17,7 @@ from benchmarks.tables import print_table
 from controller.policy import Policy
 from trimtab.config.policy_file import load_policy
 from trimtab.config.settings import as_toml
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation.calibration.run import scenario_of_run
 from trimtab.simulation.outlook import stretches_of
 from trimtab.simulation.records import Records
@@ -33,7 +34,7 @@ TASK = {
 }
 WORST_SPLIT = 3
 
-Steps = list[dict[str, Any]]
+Steps = list[StepRecord]
 
 
 def run(folder: Path, name: str, policy: Policy, keys: dict[str, Any]) -> Run:
@@ -64,7 +65,7 @@ def splits(folder: Path) -> None:
             runs.setdefault(f"fixed {trainers}:{4 - trainers}", []).append(fixed_split(folder, trainers, seed))
     rows = []
     for name, each in runs.items():
-        seconds = [steps[-1]["time_s"] for steps in each]
+        seconds = [steps[-1].time_s for steps in each]
         spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
         rows.append(
             [name, f"{median(seconds):.1f}", spread, median(map(_groups, each)), median(map(_final_reward, each))]
@@ -101,7 +102,7 @@ def bubble(folder: Path) -> None:
     for name, limit, batching in POOL_MODES:
         keys = {"start.max_staleness": limit, "train.max_groups": 256}
         summary, steps = run(folder, f"bubble-{name}", colocated_policy(batching), keys)
-        prompts = {row for step in steps for row in step["prompt_ids"]}
+        prompts = {row for step in steps for row in step.prompt_ids}
         speed = round(_tokens_per_s(steps))
         rows.append([name, summary["bubble_ratio"], speed, len(prompts), summary["groups"]["dropped"]])
     print_table(["batching", "bubble ratio", "trained tokens/s", "prompts trained", "groups restarted"], rows)
@@ -129,20 +130,20 @@ def goodput(folder: Path) -> None:
 
 
 def _final_reward(steps: Steps) -> float:
-    rewards = [step["reward_mean"] for step in steps for _ in range(step["groups"])]
+    rewards = [step.reward_mean for step in steps for _ in range(step.groups)]
     return fmean(rewards[-128:])
 
 
 def _groups(steps: Steps) -> int:
-    return sum(step["groups"] for step in steps)
+    return sum(step.groups for step in steps)
 
 
 def _tokens_per_s(steps: Steps) -> float:
-    return trained_tokens(steps) / steps[-1]["time_s"]
+    return trained_tokens(steps) / steps[-1].time_s
 
 
 def _lag(steps: Steps) -> float:
-    return fmean(step["staleness_mean"] for step in steps)
+    return fmean(step.staleness_mean for step in steps)
 
 
 if __name__ == "__main__":

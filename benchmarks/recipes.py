@@ -10,14 +10,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
 from benchmarks.command_line import run_command
-from benchmarks.runs import EXAMPLES, run_once
+from benchmarks.runs import EXAMPLES, run_once, steps_of
 from benchmarks.tables import print_table
 from trimtab.config.algorithm import PRESETS
 from trimtab.live.prompts.history import PromptHistory
-from trimtab.records.run_folder import read_records
+from trimtab.records.step_record import StepRecord
 
 QUICKSTART = EXAMPLES / "quickstart/job.toml"
 SHORT_ANSWERS = EXAMPLES / "short-answers/job.toml"
@@ -35,8 +34,8 @@ def presets(folder: Path) -> None:
     for name, recipe in recipes.items():
         summary, steps = run_once(QUICKSTART, folder / name, QUICKSTART_KEYS | recipe | {"train.target_reward": 0.85})
         rewards = f"{summary['reward_first']:.2f} to {summary['reward_last']:.2f}"
-        lag = fmean(step["staleness_mean"] or 0 for step in steps)
-        clipped = fmean(step["masked_share"] or 0 for step in steps)
+        lag = fmean(step.staleness_mean for step in steps)
+        clipped = fmean(step.masked_share or 0 for step in steps)
         rows.append([f"`{name}`", rewards, summary["groups"]["trained"], f"{lag:.1f}", f"{clipped:.1%}"])
     print_table(["preset", "reward", "groups", "mean lag", "tokens clipped"], rows)
 
@@ -48,17 +47,17 @@ def against_trl(folder: Path) -> None:
     """
     shared = {"algorithm.preset": "grpo", "start.batch_groups": 4, "train.max_groups": 4 * CURVE_STEPS}
 
-    def ours(seed: int) -> list[dict[str, Any]]:
+    def ours(seed: int) -> list[StepRecord]:
         keys = {"cluster.slots": 1, "start.max_staleness": 0, "train.keep_checkpoints": 0, "train.seed": seed}
         return run_once(SHORT_ANSWERS, folder / f"ours-{seed}", shared | keys, policy="static").steps
 
-    def theirs(seed: int) -> list[dict[str, Any]]:
+    def theirs(seed: int) -> list[StepRecord]:
         out = folder / f"trl-{seed}"
         if not out.exists():
             keys = [f"{key}={value}" for key, value in (shared | {"train.seed": seed}).items()]
             command = [sys.executable, "-m", "benchmarks.trl_run", SHORT_ANSWERS, out, "float32-sdpa-by-32", *keys]
             subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-        return read_records(out / "steps.jsonl")
+        return steps_of(out)
 
     with ThreadPoolExecutor(2) as pool:
         sides = list(pool.map(lambda side: [side(seed) for seed in SEEDS], (ours, theirs)))
@@ -67,7 +66,7 @@ def against_trl(folder: Path) -> None:
         last = first + STEPS_A_POINT
         row = [f"{first + 1} to {last}"]
         for runs in sides:
-            means = [fmean(step["reward_mean"] for step in steps[first:last]) for steps in runs]
+            means = [fmean(step.reward_mean for step in steps[first:last]) for steps in runs]
             row.append(f"{fmean(means):.2f} ({stdev(means):.2f})")
         rows.append(row)
     print_table(["steps", "Trimtab", "TRL"], rows)
@@ -107,7 +106,7 @@ def skipping(folder: Path) -> None:
             keys = shared | {"train.seed": seed, "data.skip_equal_prompts": skips}
             run = run_once(QUICKSTART, folder / f"skip-{skips}-{seed}", keys, policy="static")
             skipped = run.summary["groups"].get("passed_over", 0)
-            with_gradient = sum(step["groups"] - step["skipped_groups"] for step in run.steps)
+            with_gradient = sum(step.groups - step.skipped_groups for step in run.steps)
             rows.append([seed, skips, skipped, with_gradient, run.summary["eval_reward_last"], f"{run.seconds:.0f}"])
     header = ["seed", "skipping", "prompts skipped", "groups with a gradient", "final reward on all 64", "seconds"]
     print_table(header, rows)

@@ -30,13 +30,14 @@ def write_long_run(folder: Path, short: Records) -> None:
     steps, decisions = [], []
     for index in range(STEPS):
         laps, at = divmod(index, lap)
-        time_s = laps * short.steps[lap - 1]["time_s"] + short.steps[at]["time_s"]
-        step = short.steps[at] | {"step": index + 1, "time_s": time_s, "reward_mean": rng.gauss(index / STEPS, 0.05)}
+        time_s = laps * short.steps[lap - 1].time_s + short.steps[at].time_s
+        step = short.steps[at].to_json()
+        step |= {"step": index + 1, "time_s": time_s, "reward_mean": rng.gauss(index / STEPS, 0.05)}
         step |= {"predicted_goodput": rng.random(), "measured_goodput": rng.random()}
         step["prompt_ids"] = rng.sample(range(10**6), step["groups"])
         del step["progress"]
         steps.append(step)
-        decisions.append(short.decisions[at] | {"step": index + 1})
+        decisions.append(short.decisions[at].to_json() | {"step": index + 1})
     sample = {"row": 0, "prompt": [{"role": "user", "content": "Is x < y? " * 100}], "response": "So x < y. " * 1000}
     files = {
         "steps": steps,

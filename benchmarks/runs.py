@@ -11,7 +11,9 @@ import trimtab
 from controller.policy import Policy
 from trimtab.config.policy_file import load_policy
 from trimtab.config.shipped import shipped_folder
-from trimtab.records.run_folder import read_records, read_summary
+from trimtab.records.reading import summary_of_ended_run
+from trimtab.records.recorded_steps import iter_steps
+from trimtab.records.step_record import StepRecord
 from trimtab.simulation.scenario import Scenario
 from trimtab.simulation.simulate import simulate
 
@@ -21,24 +23,28 @@ JOBS = Path(__file__).parent / "jobs"
 
 class Run(NamedTuple):
     summary: dict[str, Any]
-    steps: list[dict[str, Any]]
+    steps: list[StepRecord]
 
     @property
     def seconds(self) -> float:
         """On the run's own clock, which leaves out start-up."""
-        return self.steps[-1]["time_s"]
+        return self.steps[-1].time_s
 
 
-def trained_tokens(steps: Iterable[dict[str, Any]]) -> int:
+def trained_tokens(steps: Iterable[StepRecord]) -> int:
     """The tokens of all the steps' responses."""
-    return sum(sum(map(sum, step["response_tokens"])) for step in steps)
+    return sum(sum(map(sum, step.response_tokens)) for step in steps)
+
+
+def steps_of(run: Path) -> list[StepRecord]:
+    return list(iter_steps(run / "steps.jsonl"))
 
 
 def run_once(job: Path, out: Path, overrides: dict[str, Any], **options: Any) -> Run:
     """Make the run, unless `out` already holds it. `options` are those of `trimtab.run`."""
     if not out.exists():
         trimtab.run(job, out=out, overrides=overrides, **options)
-    return Run(read_summary(out), read_records(out / "steps.jsonl"))
+    return Run(summary_of_ended_run(out), steps_of(out))
 
 
 def static_policy(**sections: Any) -> Policy:

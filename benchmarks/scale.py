@@ -12,7 +12,6 @@ import time
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import psutil
@@ -26,7 +25,9 @@ from trimtab.config.policy_file import load_policy
 from trimtab.config.profile import load_profile
 from trimtab.live.launch import checked_job
 from trimtab.preflight.checks import CheckedJob
+from trimtab.records.decision_record import DecisionRecord
 from trimtab.records.run_folder import RunFolder
+from trimtab.records.step_record import StepRecord
 
 SLOTS = 512
 SEATS = 128
@@ -47,14 +48,14 @@ class Clocks:
         self.marks: list[tuple[float, int, float, float]] = []
         self.lags: list[float] = []
 
-    def step(self, record: dict[str, Any]) -> None:
-        rollouts = sum(map(len, record["response_tokens"]))
+    def step(self, record: StepRecord) -> None:
+        rollouts = sum(map(len, record.response_tokens))
         machine = psutil.cpu_times()
         machine_s = machine.user + machine.nice + machine.system
-        self.marks.append((record["time_s"], rollouts, time.process_time(), machine_s))
-        self.lags.append(record["staleness_mean"])
+        self.marks.append((record.time_s, rollouts, time.process_time(), machine_s))
+        self.lags.append(record.staleness_mean)
 
-    def decision(self, record: dict[str, Any]) -> None: ...
+    def decision(self, record: DecisionRecord) -> None: ...
 
 
 def drive(checked: CheckedJob, folder: RunFolder) -> None:

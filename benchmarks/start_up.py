@@ -11,9 +11,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.command_line import run_command
-from benchmarks.runs import EXAMPLES
+from benchmarks.runs import EXAMPLES, steps_of
 from benchmarks.tables import print_table
-from trimtab.records.run_folder import read_records
 
 TRIMTAB = Path(sys.executable).with_name("trimtab")
 JOB = EXAMPLES / "quickstart/job.toml"
@@ -40,7 +39,7 @@ def stage_ends_s(slots: int) -> list[float]:
                         ends.setdefault(stage, time.monotonic() - started)
                 time.sleep(0.05)
         ends["exit"] = time.monotonic() - started
-        ends["models loaded"] = ends["first step"] - read_records(out / "steps.jsonl")[0]["time_s"]
+        ends["models loaded"] = ends["first step"] - steps_of(out)[0].time_s
     return [ends[stage] for stage in STAGES]
 
 

@@ -118,8 +118,8 @@ def production(folder: Path) -> None:
     for seed in range(10):
         run = run_to_goal(job, "production", seed, QUICKSTART_GOAL, study=str(folder / "production.db"))
         first, last = run.steps[0], run.steps[-1]
-        start = [f"{first['learning_rate']:.1e}", first["batch_groups"]]
-        rows.append([seed + 1, f"{run.seconds:.1f}", *start, last["rollbacks"], last["collapsed"]])
+        start = [f"{first.learning_rate:.1e}", first.batch_groups]
+        rows.append([seed + 1, f"{run.seconds:.1f}", *start, last.rollbacks, last.collapsed])
     print_table(["run", "seconds", "starting rate", "starting batch", "rollbacks", "collapsed"], rows)
 
 

@@ -14,7 +14,7 @@ from benchmarks.runs import static_policy
 from trimtab import api
 from trimtab.config.settings import as_toml
 from trimtab.config.shipped import write_example
-from trimtab.records.run_folder import read_records
+from trimtab.records.reading import read_records
 
 REWARD = """
 import os
