@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 from pydantic import BaseModel
 
-from controller.policy import Policy
+from controller.policy import KnobPolicy, Policy
 from trimtab.config.job import Job
 from trimtab.config.profile import Profile
 from trimtab.simulation.scenario import Scenario
@@ -25,7 +25,10 @@ def rows(schema, prefix=""):
             for k in (outer, *get_args(outer))
             if isinstance(k, type) and issubclass(k, BaseModel)
         ]
-        if kinds and (schema, name) not in ((Scenario, "profile"), (Scenario, "start")):
+        if kinds == [KnobPolicy]:  # every knob's section has the same keys
+            if name == "trainers":
+                yield from rows(KnobPolicy, "KNOB.")
+        elif kinds and (schema, name) not in ((Scenario, "profile"), (Scenario, "start")):
             yield from rows(kinds[0], f"{prefix}{name}.")
         elif field.description:
             default = "required" if field.is_required() else "" if field.default in (None, {}) else f"`{field.default}`"

@@ -33,6 +33,8 @@ OWN_RUNS = [(release, run) for release, run in EVERY_RUN if not run.startswith((
 """The folder of a user's loop has too little to simulate."""
 RUN_ONCE = ("plan", "compare")
 """These take seconds, and have the same input in every release."""
+REMOVED_KEYS = {"hours.clairvoyant"}
+"""The changelog gives the upgrade step for each."""
 
 
 def summary_of(copy, run):
@@ -63,7 +65,7 @@ def commands_of(release):
 @cases("name", [case for release in RELEASES for case in commands_of(release)])
 def test_a_command_keeps_the_keys_of_its_json(copy, name):
     pin = ever_pinned("outputs")[name] if name in RUN_ONCE else pinned("outputs", copy.release)[name]
-    assert set(pin) - surface.key_paths(copy.answer(COMMANDS[name])) == set()
+    assert set(pin) - REMOVED_KEYS - surface.key_paths(copy.answer(COMMANDS[name])) == set()
 
 
 @cases("file", [(release, file) for release in RELEASES for file in pinned("records", release)["simulated"]])

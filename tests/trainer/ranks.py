@@ -1,7 +1,6 @@
 """Real trainer ranks in processes of their own, joined over gloo."""
 
 import itertools
-import multiprocessing
 import resource
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
@@ -10,6 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from tests import warm
 from trainer.checkpoint import write_index
 from trainer.rank import TrainerRank
 from trainer.saving import save_model
@@ -71,7 +71,7 @@ def step_with_little_memory(batch, spare_bytes):
 
 class Ranks:
     def __init__(self, scratch):
-        context = multiprocessing.get_context("spawn")
+        context = warm.processes()
         self.processes = [ProcessPoolExecutor(1, context) for _ in range(3)]
         self.files = (str(scratch / str(number)) for number in itertools.count())
         self.size = 0

@@ -1,5 +1,6 @@
-"""Runs the installed command as a user would, and reads what it leaves."""
+"""Runs the `trimtab` command, and reads what it leaves."""
 
+import contextlib
 import json
 import os
 import socket
@@ -10,14 +11,44 @@ import uuid
 from pathlib import Path
 
 import psutil
+from typer.testing import CliRunner
+
+from tests import warm
+from trimtab.cli import app
 
 COMMAND = str(Path(sys.executable).with_name("trimtab"))
 ROOT = Path(__file__).parents[2]
+NEED_NO_RAY = ("init", "export", "plan", "calibrate", "simulate", "compare", "report", "advise")
 
 
-class Command:
-    def __init__(self, *arguments, cwd=None, env=None, through=()):
+class Outcome:
+    """A command's `status`, `stdout` and `stderr`, once it has ended."""
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+class Called(Outcome):
+    """A command that is called in the test's own process."""
+
+    def __init__(self, *arguments, cwd=".", env=None):
+        with contextlib.chdir(cwd):
+            result = CliRunner().invoke(
+                app, list(map(str, arguments)), env=env, prog_name="trimtab", catch_exceptions=False
+            )
+        self.status, self.stdout, self.stderr = result.exit_code, result.stdout, result.stderr
+
+
+class Command(Outcome):
+    """A command in a process of its own. It starts warm, unless it is `cold` or goes `through` a wrapper."""
+
+    def __init__(self, *arguments, cwd=None, env=None, through=(), cold=False):
         self.mark = uuid.uuid4().hex
+        self.cold = cold or bool(through)
+        if not self.cold:
+            through = warm.launcher()
+            env = warm.environment() | (env or {})
         self.process = subprocess.Popen(
             [*through, COMMAND, *map(str, arguments)],
             cwd=cwd,
@@ -35,12 +66,9 @@ class Command:
         self.status = self.process.returncode
         return self
 
-    @property
-    def json(self):
-        return json.loads(self.stdout)
-
     def processes(self):
         """All that the command started and that still run, found by the mark in their environment."""
+        assert self.cold, "only a cold command has a real process tree"
         everyone = psutil.process_iter(["environ"])
         return [p for p in everyone if (p.info["environ"] or {}).get("TRIMTAB_TEST_MARK") == self.mark]
 
@@ -57,6 +85,9 @@ class Command:
 
 
 def trimtab(*arguments, **options):
+    """Runs a command to its end, in this process if it needs no Ray."""
+    if arguments and arguments[0] in NEED_NO_RAY and options.keys() <= {"cwd", "env"}:
+        return Called(*arguments, **options)
     return Command(*arguments, **options).wait()
 
 

@@ -35,7 +35,7 @@ def test_help_imports_nothing_heavy():
 def test_a_bad_job_exits_2_with_the_cause_before_torch_or_ray_is_imported(job, arguments, cause):
     (job.parent / "empty.toml").touch()
     (job.parent / "broken.py").write_text("import not_installed")
-    command = trimtab("run", job, *arguments, cwd=job.parent, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    command = trimtab("run", job, *arguments, cwd=job.parent, env={"PYTHONPROFILEIMPORTTIME": "1"}, cold=True)
     assert command.status == 2
     assert cause in command.stderr.partition("error: ")[2]
     assert "Traceback" not in command.stderr

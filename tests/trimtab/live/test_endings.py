@@ -3,15 +3,15 @@
 import json
 import re
 
+import psutil
 from safetensors.torch import load_file, save_file
 
 from benchmarks.mishaps import POISON, add_poison, contents, limit_memory
 from tests.trimtab.commands import Command, records, settings, trimtab, wait_for_steps
 
 
-def process_of(command, out, slot):
-    pid = int(re.search(r"process (\d+)", (out / f"logs/slot-{slot}.log").read_text())[1])
-    return next(process for process in command.processes() if process.pid == pid)
+def process_of(out, slot):
+    return psutil.Process(int(re.search(r"process (\d+)", (out / f"logs/slot-{slot}.log").read_text())[1]))
 
 
 def change_weights(model, change):
@@ -25,7 +25,7 @@ def test_a_run_that_fails_saves_its_last_step_and_its_adapter_resumes_on_no_othe
     keys = settings(cluster__slots=2, cluster__max_recoveries=0, model__lora_rank=2, train__max_groups=10**6)
     command = Command(*(arguments := ("run", job, "--policy=static", f"--out={out}", "--resume", "--json", *keys)))
     wait_for_steps(command, out, 3)
-    process_of(command, out, 1).kill()
+    process_of(out, 1).kill()
     assert (command.wait().status, "over cluster.max_recoveries" in command.json["error"]) == (1, True)
     steps = records(out / "steps.jsonl")
     assert command.json["checkpoint"].endswith(f"step-{len(steps):06}")
@@ -86,7 +86,7 @@ def test_one_slot_outlives_a_poisonous_held_out_prompt_and_saves_its_work_when_t
 
 def test_a_run_whose_raylet_is_killed_leaves_a_summary_that_reports_and_calibrates(job, tmp_path):
     out = tmp_path / "out"
-    command = Command("run", job, f"--out={out}", *settings(cluster__slots=2, train__max_groups=10**6))
+    command = Command("run", job, f"--out={out}", *settings(cluster__slots=2, train__max_groups=10**6), cold=True)
     wait_for_steps(command, out, 12)
     next(process for process in command.processes() if process.name() == "raylet").kill()
     assert (command.wait().status, command.kill_and_find_survivors()) == (1, [])

@@ -54,7 +54,8 @@ def test_two_way_tensor_parallel_samplers_take_an_adapter_in_flight_and_change_r
     (tmp_path / "policy.toml").write_text(script + (ROOT / "policies/static.toml").read_text())
     keys = settings(rollout__engine="vllm", cluster__slots=2, cluster__gpus_per_slot=2, cluster__cpu_share=1.0)
     keys += settings(train__steps=12, rollout__max_tokens=16, start__batch_groups=6, rollout__cpu_kv_cache_gb=0.1)
-    command = trimtab("run", job, f"--policy={tmp_path}/policy.toml", f"--out={tmp_path}/out", "--json", *LORA, *keys)
+    arguments = "run", job, f"--policy={tmp_path}/policy.toml", f"--out={tmp_path}/out", "--json", *LORA, *keys
+    command = trimtab(*arguments, cold=True)
     assert command.status == 0, command.stderr
     assert (command.json["role_moves"], command.json["faults"], command.json["weight_sync"]) == (2, 0, "broadcast")
     steps = [step for step in records(tmp_path / "out/steps.jsonl") if step["updated"]]

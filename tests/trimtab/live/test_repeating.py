@@ -33,8 +33,8 @@ def test_a_synchronous_run_repeats_exactly(job, engine):
         train__steps=5,
     )
 
-    def outcome(out):
-        command = trimtab("run", job, "--policy=sync", f"--out={out}", *overrides)
+    def outcome(out, cold):
+        command = trimtab("run", job, "--policy=sync", f"--out={out}", *overrides, cold=cold)
         assert command.status == 0, command.stderr
         return (
             [(each["prompt_ids"], each["reward_mean"], each["grad_norm"]) for each in records(out / "steps.jsonl")],
@@ -42,7 +42,7 @@ def test_a_synchronous_run_repeats_exactly(job, engine):
             (out / "model/model.safetensors").read_bytes(),
         )
 
-    steps, evals, weights = outcome(job.parent / "first")
+    steps, evals, weights = outcome(job.parent / "first", cold=True)  # warm runs would share the seed of `hash`
     assert (len(steps), len(evals)) == (5, 4)
     assert all(grad_norm > 0 for *_, grad_norm in steps)
-    assert outcome(job.parent / "second") == (steps, evals, weights)
+    assert outcome(job.parent / "second", cold=False) == (steps, evals, weights)

@@ -59,7 +59,8 @@ def run(request, tmp_path_factory):
         train__learning_rate=1e-4,
     )
     arguments = ("run", "job.toml", "--policy=script.toml", "--out=out", "--json", *overrides)
-    command, out = Command(*arguments, cwd=folder, env={"PYTHONPATH": str(folder)}), folder / "out"
+    command = Command(*arguments, cwd=folder, env={"PYTHONPATH": str(folder)}, cold=True)
+    out = folder / "out"
     wait_for_steps(command, out, 6)
     started = command.processes()
     scripts = {Path(word).name for process in started for word in _words_of(process)}
@@ -150,7 +151,7 @@ def test_ray_starts_no_autoscaler_api_server_or_log_forwarder(run):
 def test_one_slot_trains_and_is_steered_through_its_policy_file_until_interrupted(job, tmp_path):
     out = tmp_path / "out"
     arguments = settings(cluster__slots=1, train__max_groups=10**6)
-    command = Command("run", job, "--policy=static", f"--out={out}", "--json", *arguments)
+    command = Command("run", job, "--policy=static", f"--out={out}", "--json", *arguments, cold=True)
 
     def edit(text):
         """Returns the first step that must follow it, once six more are done."""

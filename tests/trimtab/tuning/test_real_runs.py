@@ -84,7 +84,7 @@ def test_tuning_a_job_finds_a_higher_rate(job, tmp_path):
 
 @pytest.mark.slow
 def test_killing_a_search_of_real_runs_leaves_no_process(job, tmp_path):
-    command = Command("tune", job, f"--out={tmp_path}/tuned.toml", "--trials=3", "--trial-s=3")
+    command = Command("tune", job, f"--out={tmp_path}/tuned.toml", "--trials=3", "--trial-s=3", cold=True)
     assert command.process.stderr.readline().startswith("Trials: 1 ")
     assert (command.kill_and_find_survivors(), list(job.parent.glob(".trial-*"))) == ([], [])
 

@@ -73,7 +73,7 @@ def test_a_study_of_autopilot_from_before_its_numbers_were_tuned_goes_on(tmp_pat
 
 def test_killing_it_loses_no_finished_trial_and_leaves_no_process(scenario, tmp_path):
     url = f"sqlite:///{tmp_path}/tuned.db"
-    command = Command(*arguments(scenario, 40, "--jobs=2"))
+    command = Command(*arguments(scenario, 40, "--jobs=2"), cold=True)
     while not command.process.stderr.readline().startswith("Trials: 4 "):
         assert command.process.poll() is None
     finished = {trial.number: trial.value for trial in trials_in(url) if trial.value}
@@ -85,7 +85,9 @@ def test_killing_it_loses_no_finished_trial_and_leaves_no_process(scenario, tmp_
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
 def test_two_processes_share_one_study_and_its_password_shows_nowhere(scenario, tmp_path, request, database):
     url = request.getfixturevalue("postgresql") if database == "postgresql" else f"sqlite:///{tmp_path}/shared.db"
-    both = [Command(*arguments(scenario, 4, "--jobs=1", "--study", url, out=f"{name}.toml")) for name in "ab"]
+    both = [
+        Command(*arguments(scenario, 4, "--jobs=1", "--study", url, out=f"{name}.toml"), cold=True) for name in "ab"
+    ]
     while len(both[0].processes()) < 2 and both[0].process.poll() is None:
         time.sleep(0.05)
     shown = [" ".join(process.cmdline()) for process in both[0].processes()]

@@ -41,7 +41,10 @@ def story(tmp_path_factory):
     (folder / "policy.toml").write_text("batch_groups = { min = 5, max = 8 }")
 
     first = Command(
-        *told.arguments, f"--policy={folder}/policy.toml", *settings(cluster__slots=2, cluster__weight_sync="broadcast")
+        *told.arguments,
+        f"--policy={folder}/policy.toml",
+        *settings(cluster__slots=2, cluster__weight_sync="broadcast"),
+        cold=True,
     )
     wait_for_steps(first, out, 3)
     told.rival = trimtab(*told.arguments)
