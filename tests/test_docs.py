@@ -13,8 +13,9 @@ from trimtab.config.profile import Profile
 from trimtab.simulation.scenario import Scenario
 
 ROOT = Path(__file__).parent.parent
+PACKAGES = ("controller", "sampler", "trainer", "trimtab")
 SCHEMAS = {"job": Job, "policy": Policy, "scenario": Scenario, "profile": Profile}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("tests/*.md")]
 
 
 def rows(schema, prefix=""):
@@ -43,12 +44,29 @@ def up_to_date(text):
     return re.sub(r"<!-- (\w+) keys -->.*?<!-- end -->", table, text, flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), flags=re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_page_matches_the_schemas_and_its_links_lead_somewhere(page):
     text = page.read_text()
     assert text == up_to_date(text)
-    for target in re.findall(r"\]\((?!https)([^)#]+)", text):
-        assert (page.parent / target).exists()
+    for name, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{target.name} has no #{anchor}"
+
+
+def test_the_files_and_methods_that_the_architecture_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", text)
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "trimtab" / path).exists()] == []
+    files = [file for package in PACKAGES for file in (ROOT / package).rglob("*.py")]
+    sources = [file.read_text() for file in files]
+    for owner, method in re.findall(r"`([A-Z]\w+)\.(\w+)`", text):
+        assert any(f"class {owner}" in source and f"def {method}(" in source for source in sources), (owner, method)
 
 
 def test_the_tests_that_the_docs_name_exist():
