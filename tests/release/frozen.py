@@ -16,6 +16,7 @@ from unittest import mock
 import tomlkit
 
 import trimtab
+from tests import warm
 from tests.release import surface
 from tests.trimtab.commands import Command, free_port, records, settings, wait_for_steps
 from trimtab.cli import app
@@ -172,7 +173,8 @@ class Copy:
     def resume_lora_run(self):
         """By the Python API. Returns the summary."""
         run = self.path / "lora-run"
-        return trimtab.run(run / "job.toml", out=run, overrides=self._prepare_resume("lora-run"), resume=True)
+        with mock.patch.dict(os.environ, warm.environment()):
+            return trimtab.run(run / "job.toml", out=run, overrides=self._prepare_resume("lora-run"), resume=True)
 
     def moved_paths(self, name):
         """The overrides that point a run's own job at this copy."""

@@ -24,7 +24,7 @@ from tests.release.frozen import (
     toml,
 )
 from tests.trimtab.commands import Command, records, settings
-from trimtab.records.run_folder import first_reward
+from trimtab.records.comparable_scores import first_reward
 
 WEIGHTS = {"full-run": "model.safetensors", "lora-run": "adapter_model.safetensors"}
 

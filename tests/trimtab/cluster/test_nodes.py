@@ -11,7 +11,7 @@ import pytest
 
 from tests.trimtab.cluster.nodes import ADDRESS, Nodes
 from tests.trimtab.commands import ROOT, Command, free_port, records, settings, trimtab, wait_for_steps
-from trimtab.records.run_folder import read_records
+from trimtab.records.reading import read_records
 
 
 @pytest.fixture(scope="module")

@@ -64,8 +64,7 @@ def example(tmp_path):
     return tmp_path / "job.toml", f"--out={tmp_path}/run", "--json"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.slow])])
 def test_the_example_learns_to_use_its_tool(example, engine):
     summary = trimtab("run", *example, *settings(rollout__engine=engine)).json
     assert summary["reward_last"] > summary["reward_first"] + 0.3

@@ -16,6 +16,7 @@ from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.pass_rates import SetResult, figures_of, summed_up
 from trimtab.monitoring.metrics import Metrics
 from trimtab.monitoring.terminal import Terminal
+from trimtab.records.step_record import StepRecord
 
 
 def dataset_of(texts, **columns):
@@ -55,7 +56,7 @@ def test_the_record_the_terminal_and_the_metrics_say_what_a_score_left_out(job, 
     counts = {"prompts": 15, "too_long": 100, "unusable": 5, "failed": 80, "in_training": 2, "partial": True}
     assert record.items() >= (counts | {"reward_mean": 1.0}).items()
 
-    step = {"step": 8, "eval_reward_mean": record["reward_mean"], "eval": figures_of(record)}
+    step = StepRecord(step=8, eval_reward_mean=record["reward_mean"], eval=figures_of(record))
     Terminal().step(step)
     assert capsys.readouterr().err.splitlines()[-1] == (
         "  == step 7: held-out reward 1.000, pass@1 1.000 (15 of 200 prompts: 100 too long, 5 unusable, 80 failed; "

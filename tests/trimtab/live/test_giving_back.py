@@ -7,7 +7,7 @@ import time
 import psutil
 
 from tests.trimtab.commands import Command, records, settings, trimtab, wait_for_steps
-from trimtab.records.run_folder import read_records
+from trimtab.records.reading import read_records
 
 
 def test_a_run_gives_slots_back_and_takes_one_again_and_loses_nothing(job, tmp_path):

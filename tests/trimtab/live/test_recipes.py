@@ -165,7 +165,6 @@ def test_a_run_goes_on_from_an_adapter_and_its_checkpoint_exports_merged(job, tm
     assert torch.allclose(weights_in(export(tmp_path / "run", tmp_path / "b", "2", print)["model"]), trained, atol=1e-6)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo"])
 def test_a_preset_learns_the_quickstart(job, tmp_path, preset):
     keys = settings(algorithm__preset=preset, cluster__slots=2, train__learning_rate=1e-4, train__target_reward=0.7)

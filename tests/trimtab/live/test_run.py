@@ -180,6 +180,7 @@ def test_one_slot_trains_and_is_steered_through_its_policy_file_until_interrupte
     assert command.processes() == []
 
 
+@pytest.mark.usefixtures("warm_workers")
 def test_a_reward_that_keeps_failing_ends_the_run_with_its_error(job, tmp_path):
     (job.parent / "rewards.py").write_text("def score(answer):\n    return 1 / (answer == '6')\n")
     with pytest.raises(api.RunError, match=r"(?s)max_failed_share.*ZeroDivisionError.*rewards.py, line 2"):

@@ -45,6 +45,7 @@ def test_a_run_of_a_study_starts_from_what_the_last_one_measured(job, tmp_path):
     assert (copied.status, "set it back to 2e-05" in copied.stderr) == (2, True)
 
 
+@pytest.mark.usefixtures("warm_workers")
 def test_trials_share_their_workers_and_nothing_else(job):
     job.with_name("rewards.py").write_text(COUNTING_REWARD)
     keys = ["cluster.slots=1", "start.max_staleness=0", "train.max_groups=16", "train.learning_rate=1e-3"]
@@ -53,7 +54,7 @@ def test_trials_share_their_workers_and_nothing_else(job):
     def trial(seed):
         with runners.lease(loaded, job.parent) as runner:
             steps = runner.run(Order(static, seed, 60), lambda _: False).steps
-        return runner, [(step["prompt_ids"], step["reward_mean"], round(step["grad_norm"], 3)) for step in steps]
+        return runner, [(step.prompt_ids, step.reward_mean, round(step.grad_norm, 3)) for step in steps]
 
     with contextlib.closing(Runners()) as runners:
         (runner, first), (_, other), (same_runner, again) = trial(0), trial(1), trial(0)
