@@ -5,7 +5,8 @@ from statistics import median
 from trimtab.advise import gains
 from trimtab.advise.advice import PHASES, Hints, Report
 from trimtab.advise.remedies import advice_for
-from trimtab.advise.timings import BALANCED_BELOW, SPARE_SHARE, Run, Step, mean_step
+from trimtab.advise.timings import Run, Step, mean_step
+from trimtab.records.bottleneck import NOTABLE_IDLE, NOTABLE_WAIT
 
 FEW_STEPS = 5
 UNEXPLAINED_SHARE = 0.1
@@ -41,7 +42,7 @@ def diagnose(run: Run, hints: Hints) -> Report | None:
 
 def _verdict(step: Step) -> list[str]:
     if step.bottleneck == "balanced":
-        return [f"The run is balanced: waiting, weight sync and the like take under {BALANCED_BELOW:.0%} of a step."]
+        return [f"The run is balanced: waiting, weight sync and the like take under {NOTABLE_WAIT:.0%} of a step."]
     share = step.seconds(step.bottleneck) / step.step_s
     findings = [f"The bottleneck is {NAMES[step.bottleneck]}, at {share:.0%} of a step."]
     if step.bottleneck == "weight_sync" and step.sampling >= gains.STARVED_SHARE * step.step_s:
@@ -78,7 +79,7 @@ def _stalls(steps: list[Step], overall: Step) -> list[str]:
 def _asides(run: Run, step: Step) -> list[str]:
     findings = []
     work_s = gains.sampler_work_s(step) if run.mode == "asynchronous" else None
-    if work_s is not None and work_s <= (1 - SPARE_SHARE) * step.step_s:
+    if work_s is not None and work_s <= (1 - NOTABLE_IDLE) * step.step_s:
         findings.append(f"The samplers work for {work_s:.3g} s of a step's {step.step_s:.3g} s.")
     if step.validation_s and step.validation_s > UNEXPLAINED_SHARE * step.step_s:
         findings.append(f"Validation adds {step.validation_s:.3g} s a step on average, which these figures leave out.")

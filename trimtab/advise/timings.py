@@ -6,11 +6,9 @@ from statistics import fmean
 from typing import Literal
 
 from trimtab.advise.advice import PHASES
+from trimtab.records.bottleneck import verdict_on
+from trimtab.records.time_shares import Shares
 
-BALANCED_BELOW = 0.1
-"""The share of a step that every phase but training may take together in a balanced run."""
-SPARE_SHARE = 0.25
-"""Samplers have time to spare when they are idle for at least this share of a step."""
 ON_POLICY_BELOW = 0.05
 """A mean staleness below this means that almost nothing was sampled ahead of the trainer."""
 OCCASIONAL = (*PHASES, "reward_in_wait", "validation_s")
@@ -88,10 +86,10 @@ class Step:
 
     @property
     def bottleneck(self) -> str:
-        if self.timed_s - self.training >= BALANCED_BELOW * self.step_s:
-            return max(PHASES, key=self.seconds)
-        spare = self.batch_s is not None and self.batch_s <= (1 - SPARE_SHARE) * self.step_s
-        return "training" if spare else "balanced"
+        """One of `PHASES`, or `balanced`. Samplers count as busy unless a timer of their own shows them idle."""
+        phases = {phase: self.seconds(phase) / self.step_s for phase in PHASES}
+        samplers_idle = 0.0 if self.batch_s is None else 1 - self.batch_s / self.step_s
+        return verdict_on(Shares(phases, samplers_idle)).code
 
 
 def mean_step(steps: Sequence[Step]) -> Step:

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.scenarios import Run, scenario, static
-from trimtab.records.bottleneck import CODES, bottleneck
+from trimtab.records.bottleneck import CODES, bottleneck, verdict_on
 from trimtab.records.step_record import StepRecord
+from trimtab.records.time_shares import Shares
 
 FED = {"interval_s": 10.0, "train_s": 9.5, "publish_s": 0.3, "slot_s": {"generating": 38.0, "blocked": 2.0}}
 IDLE = {"generating": 20.0, "blocked": 20.0}
@@ -68,3 +69,18 @@ def test_any_field_may_be_missing(simulated, data):
         code, sentence = bottleneck([StepRecord.from_json(damaged)] * 2)
         assert code in CODES
         assert "nan" not in sentence
+
+
+@pytest.mark.parametrize(
+    ("phases", "samplers_idle", "code"),
+    [
+        ({"sampling": 0.05, "training": 0.91, "weight_sync": 0.04}, 0.0, "balanced"),
+        ({"sampling": 0.05, "training": 0.91, "weight_sync": 0.04}, 0.25, "training"),
+        ({"sampling": 0.01, "training": 0.9, "weight_sync": 0.09}, 0.0, "training"),
+        ({"sampling": 0.3, "training": 0.7}, 0.0, "training"),
+        ({"sampling": 0.5, "training": 0.5}, 0.5, "sampling"),
+        ({"sampling": 0.1, "training": 0.3, "checkpoint": 0.6}, 0.0, "checkpoint"),
+    ],
+)
+def test_timers_alone_name_the_longest_phase_unless_the_trainers_are_fed(phases, samplers_idle, code):
+    assert verdict_on(Shares(phases, samplers_idle)).code == code

@@ -32,7 +32,8 @@ class Reader(Importer):
                 self._steps.append(step)
 
     def report(self, hints: Hints) -> Report | None:
-        if not (steps := list(self._steps)[-(hints.last_steps or RECENT_STEPS) :]):
+        steps = list(self._steps)[-(hints.last_steps or RECENT_STEPS) :]
+        if not steps:
             return None
         code, sentence = bottleneck(steps)
         step_s = fmean(step.interval_s for step in steps)
