@@ -12,7 +12,7 @@ from typer import Argument
 from benchmarks.command_line import run_command
 from benchmarks.runs import EXAMPLES, mean_cost
 from benchmarks.tables import print_table
-from trimtab.simulation.planning.shopping import at_best_width
+from trimtab.simulation.planning.cluster_size import at_best_width
 from trimtab.simulation.scenario import Scenario, load_scenario
 
 NAMES = "steady-64", "growing-64", "growing-512"

@@ -19,7 +19,7 @@ from trimtab.config.policy_file import load_policy
 from trimtab.config.settings import as_toml
 from trimtab.records.step_record import StepRecord
 from trimtab.simulation.calibration.run import scenario_of_run
-from trimtab.simulation.outlook import stretches_of
+from trimtab.simulation.planning.outlook import stretches_of
 from trimtab.simulation.records import Records
 from trimtab.simulation.simulate import simulate
 

@@ -14,7 +14,7 @@ from controller.model.pipeline import predict
 from controller.model.search import settings_of
 from controller.observation import Observation
 from trimtab.simulation.baselines import Fixed
-from trimtab.simulation.outlook import layouts, stretches_of
+from trimtab.simulation.planning.outlook import layouts, stretches_of
 from trimtab.simulation.planning.plan import best_fixed
 from trimtab.simulation.scenario import Scenario, scenario_from
 from trimtab.simulation.simulate import simulate

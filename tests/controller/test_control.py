@@ -15,7 +15,7 @@ from tests.scenarios import PINNED, Run, scenario, static
 from tests.trimtab.commands import ROOT
 from trimtab.config.policy_file import load_policy
 from trimtab.config.profile import Decode
-from trimtab.simulation.baselines import Clairvoyant, Lean
+from trimtab.simulation.baselines import Correction, Informed
 from trimtab.simulation.scenario import load_scenario
 
 NAN = float("nan")
@@ -35,7 +35,7 @@ def tamper(monkeypatch):
 )
 def test_from_an_even_split_it_comes_close_to_knowing_the_workload(later):
     workload = scenario(*later, target_progress=120)
-    assert Clairvoyant(workload, 0, Lean()).run(free_moves=True)["hours"] / Run(workload).hours > 0.93
+    assert Informed(workload, 0, Correction()).run(free_moves=True)["hours"] / Run(workload).hours > 0.93
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -5,6 +5,8 @@ from typing import Any
 from trimtab.monitoring.formatting import duration, latency_formula
 
 SHOWN_ENDS = 1500
+"""A long text is shown as this many characters from each of its ends."""
+SHOWN_KEYS = 6
 
 Table = list[tuple[str, ...]]
 
@@ -24,7 +26,8 @@ def dry_run(result: dict[str, Any]) -> str:
         lines.append(f"  left out {about}{count} prompts longer than data.max_prompt_tokens")
     if others := result["rows_left_out"] - count:
         lines.append(f"  left out {others} rows that have no answer or can't be used")
-    if (algorithm := result["algorithm"])["preset"] != "trimtab" or algorithm["kl_coef"]:
+    algorithm = result["algorithm"]
+    if algorithm["preset"] != "trimtab" or algorithm["kl_coef"]:
         lines.append("  recipe   " + ", ".join(f"{key} {value}" for key, value in algorithm.items()))
     lines.append(f"  layout   {result['layout']}")
     lines.append(
@@ -36,12 +39,15 @@ def dry_run(result: dict[str, Any]) -> str:
 
 
 def _trial_episode(episode: dict[str, Any] | None) -> list[str]:
+    if not episode:
+        return []
     lines = []
-    for tool in episode["tools"] if episode else ():
-        call = f"{tool['name']}({', '.join(f'{name}={value!r}' for name, value in tool['arguments'].items())})"
+    for tool in episode["tools"]:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in tool["arguments"].items())
+        call = f"{tool['name']}({arguments})"
         outcome = "raised, and the model would read" if tool["failed"] else "returned"
         lines += [f"\nIn {tool['seconds']:.2g} s, {call} {outcome}:", *_quoted(tool["result"])]
-    if episode and "reply" in episode:
+    if "reply" in episode:
         if episode["observation"]:
             lines += [f"\nAfter the reply {episode['reply']!r}, the model would see:", *_quoted(episode["observation"])]
         lines.append(f"\nAn episode whose only reply is {episode['reply']!r} scores {episode['reward']:g}.")
@@ -49,7 +55,8 @@ def _trial_episode(episode: dict[str, Any] | None) -> list[str]:
 
 
 def _quoted(text: str) -> list[str]:
-    text = text if len(text) <= 2 * SHOWN_ENDS else f"{text[:SHOWN_ENDS]}\n[...]\n{text[-SHOWN_ENDS:]}"
+    if len(text) > 2 * SHOWN_ENDS:
+        text = f"{text[:SHOWN_ENDS]}\n[...]\n{text[-SHOWN_ENDS:]}"
     return [f"  | {line if line.isprintable() else repr(line)[1:-1]}" for line in text.split("\n")]
 
 
@@ -82,40 +89,63 @@ def _memory(memory: dict[str, Any] | None) -> list[str]:
 
 def summary(result: dict[str, Any]) -> str:
     groups = ", ".join(f"{count} {fate.replace('_', ' ')}" for fate, count in result["groups"].items() if count)
-    unchanged = result["status"] == "finished" and not result["updates"]
-    outcome = "Ended with the model unchanged" if unchanged else result["status"].capitalize()
-    if result["status"] == "failed" and result.get("collapsed"):
-        outcome = "Collapsed"
-    since = f", since step {result['scores_since_step']}" if result.get("scores_since_step") else ""
+    simulated = " (simulated)" if result["simulated"] else ""
     lines = [
-        f"{outcome} after {result['steps']} steps and {duration(result['wall_s'])}"
-        + (" (simulated)." if result["simulated"] else "."),
+        f"{_outcome(result)} after {result['steps']} steps and {duration(result['wall_s'])}{simulated}.",
         f"  groups       {groups or 'none'}",
         f"  updates      {result['updates']}",
         f"  role moves   {result['role_moves']}",
     ]
     if result.get("bubble_ratio") is not None:
         lines.append(f"  idle seats   {result['bubble_ratio']:.0%} (the bubble ratio)")
+    lines += [*_rewards(result), *_mishaps(result), *_outputs(result), *_warnings(result["warnings"])]
+    return "\n".join(lines)
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    if result["status"] == "finished" and not result["updates"]:
+        return "Ended with the model unchanged"
+    if result["status"] == "failed" and result.get("collapsed"):
+        return "Collapsed"
+    return result["status"].capitalize()
+
+
+def _rewards(result: dict[str, Any]) -> list[str]:
+    lines = []
+    since = f", since step {result['scores_since_step']}" if result.get("scores_since_step") else ""
     if result.get("reward_first") is not None:
         lines.append(f"  reward       {result['reward_first']:.3f} -> {result['reward_last']:.3f}{since}")
     if result.get("eval_reward_last") is not None:
         first = "" if result["eval_reward_first"] is None else f"{result['eval_reward_first']:.3f} -> "
         partial = " (partial: many prompts were left out; see evals.jsonl)" if result.get("eval_partial") else ""
         lines.append(f"  held out     {first}{result['eval_reward_last']:.3f}{since}{partial}")
-    if len(pass_at := result.get("eval_pass_at") or {}) > 1:
+    pass_at = result.get("eval_pass_at") or {}
+    if len(pass_at) > 1:
         lines.append(f"               {', '.join(f'pass@{k} {share:.3f}' for k, share in pass_at.items())}")
-    if (best := result.get("best_step")) in result.get("kept_steps", ()):
+    best = result.get("best_step")
+    if best in result.get("kept_steps", ()):
         lines.append(f"  best step    {best}; get it with: trimtab export {result['run_folder']} --step best --out DIR")
     if "held_out_reward" in result:
         missed = "" if result["reached_target"] else ", short of the target"
         lines.append(f"  held out     {result['held_out_reward']:.3f}{missed}")
+    return lines
+
+
+def _mishaps(result: dict[str, Any]) -> list[str]:
+    lines = []
     if result.get("rollbacks"):
         lines.append(f"  rollbacks    {result['rollbacks']}")
     if result.get("faults"):
         lines.append(f"  faults       {result['faults']}; see faults.jsonl")
     if result.get("prompts_failed"):
         lines.append(f"  given up     {result['prompts_failed']} prompts that kept failing")
-    if (study := result.get("study")) and study["score"] is not None:
+    return lines
+
+
+def _outputs(result: dict[str, Any]) -> list[str]:
+    lines = []
+    study = result.get("study")
+    if study and study["score"] is not None:
         lines.append(
             f"  study        trial {study['trial']}: {study['score']:.2f} times the speed of the job's first run"
         )
@@ -128,7 +158,7 @@ def summary(result: dict[str, Any]) -> str:
         lines.append(f"  model        {result['model']}{step}")
     if result.get("collapsed_model"):
         lines.append(f"  collapsed    {result['collapsed_model']}")
-    return "\n".join([*lines, f"  run folder   {result['run_folder']}", *_warnings(result["warnings"])])
+    return [*lines, f"  run folder   {result['run_folder']}"]
 
 
 BOTTLENECKS = {
@@ -157,34 +187,44 @@ BASELINES = {
 
 
 def plan(result: dict[str, Any]) -> str:
-    best, per_slot = result["best"], result["gpus_per_slot"]
-    named = [("yours", result["yours"]), ("best", best), *(("", option) for option in result["runners_up"])]
+    best = result["best"]
+    named = [("yours", result["yours"]), ("best", best), *_unnamed(result["runners_up"])]
     named += [(name, result[name]) for name in ("lending", "colocated", "sync", "fastest", "cheapest") if result[name]]
-    widths = [("", option) for option in result["widths"]] if len(result["widths"]) > 1 else []
-    sizes = [("", option) for option in result["sizes"]] if len(result["sizes"]) > 1 else []
-    noises = [
-        (f"{each['noise_scale_groups']} groups: {each['speed_over_yours']:.2f} x yours", each)
-        for each in result.get("noise_range", ())
+    slots = f", in slots of {result['gpus_per_slot']}" if result["gpus_per_slot"] > 1 else ""
+    lines = [
+        *_options(f"Predicted for {result['gpus']} GPUs{slots}", named),
+        f"\n  bottleneck   {BOTTLENECKS[best['bottleneck']]}",
+        f"  steps        {best['steps']}, of {best['step_s']:.3g} s each",
+        "  staleness    {staleness_mean:.1f} on average; a response may span {worst_lag:.1f} steps".format_map(best),
     ]
-    return "\n".join(
-        [
-            *_options(
-                f"Predicted for {result['gpus']} GPUs{f', in slots of {per_slot}' if per_slot > 1 else ''}", named
-            ),
-            f"\n  bottleneck   {BOTTLENECKS[best['bottleneck']]}",
-            f"  steps        {best['steps']}, of {best['step_s']:.3g} s each",
-            "  staleness    {staleness_mean:.1f} on average; a response may span {worst_lag:.1f} steps".format(**best),
-            *([f"  episodes     {best['episodes']} in flight"] if "episodes" in best else []),
-            f"  gain         {result['gain_over_sync']:.2f} times the speed of synchronous RL at its own best batch",
-            *_options("\nThe fastest at each width of the samplers (gpus_per_slot)", widths),
-            *([ASSUMED_WIDTHS] if widths else []),
-            *_options("\nThe cheapest on each size of cluster", sizes),
-            *_options("\nThe fastest at each gradient noise scale, which only a run can measure", noises),
-            *_memory(result["memory"]),
-            *([SHARED_SLOTS] if "notes" in result else []),
-            *(f"Note: {note}." for note in result.get("notes", ())),
-        ]
+    if "episodes" in best:
+        lines.append(f"  episodes     {best['episodes']} in flight")
+    lines.append(
+        f"  gain         {result['gain_over_sync']:.2f} times the speed of synchronous RL at its own best batch"
     )
+    lines += [*_alternatives(result), *_memory(result["memory"])]
+    if "notes" in result:
+        lines += [SHARED_SLOTS, *(f"Note: {note}." for note in result["notes"])]
+    return "\n".join(lines)
+
+
+def _alternatives(result: dict[str, Any]) -> list[str]:
+    """The plan's tables for other widths, other sizes of cluster and other noise scales."""
+    lines = []
+    if len(result["widths"]) > 1:
+        lines += _options("\nThe fastest at each width of the samplers (gpus_per_slot)", _unnamed(result["widths"]))
+        lines.append(ASSUMED_WIDTHS)
+    if len(result["sizes"]) > 1:
+        lines += _options("\nThe cheapest on each size of cluster", _unnamed(result["sizes"]))
+    if result.get("noise_range"):
+        name = "{noise_scale_groups} groups: {speed_over_yours:.2f} x yours"
+        noises = [(name.format_map(option), option) for option in result["noise_range"]]
+        lines += _options("\nThe fastest at each gradient noise scale, which only a run can measure", noises)
+    return lines
+
+
+def _unnamed(options: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+    return [("", option) for option in options]
 
 
 def _options(heading: str, named: list[tuple[str, dict[str, Any]]]) -> list[str]:
@@ -195,15 +235,16 @@ def _options(heading: str, named: list[tuple[str, dict[str, Any]]]) -> list[str]
     for name, each in named:
         figures = (f"{each['staleness_mean']:.1f}", duration(3600 * each["hours"]), f"{each['gpu_hours']:.4g}")
         rows.append((name, *(str(each[key]) for key in keys), *figures))
-    return [f"{heading}:\n", *_table(rows)] if named else []
+    return [f"{heading}:\n", *_table(rows)]
 
 
 def comparison(result: dict[str, Any]) -> str:
-    hours = {name: own for name, own in result["hours"].items() if name in BASELINES}
+    hours = result["hours"]
     rows: Table = [("", "time", "speed", "split", "batch", "limit", "concurrency", "rate")]
     for name, own in hours.items():
         knobs = list(result["settings"].get(name, {}).values())[:4] or [""] * 4
-        rate = f"x{factor:.2g}" if (factor := result["rate_factors"].get(name, 1)) != 1 else ""
+        factor = result["rate_factors"].get(name, 1)
+        rate = "" if factor == 1 else f"x{factor:.2g}"
         rows.append((name, duration(3600 * own), f"{hours['best_static'] / own:.3f}", *map(str, knobs), rate))
     notes = ["", *(BASELINES[name] for name in hours)]
     lines = [f"{line}   {note}".rstrip() for line, note in zip(_table(rows), notes, strict=True)]
@@ -239,6 +280,26 @@ def bench(result: dict[str, Any]) -> str:
     costs = "A slot trains {train_tokens_per_s:.0f} tokens/s. Weight load: {load_s:.2g} s. Role move: {move_s:.2g} s."
     fitted = calibration({"decode": result["profile"]["decode"], "notes": result["notes"], "out": result["out"]})
     return "\n".join([*lines, costs.format_map(result["profile"]), fitted])
+
+
+def tuning(result: dict[str, Any]) -> str:
+    lines = []
+    if result["study"]:
+        lines.append(f"The study has {result['trials']} finished trials, in {result['study']}")
+    lines.append(result["finding"])
+    if result["changes"]:
+        lines.append("\nWhat changed:")
+    for key, (before, after) in result["changes"].items():
+        was = "" if before is None else f"{before:g} -> "
+        lines.append(f"  {key:36}{was}{after:g}")
+    if result["importances"]:
+        lines.append("\nWhat mattered most:")
+    lines += [f"  {key:36}{share:4.0%}" for key, share in list(result["importances"].items())[:SHOWN_KEYS]]
+    lines.append("")
+    if result["plots"]:
+        lines.append(f"The plots are in {result['plots']}")
+    lines.append(f"Wrote the policy. Use it with: trimtab run JOB.toml --policy {result['policy']}")
+    return "\n".join(lines)
 
 
 def _table(rows: Table) -> list[str]:

@@ -5,9 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from trimtab.cli.common import AsJson, Result, StudyName, StudyUrl, answer
-
-SHOWN_KEYS = 6
+from trimtab.cli import results
+from trimtab.cli.common import AsJson, StudyName, StudyUrl, answer
 
 
 def tune(
@@ -35,18 +34,4 @@ def tune(
     from trimtab.tuning import tune as tuning
 
     options = tuning.Options(policy, study, study_name, trials, seeds, jobs, address, trial_s, objective)
-    answer(lambda: tuning.tune(sources, out, options), _describe, as_json)
-
-
-def _describe(result: Result) -> str:
-    lines = [f"The study has {result['trials']} finished trials, in {result['study']}"] if result["study"] else []
-    lines.append(result["finding"])
-    if result["changes"]:
-        lines.append("\nWhat changed:")
-    for key, (before, after) in result["changes"].items():
-        lines.append(f"  {key:36}{'' if before is None else f'{before:g} -> '}{after:g}")
-    if result["importances"]:
-        lines.append("\nWhat mattered most:")
-    lines += [f"  {key:36}{share:4.0%}" for key, share in list(result["importances"].items())[:SHOWN_KEYS]]
-    lines += ["", *([f"The plots are in {result['plots']}"] if result["plots"] else [])]
-    return "\n".join([*lines, f"Wrote the policy. Use it with: trimtab run JOB.toml --policy {result['policy']}"])
+    answer(lambda: tuning.tune(sources, out, options), results.tuning, as_json)

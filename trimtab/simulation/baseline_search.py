@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 
 from controller.knobs import Knob, Knobs
 from controller.model.search import Space, settings_of
-from trimtab.simulation.baselines import Clairvoyant, Fixed, Lean
+from trimtab.simulation.baselines import Correction, Fixed, Informed
 from trimtab.simulation.conditions import conditions_at
-from trimtab.simulation.outlook import layouts, seconds_at, stretches_of
+from trimtab.simulation.planning.outlook import layouts, seconds_at, stretches_of
 from trimtab.simulation.planning.plan import best_fixed, plan
 from trimtab.simulation.scenario import Scenario
 
@@ -43,8 +43,8 @@ def fixed_hours(scenario: Scenario, choice: Choice, seed: int) -> float:
     return float(Fixed(scenario, seed, *choice).run()["hours"])
 
 
-def informed_hours(scenario: Scenario, lean: Lean, seed: int) -> float:
-    return float(Clairvoyant(scenario, seed, lean).run(free_moves=True)["hours"])
+def informed_hours(scenario: Scenario, correction: Correction, seed: int) -> float:
+    return float(Informed(scenario, seed, correction).run(free_moves=True)["hours"])
 
 
 def shortened(scenario: Scenario) -> Scenario:
@@ -56,8 +56,12 @@ def shortened(scenario: Scenario) -> Scenario:
 
 def at_launch(scenario: Scenario) -> Scenario:
     """The scenario as it would be if nothing changed after its start."""
-    still = {"phase": [conditions_at(scenario, 0).phase], "event": [each for each in scenario.event if not each.at]}
-    return scenario.model_copy(update=still | {"target_progress": scenario.target_progress / 2})
+    steady = {
+        "phase": [conditions_at(scenario, 0).phase],
+        "event": [each for each in scenario.event if not each.at],
+        "target_progress": scenario.target_progress / 2,
+    }
+    return scenario.model_copy(update=steady)
 
 
 def best_choice(
@@ -66,7 +70,9 @@ def best_choice(
     """The best fixed settings in a family of `layouts`, and their hours. `swept` frees the rate and the ceiling."""
     if swept:
         scenario = scenario.model_copy(update={"staleness_ceiling": max(scenario.staleness_ceiling, SWEPT_CEILING)})
-    space, stretches, slots = layouts(scenario)[family], stretches_of(scenario), scenario.limits().slots
+    space = layouts(scenario)[family]
+    stretches = stretches_of(scenario)
+    slots = scenario.limits().slots
     tried: dict[Choice, float] = {}
 
     def hours(choice: Choice) -> float:
@@ -89,25 +95,29 @@ def best_choice(
 def _with_best_episodes(choice: Choice, hours: Callable[[Choice], float], fewest: int, most: int) -> Choice:
     """Lower the episodes in flight from the most that are allowed, until that clearly costs time."""
     tried = [choice._replace(episodes=most)]
-    while hours(tried[-1]) < HOPELESS * hours(choice) and (fewer := round(most * 0.7 ** len(tried))) >= fewest:
+    while hours(tried[-1]) < HOPELESS * hours(choice):
+        fewer = round(most * 0.7 ** len(tried))
+        if fewer < fewest:
+            break
         tried.append(choice._replace(episodes=fewer))
     return min([*tried, choice], key=hours)
 
 
-def best_lean(scenario: Scenario, refine: bool) -> tuple[Lean, float]:
+def best_correction(scenario: Scenario, refine: bool) -> tuple[Correction, float]:
     """The corrections with which the informed baseline is fastest, and its hours."""
 
     @cache
-    def hours(lean: Lean) -> float:
-        return informed_hours(scenario, lean, SEARCH_SEED)
+    def hours(correction: Correction) -> float:
+        return informed_hours(scenario, correction, SEARCH_SEED)
 
-    start = min((Lean(family=family) for family in ("any", "async", "colocated")), key=hours)
-    lean = _descend(start, hours, Lean.neighbours, lambda *_: True) if refine else start
-    return lean, hours(lean)
+    start = min((Correction(family=family) for family in ("any", "async", "colocated")), key=hours)
+    correction = _descend(start, hours, Correction.neighbours, lambda *_: True) if refine else start
+    return correction, hours(correction)
 
 
 def _mean_hours(scenario: Scenario, choice: Choice, to_beat: float | None) -> float:
-    if not (learner := scenario.learner):
+    learner = scenario.learner
+    if not learner:
         return fixed_hours(scenario, choice, SEARCH_SEED)
     most = min(learner.max_hours, ABANDONED * (to_beat or learner.max_hours))
     scenario = scenario.model_copy(update={"learner": learner.model_copy(update={"max_hours": most})})
@@ -138,10 +148,15 @@ def _moves(knobs: Knobs, space: Space, coarse: bool, swept: bool) -> Iterator[Ca
 
     def turn(knob: Knob, change: int) -> Callable[[Choice], Choice]:
         low, high = space[knob]
-        return lambda at: at._replace(knobs=at.knobs.changed({knob: min(max(at.knobs.get(knob) + change, low), high)}))
+
+        def turned(choice: Choice) -> Choice:
+            value = min(max(choice.knobs.get(knob) + change, low), high)
+            return choice._replace(knobs=choice.knobs.changed({knob: value}))
+
+        return turned
 
     def scale_rate(factor: float) -> Callable[[Choice], Choice]:
-        return lambda at: at._replace(rate_factor=round(at.rate_factor * factor, 3))
+        return lambda choice: choice._replace(rate_factor=round(choice.rate_factor * factor, 3))
 
     share = 0.35 if coarse else 0.15
     if swept:

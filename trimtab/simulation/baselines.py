@@ -13,7 +13,7 @@ from controller.observation import Observation
 from controller.planner import goodput
 from controller.policy import Policy
 from trimtab.scheduling.scheduler import Scheduler
-from trimtab.simulation.outlook import RATE_SCALE_BOUNDS, true_estimates
+from trimtab.simulation.planning.outlook import RATE_SCALE_BOUNDS, true_estimates
 from trimtab.simulation.real_learner import learner_for
 from trimtab.simulation.scenario import Scenario
 from trimtab.simulation.simulate import run_events
@@ -21,10 +21,10 @@ from trimtab.simulation.simulate import run_events
 REPLAN_STEPS = 2
 EXPLORE_STEPS = 20
 REPLAN_GAIN = 1.003
-"""The least gain for which `Clairvoyant` changes its plan. Even a free role move drains an engine."""
+"""The least gain for which `Informed` changes its plan. Even a free role move drains an engine."""
 
 
-class Lean(NamedTuple):
+class Correction(NamedTuple):
     """Corrections to the planned knobs: an offset for `max_staleness`, and factors for the other three."""
 
     trainers: float = 1.0
@@ -34,9 +34,9 @@ class Lean(NamedTuple):
     family: str = "any"
     """`any`, or the only kind of layout to plan for: `async`, `lending` or `colocated`."""
 
-    def neighbours(self) -> Iterator[Callable[["Lean"], "Lean"]]:
-        def move(name: str, change: float) -> Callable[[Lean], Lean]:
-            return lambda lean: lean._replace(**{name: round(getattr(lean, name) + change, 2)})
+    def neighbours(self) -> Iterator[Callable[["Correction"], "Correction"]]:
+        def move(name: str, change: float) -> Callable[[Correction], Correction]:
+            return lambda correction: correction._replace(**{name: round(getattr(correction, name) + change, 2)})
 
         for name, stride in (("trainers", 0.07), ("batch_groups", 0.15), ("concurrency", 0.15), ("max_staleness", 1)):
             yield from (move(name, stride), move(name, -stride))
@@ -62,14 +62,17 @@ class Fixed:
     ) -> None:
         """By default, as many episodes may be in flight as the scenario allows."""
         self.episodes = episodes
-        self.knobs, self._rate_factor = knobs, rate_factor
+        self.knobs = knobs
         self.learner = learner_for(scenario, seed)
         self.min_lend_groups = 0.0
-        self._scenario, self._seed = scenario, seed
+        self._scenario = scenario
+        self._seed = seed
+        self._rate_factor = rate_factor
 
     @property
     def learning_rate_scale(self) -> float:
-        noise, (low, high) = self.learner.conditions.phase.noise_scale_groups, RATE_SCALE_BOUNDS
+        noise = self.learner.conditions.phase.noise_scale_groups
+        low, high = RATE_SCALE_BOUNDS
         scale = ideal_rate_scale(noise, self._scenario.start.batch_groups, float(self.knobs.batch_groups))
         return min(max(scale, low), high) * self._rate_factor
 
@@ -88,49 +91,50 @@ class Fixed:
 
     def _next_knobs(self, observation: Observation) -> Knobs:
         colocated = self.knobs.trainers >= self._scenario.limits().slots
-        return (
-            self.knobs._replace(trainers=max(self.knobs.trainers, observation.limits.slots))
-            if colocated
-            else self.knobs
-        )
+        if not colocated:
+            return self.knobs
+        return self.knobs._replace(trainers=max(self.knobs.trainers, observation.limits.slots))
 
 
-class Clairvoyant(Fixed):
-    """The `informed` baseline. It plans from the true workload, has no guards, and pays nothing for a role move.
+class Informed(Fixed):
+    """A baseline that plans from the true workload, has no guards, and pays nothing for a role move.
 
-    It is no upper bound, as the performance model is not exact. `compare` searches for the `lean` that corrects it.
+    It is no upper bound, as the performance model is not exact. `compare` searches for its best `Correction`.
     """
 
-    def __init__(self, scenario: Scenario, seed: int, lean: Lean) -> None:
+    def __init__(self, scenario: Scenario, seed: int, correction: Correction) -> None:
         super().__init__(scenario, seed, scenario.starting_knobs())
-        self._lean = lean
+        self._correction = correction
         self._limits = scenario.limits()
         self._planned_for: object = None
         self._best: Knobs | None = None
         self.knobs = self._plan(explore=True)
 
     def _next_knobs(self, observation: Observation) -> Knobs:
-        resized, self._limits = observation.limits != self._limits, observation.limits
-        if not resized and (observation.step % REPLAN_STEPS or self.learner.conditions == self._planned_for):
+        resized = observation.limits != self._limits
+        self._limits = observation.limits
+        due = observation.step % REPLAN_STEPS == 0 and self.learner.conditions != self._planned_for
+        if not (resized or due):
             return self.knobs
         return self._plan(explore=resized or observation.step % EXPLORE_STEPS == 0)
 
     def _plan(self, explore: bool) -> Knobs:
-        limits, self._planned_for = self._limits, self.learner.conditions
+        limits = self._limits
+        self._planned_for = self.learner.conditions
         truth = true_estimates(self._scenario, self.learner.conditions)
 
         def objective(settings: Settings) -> np.ndarray:
             return goodput(truth, limits.slots, settings)
 
         space = {knob: limits.bounds(knob) for knob in KNOBS}
-        if self._lean.family == "colocated":
+        if self._correction.family == "colocated":
             space["trainers"] = limits.slots, limits.slots
-        elif self._lean.family != "any" and limits.slots > limits.min_trainers:
+        elif self._correction.family != "any" and limits.slots > limits.min_trainers:
             space["trainers"] = limits.min_trainers, limits.slots - 1
-            space["lending"] = 0, int(self._lean.family == "lending")
+            space["lending"] = (0, 1) if self._correction.family == "lending" else (0, 0)
         best = search(objective, space, None if explore else self._best)
         if self._best is not None and self._best.trainers <= space["trainers"][1]:
             new, old = objective(settings_of(best, self._best))
             best = best if new > old * REPLAN_GAIN else self._best
         self._best = best
-        return limits.made_workable(self._lean.applied(best, limits.slots))
+        return limits.made_workable(self._correction.applied(best, limits.slots))

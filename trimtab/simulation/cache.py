@@ -21,8 +21,10 @@ SOURCES = (
 
 def cached(scenario: Scenario, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     digest = hashlib.sha256(scenario.model_dump_json().encode())
-    for file in (file for pattern in SOURCES for file in sorted(Path(__file__).parents[2].glob(pattern))):
-        digest.update(file.read_bytes())
+    root = Path(__file__).parents[2]
+    for pattern in SOURCES:
+        for file in sorted(root.glob(pattern)):
+            digest.update(file.read_bytes())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = home / "trimtab" / f"{digest.hexdigest()[:32]}-{name}.json"
     with contextlib.suppress(OSError, ValueError):

@@ -1,4 +1,8 @@
-"""Implements the scheduler's `Executor` on a simulated clock."""
+"""Implements the scheduler's `Executor` on a simulated clock.
+
+It follows every rollout, and models seats, the KV cache with preemption, prefill, pauses to load weights, handovers and
+lost GPUs. It takes no timing from the performance model.
+"""
 
 import heapq
 import sys
@@ -9,7 +13,7 @@ from functools import partial
 from controller.observation import DecodeReading, EpisodeReading, TrainerReading
 from trimtab.scheduling.coordinator import Coordinator
 from trimtab.scheduling.ledger import Outcome, Ticket
-from trimtab.simulation.engine import SimulatedEngine
+from trimtab.simulation.engine import DecodeSums, SimulatedEngine
 from trimtab.simulation.events import Events
 from trimtab.simulation.learner import RECOVERY_S, Learner
 from trimtab.simulation.rollouts import Group, Prompts, Rollout
@@ -23,10 +27,13 @@ class SimulatedCluster:
     coordinator: Coordinator
 
     def __init__(self, scenario: Scenario, seed: int, events: Events, learner: Learner, free_moves: bool) -> None:
-        self._profile, self._events, self._learner, self._free_moves = scenario.profile, events, learner, free_moves
+        self._profile = scenario.profile
+        self._events = events
+        self._learner = learner
+        self._free_moves = free_moves
         self._prompts = Prompts(seed, scenario.group_size, scenario.max_tokens)
         self._costs = learner.conditions.costs
-        self._readings = [[0.0] * 5 for _ in range(32)]
+        self._readings = [DecodeSums() for _ in range(32)]
         self._engines: dict[int, SimulatedEngine] = {}
         self._awake: set[int] = set()
         self._arrives_at: dict[int, float] = {}
@@ -34,8 +41,11 @@ class SimulatedCluster:
         self._parked: dict[int, list[Rollout]] = defaultdict(list)
         self._concurrency = 1
         self._scorers_free_at = [0.0] * (scenario.reward_workers or 0)  # a heap
-        self._most_slots, self._starting = sys.maxsize, False
-        self._held, self._held_since, self._held_s = learner.conditions.slots, 0.0, 0.0
+        self._most_slots = sys.maxsize
+        self._starting = False
+        self._held = learner.conditions.slots
+        self._held_since = 0.0
+        self._held_s = 0.0  # the slot-seconds until `_held_since`
 
     def slot_seconds(self, until_s: float) -> float:
         """The time for which the run has held its slots, summed over them. Starting one counts."""
@@ -65,12 +75,12 @@ class SimulatedCluster:
             report = partial(self._report, slot)
             self._engines[slot] = SimulatedEngine(self._events, self._costs, self._readings, report)
             self._engines[slot].set_concurrency(self._concurrency)
-        seconds, transfer_s = self._costs.load_s, self._profile.transfer_s
+        seconds = self._costs.load_s
+        transfer_s = self._profile.transfer_s
         if slot not in self._awake:
             self._awake.add(slot)
-            self._load(
-                (slot, version, 0.0 if self._is_free_move(slot) else self._profile.wake_s + transfer_s + seconds)
-            )
+            waking_s = 0.0 if self._is_free_move(slot) else self._profile.wake_s + transfer_s + seconds
+            self._load((slot, version, waking_s))
         elif transfer_s:
             self._engines[slot].hold()
             self._arrives_at[slot] = self._events.now + transfer_s
@@ -83,7 +93,8 @@ class SimulatedCluster:
             self.load_weights(slot, version)
 
     def release(self, slot: int) -> None:
-        engine, lost = self._engines[slot], slot >= max(self.coordinator.roles.slots, self._learner.conditions.slots)
+        engine = self._engines[slot]
+        lost = slot >= max(self.coordinator.roles.slots, self._learner.conditions.slots)
         free = self._is_free_move(slot) and not lost
         self._awake.remove(slot)
         handed_over: dict[int, list[Rollout]] = defaultdict(list)
@@ -107,7 +118,8 @@ class SimulatedCluster:
         outcomes = [ticket.outcome for ticket in tickets if ticket.outcome]
         for ticket in tickets:
             del self._groups[ticket.id]
-        trainers, growth = self.coordinator.roles.trainers, self.coordinator.scheduler.batch_growth
+        trainers = self.coordinator.roles.trainers
+        growth = self.coordinator.scheduler.batch_growth
         reading = self._learner.step(outcomes, version, trainers, learning_rate_scale, growth)
         for ticket, outcome in zip(tickets, outcomes, strict=True):
             ticket.outcome = outcome
@@ -138,14 +150,17 @@ class SimulatedCluster:
         return min(self._learner.conditions.slots, self._most_slots)
 
     def _hold(self, slots: int) -> None:
-        self._held, self._held_since, self._held_s = slots, self._events.now, self.slot_seconds(self._events.now)
+        self._held_s = self.slot_seconds(self._events.now)
+        self._held_since = self._events.now
+        self._held = slots
 
     def _started(self, _: object) -> None:
         self._starting = False
         self._fit_cluster()
 
     def _fit_cluster(self) -> None:
-        coordinator, slots = self.coordinator, self._usable_slots
+        coordinator = self.coordinator
+        slots = self._usable_slots
         if slots != coordinator.roles.slots and not (coordinator.roles.moving or self._starting):
             self._hold(slots)
             coordinator.cluster_resized(slots, self._events.now)
@@ -161,17 +176,28 @@ class SimulatedCluster:
             self._score(group, slot)
 
     def _score(self, group: Group, slot: int, episodes: Sequence[EpisodeReading] = ()) -> None:
-        now, scoring_s, scorers = self._events.now, self._costs.reward_s, self._scorers_free_at
-        wait_s = max(0.0, scorers[0] - now) if scorers else 0.0
-        if scorers:
-            heapq.heapreplace(scorers, now + wait_s + scoring_s)
-        facts = group.oldest_version, group.prompt, group.lengths, group.skipped, wait_s + scoring_s, scoring_s
-        outcome = Outcome(*facts, newest_version=self._engines[slot].version, episodes=episodes)
+        now = self._events.now
+        scoring_s = self._costs.reward_s
+        wait_s = 0.0
+        if self._scorers_free_at:
+            wait_s = max(0.0, self._scorers_free_at[0] - now)
+            heapq.heapreplace(self._scorers_free_at, now + wait_s + scoring_s)
+        outcome = Outcome(
+            oldest_version=group.oldest_version,
+            prompt_tokens=group.prompt,
+            response_tokens=group.lengths,
+            skipped=group.skipped,
+            reward_s=wait_s + scoring_s,
+            scoring_s=scoring_s,
+            newest_version=self._engines[slot].version,
+            episodes=episodes,
+        )
         self._events.at(now + wait_s + scoring_s, self._scored, (group.id, outcome))
 
     def _scored(self, scored: tuple[int, Outcome]) -> None:
-        if scored[0] in self._groups:
-            self.coordinator.scored(*scored, self._events.now)
+        group_id, outcome = scored
+        if group_id in self._groups:
+            self.coordinator.scored(group_id, outcome, self._events.now)
 
     def _load(self, order: tuple[int, int, float]) -> None:
         slot, version, seconds = order
@@ -191,10 +217,9 @@ class SimulatedCluster:
         self.coordinator.released(slot, unfinished, self._events.now)
 
     def _stepped(self, reading: TrainerReading) -> None:
-        coordinator, now = self.coordinator, self._events.now
-        coordinator.decoded(self._take_readings())
-        coordinator.stepped(reading, now)
-        if coordinator.finished:
+        self.coordinator.decoded(self._take_readings())
+        self.coordinator.stepped(reading, self._events.now)
+        if self.coordinator.finished:
             self._events.stop()
             return
         costs = self._learner.conditions.costs
@@ -205,11 +230,4 @@ class SimulatedCluster:
         self._fit_cluster()
 
     def _take_readings(self) -> list[DecodeReading]:
-        taken = []
-        for sums in self._readings:
-            if sums[0]:
-                steps, sequences, kv_tokens, prefill_tokens, seconds = sums
-                seconds *= self._learner.jitter()
-                taken.append(DecodeReading(int(steps), sequences, kv_tokens, prefill_tokens, seconds))
-                sums[:] = [0.0] * 5
-        return taken
+        return [sums.take(self._learner.jitter()) for sums in self._readings if sums.steps]

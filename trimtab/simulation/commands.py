@@ -26,7 +26,7 @@ from trimtab.simulation import compare as comparing
 from trimtab.simulation import simulate as simulating
 from trimtab.simulation.calibration.run import scenario_of_run
 from trimtab.simulation.calibration.table import curve_of_table
-from trimtab.simulation.planning.shopping import Wishes, at_best_width, whole_plan
+from trimtab.simulation.planning.cluster_size import Constraints, at_best_width, whole_plan
 from trimtab.simulation.scenario import Scenario, is_job, load_scenario, scenario_from
 
 MOST_EQUAL_SHARE = 0.9
@@ -52,23 +52,26 @@ def plan(
             raise InputError(f"{flag} is {number:g}, but it should be above 0")
     if equal_share is not None and not 0 <= equal_share <= MOST_EQUAL_SHARE:
         raise InputError(f"--equal-share is {equal_share:g}, but it should be from 0 to {MOST_EQUAL_SHARE}")
-    overrides, wishes = list(overrides), Wishes(budget_gpu_hours, deadline_hours)
+    overrides = list(overrides)
+    constraints = Constraints(budget_gpu_hours, deadline_hours)
     if not source.is_dir() and is_job(read_settings(source, overrides)):
         from trimtab.simulation.planning.job_scenario import Given, plan_job
 
-        return plan_job(load_job(source, overrides), Given(gpus, response_tokens, equal_share), wishes)
+        return plan_job(load_job(source, overrides), Given(gpus, response_tokens, equal_share), constraints)
     if response_tokens:
         raise InputError(f"--response-tokens is for a job, and {source} has its own lengths")
     if equal_share is not None:
         raise InputError(f"--equal-share is for a job, and {source} has its own zero_advantage_share")
-    overrides += [f"gpus={gpus}"] if gpus else []
-    if not source.is_dir():
-        return whole_plan(load_scenario(source, overrides), wishes, keeps_slots=not any(wishes))
-    scenario, notes = scenario_of_run(source)
-    for note in notes:
-        print(f"Note: {note}.", file=sys.stderr)
-    scenario = scenario_from(with_overrides(scenario.model_dump(), overrides), str(source))
-    return whole_plan(scenario, wishes, keeps_slots=not any(wishes))
+    if gpus:
+        overrides.append(f"gpus={gpus}")
+    if source.is_dir():
+        fitted, notes = scenario_of_run(source)
+        for note in notes:
+            print(f"Note: {note}.", file=sys.stderr)
+        scenario = scenario_from(with_overrides(fitted.model_dump(), overrides), str(source))
+    else:
+        scenario = load_scenario(source, overrides)
+    return whole_plan(scenario, constraints, keeps_slots=not any(constraints))
 
 
 def calibrate(source: Path, out: Path, batch: str, latency: str, kv_tokens: str | None) -> dict[str, Any]:
@@ -98,10 +101,12 @@ def simulate(
     host: str | None = None,
     speed: float | None = None,
 ) -> dict[str, Any]:
-    scenario, policy = load_scenario(path, overrides), load_policy(policy_name)
+    scenario = load_scenario(path, overrides)
+    policy = load_policy(policy_name)
     check_policy(policy, scenario.limits())
     settings = validated(Monitor, {"port": port, "host": LOOPBACK if host is None else host}, "the command line")
-    speed = SPEED_WHEN_SERVING if speed is None and port else speed
+    if speed is None and port:
+        speed = SPEED_WHEN_SERVING
     terminal = Terminal(every_step=speed is not None)
     policy, notes = adapted(policy, scenario.setting(), scenario.limits())
     for warning in (*policy_warnings(policy, scenario.limits()), *notes):
@@ -135,8 +140,10 @@ def _interrupted(last_step: StepRecord | None, scenario: Scenario, seed: int) ->
 
 
 def compare(path: Path, overrides: Iterable[str], policy_name: str, seed: int) -> dict[str, Any]:
-    scenario, policy = load_scenario(path, overrides), load_policy(policy_name)
-    result = comparing.compare(scenario, policy, seed, Terminal().say, min(len(os.sched_getaffinity(0)), MOST_JOBS))
+    scenario = load_scenario(path, overrides)
+    policy = load_policy(policy_name)
+    jobs = min(len(os.sched_getaffinity(0)), MOST_JOBS)
+    result = comparing.compare(scenario, policy, seed, Terminal().say, jobs)
     wider = scenario if _counts_slots(policy) else at_best_width(scenario)
     if wider.profile == scenario.profile:
         return result | {"wider": None}
@@ -146,6 +153,7 @@ def compare(path: Path, overrides: Iterable[str], policy_name: str, seed: int) -
 
 def _counts_slots(policy: Policy) -> bool:
     """Whether the policy was written for slots of the scenario's own width."""
-    trainers, scripted = policy.trainers, (move.trainers for move in policy.script)
+    trainers = policy.trainers
+    scripted = [move.trainers for move in policy.script]
     counts = trainers.value, trainers.min, trainers.max, policy.start.trainers, policy.objective.max_slots, *scripted
     return any(counts) or bool(policy.logic or policy.learned)

@@ -9,14 +9,14 @@ from trimtab.simulation.baseline_search import (
     Choice,
     at_launch,
     best_choice,
-    best_lean,
+    best_correction,
     fixed_hours,
     informed_hours,
     shortened,
 )
-from trimtab.simulation.baselines import Lean
+from trimtab.simulation.baselines import Correction
 from trimtab.simulation.cache import cached
-from trimtab.simulation.outlook import layouts
+from trimtab.simulation.planning.outlook import layouts
 from trimtab.simulation.processes import Submit, local_pool
 from trimtab.simulation.scenario import Scenario
 from trimtab.simulation.simulate import simulate
@@ -57,35 +57,44 @@ def _settings(choice: Choice) -> dict[str, int]:
 def _hours(
     scenario: Scenario, choices: dict[str, Choice], tuned: dict[str, Any], seed: int, submit: Submit
 ) -> dict[str, float]:
-    replanning = submit(informed_hours, scenario, Lean(*tuned["lean"]), seed) if tuned["lean"] else None
+    replanning = (
+        submit(informed_hours, scenario, Correction(*tuned["correction"]), seed) if tuned["correction"] else None
+    )
     runs = {choice: submit(fixed_hours, scenario, choice, seed) for choice in set(choices.values())}
     hours = {name: runs[choice].result() for name, choice in choices.items()}
     if scenario.learner:
         return hours
     informed = replanning.result() if replanning else hours[tuned["informed_stays_at"]]
-    return hours | {"informed": informed, "clairvoyant": informed}  # the second is its name in the first release
+    return hours | {"informed": informed}
 
 
 def _tune(scenario: Scenario, submit: Submit) -> dict[str, Any]:
     """A real learner's searches are slow, so it gets only the baselines that test the controller's choices."""
-    families, short = layouts(scenario), shortened(scenario)
-    split, drifts = "async" if "async" in families else "colocated", len(scenario.phase) > 1 or bool(scenario.event)
+    families = layouts(scenario)
+    short = shortened(scenario)
+    split = "async" if "async" in families else "colocated"
+    drifts = len(scenario.phase) > 1 or bool(scenario.event)
     even = Choice(scenario.start.model_copy(update={"trainers": None}).knobs(scenario.limits()))
     runs = {"best_static": submit(best_choice, short, split)}
+
+    def fixed() -> dict[str, Choice]:
+        return {name: run.result()[0] for name, run in runs.items()} | {"even_split": even}
+
     if not scenario.learner:
-        leaning = submit(best_lean, short, drifts)  # without drift it can do no better than fixed knobs
+        replanning = submit(best_correction, short, drifts)  # without drift it can do no better than fixed knobs
         runs["launch_plan"] = submit(best_choice, at_launch(short), split) if drifts else runs["best_static"]
         runs |= {family: submit(best_choice, short, family) for family in ("sync", "colocated")}
     static, _ = runs["best_static"].result()
     runs["best_swept"] = submit(best_choice, short, split, [static], True)
     if scenario.learner:
-        return {"fixed": {name: run.result()[0] for name, run in runs.items()} | {"even_split": even}, "lean": None}
+        return {"fixed": fixed(), "correction": None}
     lending = Choice(static.knobs._replace(lending=1))
     runs["lending"] = submit(best_choice, short, "lending" if "lending" in families else split, [lending])
-    still = min(("best_static", "lending", "colocated"), key=lambda name: runs[name].result()[1])
-    lean, hours = leaning.result()
+    fixed_hours_of = {name: runs[name].result()[1] for name in ("best_static", "lending", "colocated")}
+    fastest_fixed = min(fixed_hours_of, key=fixed_hours_of.__getitem__)
+    correction, hours = replanning.result()
     return {
-        "fixed": {name: run.result()[0] for name, run in runs.items()} | {"even_split": even},
-        "lean": lean if hours <= runs[still].result()[1] else None,
-        "informed_stays_at": still,
+        "fixed": fixed(),
+        "correction": correction if hours <= fixed_hours_of[fastest_fixed] else None,
+        "informed_stays_at": fastest_fixed,
     }

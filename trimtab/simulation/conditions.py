@@ -15,7 +15,9 @@ class Conditions(NamedTuple):
 
 
 def conditions_at(scenario: Scenario, share: float) -> Conditions:
-    gpus, decode_slowdown, train_slowdown, profile = scenario.gpus, 1.0, 1.0, scenario.profile
+    gpus = scenario.gpus
+    profile = scenario.profile
+    decode_slowdown = train_slowdown = 1.0
     for event in (event for event in scenario.event if event.at <= share):
         gpus = event.gpus or gpus
         decode_slowdown = event.decode_slowdown or decode_slowdown
@@ -30,8 +32,10 @@ def conditions_at(scenario: Scenario, share: float) -> Conditions:
 def _phase_at(phases: list[Phase], share: float) -> Phase:
     """Interpolates between the two phases around `share`. Two phases with the same `at` make a jump."""
     index = bisect_right([phase.at for phase in phases], share)
-    if index in (0, len(phases)):
-        return phases[max(0, index - 1)]
+    if index == 0:
+        return phases[0]
+    if index == len(phases):
+        return phases[-1]
     earlier, later = phases[index - 1], phases[index]
     part = (share - earlier.at) / (later.at - earlier.at)
     values = {name: value + part * (getattr(later, name) - value) for name, value in vars(earlier).items()}

@@ -35,7 +35,8 @@ class EpisodeCluster(SimulatedCluster):
     def __init__(self, scenario: Scenario, seed: int, events: Events, learner: Learner, free_moves: bool) -> None:
         super().__init__(scenario, seed, events, learner, free_moves)
         assert scenario.environment
-        self._environment, self._max_tokens = scenario.environment, scenario.max_tokens
+        self._environment = scenario.environment
+        self._max_tokens = scenario.max_tokens
         self._rng = np.random.default_rng([seed, 2])
         self._readings_of: dict[int, list[EpisodeReading]] = {}
         self._traffic: Counter[int] = Counter()  # the tokens that have entered each engine's cache
@@ -48,7 +49,8 @@ class EpisodeCluster(SimulatedCluster):
         self._events.at(self._events.now + self._environment.reset_s, self._ready, episodes)
 
     def generate(self, slot: int, ticket: Ticket) -> None:
-        engine, turns = self._engines[slot], self._parked.pop(ticket.id)
+        engine = self._engines[slot]
+        turns = self._parked.pop(ticket.id)
         for number, (turn, tokens, _) in enumerate(turns):
             episode: Episode = turn.episode
             kept = episode.cached_on == slot and self._traffic[slot] - episode.cached_at < engine.free_kv_tokens
@@ -64,14 +66,17 @@ class EpisodeCluster(SimulatedCluster):
 
     def _episode(self, group: Group, length: int, calls_s: list[float]) -> Episode:
         """An episode ends early if its tokens would run out."""
-        observation = round(self._environment.observation_tokens)
-        calls = min(len(calls_s), length - 1, (self._max_tokens - length) // max(observation, 1))
-        each, more = divmod(length, calls + 1)
-        reading = EpisodeReading(calls + 1, calls * observation, [self._environment.reset_s, *calls_s[:calls]], calls)
-        return Episode(group, [each + (turn < more) for turn in range(calls + 1)], reading, group.prompt)
+        observation_tokens = round(self._environment.observation_tokens)
+        calls = min(len(calls_s), length - 1, (self._max_tokens - length) // max(observation_tokens, 1))
+        turns = calls + 1
+        shortest, longer = divmod(length, turns)
+        lengths = [shortest + 1] * longer + [shortest] * (turns - longer)
+        waits_s = [self._environment.reset_s, *calls_s[:calls]]
+        return Episode(group, lengths, EpisodeReading(turns, calls * observation_tokens, waits_s, calls), group.prompt)
 
     def _ready(self, episodes: list[Episode]) -> None:
-        if (group := episodes[0].group).id not in self._groups:
+        group = episodes[0].group
+        if group.id not in self._groups:
             return
         for episode in episodes:
             length = episode.turns_left.pop()
@@ -83,11 +88,13 @@ class EpisodeCluster(SimulatedCluster):
     def _report(self, slot: int, freed_seats: int, whole: list[Group]) -> None:
         for turn in whole:
             episode: Episode = turn.episode
-            group, reading = episode.group, episode.reading
+            group = episode.group
+            reading = episode.reading
             group.oldest_version = min(group.oldest_version, turn.oldest_version)
             if episode.turns_left:
                 episode.added_tokens = reading.observation_tokens // (reading.turns - 1)
-                episode.cached_on, episode.cached_at = slot, self._traffic[slot]
+                episode.cached_on = slot
+                episode.cached_at = self._traffic[slot]
                 self._events.at(self._events.now + reading.waits_s[-len(episode.turns_left)], self._ready, [episode])
                 continue
             group.left -= 1

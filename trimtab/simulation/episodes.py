@@ -12,10 +12,12 @@ SAMPLED_CALLS = 2**18
 
 def draw_calls(environment: SimulatedEnvironment, episodes: int, rng: np.random.Generator) -> list[list[float]]:
     """Return the times of each episode's calls. It has one call fewer than turns, and their number is binomial."""
-    most, sigma = environment.max_turns - 1, environment.wait_sigma
+    most = environment.max_turns - 1
+    sigma = environment.wait_sigma
     counts = rng.binomial(most, (environment.turns - 1) / max(most, 1), episodes)
     ordinary_s = environment.wait_s * rng.lognormal(-(sigma**2) / 2, sigma, counts.sum())
-    calls_s = np.where(rng.random(counts.sum()) < environment.slow_share, environment.slow_wait_s, ordinary_s).tolist()
+    is_slow = rng.random(counts.sum()) < environment.slow_share
+    calls_s = np.where(is_slow, environment.slow_wait_s, ordinary_s).tolist()
     return [calls_s[end - count : end] for count, end in zip(counts.tolist(), counts.cumsum().tolist(), strict=True)]
 
 

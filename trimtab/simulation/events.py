@@ -24,7 +24,8 @@ class Events:
 
     def run(self) -> bool:
         """Runs the events. Returns True if `stop` was called, and False if the queue ran empty."""
-        queue, pop = self.queue, heapq.heappop
+        queue = self.queue
+        pop = heapq.heappop
         collecting = gc.isenabled()
         gc.disable()  # a run makes millions of tuples but no reference cycles, so collecting only costs time
         try:

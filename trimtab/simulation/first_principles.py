@@ -5,7 +5,6 @@ an assumption, until `trimtab calibrate` replaces it with a measurement.
 """
 
 import json
-import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,9 @@ KV_READ_EFFICIENCY = 0.9
 DECODE_COMPUTE_EFFICIENCY = 0.25
 PREFILL_EFFICIENCY = 0.68
 TRAIN_EFFICIENCY = 0.34
-SYNC_BYTES_PER_S, GATHER_BYTES_PER_S, PINNED_BYTES_PER_S = 8.5e9, 50e9, 25e9
+SYNC_BYTES_PER_S = 8.5e9
+GATHER_BYTES_PER_S = 50e9
+PINNED_BYTES_PER_S = 25e9
 MOST_STAGED_BYTES = 32e9
 """Larger weights are assumed not to fit in host memory, so that both roles wait for the whole broadcast."""
 
@@ -41,10 +42,13 @@ def derive_profile(wanted: ModelOnGpu, base: Path) -> Profile:
         shape = shape_of(_read_config(wanted.model, base))
     except KeyError as error:
         raise InputError(f"the config of {wanted.model} has no {error}; write a profile for it by hand") from None
-    gpu, count = GPUS[wanted.gpu], wanted.gpus_per_slot
+    gpu = GPUS[wanted.gpu]
+    count = wanted.gpus_per_slot
     weight_bytes = WEIGHT_BYTES * shape.parameters
-    flops, bandwidth = count * gpu.bfloat16_flops, count * gpu.bytes_per_s
-    if not (capacity := kv_capacity_tokens(shape, gpu.memory_bytes, count)):
+    flops = count * gpu.bfloat16_flops
+    bandwidth = count * gpu.bytes_per_s
+    capacity = kv_capacity_tokens(shape, gpu.memory_bytes, count)
+    if not capacity:
         raise InputError(
             f"the {weight_bytes / 1e9:.0f} GB of weights of {wanted.model} don't fit on {count} {wanted.gpu}; "
             "raise profile.gpus_per_slot"
@@ -77,8 +81,11 @@ def derive_profile(wanted: ModelOnGpu, base: Path) -> Profile:
 def with_overlap(profile: Profile) -> Profile:
     """For a profile in which both roles wait for the whole broadcast: they pause only to copy through host memory."""
     memory = profile.memory
-    size = WEIGHT_BYTES * memory.shape.parameters if memory and not memory.lora_rank else math.inf
-    if profile.transfer_s or size > MOST_STAGED_BYTES or (copy_s := size / PINNED_BYTES_PER_S) >= profile.load_s:
+    if profile.transfer_s or not memory or memory.lora_rank:
+        return profile
+    size = WEIGHT_BYTES * memory.shape.parameters
+    copy_s = size / PINNED_BYTES_PER_S
+    if size > MOST_STAGED_BYTES or copy_s >= profile.load_s:
         return profile
     publish_s = min(profile.publish_s, size / GATHER_BYTES_PER_S + copy_s)
     changes = {"publish_s": publish_s, "load_s": copy_s, "transfer_s": profile.load_s}
@@ -113,11 +120,15 @@ def with_passes(profile: Profile, activation_checkpointing: bool, kl_term: bool)
 def _passes(memory: Memory) -> int:
     """A step's matrix products, in forward passes. The backward pass costs two, or one if the weights are frozen."""
     backward = 1 if memory.lora_rank else 2
-    return 1 + backward + memory.activation_checkpointing + memory.kl_term
+    recomputed = 1 if memory.activation_checkpointing else 0
+    reference = 1 if memory.kl_term else 0
+    return 1 + backward + recomputed + reference
 
 
 def _read_config(model: str, base: Path) -> dict[str, Any]:
-    path = base / model / "config.json" if (base / model).is_dir() else base / model
+    path = base / model
+    if path.is_dir():
+        path /= "config.json"
     try:
         if not path.exists() and path.suffix != ".json":
             from huggingface_hub import hf_hub_download

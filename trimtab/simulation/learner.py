@@ -1,6 +1,7 @@
 """Models how much a simulated step learns, and what a real trainer would measure during that step.
 
-These are the simulator's assumptions about learning; docs/simulator.md states them.
+These are the simulator's assumptions about learning; docs/simulator.md states them. They are the truth that the
+controller's model in `controller/model/goodput.py` is tested against, so they share no code with it.
 """
 
 import math
@@ -26,7 +27,8 @@ class Learner:
     """Tracks the progress of a simulated run, and stops the run at the scenario's `target_progress`."""
 
     def __init__(self, scenario: Scenario, seed: int) -> None:
-        self.reached, self.schedule_scale = False, 1.0
+        self.reached = False
+        self.schedule_scale = 1.0
         self.share: float | None = 0.0
         self.conditions = conditions_at(scenario, 0.0)
         self.overshoot_s = 0.0
@@ -34,7 +36,8 @@ class Learner:
         self.learning_rate = scenario.learning_rate
         self._scenario = scenario
         self._rng = np.random.default_rng([seed, 1])
-        self._progress = self._gain = 0.0
+        self._progress = 0.0
+        self._gain = 0.0  # the progress of the latest step
 
     def jitter(self) -> float:
         sigma = self._scenario.timing_noise
@@ -82,7 +85,8 @@ class Learner:
 
     def _work(self, outcomes: list[Outcome], trainers: int) -> tuple[int, float]:
         """The tokens that the trainer computes on for these groups, and the time that it takes."""
-        costs, learnt = self.conditions.costs, [outcome for outcome in outcomes if not outcome.skipped]
+        costs = self.conditions.costs
+        learnt = [outcome for outcome in outcomes if not outcome.skipped]
         tokens = sum(each.prompt_tokens * len(each.response_tokens) + sum(each.response_tokens) for each in learnt)
         tokens += sum(episode.observation_tokens for each in learnt for episode in each.episodes)
         fixed_s = costs.train_base_s + (costs.train_sharding_s if trainers > 1 else 0)
@@ -102,7 +106,9 @@ class Learner:
         """Draws two half-batch gradients around a unit true gradient, and returns the signal and variance estimates."""
         if groups < 2:
             return None, None
-        first, second, size = groups // 2, groups - groups // 2, self._scenario.noise_dimensions
+        first = groups // 2
+        second = groups - first
+        size = self._scenario.noise_dimensions
         means = self._rng.standard_normal((2, size)) * np.sqrt([[noise / size / first], [noise / size / second]])
         means[:, 0] += 1
         gap = means[0] - means[1]

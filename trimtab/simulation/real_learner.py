@@ -2,6 +2,9 @@
 
 The simulator decides how long everything takes and how stale each group is. The policy's responses are a few tokens
 long, and each token stands for an equal part of the simulated response, with the weights that were loaded at that time.
+
+Its loss, Adam and noise estimate are the real trainer's. The baselines still scale their rate by the phase's
+`noise_scale_groups`.
 """
 
 from dataclasses import replace
@@ -37,7 +40,8 @@ class RealLearner(Learner):
         self._first_reward = self._reward = self._best_reward = self._student.held_out_reward
         self._kept: dict[int, tuple[Adam, State]] = {}
         self._last_step: tuple[float, StepResult] | None = None
-        self._recovery_s, self._updates = 0.0, 0
+        self._recovery_s = 0.0
+        self._updates = 0
         self.share = None  # a live run with a target reward doesn't know how far it has to go either
 
     def step(
@@ -46,23 +50,28 @@ class RealLearner(Learner):
         """Also puts the real rewards into `outcomes`."""
         lags = self._lags(outcomes, version)
         result, entropy, rewards = self._student.step(lags, self.learning_rate * rate_scale, batch_growth)
-        means, skipped = rewards.mean(axis=1).tolist(), (np.ptp(rewards, axis=1) == 0).tolist()
-        outcomes[:] = [each._replace(reward=a, skipped=b) for each, a, b in zip(outcomes, means, skipped, strict=True)]
+        means = rewards.mean(axis=1).tolist()
+        skipped = (np.ptp(rewards, axis=1) == 0).tolist()
+        for index, outcome in enumerate(outcomes):
+            outcomes[index] = outcome._replace(reward=means[index], skipped=skipped[index])
         self._last_step = float(rewards.mean()), result
-        self._updates += result.updated
+        if result.updated:
+            self._updates += 1
         tokens, train_s = self._work(outcomes, trainers)
-        publish_s, self._recovery_s = self.conditions.costs.publish_s * self.jitter() + self._recovery_s, 0.0
+        publish_s = self.conditions.costs.publish_s * self.jitter() + self._recovery_s
+        self._recovery_s = 0.0
         reading = reading_of(replace(result, computed_tokens=tokens), entropy, train_s, publish_s)
         return replace(reading, taught_groups=skipped.count(False))
 
     def account(self, observation: Observation) -> None:
-        before, self._reward = self._reward, self._student.held_out_reward
-        self._best_reward, target = max(self._best_reward, self._reward), self._settings.target_reward
+        before = self._reward
+        self._reward = self._student.held_out_reward
+        self._best_reward = max(self._best_reward, self._reward)
+        target = self._settings.target_reward
         late_s = observation.time_s - 3600 * self._settings.max_hours
         if self._reward >= target:
-            self.overshoot_s = (
-                observation.interval_s * (self._reward - target) / (self._reward - before) * (before < target)
-            )
+            if before < target:
+                self.overshoot_s = observation.interval_s * (self._reward - target) / (self._reward - before)
         elif late_s >= 0:
             self.overshoot_s = late_s
         else:

@@ -124,25 +124,28 @@ class Scenario(Section):
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:
-        for name, times in (("phase", [each.at for each in self.phase]), ("event", [each.at for each in self.event])):
-            for number, (earlier, later) in enumerate(pairwise(times), 2):
-                if later < earlier:
-                    raise ValueError(f"{name}s are out of order: {name} {number} is at {later}, after one at {earlier}")
+        _check_order("phase", [phase.at for phase in self.phase])
+        _check_order("event", [event.at for event in self.event])
         if any(event.gpus and not event.at for event in self.event):
             raise ValueError("an event at 0 can't change gpus; set the scenario's own gpus instead")
         profile = self.profile
+        fewest = profile.min_trainers * profile.gpus_per_slot
         for gpus in (self.gpus, *(event.gpus for event in self.event if event.gpus)):
-            if gpus < (fewest := profile.min_trainers * profile.gpus_per_slot):
+            if gpus < fewest:
                 raise ValueError(f"the model doesn't fit: its trainer needs at least {fewest} GPUs, not {gpus}")
             if gpus % profile.gpus_per_slot:
                 raise ValueError(f"{gpus} GPUs don't divide into the profile's slots of {profile.gpus_per_slot}")
-        if (longest := self.max_tokens + max(phase.prompt_tokens for phase in self.phase)) > profile.kv_capacity_tokens:
+        longest = self._longest_sequence_tokens()
+        if longest > profile.kv_capacity_tokens:
             raise ValueError(
                 f"one response may reach {longest:.0f} tokens with its prompt, but a sampler's KV cache holds "
                 f"{profile.kv_capacity_tokens}; lower max_tokens"
             )
         self.start.check_against(self.limits())
         return self
+
+    def _longest_sequence_tokens(self) -> float:
+        return self.max_tokens + max(phase.prompt_tokens for phase in self.phase)
 
     def limits(self) -> Limits:
         return Limits(
@@ -168,7 +171,8 @@ class Scenario(Section):
 
     def setting(self) -> Setting:
         """What a policy's findings are matched against. Those of a simulation never pass for a real model's."""
-        memory, width = self.profile.memory, self.profile.gpus_per_slot
+        memory = self.profile.memory
+        width = self.profile.gpus_per_slot
         return Setting(
             model=f"the simulated task {self.learner.task}" if self.learner else "the simulator's formula",
             architecture=f"{memory.layers} layers of {memory.hidden}" if memory else None,
@@ -179,12 +183,12 @@ class Scenario(Section):
         )
 
     def training(self) -> Training:
-        longest = self.max_tokens + max(phase.prompt_tokens for phase in self.phase)
+        longest = math.ceil(self._longest_sequence_tokens())
         memory = self.profile.memory
         if memory is None:
-            return Training(math.ceil(longest))
+            return Training(longest)
         return Training(
-            math.ceil(longest),
+            longest,
             checkpointing=memory.activation_checkpointing,
             lora_rank=memory.lora_rank,
             reference=memory.kl_term,
@@ -198,9 +202,11 @@ class Scenario(Section):
         return widened(self.profile, width)
 
     def memory_use(self, trainers: int) -> dict[str, Any] | None:
-        if not (memory := self.profile.memory):
+        memory = self.profile.memory
+        if not memory:
             return None
-        width, gpu_bytes = self.profile.gpus_per_slot, 1e9 * memory.gpu_gb
+        width = self.profile.gpus_per_slot
+        gpu_bytes = 1e9 * memory.gpu_gb
         return {
             "device_bytes": gpu_bytes,
             "min_trainers": self.profile.min_trainers,
@@ -217,6 +223,12 @@ class Scenario(Section):
         return self.start.knobs(self.limits())
 
 
+def _check_order(name: str, times: list[float]) -> None:
+    for number, (earlier, later) in enumerate(pairwise(times), 2):
+        if later < earlier:
+            raise ValueError(f"{name}s are out of order: {name} {number} is at {later}, after one at {earlier}")
+
+
 def is_job(values: dict[str, Any]) -> bool:
     return "model" in values and "data" in values
 
@@ -229,28 +241,59 @@ def load_scenario(path: Path, overrides: Iterable[str] = ()) -> Scenario:
 
 
 def scenario_from(values: dict[str, Any], source: str, base: Path = Path()) -> Scenario:
+    """A value of the wrong type is passed on as it is, so that the schema's own message names it."""
     values = dict(values)
-    if isinstance(profile := values.get("profile"), str):
-        values["profile"] = load_profile(profile, base)
-    elif isinstance(profile, dict) and {"model", "gpu"} & profile.keys():
-        values["profile"] = derive_profile(validated(ModelOnGpu, profile, f"{source}, [profile]"), base)
-    elif isinstance(profile, dict):
-        values["profile"] = profile_from(profile, f"{source}, [profile]", base)
-    elif profile is None:
-        raise InputError(f'{source}: profile is required, such as profile = "h100-qwen3-8b"')
-    if isinstance(width := values.get("gpus_per_slot"), int) and isinstance(own := values["profile"], Profile):
-        if width not in (widths := widths_of(own)):
-            raise InputError(f"{source}: gpus_per_slot is {width}, but this profile can be scaled only to {widths}")
-        values["profile"] = widened(own, width)
-    if values.get("overlap_sync") is True and isinstance(values["profile"], Profile):
-        values["profile"] = with_overlap(values["profile"])
-    if isinstance(phases := values.get("phase"), list) and all(isinstance(phase, dict) for phase in phases):
-        inherited: dict[str, Any] = {}  # a phase inherits every key except `at` from the phase before
-        values["phase"] = [inherited := {k: v for k, v in inherited.items() if k != "at"} | phase for phase in phases]
-    scenario = validated(Scenario, values, source)
-    if memory := scenario.profile.memory:
-        if not (ranks := fewest_ranks(memory.shape, scenario.training(), 1e9 * memory.gpu_gb)):
-            raise InputError(f"{source}: the model doesn't fit: a response's activations fill a GPU; lower max_tokens")
-        fewest = max(scenario.profile.min_trainers, math.ceil(ranks / scenario.profile.gpus_per_slot))
-        values["profile"] = scenario.profile.model_copy(update={"min_trainers": fewest})
+    values["profile"] = _given_profile(values.get("profile"), source, base)
+    if isinstance(values["profile"], Profile):
+        values["profile"] = _scaled_profile(values["profile"], values, source)
+    phases = values.get("phase")
+    if isinstance(phases, list) and all(isinstance(phase, dict) for phase in phases):
+        values["phase"] = _with_inherited_keys(phases)
+    values["profile"] = _fitting_profile(validated(Scenario, values, source), source)
     return validated(Scenario, values, source)
+
+
+def _given_profile(given: Any, source: str, base: Path) -> Any:
+    """A profile may be given by its name or file, as a model on a GPU, or in full."""
+    if given is None:
+        raise InputError(f'{source}: profile is required, such as profile = "h100-qwen3-8b"')
+    if isinstance(given, str):
+        return load_profile(given, base)
+    if not isinstance(given, dict):
+        return given
+    if "model" in given or "gpu" in given:
+        return derive_profile(validated(ModelOnGpu, given, f"{source}, [profile]"), base)
+    return profile_from(given, f"{source}, [profile]", base)
+
+
+def _scaled_profile(profile: Profile, values: dict[str, Any], source: str) -> Profile:
+    """Applies the scenario's `gpus_per_slot` and `overlap_sync`."""
+    width = values.get("gpus_per_slot")
+    if isinstance(width, int):
+        widths = widths_of(profile)
+        if width not in widths:
+            raise InputError(f"{source}: gpus_per_slot is {width}, but this profile can be scaled only to {widths}")
+        profile = widened(profile, width)
+    return with_overlap(profile) if values.get("overlap_sync") is True else profile
+
+
+def _with_inherited_keys(phases: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A phase inherits every key except `at` from the phase before."""
+    whole = []
+    inherited: dict[str, Any] = {}
+    for phase in phases:
+        whole.append(inherited | phase)
+        inherited = {key: value for key, value in whole[-1].items() if key != "at"}
+    return whole
+
+
+def _fitting_profile(scenario: Scenario, source: str) -> Profile:
+    """Raises `min_trainers` to what the scenario's longest sequence needs."""
+    profile = scenario.profile
+    if not profile.memory:
+        return profile
+    ranks = fewest_ranks(profile.memory.shape, scenario.training(), 1e9 * profile.memory.gpu_gb)
+    if not ranks:
+        raise InputError(f"{source}: the model doesn't fit: a response's activations fill a GPU; lower max_tokens")
+    fewest = max(profile.min_trainers, math.ceil(ranks / profile.gpus_per_slot))
+    return profile.model_copy(update={"min_trainers": fewest})

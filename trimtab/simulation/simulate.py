@@ -43,7 +43,8 @@ class SimulatedControlLoop(ControlLoop):
 
 def simulate(scenario: Scenario, policy: Policy, seed: int, listeners: Sequence[Listener] = ()) -> dict[str, Any]:
     """Simulate the scenario under a policy, and return the run's summary."""
-    limits, learner = scenario.limits(), learner_for(scenario, seed)
+    limits = scenario.limits()
+    learner = learner_for(scenario, seed)
     check_policy(policy, limits)
     policy, _ = adapted(policy, scenario.setting(), limits)
     start = policy.starting_knobs(scenario.starting_knobs(), limits)
@@ -59,10 +60,10 @@ def run_events(
     scenario: Scenario, seed: int, learner: Learner, scheduler: Scheduler, steering: Steering, free_moves: bool = False
 ) -> dict[str, Any]:
     events = Events()
-    cluster = (EpisodeCluster if scenario.environment else SimulatedCluster)(
-        scenario, seed, events, learner, free_moves
-    )
-    coordinator = cluster.coordinator = Coordinator(scheduler, scenario.limits(), cluster, steering)
+    cluster_class = EpisodeCluster if scenario.environment else SimulatedCluster
+    cluster = cluster_class(scenario, seed, events, learner, free_moves)
+    coordinator = Coordinator(scheduler, scenario.limits(), cluster, steering)
+    cluster.coordinator = coordinator
     coordinator.start()
     if not events.run():
         raise RunError(f"the simulation stalled: step {scheduler.version + 1} waits for {coordinator.waiting_for()}")

@@ -21,7 +21,8 @@ ASSUMED = "assumed: scaled from a width of {}, as Qwen3-32B's public latencies s
 
 def widths_of(profile: Profile) -> list[int]:
     """The widths that the profile can be predicted for, starting with its own."""
-    own, memory = profile.gpus_per_slot, profile.memory
+    own = profile.gpus_per_slot
+    memory = profile.memory
     if memory is None:
         return [own]
     shares_heads = (each for each in WIDTHS if not memory.heads % each and not memory.kv_heads % each)
@@ -30,10 +31,13 @@ def widths_of(profile: Profile) -> list[int]:
 
 def widened(profile: Profile, width: int) -> Profile:
     """`width` must be one of `widths_of(profile)`."""
-    own, memory, decode = profile.gpus_per_slot, profile.memory, profile.decode
+    own = profile.gpus_per_slot
+    memory = profile.memory
+    decode = profile.decode
     if width == own or memory is None:
         return profile
-    factor, fixed_ms = width / own, min(decode.base_ms, LAYER_MS * memory.layers)
+    factor = width / own
+    fixed_ms = min(decode.base_ms, LAYER_MS * memory.layers)
     before, after = (kv_capacity_tokens(memory.shape, 1e9 * memory.gpu_gb, each) for each in (own, width))
     terms = {
         "base_ms": fixed_ms + (decode.base_ms - fixed_ms) / factor,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trimtab.records.step_record import StepRecord
-from trimtab.simulation.calibration.phases import progress_of
+from trimtab.simulation.calibration.learning import progress_of
 from trimtab.simulation.scenario import Scenario
 
 BIAS_PER_LAG = 0.01
@@ -15,11 +15,11 @@ NO_GOODPUT = 1e-6
 
 def goodput(steps: Sequence[StepRecord], noise_groups: float) -> float:
     """In noise-free steps a second. Steps that trained nothing are left out, or a solved task would look fast."""
-    taught = [step for step in steps if step.groups_with_gradient]
-    if not taught:
+    trained = [step for step in steps if step.groups_with_gradient]
+    if not trained:
         return NO_GOODPUT
-    seconds: float = steps[-1].time_s - sum(step.interval_s for step in steps if not step.groups_with_gradient)
-    return progress_of(taught, noise_groups, BIAS_PER_LAG) / seconds
+    seconds = steps[-1].time_s - sum(step.interval_s for step in steps if not step.groups_with_gradient)
+    return progress_of(trained, noise_groups, BIAS_PER_LAG) / seconds
 
 
 def with_bias(scenario: Scenario) -> Scenario:

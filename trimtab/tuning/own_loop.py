@@ -8,7 +8,7 @@ from trimtab.errors import InputError
 from trimtab.integrations.own_loop.description import LoopFile
 from trimtab.records.recorded_steps import read_run
 from trimtab.tuning.past_run import PastRun
-from trimtab.tuning.warm_start import lessons_of
+from trimtab.tuning.warm_start import warm_start_of
 
 FEWEST_STEPS = 4
 
@@ -17,7 +17,7 @@ def is_own_loop(path: Path) -> bool:
     return (path / "job.toml").is_file() and "loop" in read_settings(path / "job.toml")
 
 
-def warm_start_of(folder: Path, base: Policy) -> tuple[Policy, str]:
+def tune_own_loop(folder: Path, base: Policy) -> tuple[Policy, str]:
     """Return a policy that starts where the run ended, with the rate that its drift supports, and a sentence on it."""
     loop = validated(LoopFile, read_settings(folder / "job.toml"), str(folder)).loop
     _, steps = read_run(folder)
@@ -25,7 +25,7 @@ def warm_start_of(folder: Path, base: Policy) -> tuple[Policy, str]:
         raise InputError(f"{folder} is too short to tune from: it needs {FEWEST_STEPS} steps")
     name = f"the run {folder.resolve().name}"
     run = PastRun(name, loop.setting, steps, None, tuple(loop.knobs), loop.max_rate_scale)
-    warm = lessons_of(run, base)
+    warm = warm_start_of(run, base)
     rate = f", at {warm.rate_factor:.2g} times its first learning rate" if warm.changes_rate else ""
     return (
         warm.policy,

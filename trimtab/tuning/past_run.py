@@ -31,12 +31,12 @@ def max_rate_scale_of(folder: Path) -> float | None:
 
 def _with_undone(steps: list[StepRecord], folder: Path, summary: dict[str, Any]) -> list[StepRecord]:
     """If a live run ended on a rollback, no later step shows that, so those that were undone are added."""
-    if (summary.get("rollbacks") or 0) <= ((steps[-1].rollbacks or 0) if steps else 0):
+    shown = steps[-1].rollbacks if steps else None
+    if (summary.get("rollbacks") or 0) <= (shown or 0):
         return steps
     undone = read_steps(folder / "logs/undone-steps.jsonl")
-    return (
-        steps + undone[max((i for i, step in enumerate(undone) if step.step == len(steps) + 1), default=len(undone)) :]
-    )
+    attempts = [index for index, step in enumerate(undone) if step.step == len(steps) + 1]
+    return steps + undone[attempts[-1] :] if attempts else steps
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,12 @@ class PastRun:
         file = folder / "job.toml"
         summary, steps = read_run(folder)
         steps = _with_undone(steps, folder, summary)
-        scenario, job = with_bias(scenario_of_steps(summary, steps, folder)[0]), read_settings(file)
+        fitted, _ = scenario_of_steps(summary, steps, folder)
+        scenario = with_bias(fitted)
         limits = scenario.limits()
-        if (knobs := validated(Start, job.get("start", {}), str(file)).knobs(limits)) != scenario.starting_knobs():
+        job = read_settings(file)
+        knobs = validated(Start, job.get("start", {}), str(file)).knobs(limits)
+        if knobs != scenario.starting_knobs():
             start = Start(**{key: value for key, value in knobs._asdict().items() if key in Start.model_fields})
             scenario = scenario.model_copy(update={"start": start})
         if "setting" in summary:

@@ -21,11 +21,14 @@ def importances(study: optuna.Study) -> dict[str, float]:
     trials = _whole(study)
     keys = dict.fromkeys(key for trial in trials for key in trial.params)
     varied = [key for key in keys if len({trial.params[key] for trial in trials if key in trial.params}) > 2]
-    if not varied or len((level := _level(study, varied)).trials) < FEWEST_TRIALS:
+    if not varied:
+        return {}
+    comparable = _comparable(study, varied)
+    if len(comparable.trials) < FEWEST_TRIALS:
         return {}
     with warnings.catch_warnings(action="ignore"):
         evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
-        found = optuna.importance.get_param_importances(level, evaluator=evaluator)
+        found = optuna.importance.get_param_importances(comparable, evaluator=evaluator)
     return {key: float(share) for key, share in found.items()}
 
 
@@ -34,16 +37,18 @@ def _whole(study: optuna.Study) -> list[FrozenTrial]:
     return study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
 
 
-def _level(study: optuna.Study, keys: list[str]) -> optuna.Study:
-    """A study of the whole trials that have all these keys, each with one range. The ranges of the starting values
-    follow the warm start, so they change when a study is continued."""
+def _comparable(study: optuna.Study, keys: list[str]) -> optuna.Study:
+    """A study of the whole trials that have all these keys, each with one range.
+
+    The ranges of the starting values follow the warm start, so they change when a study is continued.
+    """
     trials = [trial for trial in _whole(study) if trial.params.keys() >= set(keys)]
-    level = optuna.create_study(direction="maximize")
+    comparable = optuna.create_study(direction="maximize")
     ranges = {key: Range.of(key, *_ends(trials, key)).distribution for key in keys if trials}
     for trial in trials:
         params = {key: trial.params[key] for key in keys}
-        level.add_trial(optuna.trial.create_trial(params=params, distributions=dict(ranges), value=trial.value))
-    return level
+        comparable.add_trial(optuna.trial.create_trial(params=params, distributions=dict(ranges), value=trial.value))
+    return comparable
 
 
 def _ends(trials: list[FrozenTrial], key: str) -> tuple[float, float]:
@@ -55,10 +60,11 @@ def write_plots(page: Path, study: optuna.Study, shares: dict[str, float], score
     """Writes one page that needs no network."""
     from plotly import graph_objects  # type: ignore[import-untyped]
 
-    keys, name = list(shares), f"Gain in {score_name}"
+    keys = list(shares)
+    name = f"Gain in {score_name}"
     bars = graph_objects.Figure(graph_objects.Bar(x=list(shares.values())[::-1], y=keys[::-1], orientation="h"))
     bars.update_layout(title="What mattered", xaxis_tickformat=".0%", height=max(300, 150 + 22 * len(keys)))
-    slices = visualization.plot_slice(_level(study, keys), keys[:SLICED_KEYS], target_name=name)
+    slices = visualization.plot_slice(_comparable(study, keys), keys[:SLICED_KEYS], target_name=name)
     slices.update_layout(title="The gain against the keys that mattered most")
     history = visualization.plot_optimization_history(study, target_name=name)
     history.update_layout(title="The trials that ran to their end")

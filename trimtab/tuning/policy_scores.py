@@ -21,7 +21,7 @@ AFTER_A_SEED = 100
 Tick = Callable[[], None]
 
 
-class Verdict(NamedTuple):
+class HeldOutGain(NamedTuple):
     gain: float
     lowest_gain: float
     seeds: int
@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
         return self.lowest_gain > 1 and self.gain >= SMALLEST_GAIN
 
 
-class Judge:
+class Scorer:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.simulated = all(source.simulated for source in sources)
         self.learns = any(source.learns for source in sources)
@@ -56,22 +56,24 @@ class Judge:
         self._start(policies, seeds, length)
         scores = []
         for policy in policies:
-            gains, sound = [], True
+            gains = []
+            sound = True
             for seed in seeds:
                 gains.append(self._log_gain(policy, policies[0], seed, length))
                 sound = sound and not self._collapsed(policy, seed, length)
                 tick()
-            scores += [(fmean(gains), policy)] if sound else []
+            if sound:
+                scores.append((fmean(gains), policy))
         return max(scores, key=lambda pair: pair[0])[1] if scores else None
 
-    def verdict(self, policy: Policy, base: Policy, seeds: Sequence[int], tick: Tick) -> Verdict:
+    def held_out_gain(self, policy: Policy, base: Policy, seeds: Sequence[int], tick: Tick) -> HeldOutGain:
         self._start([base, policy], seeds)
         gains = []
         for seed in seeds:
             gains.append(self._log_gain(policy, base, seed))
             tick()
         margin = STUDENT_T[len(gains)] * stdev(gains) / math.sqrt(len(gains))
-        return Verdict(math.exp(fmean(gains)), math.exp(fmean(gains) - margin), len(gains))
+        return HeldOutGain(math.exp(fmean(gains)), math.exp(fmean(gains) - margin), len(gains))
 
     def _start(self, policies: Sequence[Policy], seeds: Sequence[int], length: float = 1) -> None:
         """Starts all the simulations among these runs, so that they fill the cores."""
@@ -84,7 +86,8 @@ class Judge:
         gains = []
         for index, source in enumerate(self._sources):
             self._outcome(policy if seed % 2 else other, index, seed, length)  # the first may get workers that are cold
-            theirs, ours = (self._outcome(each, index, seed, length).result().value for each in (other, policy))
+            theirs = self._outcome(other, index, seed, length).result().value
+            ours = self._outcome(policy, index, seed, length).result().value
             gains.append(math.log(source.gain(ours, theirs)))
         return fmean(gains)
 
@@ -94,6 +97,7 @@ class Judge:
     def _outcome(
         self, policy: Policy, index: int, seed: int, length: float = 1, report: Report | None = None
     ) -> Future[Outcome]:
-        if (key := (behaviour_of(policy), index, seed, length)) not in self._outcomes:
+        key = behaviour_of(policy), index, seed, length
+        if key not in self._outcomes:
             self._outcomes[key] = self._sources[index].measure(policy, seed, length, report)
         return self._outcomes[key]

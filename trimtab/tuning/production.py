@@ -18,7 +18,7 @@ from trimtab.tuning.past_run import PastRun, steps_of
 from trimtab.tuning.reward_curve import RewardCurve, collapsed
 from trimtab.tuning.space import MAJOR_KEYS, Range, asked_of, is_pinned, rounded
 from trimtab.tuning.study import Study
-from trimtab.tuning.warm_start import lessons_of
+from trimtab.tuning.warm_start import warm_start_of
 from trimtab.tuning.workloads import workload_tag
 
 STRIDE = 1.5
@@ -85,51 +85,68 @@ class JobRuns:
     """The runs of one job in a study. Each keeps its reward curve, and the policy that was learned from it."""
 
     def __init__(self, study: Study, workload: str) -> None:
-        self._study, self._workload = study, workload
+        self._study = study
+        self._workload = workload
 
     def next_policy(self, trial: optuna.Trial) -> tuple[Policy, str]:
-        """What the best run taught, if no run has tried that yet. Otherwise the best run's policy, a little changed."""
-        study, trials = self._study, self._study.trials_of(self._workload)
-        runs = self._runs()
-        sound = [run for run in runs if not run.user_attrs["collapsed"]]
-        best = max(sound, key=lambda run: (run.value or 0, run.number)) if sound else runs[-1] if runs else None
-        if best is None:
-            policy, origin = study.space.base if study.space.base.learned else study.chosen, "the best known policy"
-        elif not sound or all(each.user_attrs.get("taught_by") != best.number for each in trials):  # failed ones too
-            trial.set_user_attr("taught_by", best.number)
-            policy, origin = self._suggested(trial, best, "taught", 1.0), f"what trial {best.number} taught"
-        else:
-            policy, origin = self._suggested(trial, best, "began", STRIDE), f"a policy near that of trial {best.number}"
-        notes = {"values": study.space.values(policy), "policy": policy.model_dump(), "workload": self._workload}
-        for key, value in (notes | {"real_run": True}).items():
+        """Returns the trial's policy, and where it comes from in words. It stores the policy in the trial."""
+        policy, origin = self._choose_policy(trial)
+        notes = {
+            "values": self._study.space.values(policy),
+            "policy": policy.model_dump(),
+            "workload": self._workload,
+            "real_run": True,
+        }
+        for key, value in notes.items():
             trial.set_user_attr(key, value)
         return policy, origin
 
+    def _choose_policy(self, trial: optuna.Trial) -> tuple[Policy, str]:
+        """The best run's warm start, if no run has tried that yet. Otherwise the best run's policy, a little changed.
+
+        The rate stays within the warm start's limits, and below a third of any that has collapsed.
+        """
+        runs = self._runs()
+        if not runs:
+            base = self._study.space.base
+            return base if base.learned else self._study.chosen, "the best known policy"
+        sound = [run for run in runs if not run.user_attrs["collapsed"]]
+        best = max(sound, key=lambda run: (run.value or 0, run.number)) if sound else runs[-1]
+        trials = self._study.trials_of(self._workload)  # failed ones too
+        tried = any(each.user_attrs.get("taught_by") == best.number for each in trials)
+        if sound and tried:
+            return self._suggested(trial, best, "began", STRIDE), f"a policy near that of trial {best.number}"
+        trial.set_user_attr("taught_by", best.number)
+        return self._suggested(trial, best, "taught", 1.0), f"what trial {best.number} taught"
+
     def score(self, trial: optuna.Trial, policy: Policy, run: PastRun, say: Callable[[str], None]) -> float:
         """The run's speed over that of the job's first run whose reward rose. Until there is one, runs score 1."""
-        lessons, curve, fell = lessons_of(run, policy), RewardCurve.of(run.steps), collapsed(run.steps)
-        taught, rate = lessons.policy, run.setting.learning_rate
+        warm = warm_start_of(run, policy)
+        curve = RewardCurve.of(run.steps)
+        has_collapsed = collapsed(run.steps)
+        cluster = [run.setting.slots, run.setting.hardware]
         began: dict[str, float] = {
-            f"start.{knob}": run.knobs[0].get(knob) for knob in taught.start.knobs if knob != "lending"
+            f"start.{knob}": run.knobs[0].get(knob) for knob in warm.policy.start.knobs if knob != "lending"
         }
-        if lessons.sets_rate:
-            began["start.rate_scale"] = rounded(lessons.policy.get("start.rate_scale") / lessons.rate_factor)
+        if warm.sets_rate:
+            began["start.rate_scale"] = rounded(warm.policy.get("start.rate_scale") / warm.rate_factor)
         notes = {
             "curve": curve,
-            "collapsed": fell,
-            "cluster": (cluster := [run.setting.slots, run.setting.hardware]),
-            "taught": taught.model_dump(),
-            "began": taught.changed(began).model_dump(),
-            "highest_rate": lessons.highest_scale * rate,
+            "collapsed": has_collapsed,
+            "cluster": cluster,
+            "taught": warm.policy.model_dump(),
+            "began": warm.policy.changed(began).model_dump(),
+            "highest_rate": warm.highest_scale * run.setting.learning_rate,
         }
         earlier = [each for each in self._runs(cluster) if not each.user_attrs["collapsed"]]
         for key, value in notes.items():
             trial.set_user_attr(key, value)
-        if fell:
+        if has_collapsed:
             say("The run collapsed, so later runs of this job won't start from its policy.")
             return COLLAPSED_SCORE
         for each in earlier:
-            if (reference := RewardCurve(*each.user_attrs["curve"])).rose:
+            reference = RewardCurve(*each.user_attrs["curve"])
+            if reference.rose:
                 speed = curve.speed_over(reference)
                 say(f"This run reached the rewards of trial {each.number} {speed:.2f} times as fast as that did.")
                 return speed
@@ -149,11 +166,9 @@ class JobRuns:
         for key, allowed in self._allowed(policy, best).items():
             value = min(max(policy.get(key), allowed.low), allowed.high)
             low, high = max(allowed.low, value / stride), min(allowed.high, value * stride)
-            ranges[key] = (
-                allowed._replace(low=math.floor(low), high=math.ceil(high))
-                if allowed.whole
-                else allowed._replace(low=low, high=high)
-            )
+            if allowed.whole:
+                low, high = math.floor(low), math.ceil(high)
+            ranges[key] = allowed._replace(low=low, high=high)
         values = {key: each.suggest(trial, key) for key, each in ranges.items()}
         origin = f"searched: trial {trial.number} of the study {self._study.name}"
         sources = dict.fromkeys((key for key, value in values.items() if value != policy.get(key)), origin)
@@ -164,14 +179,16 @@ class JobRuns:
         if policy.start.batch_groups and policy.mode("batch_groups") == "auto":
             ranges["start.batch_groups"] = Range.of("start.batch_groups", 2, 2**20)
         runs = [run for run in self._study.trials_of(self._workload) if run.user_attrs.get("collapsed")]
-        if runs and (key := "learning_rate.kl_budget") in ranges:  # it is the budget that sets autopilot's rate
+        key = "learning_rate.kl_budget"
+        if runs and key in ranges:  # it is the budget that sets autopilot's rate
             most = min(run.user_attrs["taught"]["learning_rate"]["kl_budget"] for run in runs)
             ranges[key] = Range.of(key, min(ranges[key].low, most), most)
         if policy.start.rate_scale and policy.learning_rate.bounds != (1.0, 1.0):
             highest = min(run.user_attrs["highest_rate"] for run in (best, *runs)) / policy.get("learned.learning_rate")
             ranges["start.rate_scale"] = Range.of("start.rate_scale", min(1e-6, highest), highest)
         for key, each in ranges.items():
-            if isinstance(ends := asked_of(policy, key), list):
+            ends = asked_of(policy, key)
+            if isinstance(ends, list):
                 ranges[key] = each._replace(low=min(ends[0], each.high), high=min(ends[1], each.high))
         return {key: each for key, each in ranges.items() if not is_pinned(policy, key)}
 
@@ -185,6 +202,7 @@ def _past_run(summary: Summary, number: int) -> PastRun:
             raise NoScore("its policy was edited while it ran")
         if summary["faults"]:
             raise NoScore("it lost a worker, so its speed says little of its policy")
-    if not (steps := steps_of(Path(summary["run_folder"]), summary)):
+    steps = steps_of(Path(summary["run_folder"]), summary)
+    if not steps:
         raise NoScore("it took no step")
     return PastRun.of(f"trial {number}", summary, steps)

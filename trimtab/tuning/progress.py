@@ -24,11 +24,15 @@ class Stages:
     """A terminal gets bars, and a log gets up to ten lines for each stage."""
 
     def __init__(self, bars: Progress, stages: dict[str, Stage]) -> None:
-        self._bars, self._stages, self._done = bars, stages, dict.fromkeys(stages, 0)
+        self._bars = bars
+        self._stages = stages
+        self._done = dict.fromkeys(stages, 0)
         self._tasks = {
             title: bars.add_task(title, total=each.items, left="") for title, each in stages.items() if each.items
         }
-        self._started, self._runs, self._lock = time.monotonic(), 0.0, threading.Lock()
+        self._started = time.monotonic()
+        self._runs = 0.0
+        self._lock = threading.Lock()
 
     def say(self, text: str) -> None:
         self._bars.console.print(text)
@@ -39,7 +43,8 @@ class Stages:
     def advance(self, title: str) -> None:
         with self._lock:
             self._done[title] += 1
-            (total, runs_each), done = self._stages[title], self._done[title]
+            done = self._done[title]
+            total, runs_each = self._stages[title]
             self._runs += runs_each
             left = f"about {duration(self._left_s())} left in all"
             for name, task in self._tasks.items():

@@ -11,28 +11,33 @@ from controller.policy import Policy
 from trimtab.config.job import Eval, Job, Monitor
 from trimtab.errors import InputError, RunError
 from trimtab.records.step_record import StepRecord
-from trimtab.simulation.calibration.phases import noise_groups
+from trimtab.simulation.calibration.learning import noise_groups
 from trimtab.tuning.estimator import goodput
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.reward_curve import RewardCurve, collapsed
 from trimtab.tuning.sources import Outcome, Report, behaviour_of
+from trimtab.tuning.trial_pool import TrialPool
 from trimtab.tuning.trial_process import Ended, Order
-from trimtab.tuning.trial_runners import Runners
 
 Objective = Literal["reward", "goodput", "eval"]
 
 REPORTED_SHARES = (0.4, 0.6, 0.8)
 """A trial tells the pruner how it is doing after these shares of its time."""
-SMALLEST_REWARD, SMALLEST_GAIN = 0.1, 0.01
+SMALLEST_REWARD = 0.1
+SMALLEST_GAIN = 0.01
 
 
 class RealRuns:
-    simulated, learns = False, True
+    simulated = False
+    learns = True
 
-    def __init__(self, path: Path, job: Job, seconds: float, objective: Objective, runners: Runners) -> None:
+    def __init__(self, path: Path, job: Job, seconds: float, objective: Objective, pool: TrialPool) -> None:
         if objective == "eval" and not job.eval.given:
             raise InputError(f"--objective eval needs a held-out set, and {path} has no eval.path")
-        self.path, self._seconds, self._objective, self._runners = path, seconds, objective, runners
+        self.path = path
+        self._seconds = seconds
+        self._objective = objective
+        self._pool = pool
         ends = {"steps": None, "max_groups": None, "target_reward": None, "max_time_s": seconds}
         overrides = {"monitor": Monitor(), "eval": job.eval if objective == "eval" else Eval()}
         job = job.updated(train={**ends, "keep_checkpoints": 0}).model_copy(update=overrides)
@@ -50,7 +55,8 @@ class RealRuns:
         """Runs the job in the calling thread, and returns a future that is already done."""
         summary, steps = self._run(policy, seed, length * self._seconds, report)
         if self._objective == "eval":
-            if (value := summary.get("eval_reward_last")) is None:
+            value = summary.get("eval_reward_last")
+            if value is None:
                 raise RunError(f"a run of {self.path} gave no score: its last evaluation failed")
         elif self._objective == "reward" and collapsed(steps):  # its early lead is worth nothing
             value = min(RewardCurve.of(steps).ends)
@@ -77,23 +83,33 @@ class RealRuns:
         return goodput([step for step in steps if step.time_s <= time_s] or steps[:1], self._noise_groups)
 
     def _run(self, policy: Policy, seed: int, seconds: float, report: Report | None) -> Ended:
-        if (key := (behaviour_of(policy), seed, seconds)) in self._ended:
+        key = behaviour_of(policy), seed, seconds
+        if key in self._ended:
             return self._ended[key]
         rival = self._ended.get((behaviour_of(Policy()), seed, seconds))
-        due, pruned = list(enumerate(REPORTED_SHARES)), False
+        due = list(enumerate(REPORTED_SHARES))
+        pruned = False
 
         def should_stop(steps: list[StepRecord]) -> bool:
             nonlocal pruned
-            while report and rival and due and not pruned and steps[-1].time_s >= due[0][1] * seconds:
-                number, share = due.pop(0)
-                pruned = report(number, self.gain(*(self._value(run, share * seconds) for run in (steps, rival.steps))))
+            if not (report and rival):
+                return False
+            while due and not pruned:
+                stage, share = due[0]
+                time_s = share * seconds
+                if steps[-1].time_s < time_s:
+                    break
+                due.pop(0)
+                pruned = report(stage, self.gain(self._value(steps, time_s), self._value(rival.steps, time_s)))
             return pruned
 
         try:
-            with self._runners.lease(self.job, self.path.parent) as runner:
-                ended = runner.run(Order(policy, seed, seconds), should_stop)
-                if ended.summary["faults"] or not (pruned or ended.summary["status"] == "finished"):
-                    raise RunError("it lost a worker" if ended.summary["faults"] else "it was interrupted")
+            with self._pool.lease(self.job, self.path.parent) as client:
+                ended = client.run(Order(policy, seed, seconds), should_stop)
+                if ended.summary["faults"]:
+                    raise RunError("it lost a worker")
+                if not pruned and ended.summary["status"] != "finished":
+                    raise RunError("it was interrupted")
         except RunError as error:
             raise RunError(f"a run of {self.path} gave no score: {error}") from None
         if pruned:

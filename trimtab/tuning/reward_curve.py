@@ -43,10 +43,11 @@ class RewardCurve(NamedTuple):
     @property
     def rose(self) -> bool:
         """Whether the reward gained more than its jitter from one point to the next can explain."""
+        if len(self.rewards) <= 3:
+            return False
         first, last = self.ends
-        return len(self.rewards) > 3 and last - first > STANDARD_ERRORS * float(
-            np.median(np.abs(np.diff(self.rewards)))
-        )
+        jitter = float(np.median(np.abs(np.diff(self.rewards))))
+        return last - first > STANDARD_ERRORS * jitter
 
     def speed_over(self, reference: "RewardCurve") -> float:
         """How many times sooner this run reached the rewards of the reference, whose reward must have risen."""
@@ -59,7 +60,8 @@ class RewardCurve(NamedTuple):
 
         A run that ends below it is taken to go on at its mean pace.
         """
-        if (last := self.ends[1]) < level:
+        _, last = self.ends
+        if last < level:
             return self.times_s[-1] / max((last - first) / (level - first), 0.01)
         times_s = np.linspace(0, self.times_s[-1], 25 * POINTS)
         below = np.interp(times_s, self.times_s, self.rewards) < level

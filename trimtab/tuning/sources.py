@@ -56,7 +56,8 @@ def behaviour_of(policy: Policy) -> str:
 
 
 class Simulated:
-    simulated, score_name = True, "speed"
+    simulated = True
+    score_name = "speed"
 
     def __init__(self, path: Path, workload: Scenario | PastRun, base: Policy, submit: Submit) -> None:
         self.run = workload if isinstance(workload, PastRun) else None
@@ -66,7 +67,9 @@ class Simulated:
             check_policy(base, scenario.limits())
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        self._name, self._scenario, self._submit = f"a simulation of {path.name}", scenario, submit
+        self._name = f"a simulation of {path.name}"
+        self._scenario = scenario
+        self._submit = submit
         self.identity = f"{scenario.model_dump_json(exclude_defaults=True)} {self.run is not None}"
         self.learns = scenario.learner is not None
 
@@ -96,7 +99,9 @@ def simulated_speed(scenario: Scenario, policy: Policy, seed: int) -> Outcome:
 
 
 def _recorded(scenario: Scenario, policy: Policy) -> tuple[dict[str, Any], list[StepRecord]]:
-    return simulate(scenario, policy, 0, [records := Records()]), records.steps
+    records = Records()
+    summary = simulate(scenario, policy, 0, [records])
+    return summary, records.steps
 
 
 def perturbed(scenario: Scenario, seed: int) -> Scenario:

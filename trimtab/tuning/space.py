@@ -39,7 +39,8 @@ def start_within(policy: Policy, base: Policy) -> Policy:
     """The policy with its starting values as the base policy's `[tune]` section allows them."""
     values = {}
     for key in (f"start.{name}" for name in type(base.start).model_fields):
-        if (asked := asked_of(base, key)) == "pinned":
+        asked = asked_of(base, key)
+        if asked == "pinned":
             values[key] = base.get(key)
         elif asked and policy.get(key) is not None:
             values[key] = min(max(policy.get(key), asked[0]), asked[1])
@@ -84,7 +85,8 @@ class Space:
         self.ranges: dict[str, Range] = {}
         for key, mark in Policy.numbers().items():
             usual = (stored or {}).get(key, mark and [mark.low, mark.high])
-            if isinstance(asked := asked_of(base, key) or usual, list):
+            asked = asked_of(base, key) or usual
+            if isinstance(asked, list):
                 self.ranges[key] = Range.of(key, *asked)
         if not self.ranges and base.tune.get("start") == "pinned":
             raise InputError("the policy's [tune] section pins every number, which leaves nothing to tune")
@@ -97,14 +99,18 @@ class Space:
 
     def judged(self, learns: bool) -> dict[str, Range]:
         """The ranges without those of keys that would have no effect. `learns` says if a model really learns."""
-        idle = [] if learns else ["planner.bias_per_kl"]
-        idle += [] if learns and self.base.learning_rate.mode == "auto" else ["learning_rate.kl_budget"]
+        idle = []
+        if not learns:
+            idle.append("planner.bias_per_kl")
+        if not learns or self.base.learning_rate.mode != "auto":
+            idle.append("learning_rate.kl_budget")
         return {key: each for key, each in self.ranges.items() if key not in idle or asked_of(self.base, key)}
 
     def outline(self) -> dict[str, Any]:
         """What all trials of a study share: each searched key's range, and every other key's value."""
         outline: dict[str, Any] = {"script": [move.model_dump() for move in self.base.script]}
-        outline |= {"logic": self.base.logic} if self.base.logic else {}
+        if self.base.logic:
+            outline["logic"] = self.base.logic
         for name, section in self.base.model_dump(exclude={*UNCHECKED, "logic"}).items():
             outline |= {f"{name}.{key}": value for key, value in section.items()}
         return outline | {key: [each.low, each.high] for key, each in self.ranges.items()}

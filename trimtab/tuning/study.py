@@ -20,7 +20,8 @@ from trimtab.errors import InputError, RunError
 from trimtab.tuning.space import Space, start_within
 
 FORMAT_VERSION = 1
-HEARTBEAT_S, GRACE_S = 20, 300
+HEARTBEAT_S = 20
+GRACE_S = 300
 """A trial with no heartbeat for `GRACE_S` is marked as failed by the next process that starts a trial."""
 OPENING_TRIES = 4
 EARLIER_VALUES = {
@@ -36,13 +37,16 @@ class Study:
 
     def __init__(self, address: StudyAddress, name: str, base: Policy | None) -> None:
         """Without `base`, the base policy is the one stored in the study, or the default policy in a new study."""
-        self.address, self.name = address, name
+        self.address = address
+        self.name = name
         self.optuna = _open(address, name)
         with self.guarded():
             stored = self._stored_base()
-            base = _as_it_began(base, stored) if base and stored else base or stored or Policy()
-            self.space = Space(base, self.optuna.user_attrs["trimtab"]["space"] if stored else None)
-            if stored is None:
+            if stored:
+                base = _as_it_began(base, stored) if base else stored
+                self.space = Space(base, self.optuna.user_attrs["trimtab"]["space"])
+            else:
+                self.space = Space(base or Policy())
                 record = {"format_version": FORMAT_VERSION, "base": self.space.base.model_dump()}
                 self.optuna.set_user_attr("trimtab", record | {"space": self.space.outline()})
             self._check_space()
@@ -103,7 +107,8 @@ class Study:
         self.optuna.set_user_attr("chosen_policy", policy.model_dump())
 
     def _stored_base(self) -> Policy | None:
-        if (record := self.optuna.user_attrs.get("trimtab")) is None:
+        record = self.optuna.user_attrs.get("trimtab")
+        if record is None:
             if self.trials() and "trimtab" not in self.optuna.user_attrs:
                 raise InputError(f"the study {self} has trials that Trimtab didn't make; choose another --study-name")
             return None
@@ -113,9 +118,11 @@ class Study:
 
     def _check_space(self) -> None:
         """Refuses a study made for another space. A key that the study lacks is from a later release, and allowed."""
-        theirs, ours = self.optuna.user_attrs["trimtab"]["space"], self.space.outline()
+        theirs = self.optuna.user_attrs["trimtab"]["space"]
+        ours = self.space.outline()
         if changed := [key for key in theirs if key in ours and theirs[key] != ours[key]]:
-            key, more = changed[0], f" (and {len(changed) - 1} more keys differ)" if changed[1:] else ""
+            key, *others = changed
+            more = f" (and {len(others)} more keys differ)" if others else ""
             raise InputError(
                 f"the study {self} was made for another search space: {key} is {theirs[key]} there and "
                 f"{ours.get(key)} here{more}; use the policy that it began with, or another --study or --study-name"
@@ -126,8 +133,8 @@ def _as_it_began(base: Policy, stored: Policy) -> Policy:
     """A study keeps the shipped values that it began with where they have changed since, so that it can go on."""
     for name, earlier in EARLIER_VALUES.items():
         shipped = load_settings(Policy, shipped_folder("policies") / f"{name}.toml")
-        same = (key for key, value in earlier.items() if (stored.get(key), base.get(key)) == (value, shipped.get(key)))
-        base = base.changed({key: earlier[key] for key in same})
+        began_with = {key: value for key, value in earlier.items() if stored.get(key) == value}
+        base = base.changed({key: value for key, value in began_with.items() if base.get(key) == shipped.get(key)})
     return base
 
 
@@ -147,12 +154,17 @@ def _open(address: StudyAddress, name: str) -> optuna.Study:
             cause = address.scrubbed(str(error.__cause__ or error))
             raise InputError(f"the study {address} needs a database driver ({cause}); {hint}") from None
         except Exception as error:  # SQLAlchemy, Alembic and the drivers raise many exception types
-            # Two processes that open a new database together both try to create its tables.
-            racing = isinstance(error, IntegrityError) or not isinstance(error, SQLAlchemyError | ValueError | OSError)
-            if not (tries_left and (racing or "already exists" in str(error))):
+            if not (tries_left and _may_be_a_race(error)):
                 raise InputError(f"can't open the study {address}: {_cause(error, address)}") from None
             time.sleep(1)
     raise AssertionError("the last try returns or raises")
+
+
+def _may_be_a_race(error: Exception) -> bool:
+    """Two processes that open a new database together both try to create its tables."""
+    if isinstance(error, IntegrityError) or "already exists" in str(error):
+        return True
+    return not isinstance(error, SQLAlchemyError | ValueError | OSError)
 
 
 def _engine_options(address: StudyAddress) -> dict[str, object]:

@@ -25,7 +25,6 @@ from trimtab.live.stop_signals import signals_interrupt
 from trimtab.own_packages import prefer_own_packages
 from trimtab.preflight.checks import CheckedJob, preflight
 from trimtab.records.decision_record import DecisionRecord
-from trimtab.records.recorded_steps import OUTLINE
 from trimtab.records.run_folder import RunFolder
 from trimtab.records.step_record import StepRecord
 from trimtab.tuning.past_run import steps_of
@@ -65,7 +64,8 @@ def serve(job: Job, scratch: Path, pipe: Connection) -> None:
             trials = _Trials(checked, local_weights(job.model.name), scratch, pipe)
             stack.enter_context(cluster_for(checked, None))
             while True:
-                if isinstance(order := pipe.recv(), Order):  # a STOP can come just after its trial has ended
+                order = pipe.recv()
+                if isinstance(order, Order):  # a STOP can come just after its trial has ended
                     pipe.send(trials.run(order))
                     gc.collect()  # frees the last trial's weights in the object store
         except (InputError, RunError) as error:
@@ -74,7 +74,10 @@ def serve(job: Job, scratch: Path, pipe: Connection) -> None:
 
 class _Trials:
     def __init__(self, checked: CheckedJob, weights: str, scratch: Path, pipe: Connection) -> None:
-        self._checked, self._weights, self._scratch, self._pipe = checked, weights, scratch, pipe
+        self._checked = checked
+        self._weights = weights
+        self._scratch = scratch
+        self._pipe = pipe
         self._slots: SlotPool | None = None
 
     def run(self, order: Order) -> Ended:
@@ -83,7 +86,8 @@ class _Trials:
         check_policy(order.policy, self._checked.limits)
         checked = self._checked.under(order.policy)[0].updated(train={"seed": order.seed, "max_time_s": order.seconds})
         first = self._slots is None  # the workers keep their logs open in the first trial's folder
-        folder = RunFolder(path := Path(tempfile.mkdtemp(dir=self._scratch)), checked.job, checked.policy)
+        path = Path(tempfile.mkdtemp(dir=self._scratch))
+        folder = RunFolder(path, checked.job, checked.policy)
         (path / "logs").mkdir()
         with (path / "logs/rewards.log").open("ab") as log:
             driver = Driver(checked, self._weights, folder, [folder, self], _ignore, time.monotonic, log, False)
@@ -96,7 +100,7 @@ class _Trials:
         return ended
 
     def step(self, record: StepRecord) -> None:
-        self._pipe.send(StepRecord.from_json(record.to_json(), OUTLINE))
+        self._pipe.send(record)
 
     def decision(self, record: DecisionRecord) -> None:
         """Tuning reads no decisions."""
@@ -111,7 +115,8 @@ class _Trials:
                 driver.interrupt()
                 driver.interrupt()
 
-        (loop := asyncio.get_running_loop()).add_reader(self._pipe.fileno(), obey)
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._pipe.fileno(), obey)
         return await driver.run(self._slots)
 
 

@@ -23,21 +23,22 @@ from trimtab.simulation.processes import Submit
 from trimtab.simulation.scenario import load_scenario
 from trimtab.tuning import plots, progress
 from trimtab.tuning.output import check_writable, write_policy
-from trimtab.tuning.own_loop import is_own_loop, warm_start_of
+from trimtab.tuning.own_loop import is_own_loop, tune_own_loop
 from trimtab.tuning.past_run import PastRun
-from trimtab.tuning.policy_scores import Judge, Verdict
-from trimtab.tuning.pools import open_pool
+from trimtab.tuning.policy_scores import HeldOutGain, Scorer
 from trimtab.tuning.real_trials import Objective, RealRuns
 from trimtab.tuning.search import LARGE_SEARCH, Effort, Search
+from trimtab.tuning.simulation_pool import open_pool
 from trimtab.tuning.sources import Simulated, Source
 from trimtab.tuning.space import rounded
 from trimtab.tuning.study import FINISHED, Study
-from trimtab.tuning.trial_runners import Runners
-from trimtab.tuning.warm_start import Lessons, lessons_of
+from trimtab.tuning.trial_pool import TrialPool
+from trimtab.tuning.warm_start import WarmStart, warm_start_of
 from trimtab.tuning.workloads import workload_tag
 
 MOST_DEFAULT_JOBS = 8
 """A cap on the default number of parallel trials, since trials that run together can't learn from each other."""
+NOTHING_TO_GAIN = "It found nothing to gain, so this is the base policy."
 
 
 @dataclass(frozen=True)
@@ -68,35 +69,43 @@ def tune(paths: Sequence[Path], out: Path, options: Options) -> dict[str, Any]:
     if any(map(is_own_loop, paths)):
         return _from_own_loop(paths, out, base)
     processes = options.jobs or min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS)
-    with open_pool(processes, options.address) as submit, contextlib.closing(Runners()) as runners:
-        judge = Judge(sources := [_source(path, base, submit, runners, options) for path in paths])
+    with open_pool(processes, options.address) as submit, contextlib.closing(TrialPool()) as pool:
+        sources = [_source(path, base, submit, pool, options) for path in paths]
+        scorer = Scorer(sources)
         check_writable(out)
         study = Study(StudyAddress.of(options.study or f"{out.with_suffix('')}.db"), options.study_name, base)
-        base, run = study.space.base, _last_run(sources)
-        teacher = _teacher(sources, run, base)
+        base = study.space.base
+        run = _last_run(sources)
+        past_run = partial(sources[-1].past_run, base) if run or len(sources) == 1 else None
         with study.guarded():
-            seeds = options.seeds or _usual_seeds(study, sources, judge, options.trials)
+            seeds = options.seeds or _usual_seeds(study, sources, scorer, options.trials)
             workload = _workload(sources, seeds)
             if fingerprints := [read_fingerprints(each.job) for each in sources if isinstance(each, RealRuns)]:
                 workload = workload_tag(study, workload, sorted(fingerprints, key=str))
             trials = len(study.trials_of(workload, *FINISHED)) + options.trials
-            warm = lessons_of(teacher(), base) if teacher and (run or not trials) else None
+            warm = warm_start_of(past_run(), base) if past_run and (run or not trials) else None
             if warm and warm.notable and options.trials and not out.exists():
                 write_policy(out, warm.policy, str(study), 0, paths, _warm_finding(warm))
                 print(f"Wrote a warm start to {out}. Press Ctrl-C to keep it without a search.", file=sys.stderr)
-            search, effort = Search(study, judge, seeds, workload, teacher), Effort.of(judge, trials)
-            jobs = processes if judge.simulated or options.jobs else 1  # real runs would disturb each other's timing
+            search = Search(study, scorer, seeds, workload, past_run)
+            effort = Effort.of(scorer, trials)
+            jobs = processes if scorer.simulated or options.jobs else 1  # real runs would disturb each other's timing
             with progress.shown(effort.stages(options.trials, seeds) if trials else {}) as stages:
                 search.run(options.trials, jobs, options.try_default, stages)
-                choice = _choose(partial(search.winner, effort, stages) if trials else None, judge, base, warm)
+                if trials:
+                    choice = _after_trials(partial(search.winner, effort, stages), scorer, base, warm)
+                else:
+                    choice = _without_trials(base, warm)
             study.choose(choice.policy)
-            finished, part = len(study.trials(*FINISHED)), study.part(workload)
+            finished = len(study.trials(*FINISHED))
+            part = study.part(workload)
 
     write_policy(out, choice.policy, str(study), finished, paths, choice.finding)
-    page = out.with_name(f"{out.stem}.plots.html") if (importances := plots.importances(part)) else None
+    importances = plots.importances(part)
+    page = out.with_name(f"{out.stem}.plots.html") if importances else None
     if page:
-        plots.write_plots(page, part, importances, judge.score_name)
-    searched = {"trials": finished, "simulated": judge.simulated, "importances": importances}
+        plots.write_plots(page, part, importances, scorer.score_name)
+    searched = {"trials": finished, "simulated": scorer.simulated, "importances": importances}
     return _result(choice, base, out) | searched | {"plots": page and str(page), "study": str(study.address)}
 
 
@@ -104,7 +113,7 @@ def _from_own_loop(paths: Sequence[Path], out: Path, base: Policy) -> dict[str, 
     if len(paths) > 1:
         raise InputError("the run of a loop of your own can't be tuned together with others; give only its folder")
     check_writable(out)
-    choice = Choice(*warm_start_of(paths[0], base))
+    choice = Choice(*tune_own_loop(paths[0], base))
     write_policy(out, choice.policy, None, 0, paths, choice.finding)
     no_search = {"trials": 0, "simulated": False, "importances": {}, "plots": None, "study": None}
     return _result(choice, base, out) | no_search
@@ -122,69 +131,76 @@ def _result(choice: Choice, base: Policy, out: Path) -> dict[str, Any]:
     }
 
 
-def _source(path: Path, base: Policy, submit: Submit, runners: Runners, options: Options) -> Source:
+def _source(path: Path, base: Policy, submit: Submit, pool: TrialPool, options: Options) -> Source:
     if path.is_dir():
         return Simulated(path, PastRun.read(path), base, submit)
     if not {"model", "data"} & read_settings(path).keys():
         return Simulated(path, load_scenario(path), base, submit)
-    check_inputs(job := load_job(path))
-    return RealRuns(path, job, options.trial_s, options.objective, runners)
+    job = load_job(path)
+    check_inputs(job)
+    return RealRuns(path, job, options.trial_s, options.objective, pool)
 
 
 def _last_run(sources: Sequence[Source]) -> PastRun | None:
     """The last source, if all the sources are runs of one model on one kind of hardware."""
     runs = [source.run for source in sources if isinstance(source, Simulated) and source.run]
-    alike = (
-        run.setting.has_model_of(runs[-1].setting) and run.setting.has_hardware_of(runs[-1].setting) for run in runs
-    )
-    return runs[-1] if len(runs) == len(sources) and all(alike) else None
+    if len(runs) < len(sources):
+        return None
+    last = runs[-1].setting
+    alike = all(run.setting.has_model_of(last) and run.setting.has_hardware_of(last) for run in runs)
+    return runs[-1] if alike else None
 
 
-def _teacher(sources: Sequence[Source], run: PastRun | None, base: Policy) -> Callable[[], PastRun] | None:
-    return partial(sources[-1].past_run, base) if run or len(sources) == 1 else None
-
-
-def _usual_seeds(study: Study, sources: Sequence[Source], judge: Judge, trials: int) -> int:
+def _usual_seeds(study: Study, sources: Sequence[Source], scorer: Scorer, trials: int) -> int:
     """A small search under the formula gets fewer seeds. A search that goes on keeps the number that it had."""
-    if not judge.simulated:
+    if not scorer.simulated:
         return 1
     most = max(2, 4 // len(sources))
-    had = next((seeds for seeds in (most, 2) if study.trials_of(_workload(sources, seeds))), None)
-    return had or (most if trials >= LARGE_SEARCH or judge.learns else 2)
+    for seeds in (most, 2):
+        if study.trials_of(_workload(sources, seeds)):
+            return seeds
+    return most if trials >= LARGE_SEARCH or scorer.learns else 2
 
 
 def _workload(sources: Sequence[Source], seeds: int) -> str:
     return hashlib.sha256(repr((sorted(source.identity for source in sources), seeds)).encode()).hexdigest()[:12]
 
 
-def _choose(
-    winner: Callable[[], tuple[Policy, Verdict] | None] | None, judge: Judge, base: Policy, warm: Lessons | None
+def _without_trials(base: Policy, warm: WarmStart | None) -> Choice:
+    if warm and warm.notable:
+        return Choice(warm.policy, _warm_finding(warm))
+    why = "The run's own starting values were about as good as any." if warm else "No trial has run."
+    return Choice(base, f"Held-out gain: 1.000. {why} {NOTHING_TO_GAIN}")
+
+
+def _after_trials(
+    winner: Callable[[], tuple[Policy, HeldOutGain] | None], scorer: Scorer, base: Policy, warm: WarmStart | None
 ) -> Choice:
     """A simulation of a run can't judge its learning rate, so a warm start that changes the rate is never dropped."""
-    nothing = "It found nothing to gain, so this is the base policy."
+    why = "No trial beat the base policy."
+    conclusion = NOTHING_TO_GAIN
     try:
-        found = winner() if winner else None
-        why = "No trial beat the base policy." if winner else "No trial has run."
+        found = winner()
     except RunError as error:
-        found, why, nothing = None, f"The check failed: {error}.", "So this is the base policy."
+        found = None
+        why = f"The check failed: {error}."
+        conclusion = "So this is the base policy."
     if found:
-        policy, verdict = found
-        seeds = f"on {verdict.seeds} seeds that the search never saw ({'simulated' if judge.simulated else 'measured'})"
+        policy, held_out = found
+        how = "simulated" if scorer.simulated else "measured"
+        seeds = f"on {held_out.seeds} seeds that the search never saw ({how})"
         if warm and warm.changes_rate and not policy.learned:
             kept = {"start": warm.policy.start, "learned": warm.policy.learned, "collapse": warm.policy.collapse}
             policy = policy.model_copy(update=kept)
-        if verdict.reliable:
-            gain = (
-                f"{verdict.gain:.3f} times the base policy's {judge.score_name}, and at least {verdict.lowest_gain:.3f}"
-            )
-            return Choice(_as_it_starts(policy), f"Held-out gain: {gain}, {seeds}.", verdict.gain)
-        scored = f"The best trial scored {verdict.gain:.3f} (lower bound {verdict.lowest_gain:.3f})"
+        if held_out.reliable:
+            gain = f"{held_out.gain:.3f} times the base policy's {scorer.score_name}"
+            finding = f"Held-out gain: {gain}, and at least {held_out.lowest_gain:.3f}, {seeds}."
+            return Choice(_as_it_starts(policy), finding, held_out.gain)
+        scored = f"The best trial scored {held_out.gain:.3f} (lower bound {held_out.lowest_gain:.3f})"
         why = f"{scored} {seeds}, which is not reliably better."
-    if warm and (warm.changes_rate if winner else warm.notable):
-        return Choice(warm.policy, f"{why} {_warm_finding(warm)}" if winner else _warm_finding(warm))
-    if warm and not winner:
-        why = "The run's own starting values were about as good as any."
-    return Choice(base, f"Held-out gain: 1.000. {why} {nothing}")
+    if warm and warm.changes_rate:
+        return Choice(warm.policy, f"{why} {_warm_finding(warm)}")
+    return Choice(base, f"Held-out gain: 1.000. {why} {conclusion}")
 
 
 def _as_it_starts(policy: Policy) -> Policy:
@@ -195,7 +211,7 @@ def _as_it_starts(policy: Policy) -> Policy:
     return policy
 
 
-def _warm_finding(warm: Lessons) -> str:
+def _warm_finding(warm: WarmStart) -> str:
     rate = f", and its learning rate is {warm.rate_factor:.2g} times as high" if warm.changes_rate else ""
     return (
         f"This is a warm start, which no trial has checked. Its knobs are predicted to be {warm.speed:.2f} times "

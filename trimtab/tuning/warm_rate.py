@@ -53,22 +53,23 @@ def _suggested(run: PastRun, base: Policy, noise: float | None, batch: int, chec
 
     rollbacks = run.steps[-1].rollbacks or 0
     steps = [step for step in run.steps if (step.rollbacks or 0) == rollbacks]  # those since the last rollback
-    fell = next((index for index, step in enumerate(steps) if step.collapsed), None)
-    steps = steps if fell is None else steps[: fell + 1]
-    taught = [step for step in steps if step.groups_with_gradient]
-    scored = [step for step in taught if step.reward_mean is not None and step.step > run.rewards_after_step]
+    collapse = next((index for index, step in enumerate(steps) if step.collapsed), None)
+    if collapse is not None:
+        steps = steps[: collapse + 1]
+    trained = [step for step in steps if step.groups_with_gradient]
+    scored = [step for step in trained if step.reward_mean is not None and step.step > run.rewards_after_step]
     rising = rising_part(scored)
-    usual = median(used(rising or taught or steps))
+    usual = median(used(rising or trained or steps))
     last_step = (rising or steps)[-1].step  # drift says little of a rate once the task is solved
     allowed = _within_budget(run, [step for step in steps if step.step <= last_step], base, noise, batch)
     margin = 1.0 if base.learning_rate.mode == "auto" else FIXED_RATE_MARGIN
     if not checked:  # the budget is a ceiling, and too hot to aim at
         margin = min(margin, math.sqrt(base.learning_rate.ordinary_kl / kl_budget(base, 1.0, batch, noise)))
 
-    if fell is not None:
+    if collapse is not None:
         # A run that collapsed in its warm-up never had the full rate.
         warmed_up_to = max(step.schedule_scale or 1 for step in run.steps if step.step <= steps[-1].step)
-        scale = min(AFTER_COLLAPSE * warmed_up_to * max(used(taught or steps)), allowed or math.inf)
+        scale = min(AFTER_COLLAPSE * warmed_up_to * max(used(trained or steps)), allowed or math.inf)
         rate = Rate(scale, scale, f"lowered, as {run.name} collapsed")
     elif rollbacks:
         rate = Rate(usual, usual, f"the rate that {run.name} went on with after it collapsed")
@@ -97,7 +98,9 @@ def _within_budget(
     run: PastRun, steps: list[StepRecord], base: Policy, noise: float | None, batch: int
 ) -> float | None:
     """The multiple of the job's rate at which the median clear reading would have used up the KL budget."""
-    drift, strain, scales = DriftSignals(), Strain(), []
+    drift = DriftSignals()
+    strain = Strain()
+    scales = []
     for step in steps:
         number = step.step
         scale = _scale(run, step) if step.groups_with_gradient else 0.0

@@ -9,8 +9,8 @@ from controller.knobs import KNOBS, Knob, Knobs
 from controller.learned import HIGHEST_SCALE, LOWEST_SCALE, FittedCosts, Learned
 from controller.model.search import settings_of
 from controller.policy import Policy
-from trimtab.simulation.calibration.phases import noise_groups
-from trimtab.simulation.outlook import Stretch, seconds_at, stretches_of
+from trimtab.simulation.calibration.learning import noise_groups
+from trimtab.simulation.planning.outlook import Stretch, seconds_at, stretches_of
 from trimtab.simulation.planning.plan import best_fixed, least_stale
 from trimtab.simulation.scenario import Scenario
 from trimtab.tuning.past_run import PastRun
@@ -20,14 +20,16 @@ from trimtab.tuning.warm_rate import Rate, for_batch, rate_of
 
 REACH = 2.0
 """A fit isn't trusted beyond this factor from the values that the run really had."""
-OPENING_SHARE, MOVES_WORTH = 0.25, 20
+OPENING_SHARE = 0.25
+MOVES_WORTH = 20
 """The knobs are planned for this first share of the run, or for the time of this many role moves if that is more."""
 BUDGET_AFTER_COLLAPSE = 0.25
 ROLLBACKS = 3
-NOTABLE_SPEED, NOTABLE_RATE = 1.02, 1.3
+NOTABLE_SPEED = 1.02
+NOTABLE_RATE = 1.3
 
 
-class Lessons(NamedTuple):
+class WarmStart(NamedTuple):
     policy: Policy
     """The base policy with the starting values and the facts that the run gave."""
     speed: float
@@ -54,7 +56,7 @@ class Found(NamedTuple):
     source: str
 
 
-def lessons_of(run: PastRun, base: Policy, checked: bool = False) -> Lessons:
+def warm_start_of(run: PastRun, base: Policy, checked: bool = False) -> WarmStart:
     """Knobs that `base` doesn't let the controller set, and keys that its `[tune]` section pins, stay as they are.
 
     `checked` says that trials will try the learning rate, which may then be further from the run's.
@@ -62,29 +64,35 @@ def lessons_of(run: PastRun, base: Policy, checked: bool = False) -> Lessons:
     limits = run.scenario.limits() if run.scenario else None
     base, _ = adapted(base, run.setting, limits)
     free = [knob for knob in run.movable if base.mode(knob) == "auto" and not is_pinned(base, f"start.{knob}")]
-    knobs, speed = _planned(run, run.scenario, base, free) if run.scenario else (run.knobs[-1], 1.0)
-    origin = f"planned from the costs that {run.name} measured" if run.scenario else f"where {run.name} ended"
+    if run.scenario:
+        knobs, speed = _planned(run, run.scenario, base, free)
+        origin = f"planned from the costs that {run.name} measured"
+    else:
+        knobs = run.knobs[-1]
+        speed = 1.0
+        origin = f"where {run.name} ended"
     found = {f"start.{knob}": Found(knobs.get(knob), origin) for knob in free}
     if "lending" in free:
         found["start.lending"] = Found(bool(knobs.lending), origin)
 
-    noise, old_batch = noise_groups(run.steps), base.start.batch_groups or run.setting.batch_groups
+    noise = noise_groups(run.steps)
+    old_batch = base.start.batch_groups or run.setting.batch_groups
     batch = knobs.batch_groups if "batch_groups" in free else base.batch_groups.value or old_batch
     old_scale = (base.start.rate_scale or 1.0) * for_batch(base, noise, old_batch, batch)
     rate = rate_of(run, base, noise, batch, checked)
-    if sets_rate := base.learning_rate.bounds != (1.0, 1.0) and not is_pinned(base, "start.rate_scale"):
+    sets_rate = base.learning_rate.bounds != (1.0, 1.0) and not is_pinned(base, "start.rate_scale")
+    if sets_rate:
         found |= _with_rate(run, base, rate)
 
     learned = _facts(run, base, found, noise, batch if sets_rate else old_batch)
     if sets_rate and run.learnt and not checked:
-        learned = learned.model_copy(
-            update={"highest_rate": rounded_down(rate.highest_scale * run.setting.learning_rate)}
-        )
+        highest_rate = rounded_down(rate.highest_scale * run.setting.learning_rate)
+        learned = learned.model_copy(update={"highest_rate": highest_rate})
     policy = base.changed({key: each.value for key, each in found.items()}).model_copy(update={"learned": learned})
     policy = start_within(policy, base)
     factor = policy.get("start.rate_scale") / old_scale if sets_rate else 1.0
     bounds = {knob: base.bounds(knob, limits) for knob in free} if limits else {}
-    return Lessons(policy, speed, factor, rate.highest_scale, sets_rate, bounds)
+    return WarmStart(policy, speed, factor, rate.highest_scale, sets_rate, bounds)
 
 
 def _with_rate(run: PastRun, base: Policy, rate: Rate) -> dict[str, Found]:
@@ -107,24 +115,34 @@ def _facts(run: PastRun, base: Policy, found: dict[str, Found], noise: float | N
 
 def _planned(run: PastRun, scenario: Scenario, base: Policy, free: list[Knob]) -> tuple[Knobs, float]:
     """The best knobs for the opening of the run, in the layout that it ended with, and their gain over the job's."""
-    limits, ended = scenario.limits(), _layout(run, scenario)
+    limits = scenario.limits()
+    layout = _layout(run, scenario)
     began = base.starting_knobs(scenario.starting_knobs(), limits)
-    space = {}
-    for knob in KNOBS:
-        (low, high), had = base.bounds(knob, limits), [knobs.get(knob) for knobs in run.knobs]
-        trusted = math.floor(min(had) / REACH), math.ceil(max(had) * REACH)
-        for floor, ceiling in (ended.get(knob, (low, high)), trusted):
-            low, high = min(max(low, floor), high), max(min(high, ceiling), low)
-        space[knob] = (low, high) if knob in free else (began.get(knob),) * 2
+    space = {knob: (began.get(knob), began.get(knob)) for knob in KNOBS}
+    for knob in free:
+        bounds = base.bounds(knob, limits)
+        if knob in layout:
+            bounds = _narrowed(bounds, *layout[knob])
+        had = [knobs.get(knob) for knobs in run.knobs]
+        space[knob] = _narrowed(bounds, math.floor(min(had) / REACH), math.ceil(max(had) * REACH))
     stretches = _opening(scenario, run.steps[-1].time_s, base.planner.bias_per_lag)
     best = best_fixed(stretches, limits.slots, space)
-    best = base.enforced(least_stale(stretches, limits.slots, best) if "max_staleness" in free else best, limits)
+    if "max_staleness" in free:
+        best = least_stale(stretches, limits.slots, best)
+    best = base.enforced(best, limits)
     old_s, new_s = seconds_at(stretches, limits.slots, settings_of(began, best))
     return best, float(old_s / new_s)
 
 
+def _narrowed(bounds: tuple[int, int], floor: int, ceiling: int) -> tuple[int, int]:
+    """The part of `bounds` from `floor` to `ceiling`. If there is none, it is the nearest end of `bounds`."""
+    low, high = bounds
+    return min(max(low, floor), high), max(min(high, ceiling), low)
+
+
 def _layout(run: PastRun, scenario: Scenario) -> dict[Knob, tuple[int, int]]:
-    ended, slots = run.knobs[-1], scenario.limits().slots
+    ended = run.knobs[-1]
+    slots = scenario.limits().slots
     trainers = (slots, slots) if ended.trainers >= slots else (1, slots - 1)
     return {"trainers": trainers, "lending": (ended.lending, ended.lending), "batch_groups": (2, 2**20)}
 

@@ -8,7 +8,8 @@ from trimtab.tuning.study import Study
 
 def workload_tag(study: Study, settings_tag: str, fingerprints: object) -> str:
     """The first fingerprints that a study sees get the plain tag, and so join any trials that were made without."""
-    key, content = f"fingerprints of {settings_tag}", json.dumps(fingerprints, sort_keys=True)
+    key = f"fingerprints of {settings_tag}"
+    content = json.dumps(fingerprints, sort_keys=True)
     if key not in study.optuna.user_attrs:
         study.optuna.set_user_attr(key, content)
     if study.optuna.user_attrs[key] == content:

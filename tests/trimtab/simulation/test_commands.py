@@ -92,8 +92,8 @@ def test_compare_ranks_the_baselines_and_keeps_its_search(path, tmp_path):
     cache = {"XDG_CACHE_HOME": str(tmp_path)}
     first, second = trimtab("compare", path, "--json", env=cache), trimtab("compare", path, "--seed=1", env=cache)
     hours = first.json["hours"]
-    assert len(hours) == 10
-    assert hours["clairvoyant"] == hours["informed"] < 1.03 * min(hours[name] for name in hours if name != "best_swept")
+    assert len(hours) == 9
+    assert hours["informed"] < 1.03 * min(hours[name] for name in hours if name != "best_swept")
     assert hours["best_swept"] < 1.03 * hours["best_static"]
     assert max(hours["best_static"], hours["controller"]) < min(hours["sync"], hours["even_split"])
     assert ("Searching" in first.stderr, "Searching" in second.stderr) == (True, False)
@@ -199,3 +199,12 @@ def test_the_terminal_the_report_and_advise_give_one_verdict(path, tmp_path):
     assert trimtab("report", tmp_path / "run", f"--out={tmp_path}/page.html").status == 0
     assert sentence in (tmp_path / "page.html").read_text()
     assert trimtab("plan", path, *keys, "--json").json["bottleneck"] == "rewards"
+
+
+def test_a_run_that_does_not_know_its_kv_cache_is_refused(path, tmp_path):
+    run = tmp_path / "run"
+    summary = commands.simulate(path, ["target_progress=5"], "static", 0, run)
+    summary["limits"]["kv_capacity_tokens"] = None
+    (run / "summary.json").write_text(json.dumps(summary))
+    with pytest.raises(InputError, match="size of the samplers' KV cache"):
+        commands.calibrate(run, tmp_path / "fitted.toml", "", "", None)

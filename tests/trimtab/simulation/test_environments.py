@@ -8,7 +8,7 @@ from trimtab.errors import InputError
 from trimtab.monitoring.metrics import Metrics
 from trimtab.records.bottleneck import bottleneck
 from trimtab.simulation.calibration.environment import fit_environment
-from trimtab.simulation.outlook import stretches_of
+from trimtab.simulation.planning.outlook import stretches_of
 from trimtab.simulation.planning.plan import describe, plan
 
 START = {"trainers": 12, "batch_groups": 16, "max_staleness": 8, "concurrency": 64}

@@ -5,7 +5,7 @@ from controller.model.costs import Costs
 from controller.model.latency import LatencyCurve
 from tests.scenarios import Run, scenario, static
 from tests.trimtab.commands import ROOT
-from trimtab.simulation.engine import SimulatedEngine
+from trimtab.simulation.engine import DecodeSums, SimulatedEngine
 from trimtab.simulation.events import Events
 from trimtab.simulation.rollouts import Group
 
@@ -29,7 +29,7 @@ def test_an_engine_takes_as_long_as_a_token_by_token_loop():
         running = [[made + 1, length] for made, length in running if made + 1 < length]
 
     events, done = Events(), []
-    readings = [[0.0] * 5 for _ in range(9)]
+    readings = [DecodeSums() for _ in range(9)]
     engine = SimulatedEngine(
         events, Costs(curve, 0.2, 10**6, 0, 0), readings, lambda _, w: w and done.append(events.now)
     )
@@ -39,7 +39,7 @@ def test_an_engine_takes_as_long_as_a_token_by_token_loop():
     events.at(8.3, lambda _: engine.pause(10, version=1))
     events.run()
     assert done == [pytest.approx(expected)]
-    assert sum(reading[1] for reading in readings) == sum(lengths)
+    assert sum(reading.sequences for reading in readings) == sum(lengths)
 
 
 def test_the_same_seed_gives_the_same_run():

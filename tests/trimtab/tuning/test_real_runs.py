@@ -14,8 +14,8 @@ from trimtab.config.policy_file import load_policy
 from trimtab.tuning import production
 from trimtab.tuning.estimator import goodput
 from trimtab.tuning.real_trials import RealRuns
+from trimtab.tuning.trial_pool import TrialPool
 from trimtab.tuning.trial_process import Order
-from trimtab.tuning.trial_runners import Runners
 
 SHORT = settings(cluster__slots=1, train__max_groups=56)
 COUNTING_REWARD = """
@@ -52,11 +52,11 @@ def test_trials_share_their_workers_and_nothing_else(job):
     loaded, static = load_job(job, [*keys, "train.keep_checkpoints=0"]), load_policy("static")
 
     def trial(seed):
-        with runners.lease(loaded, job.parent) as runner:
+        with pool.lease(loaded, job.parent) as runner:
             steps = runner.run(Order(static, seed, 60), lambda _: False).steps
         return runner, [(step.prompt_ids, step.reward_mean, round(step.grad_norm, 3)) for step in steps]
 
-    with contextlib.closing(Runners()) as runners:
+    with contextlib.closing(TrialPool()) as pool:
         (runner, first), (_, other), (same_runner, again) = trial(0), trial(1), trial(0)
         assert (runner is same_runner, len(first), again == first, other[0] != first[0]) == (True, 2, True, True)
         assert other[0][1] < other[1][1], "the reward's own state starts afresh"
@@ -65,8 +65,8 @@ def test_trials_share_their_workers_and_nothing_else(job):
 
 @pytest.mark.slow
 def test_a_real_trial_stops_when_the_pruner_says_so(job):
-    with contextlib.closing(Runners()) as runners:
-        runs, static = RealRuns(job, load_job(job, ["cluster.slots=1"]), 3, "reward", runners), load_policy("static")
+    with contextlib.closing(TrialPool()) as pool:
+        runs, static = RealRuns(job, load_job(job, ["cluster.slots=1"]), 3, "reward", pool), load_policy("static")
         assert runs.measure(Policy(), 0).result().value > 0
         stages = []
         with pytest.raises(optuna.TrialPruned):

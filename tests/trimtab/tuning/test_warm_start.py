@@ -21,7 +21,7 @@ from trimtab.tuning import production
 from trimtab.tuning.past_run import PastRun, steps_of
 from trimtab.tuning.reward_curve import RewardCurve
 from trimtab.tuning.tune import Options, tune
-from trimtab.tuning.warm_start import lessons_of
+from trimtab.tuning.warm_start import warm_start_of
 
 COLD = {"profile": {"base": "h100-qwen3-8b", "move_s": 100.0}, "start": {"trainers": 14}, "target_progress": 15}
 JOB = Job.model_validate({"model": {"name": "m"}, "data": {"path": "d"}})
@@ -39,7 +39,7 @@ def folder_of(path, workload, policy):
 
 def lessons(workload, **policy):
     run = Run(workload, **policy)
-    return lessons_of(PastRun.of("the run", run.summary, run.records.steps), Policy.model_validate(policy))
+    return warm_start_of(PastRun.of("the run", run.summary, run.records.steps), Policy.model_validate(policy))
 
 
 def test_after_one_run_the_next_needs_no_role_move_even_on_half_the_cluster(tmp_path):
@@ -69,7 +69,7 @@ def test_a_run_that_began_well_gives_the_base_policy(tmp_path):
 def test_a_rate_that_drifted_little_is_raised_and_the_next_run_learns_sooner():
     run = Run(slow := learning(3e-4, hours=0.15))
     past, plain = PastRun.of("the run", run.summary, run.records.steps), simulate(slow, Policy(), 1)["held_out_reward"]
-    taught, for_trials = lessons_of(past, Policy()), lessons_of(past, Policy(), checked=True)
+    taught, for_trials = warm_start_of(past, Policy()), warm_start_of(past, Policy(), checked=True)
     highest = max(step.learning_rate for step in run.records.steps)
     assert highest < 3e-4 * taught.policy.start.rate_scale <= 2 * highest
     assert (for_trials.rate_factor > 3, taught.policy.collapse.max_rollbacks) == (True, 3)
@@ -89,7 +89,9 @@ def test_steps_that_trained_nothing_dont_raise_a_warm_start(kind, base):
     idle = {"reward_mean": float(kind != "too hard"), "learning_rate": 0.4, "kl_by_lag": {2: (99, 1e-9)}}
     steps = [*learnt, *(changed(run.records.steps[-1], **idle, step=len(learnt) + n) for n in range(1, 200))]
     steps = [changed(step, taught_groups=None) for step in steps]
-    taught = lessons_of(replace(PastRun.of("the run", run.summary, run.records.steps), steps=steps), load_policy(base))
+    taught = warm_start_of(
+        replace(PastRun.of("the run", run.summary, run.records.steps), steps=steps), load_policy(base)
+    )
     assert 0.004 * taught.policy.start.rate_scale <= 2 * max(step.learning_rate for step in run.records.steps)
     assert kind == "solved early" or taught.policy.start.rate_scale == 1
 
@@ -97,16 +99,16 @@ def test_steps_that_trained_nothing_dont_raise_a_warm_start(kind, base):
 def test_a_warm_start_obeys_the_jobs_highest_rate_and_takes_no_changed_reward_for_learning():
     run = Run(learning(3e-4, hours=0.15))
     past = PastRun.of("the run", run.summary, run.records.steps)
-    assert lessons_of(replace(past, max_rate_scale=1.2), Policy()).policy.start.rate_scale == 1.2
+    assert warm_start_of(replace(past, max_rate_scale=1.2), Policy()).policy.start.rate_scale == 1.2
     shifted = [changed(step, reward_mean=0.1 + 0.01 * (step.step % 2) + (step.step > 20)) for step in run.records.steps]
-    assert lessons_of(replace(past, steps=shifted), Policy()).policy.start.rate_scale > 1
-    assert lessons_of(replace(past, steps=shifted, rewards_after_step=20), Policy()).policy.start.rate_scale <= 1
+    assert warm_start_of(replace(past, steps=shifted), Policy()).policy.start.rate_scale > 1
+    assert warm_start_of(replace(past, steps=shifted, rewards_after_step=20), Policy()).policy.start.rate_scale <= 1
 
 
 def test_a_rate_that_collapsed_is_lowered():
     run = Run(learning(0.004, hours=0.05))
     run.records.steps[-1].collapsed = True
-    taught = lessons_of(PastRun.of("the run", run.summary, run.records.steps), Policy())
+    taught = warm_start_of(PastRun.of("the run", run.summary, run.records.steps), Policy())
     assert taught.rate_factor < 0.5
     assert "collapsed" in taught.policy.learned.sources["start.rate_scale"]
 
@@ -119,7 +121,7 @@ def test_a_rate_that_collapsed_in_its_warm_up_is_lowered_from_what_the_run_reall
         step.kl_by_lag = {}
     run.records.steps[-1].collapsed = True
     pinned = Policy.model_validate({"batch_groups": {"mode": "pinned"}})
-    taught = lessons_of(PastRun.of("the run", run.summary, run.records.steps), pinned)
+    taught = warm_start_of(PastRun.of("the run", run.summary, run.records.steps), pinned)
     assert 0.004 * taught.policy.start.rate_scale < run.records.steps[-1].learning_rate / 2
 
 

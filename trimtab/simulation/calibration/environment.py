@@ -12,7 +12,8 @@ SHORTEST_S = 1e-3
 
 
 def fit_environment(steps: list[StepRecord]) -> dict[str, Any] | None:
-    if not (steps := [step for step in steps if step.turns_mean]):
+    steps = [step for step in steps if step.turns_mean]
+    if not steps:
         return None
     episodes = [sum(map(len, step.response_tokens)) for step in steps]
     means = np.array([(step.turns_mean, step.observation_tokens_mean, step.environment_wait_s) for step in steps])
@@ -32,7 +33,8 @@ def fit_environment(steps: list[StepRecord]) -> dict[str, Any] | None:
 def fit_waits(calls_s: np.ndarray) -> dict[str, float]:
     """A lognormal with the mean and the variance of the ordinary calls, and the slow calls apart."""
     is_slow = calls_s > SLOW_FACTOR * max(float(np.quantile(calls_s, 0.9)), SHORTEST_S)
-    ordinary, slow = np.maximum(calls_s[~is_slow], SHORTEST_S / 2), calls_s[is_slow]
+    ordinary = np.maximum(calls_s[~is_slow], SHORTEST_S / 2)
+    slow = calls_s[is_slow]
     sigma = min(3.0, float(np.log1p(ordinary.var() / ordinary.mean() ** 2)) ** 0.5)
     rare = {"slow_share": float(is_slow.mean()), "slow_wait_s": float(slow.mean())} if slow.size else {}
     return {"wait_s": float(ordinary.mean()), "wait_sigma": sigma} | rare

@@ -19,7 +19,7 @@ from trimtab.records.record import MissingField
 from trimtab.records.recorded_steps import read_run
 from trimtab.records.step_record import StepRecord
 from trimtab.simulation.calibration.environment import fit_environment
-from trimtab.simulation.calibration.phases import fit_phases
+from trimtab.simulation.calibration.phases import fit_phases, response_cap
 from trimtab.simulation.scenario import Scenario, scenario_from
 
 FEWEST_STEPS = 4
@@ -49,7 +49,8 @@ def scenario_of_steps(summary: dict[str, Any], steps: list[StepRecord], path: Pa
 
 def _summary_from_job(path: Path, steps: list[StepRecord]) -> dict[str, Any]:
     """Rebuilds what calibration needs from a summary, out of the run's other files."""
-    if "model" not in (settings := read_settings(path / "job.toml")):
+    settings = read_settings(path / "job.toml")
+    if "model" not in settings:
         scenario = scenario_from(settings, str(path / "job.toml"))
         return {"limits": asdict(scenario.limits()), "gpus_per_slot": scenario.profile.gpus_per_slot}
     job = validated(Job, settings | {"start": {}}, str(path / "job.toml"))
@@ -62,7 +63,12 @@ def _summary_from_job(path: Path, steps: list[StepRecord]) -> dict[str, Any]:
 
 
 def _fit(summary: dict[str, Any], steps: list[StepRecord], path: Path) -> tuple[dict[str, Any], list[str]]:
-    limits, first = summary["limits"], steps[0]
+    limits = summary["limits"]
+    if limits["kv_capacity_tokens"] is None:
+        raise InputError(
+            f"{path} doesn't record the size of the samplers' KV cache, so no scenario can be fitted to it"
+        )
+    first = steps[0]
     settled = [step for step in steps[1:] if not step.moved]  # the first step pays for warming up
     if sum(step.computed_tokens > 0 for step in settled) < FEWEST_STEPS:
         raise InputError(
@@ -70,8 +76,8 @@ def _fit(summary: dict[str, Any], steps: list[StepRecord], path: Path) -> tuple[
             "not counting the first step or steps with a role move"
         )
     notes: list[str] = []
-    longest = max(max(map(max, step.response_tokens)) for step in steps)
-    phases, target_progress, max_tokens = fit_phases(steps, longest, limits["max_tokens"], notes)
+    max_tokens = response_cap(steps, limits["max_tokens"])
+    phases, target_progress = fit_phases(steps, max_tokens, notes)
     per_slot = summary.get("gpus_per_slot", 1)
     profile = _profile(steps, settled, limits, per_slot, notes)
     start = {"batch_groups": first.batch_groups, "max_staleness": first.max_staleness, "concurrency": first.concurrency}
@@ -135,9 +141,10 @@ def _trainer(steps: list[StepRecord], notes: list[str]) -> list[float]:
 
 
 def _sampler(steps: list[StepRecord]) -> tuple[LatencyCurve, float]:
-    readings = np.array([reading for step in steps for reading in step.decode], dtype=float)
-    readings = readings[readings[:, 4] > 0]
-    features, seconds, weights = readings[:, :4], readings[:, 4], np.sqrt(readings[:, 0])
+    readings = [each for step in steps for each in step.decode if each.seconds > 0]
+    features = np.array([(each.steps, each.sequences, each.kv_tokens, each.prefill_tokens) for each in readings], float)
+    seconds = np.array([each.seconds for each in readings])
+    weights = np.sqrt([each.steps for each in readings])
     base_s, sequence_s, kv_token_s, prefill_s = _unbiased(features, seconds, weights, DECODE_SHARES)
     return LatencyCurve(base_s, sequence_s, kv_token_s), prefill_s
 
@@ -148,7 +155,8 @@ def _unbiased(features: Array, seconds: Array, weights: Array, usual_shares: tup
     A run that hardly varies determines the total time but not its terms, so the terms are pulled toward `usual_shares`,
     more strongly when timings are noisy. The result is scaled to match the total, since slow outliers are a real cost.
     """
-    rows, weights = features / seconds[:, None], weights / weights.sum()
+    rows = features / seconds[:, None]
+    weights = weights / weights.sum()
     scatter = weights @ np.minimum((rows @ fit_relative(features, seconds, weights) - 1) ** 2, 0.25)
     typical = weights @ rows
     gram = (rows.T * weights) @ rows + scatter * np.diag(typical**2)

@@ -26,7 +26,8 @@ def curve_of_table(path: Path, batch: str, latency: str, kv: str | None) -> tupl
     latency_ms = _numbers(rows, require_column(columns, latency, path), path, positive=True)
     kv_tokens = _numbers(rows, kv_column, path) if kv_column else np.zeros(len(rows))
     curve = fit_latency(sequences, kv_tokens, latency_ms / 1e3)
-    fitted_ms, notes = 1e3 * curve(sequences, kv_tokens), []
+    fitted_ms = 1e3 * curve(sequences, kv_tokens)
+    notes = []
     if len(set(sequences)) == 1:
         notes.append("the table has only one batch size, so the curve is valid only at that size")
     if not kv_column:
@@ -78,22 +79,27 @@ def _ungrouped(cell: str, mark: str) -> str:
 def _decimal_mark(cells: list[str]) -> str | None:
     """Returns the decimal mark, if some cell can be read in only one way, such as 7,5 or 1.200.000."""
     for cell in cells:
-        if (number := re.fullmatch(r"[\d\s.,]*([.,])\d+([eE][+-]?\d+)?", cell)) and not UNCLEAR.fullmatch(cell):
-            if cell.count(number[1]) == 1:
-                return number[1]
-            if _ungrouped(cell, number[1]) != cell:  # a version or a date shows nothing
-                return OTHER_MARK[number[1]]
+        number = re.fullmatch(r"[\d\s.,]*([.,])\d+([eE][+-]?\d+)?", cell)
+        if not number or UNCLEAR.fullmatch(cell):
+            continue
+        last_mark = number[1]
+        if cell.count(last_mark) == 1:
+            return last_mark
+        if _ungrouped(cell, last_mark) != cell:  # a version or a date shows nothing
+            return OTHER_MARK[last_mark]
     return None
 
 
 def _mark_of_unclear(cells: list[str], others: list[str], whole: bool) -> str | None:
     """Decides what 12.000 or 12,000 means from the table's other columns. Returns None if it stays unclear."""
     marks = {cell[-4] for cell in cells if UNCLEAR.fullmatch(cell)}
-    if len(marks) != 1:
-        return None if marks else "."
-    mark, elsewhere = marks.pop(), _decimal_mark(others)
-    if not whole:
-        return elsewhere if mark == "," else None if elsewhere == "," else "."
-    if mark == ",":  # a count in a table with decimal commas may be a mean, or may be grouped by another tool
+    if not marks:
+        return "."
+    if len(marks) > 1:
+        return None
+    elsewhere = _decimal_mark(others)
+    # A point in a time and a comma in a count are read the English way, unless the table has decimal commas.
+    english_mark = "," if whole else "."
+    if marks == {english_mark}:
         return None if elsewhere == "," else "."
     return elsewhere

@@ -57,13 +57,15 @@ class Adam:
     def __init__(self, weights: Floats) -> None:
         self.weights = weights
         self.steps = 0
-        self._mean, self.mean_square = np.zeros_like(weights), np.zeros_like(weights)
+        self._mean = np.zeros_like(weights)
+        self.mean_square = np.zeros_like(weights)
 
     def step(self, gradient: Floats, learning_rate: float, growth: float = 1.0) -> None:
         first, second = ADAM_BETAS
-        kept = moment_factors(growth, float(gradient @ gradient), float(self.mean_square.sum()), self.steps)
+        norm_squared = float(gradient @ gradient)
+        mean_kept, square_kept = moment_factors(growth, norm_squared, float(self.mean_square.sum()), self.steps)
         self.steps += 1
-        self._mean = first * kept[0] * self._mean + (1 - first) * gradient
-        self.mean_square = second * kept[1] * self.mean_square + (1 - second) * gradient**2
+        self._mean = first * mean_kept * self._mean + (1 - first) * gradient
+        self.mean_square = second * square_kept * self.mean_square + (1 - second) * gradient**2
         scales = np.sqrt(self.mean_square / (1 - second**self.steps)) + ADAM_EPSILON
         self.weights = self.weights - learning_rate / (1 - first**self.steps) * self._mean / scales

@@ -17,7 +17,7 @@ from trimtab.simulation.learning.tasks import VOCABULARY, Ints, Task
 LOSS = LossConfig()
 
 
-class Lesson(NamedTuple):
+class TrainedBatch(NamedTuple):
     result: StepResult
     """What the real trainer would report, except that `computed_tokens` is left at 0."""
     entropy: float
@@ -31,7 +31,8 @@ class Student:
         self._rng = np.random.default_rng([seed, 2])
         self._adam = Adam(task.pretrained)
         self._forward = task.network.forward(task.pretrained)
-        self._version, self._ring = 0, longest_lag + 1
+        self._version = 0
+        self._ring = longest_lag + 1
         self._logprobs = np.stack([self._forward[0]] * self._ring)  # those of each recent version
         self._edges = _edges_of(self._logprobs)
 
@@ -48,12 +49,14 @@ class Student:
         self._forward = self.task.network.forward(snapshot.weights)
         self._remember(slice(None))
 
-    def step(self, lags: Ints, learning_rate: float, growth: float = 1.0) -> Lesson:
+    def step(self, lags: Ints, learning_rate: float, growth: float = 1.0) -> TrainedBatch:
         """Sample a batch and train on it. `lags` says how old the weights are, by group, rollout and token."""
         contexts, tokens, sampled, rewards = self._sample(lags)
-        teaches, result = np.ptp(rewards, axis=1) > 0, StepResult(False, 0.0, 0, {}, None, None, None)
-        if teaches.any():
-            logprobs, most = self._forward[0][contexts, tokens], np.log(LOSS.max_importance_weight)
+        has_gradient = np.ptp(rewards, axis=1) > 0
+        result = StepResult(False, 0.0, 0, {}, None, None, None)
+        if has_gradient.any():
+            logprobs = self._forward[0][contexts, tokens]
+            most = np.log(LOSS.max_importance_weight)
             advantages = (rewards - rewards.mean(axis=1, keepdims=True))[:, :, None]
             log_weights = (logprobs - sampled).astype(float)
             masked = (np.exp(logprobs) - np.exp(sampled)) * np.sign(advantages) > LOSS.trust_region
@@ -63,23 +66,27 @@ class Student:
                 result,
                 updated=True,
                 grad_norm=norm,
-                token_weights=sums_by_lag(log_weights[teaches].ravel(), lags[teaches].ravel()),
+                token_weights=sums_by_lag(log_weights[has_gradient].ravel(), lags[has_gradient].ravel()),
                 noise=noise,
-                masked_share=float(masked[teaches].mean()),
-                truncated_share=float((log_weights[teaches] > most).mean()),
+                masked_share=float(masked[has_gradient].mean()),
+                truncated_share=float((log_weights[has_gradient] > most).mean()),
             )
         self._version += 1
         self._remember(self._version % self._ring)
-        return Lesson(result, -float(sampled.mean()), rewards)
+        return TrainedBatch(result, -float(sampled.mean()), rewards)
 
     def _remember(self, versions: int | slice) -> None:
-        self._logprobs[versions], self._edges[versions] = self._forward[0], _edges_of(self._forward[0])
+        self._logprobs[versions] = self._forward[0]
+        self._edges[versions] = _edges_of(self._forward[0])
 
     def _sample(self, lags: Ints) -> tuple[Ints, Ints, Floats, NDArray[np.float64]]:
         """Return each token's context, the token and its log-probability, and each rollout's reward."""
-        prompts, versions = self.task.prompts(self._rng, len(lags)), (self._version - lags) % self._ring
+        prompts = self.task.prompts(self._rng, len(lags))
+        versions = (self._version - lags) % self._ring
         draws = self._rng.random((*lags.shape, 1), np.float32)
-        contexts, tokens, before = np.empty_like(lags), np.empty_like(lags), 0
+        contexts = np.empty_like(lags)
+        tokens = np.empty_like(lags)
+        before = 0
         for place in range(lags.shape[2]):
             context = contexts[:, :, place] = prompts.contexts[:, None, place] + before
             edges = self._edges[versions[:, :, place], context]
@@ -92,14 +99,17 @@ class Student:
         self, choices: Ints, coefficients: NDArray[np.float64], learning_rate: float, growth: float
     ) -> tuple[float, NoiseEstimate | None]:
         """Take one step of Adam. Return the gradient's norm, and the reading of its noise that its two halves give."""
-        network, adam, logprobs = self.task.network, self._adam, self._forward[0]
+        network = self.task.network
+        adam = self._adam
+        logprobs = self._forward[0]
 
         def gradient_of(groups: slice) -> Floats:
             summed = np.bincount(choices[groups].ravel(), coefficients[groups].ravel(), logprobs.size)
             return network.gradient(adam.weights, self._forward, summed.astype(np.float32).reshape(logprobs.shape))
 
         first, second = gradient_of(slice(0, None, 2)), gradient_of(slice(1, None, 2))
-        norm, sizes = float(np.linalg.norm(first + second)), [len(choices[0::2]), len(choices[1::2])]
+        sizes = [len(choices[0::2]), len(choices[1::2])]
+        norm = float(np.linalg.norm(first + second))
         clip = TrainerConfig.max_grad_norm / max(norm, TrainerConfig.max_grad_norm)
         sums = list(map(float, halves_norms(first, second, adam.mean_square, clip)))
         adam.step(clip * (first + second), learning_rate, growth)

@@ -19,7 +19,8 @@ TaskName = Literal["dense", "sparse", "noisy", "long", "mixed"]
 TOPICS, SYMBOLS, VOCABULARY = 4, 8, 8
 CONTEXTS = (TOPICS, SYMBOLS, VOCABULARY)
 HELD_OUT_PROMPTS = 256
-PRETRAINING_STEPS, PRETRAINING_RATE = 200, 0.01
+PRETRAINING_STEPS = 200
+PRETRAINING_RATE = 0.01
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ class Task:
         frequencies = 1 / np.arange(1, SYMBOLS + 1)
         symbols = rng.choice(SYMBOLS, (count, self.difficulty.tokens), p=frequencies / frequencies.sum())
         contexts = (rng.integers(TOPICS, size=(count, 1)) * SYMBOLS + symbols) * VOCABULARY
-        answers, before = np.empty_like(contexts), 0
+        answers = np.empty_like(contexts)
+        before = 0
         for place in range(self.difficulty.tokens):
             before = answers[:, place] = self._rule[contexts[:, place] + before]
         return Prompts(contexts, answers)

@@ -40,7 +40,8 @@ class EstimatesWithEvaluations(Estimates):
 
     def _seconds(self, samplers: Array, concurrency: Array) -> tuple[Array, Array]:
         """The samplers' time for one evaluation's tokens, and the time until its longest response has ended."""
-        costs, work = self.costs, self.work
+        costs = self.costs
+        work = self.work
         prompts = self.evaluations.prompts
         rollouts = prompts * self.evaluations.samples
         running = np.minimum(concurrency, max(1, costs.kv_capacity_tokens / work.context_tokens))

@@ -12,17 +12,24 @@ from controller.knobs import Knob
 from controller.policy import Policy
 from controller.signals.estimates import Estimates
 from trimtab.config.job import DEFAULT_STEPS, Job
+from trimtab.config.job_data import load_held_out, load_training_data, prompts_of
 from trimtab.config.profile import Profile
 from trimtab.config.settings import validated
 from trimtab.data.model_files import ModelInfo, check_model_folder, read_model_info
 from trimtab.data.prompts import Prompts
 from trimtab.errors import InputError
-from trimtab.preflight.checks import load_source, load_training_data, prompts_of
 from trimtab.preflight.layout import fit_to_model
+from trimtab.simulation.planning.cluster_size import (
+    Constraints,
+    best_option,
+    fitting_trainers,
+    own_option,
+    variant,
+    whole_plan,
+)
 from trimtab.simulation.planning.evaluation_cost import EstimatesWithEvaluations, Evaluations
 from trimtab.simulation.planning.job_keys import unpredicted_keys
 from trimtab.simulation.planning.job_slots import Slot, slots_of
-from trimtab.simulation.planning.shopping import Wishes, best_option, fitting_trainers, own_option, variant, whole_plan
 from trimtab.simulation.scenario import Scenario
 
 NOISE_SCALES = (16, 64, 256)
@@ -79,11 +86,11 @@ class JobScenario(Scenario):
         )
 
 
-def plan_job(job: Job, given: Given, wishes: Wishes) -> dict[str, Any]:
+def plan_job(job: Job, given: Given, constraints: Constraints) -> dict[str, Any]:
     """Every option does as much learning as the job's own settings would do by its end."""
     notes: list[str] = []
     scenarios = scenarios_of_job(job, given, notes)
-    result = whole_plan(scenarios[len(scenarios) // 2], wishes, keeps_slots=False)
+    result = whole_plan(scenarios[len(scenarios) // 2], constraints, keeps_slots=False)
     noise_range = []
     for noise, scenario in zip(NOISE_SCALES, scenarios, strict=True):
         best = best_option(variant(scenario, result["gpus_per_slot"], result["gpus"]) or scenario)
@@ -123,7 +130,7 @@ def scenarios_of_job(job: Job, given: Given, notes: list[str]) -> list[JobScenar
         "start": _start(job, gpus, profile, notes),
         "profile": profile,
         "slots_by_width": slots,
-        "most_groups": prompts and max(prompts, job.start.batch_groups),
+        "most_groups": max(prompts, job.start.batch_groups) if prompts else None,
         "replaced_share": equal_share if replaces else 0.0,
         "evaluations": _evaluations(job, notes),
     }
@@ -135,7 +142,8 @@ def scenarios_of_job(job: Job, given: Given, notes: list[str]) -> list[JobScenar
 
 def _assumptions(job: Job, given: Given, notes: list[str]) -> tuple[int, float, float]:
     """The GPUs, the mean length of a response, and the share of groups whose rewards are equal."""
-    cluster, rollout = job.cluster, job.rollout
+    cluster = job.cluster
+    rollout = job.rollout
     if not (given.gpus or cluster.slots):
         notes.append(f"the cluster is taken to have {USUAL_GPUS} GPUs; give --gpus")
     if not given.response_tokens:
@@ -146,16 +154,16 @@ def _assumptions(job: Job, given: Given, notes: list[str]) -> tuple[int, float, 
         notes.append(f"{EQUAL_SHARE:.0%} of the groups are taken to have equal rewards; give --equal-share")
     if not (job.train.steps or job.train.max_groups or job.train.max_time_s):
         notes.append(f"the job is taken to reach its target in {DEFAULT_STEPS} steps")
-    return (
-        given.gpus or (cluster.slots * cluster.gpus_per_slot if cluster.slots else USUAL_GPUS),
-        given.response_tokens or max(1.0, RESPONSE_SHARE * rollout.max_tokens),
-        EQUAL_SHARE if given.equal_share is None else given.equal_share,
-    )
+    own_gpus = cluster.slots * cluster.gpus_per_slot if cluster.slots else USUAL_GPUS
+    response_tokens = given.response_tokens or max(1.0, RESPONSE_SHARE * rollout.max_tokens)
+    equal_share = EQUAL_SHARE if given.equal_share is None else given.equal_share
+    return given.gpus or own_gpus, response_tokens, equal_share
 
 
 def _start(job: Job, gpus: int, profile: Profile, notes: list[str]) -> dict[str, Any]:
     """The job's `[start]`. Its trainers keep their share of the cluster, or else their GPUs."""
-    cluster, start = job.cluster, job.start.model_dump(exclude_none=True)
+    cluster = job.cluster
+    start = job.start.model_dump(exclude_none=True)
     if job.start.trainers:
         slots = gpus // profile.gpus_per_slot
         factor = slots / cluster.slots if cluster.slots else cluster.gpus_per_slot / profile.gpus_per_slot
@@ -167,7 +175,8 @@ def _start(job: Job, gpus: int, profile: Profile, notes: list[str]) -> dict[str,
 
 def _until_the_end(scenario: JobScenario, job: Job) -> JobScenario:
     """Sets the target to the progress that the job's own settings make by the first of its ends."""
-    own, train = own_option(scenario), job.train
+    own = own_option(scenario)
+    train = job.train
     groups_a_step = job.start.batch_groups / (1 - scenario.replaced_share)
     ends = train.steps, (train.max_groups or 0) / groups_a_step, (train.max_time_s or 0) / own["step_s"]
     steps = min(filter(None, ends), default=DEFAULT_STEPS)
@@ -184,8 +193,9 @@ def _evaluations(job: Job, notes: list[str]) -> Evaluations | None:
         notes.append(f"{missing} doesn't exist, so each held-out set is taken to have eval.max_prompts prompts")
         prompts = len(paths) * settings.max_prompts
     else:
-        parts = load_source(settings, job.data).parts.values()
-        prompts = sum(min(len(rows), settings.max_prompts) for _, rows in parts)
+        held_out = load_held_out(job)
+        assert held_out
+        prompts = sum(min(len(rows), settings.max_prompts) for _, rows in held_out.parts.values())
     return Evaluations(prompts, settings.samples, settings.every_steps, settings.overlap)
 
 

@@ -103,7 +103,8 @@ def _for_the_recipe(profile: Profile, job: Job, notes: list[str]) -> Profile:
 
 
 def _slot(profile: Profile, budget: MemoryBudget | None, job: Job, gpus: int) -> Slot:
-    fewest, capacity = profile.min_trainers, profile.kv_capacity_tokens
+    fewest = profile.min_trainers
+    capacity = profile.kv_capacity_tokens
     if budget:
         fewest = budget.min_trainers(gpus // profile.gpus_per_slot)
         capacity = budget.kv_capacity_tokens()

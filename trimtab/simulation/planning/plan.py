@@ -1,13 +1,17 @@
 """`trimtab plan`: the best fixed settings for a scenario, by the performance model alone."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from controller.knobs import Knobs
 from controller.model.search import Space, search, settings_of
-from trimtab.simulation.outlook import Stretch, carried_over, layouts, seconds_at, stretches_of
+from trimtab.simulation.planning.outlook import Stretch, carried_over, layouts, seconds_at, stretches_of
 from trimtab.simulation.scenario import Scenario
+
+Option = dict[str, Any]
+"""Fixed settings and their predicted figures, as `describe` gives them."""
 
 BALANCED_WITHIN = 0.1
 STALENESS_TOLERANCE = 0.01
@@ -19,19 +23,23 @@ def best_fixed(stretches: list[Stretch], slots: int, space: Space, start: Knobs 
     return search(lambda settings: 1 / seconds_at(stretches, slots, settings), space, start)
 
 
+def best_in(scenario: Scenario, stretches: list[Stretch], space: Space, start: Knobs | None = None) -> Option:
+    """The best settings within these bounds, with the lowest staleness limit that is about as fast."""
+    slots = scenario.limits().slots
+    knobs = best_fixed(stretches, slots, space, start)
+    return describe(scenario, stretches, least_stale(stretches, slots, knobs))
+
+
 def plan(scenario: Scenario) -> dict[str, Any]:
-    stretches, slots, families = stretches_of(scenario), scenario.limits().slots, layouts(scenario)
-
-    def option(space: Space, start: Knobs | None = None) -> dict[str, Any]:
-        knobs = best_fixed(stretches, slots, space, start)
-        return describe(scenario, stretches, least_stale(stretches, slots, knobs))
-
-    options = {name: option(space) for name, space in families.items()}
-    best, others = options.get("async", options["colocated"]), []
+    stretches = stretches_of(scenario)
+    families = layouts(scenario)
+    options = {name: best_in(scenario, stretches, space) for name, space in families.items()}
+    best = options.get("async", options["colocated"])
+    others = []
     if "async" in families:
         start = Knobs(*(best[knob] for knob in Knobs._fields))
-        splits = _nearby_splits(start.trainers, *families["async"]["trainers"])
-        others = [option(families["async"] | {"trainers": (trainers, trainers)}, start) for trainers in splits]
+        for trainers in _nearby_splits(start.trainers, *families["async"]["trainers"]):
+            others.append(best_in(scenario, stretches, families["async"] | {"trainers": (trainers, trainers)}, start))
         best, *others = sorted([best, *others], key=lambda each: each["hours"])
     return {
         "simulated": False,
@@ -50,22 +58,29 @@ def plan(scenario: Scenario) -> dict[str, Any]:
     }
 
 
-def describe(scenario: Scenario, stretches: list[Stretch], knobs: Knobs) -> dict[str, Any]:
+def describe(scenario: Scenario, stretches: list[Stretch], knobs: Knobs) -> Option:
     """The predicted figures for a whole run with these knobs. Means are taken over its steps."""
-    slots, settings = scenario.limits().slots, settings_of(knobs)
-    sums = dict.fromkeys(
-        ("steps", "step_s", "trainer_s", "sampler_s", "scoring_s", "environment_s", "sync_s", "lag", "slot_s"), 0.0
-    )
+    slots = scenario.limits().slots
+    settings = settings_of(knobs)
+    sums: dict[str, float] = defaultdict(float)
     worst = episodes = waits_s = 0.0
     for stretch in stretches:
-        costs = stretch.truth.costs
         each = stretch.truth.predict(stretch.slots, carried_over(settings, slots, stretch))
-        seconds, step_s = float(seconds_at([stretch], slots, settings)[0]), float(each.step_s[0])
-        steps = seconds / step_s
-        means = {"trainer_s": each.trainer_s[0], "sampler_s": each.sampler_s[0], "lag": each.lag[0]}
-        means |= {"scoring_s": each.scoring_s[0], "environment_s": each.environment_s[0]}
-        means |= {"steps": 1, "step_s": step_s, "sync_s": costs.publish_s, "slot_s": step_s * stretch.slots}
-        sums = {name: total + steps * float(means[name]) for name, total in sums.items()}
+        step_s = float(each.step_s[0])
+        steps = float(seconds_at([stretch], slots, settings)[0]) / step_s
+        in_a_step = {
+            "steps": 1,
+            "step_s": step_s,
+            "trainer_s": each.trainer_s[0],
+            "sampler_s": each.sampler_s[0],
+            "scoring_s": each.scoring_s[0],
+            "environment_s": each.environment_s[0],
+            "sync_s": stretch.truth.costs.publish_s,
+            "lag": each.lag[0],
+            "slot_s": step_s * stretch.slots,
+        }
+        for name, value in in_a_step.items():
+            sums[name] += steps * float(value)
         worst = max(worst, scenario.max_tokens * float(each.token_s[0]) / step_s)  # steps that a response can span
         if played := stretch.truth.work.episodes:
             episodes = max(episodes, played.most * min(1.0, SPARE_EPISODES * float(each.environment_s[0]) / step_s))
@@ -88,7 +103,10 @@ def describe(scenario: Scenario, stretches: list[Stretch], knobs: Knobs) -> dict
 
 
 def _bottleneck(sums: dict[str, float], wait_a_step_s: float) -> str:
-    """`wait_a_step_s` is a batch's longest wait for the environment, spread over the steps that it may span."""
+    """What the model predicts will set the pace. A run that took place is judged in `records/bottleneck.py`.
+
+    `wait_a_step_s` is a batch's longest wait for the environment, spread over the steps that it may span.
+    """
     trainer_s, sampler_s = sums["trainer_s"], sums["sampler_s"]
     if sums["scoring_s"] > (1 - BALANCED_WITHIN) * sums["step_s"]:
         return "rewards"
@@ -111,4 +129,5 @@ def least_stale(stretches: list[Stretch], slots: int, knobs: Knobs) -> Knobs:
 
 def _nearby_splits(trainers: int, fewest: int, most: int) -> list[int]:
     stride = max(1, round(most / 16))
-    return [other for offset in (-2, -1, 1, 2) if fewest <= (other := trainers + offset * stride) <= most]
+    nearby = (trainers + offset * stride for offset in (-2, -1, 1, 2))
+    return [other for other in nearby if fewest <= other <= most]

@@ -13,9 +13,9 @@ from trimtab.errors import InputError
 from trimtab.live.launch import dry_run
 from trimtab.simulation import commands
 from trimtab.simulation.planning import job_scenario
+from trimtab.simulation.planning.cluster_size import own_option
 from trimtab.simulation.planning.job_keys import COUNTED, IRRELEVANT, UNPREDICTED
 from trimtab.simulation.planning.job_scenario import Given, scenarios_of_job
-from trimtab.simulation.planning.shopping import own_option
 
 BASE = [
     *("cluster.gpu=H100", "cluster.slots=16", "cluster.device=cuda", "model.dtype=bfloat16", "rollout.engine=auto"),

@@ -8,25 +8,23 @@ import numpy as np
 from trimtab.config.job import Start
 from trimtab.config.profile import Profile
 from trimtab.errors import InputError
-from trimtab.simulation.outlook import stretches_of
-from trimtab.simulation.planning.plan import best_fixed, describe, least_stale, plan
+from trimtab.simulation.planning.outlook import stretches_of
+from trimtab.simulation.planning.plan import Option, best_in, describe, plan
 from trimtab.simulation.scenario import Scenario
-
-Option = dict[str, Any]
 
 WORTH_WIDENING = 0.97
 """A wider slot's latencies are assumed, so it is chosen only if it takes at most this share of the time."""
 SIZES = 7
 
 
-class Wishes(NamedTuple):
+class Constraints(NamedTuple):
     budget_gpu_hours: float | None = None
     deadline_hours: float | None = None
 
     def allow(self, option: Option) -> bool:
-        return option["gpu_hours"] <= (self.budget_gpu_hours or np.inf) and option["hours"] <= (
-            self.deadline_hours or np.inf
-        )
+        affordable = option["gpu_hours"] <= (self.budget_gpu_hours or np.inf)
+        timely = option["hours"] <= (self.deadline_hours or np.inf)
+        return affordable and timely
 
 
 def fitting_trainers(wanted: float, slots: int, profile: Profile) -> int:
@@ -36,11 +34,13 @@ def fitting_trainers(wanted: float, slots: int, profile: Profile) -> int:
 
 def variant(scenario: Scenario, width: int, gpus: int | None = None) -> Scenario | None:
     """The scenario with other slots, or None if its GPUs don't make enough of those. Its trainers keep their share."""
-    profile, gpus = scenario.profile_at(width), gpus or scenario.gpus
+    profile = scenario.profile_at(width)
+    gpus = gpus or scenario.gpus
     sizes = [gpus, *(event.gpus for event in scenario.event if event.gpus)]
     if any(size % width or size < profile.min_trainers * width for size in sizes):
         return None
-    start, slots = scenario.start, gpus // width
+    start = scenario.start
+    slots = gpus // width
     if start.trainers:
         trainers = fitting_trainers(start.trainers * slots / scenario.limits().slots, slots, profile)
         start = Start(**start.model_dump() | {"trainers": trainers})
@@ -49,9 +49,7 @@ def variant(scenario: Scenario, width: int, gpus: int | None = None) -> Scenario
 
 def best_option(scenario: Scenario) -> Option:
     """The best fixed settings in any layout."""
-    stretches, limits = stretches_of(scenario), scenario.limits()
-    knobs = best_fixed(stretches, limits.slots, scenario.space())
-    return describe(scenario, stretches, least_stale(stretches, limits.slots, knobs))
+    return best_in(scenario, stretches_of(scenario), scenario.space())
 
 
 def own_option(scenario: Scenario) -> Option:
@@ -80,7 +78,7 @@ def at_best_width(scenario: Scenario) -> Scenario:
     return variant(scenario, fastest(by_width(scenario))["gpus_per_slot"]) or scenario
 
 
-def whole_plan(scenario: Scenario, wishes: Wishes, keeps_slots: bool) -> dict[str, Any]:
+def whole_plan(scenario: Scenario, constraints: Constraints, keeps_slots: bool) -> dict[str, Any]:
     """The `fastest` option is for all the GPUs, unless only a smaller cluster keeps within the budget.
 
     With `keeps_slots`, `best` and the other layouts are for the scenario's own slots, so that their knobs can be set in
@@ -88,16 +86,20 @@ def whole_plan(scenario: Scenario, wishes: Wishes, keeps_slots: bool) -> dict[st
     """
     widths = by_width(scenario)
     options = [*widths, *(option for gpus in _smaller_sizes(scenario) for option in by_width(scenario, gpus))]
-    if not (allowed := list(filter(wishes.allow, options))):
-        quickest, cheapest = (min(options, key=itemgetter(key)) for key in ("hours", "gpu_hours"))
+    allowed = list(filter(constraints.allow, options))
+    if not allowed:
+        quickest = min(options, key=itemgetter("hours"))
+        cheapest = min(options, key=itemgetter("gpu_hours"))
         raise InputError(
             f"no plan on up to {scenario.gpus} GPUs keeps within that. The fastest takes {_cost(quickest)}, and the "
             f"cheapest {_cost(cheapest)}"
         )
     chosen = fastest([option for option in allowed if option in widths] or allowed)
-    planned = scenario if keeps_slots else variant(scenario, chosen["gpus_per_slot"], chosen["gpus"]) or scenario
+    planned = scenario
+    if not keeps_slots:
+        planned = variant(scenario, chosen["gpus_per_slot"], chosen["gpus"]) or scenario
     result = plan(planned)
-    if not wishes.allow(result["best"]):  # it is the best with separate roles, and only lending keeps within them
+    if not constraints.allow(result["best"]):  # it is the best with separate roles, and only lending keeps within them
         result |= {"best": chosen, "bottleneck": chosen["bottleneck"], "memory": planned.memory_use(chosen["trainers"])}
     return result | {
         "fastest": chosen,
@@ -120,7 +122,10 @@ def _smaller_sizes(scenario: Scenario) -> list[int]:
 
 
 def _by_size(options: list[Option]) -> list[list[Option]]:
-    return [[each for each in options if each["gpus"] == gpus] for gpus in dict.fromkeys(o["gpus"] for o in options)]
+    by_gpus: dict[int, list[Option]] = {}
+    for option in options:
+        by_gpus.setdefault(option["gpus"], []).append(option)
+    return list(by_gpus.values())
 
 
 def _cost(option: Option) -> str:

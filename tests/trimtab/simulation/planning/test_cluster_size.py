@@ -10,7 +10,7 @@ from trimtab.cli import results
 from trimtab.config.profile import load_profile
 from trimtab.errors import InputError
 from trimtab.simulation import commands
-from trimtab.simulation.planning.shopping import Wishes, whole_plan
+from trimtab.simulation.planning.cluster_size import Constraints, whole_plan
 from trimtab.simulation.widths import widened
 
 
@@ -25,7 +25,7 @@ def test_wider_latencies_are_near_the_published_ones(width, published_ms):
 
 def test_the_width_that_plan_chooses_is_faster_in_simulation():
     keys = {"gpus": 32, "max_tokens": 16384, "target_progress": 30}
-    plan = whole_plan(scenario(**keys), Wishes(), keeps_slots=True)
+    plan = whole_plan(scenario(**keys), Constraints(), keeps_slots=True)
     assert plan["best"]["gpus_per_slot"] == 1 < plan["fastest"]["gpus_per_slot"]
     assert plan["fastest"]["latency_assumed"]
     assert Run(scenario(gpus_per_slot=plan["fastest"]["gpus_per_slot"], **keys)).hours < Run(scenario(**keys)).hours
@@ -35,16 +35,16 @@ def test_the_width_that_plan_chooses_is_faster_in_simulation():
 
 def test_a_budget_and_a_deadline_bound_the_plan_or_are_refused():
     own = scenario(gpus=64, gpus_per_slot=1)
-    free = whole_plan(own, Wishes(), False)
+    free = whole_plan(own, Constraints(), False)
     fastest, cheapest = free["fastest"], free["cheapest"]
     assert cheapest["gpus"] < fastest["gpus"] == 64
     budget, deadline = (fastest["gpu_hours"] + cheapest["gpu_hours"]) / 2, 1.5 * fastest["hours"]
-    within = whole_plan(own, Wishes(budget_gpu_hours=budget), False)["best"]
+    within = whole_plan(own, Constraints(budget_gpu_hours=budget), False)["best"]
     assert within["gpu_hours"] <= budget and within["hours"] < cheapest["hours"]
-    timely = whole_plan(own, Wishes(deadline_hours=deadline), False)["cheapest"]
+    timely = whole_plan(own, Constraints(deadline_hours=deadline), False)["cheapest"]
     assert timely["hours"] <= deadline and timely["gpu_hours"] < fastest["gpu_hours"]
     with pytest.raises(InputError, match="The fastest takes"):
-        whole_plan(own, Wishes(deadline_hours=fastest["hours"] / 2), False)
+        whole_plan(own, Constraints(deadline_hours=fastest["hours"] / 2), False)
 
 
 def test_a_job_is_planned_beside_its_own_settings_and_lora_needs_fewer_gpus(job):

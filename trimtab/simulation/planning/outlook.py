@@ -53,7 +53,8 @@ def true_estimates(scenario: Scenario, conditions: Conditions) -> Estimates:
 def stretches_of(scenario: Scenario) -> list[Stretch]:
     """Cuts the run into stretches that are short enough to treat as steady."""
     changes = {phase.at for phase in scenario.phase} | {event.at for event in scenario.event}
-    edges = sorted({*changes, *np.linspace(0, 1, STRETCHES + 1 if len(scenario.phase) > 1 else 2).tolist()})
+    even_parts = STRETCHES if len(scenario.phase) > 1 else 1
+    edges = sorted({*changes, *np.linspace(0, 1, even_parts + 1).tolist()})
     if len(edges) > MAX_STRETCHES:  # use an irregular grid, so that an oscillating workload can't line up with it
         edges = sorted({1.0, *(np.arange(MAX_STRETCHES) * 0.618034 % 1).tolist()})
     conditions = [conditions_at(scenario, (start + end) / 2) for start, end in pairwise(edges)]
@@ -79,7 +80,8 @@ def seconds_at(stretches: list[Stretch], slots: int, settings: Settings) -> Arra
 
 def layouts(scenario: Scenario) -> dict[str, dict[Knob, tuple[int, int]]]:
     """The search space of each family of fixed settings. With too few slots, some families are absent."""
-    limits, every = scenario.limits(), scenario.space()
+    limits = scenario.limits()
+    every = scenario.space()
     together = every | {"trainers": (limits.slots, limits.slots), "lending": (1, 1)}
     families = {"colocated": together, "sync": together | {"max_staleness": (0, 0)}}
     if limits.slots > limits.min_trainers:

@@ -16,7 +16,9 @@ from trimtab.tuning.trial_process import STOP, Ended, Order, serve
 EXIT_TIMEOUT_S = 30.0
 
 
-class Runner:
+class TrialClient:
+    """Starts a trial process for one job, and sends it orders."""
+
     def __init__(self, job: Job, folder: Path) -> None:
         self.job = job
         try:  # it is beside the job, not in /tmp, because all machines of a cluster must share a run folder
@@ -35,9 +37,10 @@ class Runner:
         stopping = False
         try:
             self._pipe.send(order)
-            while not isinstance(message := self._pipe.recv(), Ended | Exception):
+            while isinstance(message := self._pipe.recv(), StepRecord):
                 steps.append(message)
-                if not stopping and (stopping := should_stop(steps)):
+                if not stopping and should_stop(steps):
+                    stopping = True
                     self._pipe.send(STOP)
         except (EOFError, OSError):
             raise RunError("its process died") from None
@@ -53,32 +56,33 @@ class Runner:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-class Runners:
-    """Keeps the runners of only one job waiting, as a warm runner holds its GPUs."""
+class TrialPool:
+    """Keeps the processes of only one job waiting, as a warm one holds its GPUs."""
 
     def __init__(self) -> None:
-        self._idle: list[Runner] = []
-        self._busy: set[Runner] = set()
+        self._idle: list[TrialClient] = []
+        self._busy: set[TrialClient] = set()
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def lease(self, job: Job, folder: Path) -> Iterator[Runner]:
-        """A runner whose trial ends with an error is not used again."""
+    def lease(self, job: Job, folder: Path) -> Iterator[TrialClient]:
+        """A process whose trial ends with an error is not used again."""
         with self._lock:
-            for other in [runner for runner in self._idle if runner.job != job]:
+            for other in [client for client in self._idle if client.job != job]:
                 self._idle.remove(other)
                 other.close()
-            self._busy.add(runner := self._idle.pop() if self._idle else Runner(job, folder))
+            client = self._idle.pop() if self._idle else TrialClient(job, folder)
+            self._busy.add(client)
         try:
-            yield runner
+            yield client
         except BaseException:
-            runner.close()
+            client.close()
             raise
         else:
-            self._idle.append(runner)
+            self._idle.append(client)
         finally:
-            self._busy.discard(runner)
+            self._busy.discard(client)
 
     def close(self) -> None:
-        for runner in (*self._idle, *self._busy):
-            runner.close()
+        for client in (*self._idle, *self._busy):
+            client.close()

@@ -1,0 +1,40 @@
+"""What a run's steps show of its learning: the gradient noise scale, what lag costs in ESS, and the progress made."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from controller.judge import recorded_progress
+from controller.signals.average import Average
+from trimtab.records.step_record import StepRecord
+from trimtab.simulation.scenario import Scenario
+
+LAG_POWER: float = Scenario.model_fields["ess_lag_power"].default
+
+
+def noise_groups(steps: Sequence[StepRecord]) -> float | None:
+    signal, variance = Average(), Average()
+    for step in steps:
+        if step.noise_variance and step.noise_signal is not None:
+            signal = signal.add(step.noise_signal, 0, 1, step.groups)
+            variance = variance.add(step.noise_variance * (step.ess or 1), 0, 1, step.groups)
+    size = max(signal.mean, signal.standard_error)
+    return variance.mean / size if variance.mean > 0 and 0 < size < math.inf else None
+
+
+def ess_decay(steps: Sequence[StepRecord]) -> float:
+    """Fits a scenario's `ess_decay_per_lag`. That is a power law, where the controller's own fit is a quadratic."""
+    measured = [(step, step.ess) for step in steps if step.ess]
+    on_policy = [step.ess_by_lag[0][1] for step, _ in measured if 0 in step.ess_by_lag]
+    floor = float(np.median(on_policy)) if on_policy else 1.0
+    rate = steps[0].learning_rate
+    drift = sum((step.staleness_mean * step.learning_rate / rate) ** LAG_POWER for step, _ in measured)
+    return float(max(0.0, sum(floor / ess - 1 for _, ess in measured) / drift)) if drift else 0.0
+
+
+def progress_of(steps: Sequence[StepRecord], noise_groups: float, bias_per_lag: float = 0.0) -> float:
+    """What the goodput formula gives for these steps together, in noise-free steps."""
+    rows = [(step.groups, step.ess or 1, step.staleness_mean) for step in steps]
+    groups, ess, lag = np.array(rows, dtype=float).reshape(-1, 3).T
+    return float(recorded_progress(groups, ess, noise_groups, lag, bias_per_lag).sum())
