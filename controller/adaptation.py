@@ -1,10 +1,9 @@
 """Fits what a policy has learned to the run at hand, whose model, hardware, size or learning rate may differ."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
-from controller.knobs import Limits
+from controller.knobs import Limits, clamp
 from controller.learned import HIGHEST_SCALE, LOWEST_SCALE, Learned
 from controller.model.goodput import ideal_rate_scale
 from controller.policy import Policy
@@ -27,12 +26,11 @@ def adapted(policy: Policy, here: Setting, limits: Limits | None) -> tuple[Polic
             policy = _without(policy, list(OF_THE_HARDWARE), learned.hardware, here.hardware, notes)
         if learned.slots != here.slots:
             policy = _resized(policy, learned.slots, here.slots, notes)
-    clamped = dict(_beyond_limits(policy, limits)) if limits else {}
-    notes += [
-        f"The policy's {key} is {policy.get(key)}, but this job's limits make it {clamped[key]}." for key in clamped
-    ]
-    policy = policy.changed(clamped)
-    return _rebased(policy, policy.learned, here, notes) if policy.learned else policy, notes
+    if limits:
+        policy = _within_limits(policy, limits, notes)
+    if policy.learned:
+        policy = _rebased(policy, policy.learned, here, notes)
+    return policy, notes
 
 
 def _model(setting: Setting) -> str:
@@ -41,7 +39,8 @@ def _model(setting: Setting) -> str:
 
 def _without(policy: Policy, keys: list[str], there: str | None, here: str | None, notes: list[str]) -> Policy:
     defaults = Policy()
-    if not (gone := {key: defaults.get(key) for key in keys if policy.get(key) != defaults.get(key)}):
+    gone = {key: defaults.get(key) for key in keys if policy.get(key) != defaults.get(key)}
+    if not gone:
         return policy
     notes.append(f"The policy was learned on {there}, and this run has {here}, so it leaves out {', '.join(gone)}.")
     sources = {key: source for key, source in policy.get("learned.sources").items() if key not in gone}
@@ -56,22 +55,27 @@ def _resized(policy: Policy, before: int, now: int, notes: list[str]) -> Policy:
         most = now if start.trainers >= before else now - 1
         changes["start.trainers"] = max(1, min(round(start.trainers * now / before), most))
     if start.batch_groups:
-        changes["start.batch_groups"] = min(max(round(start.batch_groups * math.sqrt(now / before)), 2), 2**20)
-    if moved := [f"{key} goes from {policy.get(key)} to {to}" for key, to in changes.items() if to != policy.get(key)]:
+        changes["start.batch_groups"] = clamp(round(start.batch_groups * math.sqrt(now / before)), 2, 2**20)
+    moved = [f"{key} goes from {policy.get(key)} to {to}" for key, to in changes.items() if to != policy.get(key)]
+    if moved:
         notes.append(f"The policy was learned on {before} slots, and this run has {now}, so {' and '.join(moved)}.")
     return policy.changed(changes)
 
 
-def _beyond_limits(policy: Policy, limits: Limits) -> Iterator[tuple[str, int]]:
+def _within_limits(policy: Policy, limits: Limits, notes: list[str]) -> Policy:
+    changes = {}
     for knob, value in policy.start.knobs.items():
-        low, high = limits.bounds(knob)
-        if not low <= value <= high:
-            yield f"start.{knob}", min(max(value, low), high)
+        allowed = clamp(value, *limits.bounds(knob))
+        if allowed != value:
+            changes[f"start.{knob}"] = allowed
+            notes.append(f"The policy's start.{knob} is {value}, but this job's limits make it {allowed}.")
+    return policy.changed(changes)
 
 
 def _rebased(policy: Policy, learned: Learned, here: Setting, notes: list[str]) -> Policy:
     """Restate the learned rate as a multiple of this job's. Else copying it into the job would scale it twice."""
-    batch, scale = policy.start.batch_groups or here.batch_groups, policy.start.rate_scale
+    batch = policy.start.batch_groups or here.batch_groups
+    scale = policy.start.rate_scale
     if scale is not None:
         rate = scale * learned.learning_rate
         if learned.learning_rate != here.learning_rate:
@@ -81,10 +85,10 @@ def _rebased(policy: Policy, learned: Learned, here: Setting, notes: list[str]) 
             )
             scale = rate / here.learning_rate
         if policy.learning_rate.follow_batch:  # without a noise scale, nothing supports a rise
-            to = batch if learned.noise_groups else min(batch, learned.batch_groups)
-            scale *= ideal_rate_scale(learned.noise_groups or to, learned.batch_groups, float(to))
+            new_batch = batch if learned.noise_groups else min(batch, learned.batch_groups)
+            scale *= ideal_rate_scale(learned.noise_groups or new_batch, learned.batch_groups, float(new_batch))
         if learned.highest_rate and scale * here.learning_rate > max(rate, learned.highest_rate):
             scale = max(rate, learned.highest_rate) / here.learning_rate
-        scale = min(max(scale, LOWEST_SCALE), HIGHEST_SCALE)
+        scale = clamp(scale, LOWEST_SCALE, HIGHEST_SCALE)
     moved = learned.moved_to(here.model_copy(update={"batch_groups": batch}))
     return policy.changed({"start.rate_scale": scale}).model_copy(update={"learned": moved})

@@ -1,4 +1,4 @@
-"""Sets how many episodes may be in flight, in a job that has an environment.
+"""Sets the limit on episodes in flight, in a job with an environment. `signals/episodes.py` measures them.
 
 An episode is admitted only when an engine has a free seat, so this knob can't overload the engines. It is the number of
 environments that may be open at once. It rises while it keeps the trainer waiting, and falls when it is far from used.
@@ -9,14 +9,14 @@ import math
 from dataclasses import replace
 
 from controller.decision import EpisodeChange
-from controller.knobs import Knobs, Limits
+from controller.knobs import Knobs, Limits, clamp
 from controller.observation import Observation
 from controller.policy import Policy
 from controller.state import State
 
 NOTABLE_SHARE = 0.02
 """Free seats count as held back, and the trainer as waiting, from this share of a step on."""
-SPARE = 1.5
+HEADROOM = 1.5
 """A lowered value leaves this multiple of the recent peak."""
 
 
@@ -26,39 +26,48 @@ def starting_episodes(policy: Policy, given: int | None, knobs: Knobs, limits: L
         return None
     low, high = policy.episode_bounds(limits)
     usual = max(3 * knobs.batch_groups * limits.group_size, 2 * knobs.concurrency * limits.slots)
-    return min(max(given or usual, low), high)
+    return clamp(given or usual, low, high)
 
 
 def set_episodes(
     policy: Policy, observation: Observation, after: Knobs, state: State
 ) -> tuple[EpisodeChange | None, State]:
-    if (now := observation.episodes) is None:
+    """Return the wanted change, if any. The state has the limit to use, which advice leaves as it is."""
+    now = observation.episodes
+    if now is None:
         return None, state
     low, high = policy.episode_bounds(observation.limits, now)
-    wanted, reason, why = now, "policy", "the policy's pinned value or bounds require it"
-    if policy.episodes.mode != "pinned" and (found := _wanted(policy, observation, after, state, now)):
-        wanted, reason, why = found
-    wanted = min(max(wanted, low), high)
-    applied = min(max(now, low), high) if policy.episodes.mode == "advise" else wanted
-    state = replace(
-        state, episodes=applied, episodes_set_at=observation.step if applied != now else state.episodes_set_at
-    )
-    return EpisodeChange(now, wanted, reason, why) if wanted != now else None, state
+    change = _wanted(policy, observation, after, state, now)
+    if change is None:
+        change = EpisodeChange(now, now, "policy", "the policy's pinned value or bounds require it")
+    change = change._replace(after=clamp(change.after, low, high))
+    applied = clamp(now, low, high) if policy.episodes.mode == "advise" else change.after
+    set_at = observation.step if applied != now else state.episodes_set_at
+    state = replace(state, episodes=applied, episodes_set_at=set_at)
+    if change.after == now:
+        return None, state
+    return change, state
 
 
-def _wanted(
-    policy: Policy, observation: Observation, after: Knobs, state: State, now: int
-) -> tuple[int, str, str] | None:
-    interval_s, signals = max(observation.interval_s, 1e-9), state.signals.episodes
-    held = observation.episode_limit_s / interval_s
-    waited = 1 - (observation.trainer.train_s + observation.trainer.publish_s) / interval_s
-    if min(held, waited) > NOTABLE_SHARE:
-        factor = min(2 + 2 * held, policy.guards.max_change_factor)
+def _wanted(policy: Policy, observation: Observation, after: Knobs, state: State, now: int) -> EpisodeChange | None:
+    if policy.episodes.mode == "pinned":
+        return None
+    signals = state.signals.episodes
+    interval_s = max(observation.interval_s, 1e-9)
+    held_share = observation.episode_limit_s / interval_s
+    waiting_share = 1 - (observation.trainer.train_s + observation.trainer.publish_s) / interval_s
+    if min(held_share, waiting_share) > NOTABLE_SHARE:
+        factor = min(2 + 2 * held_share, policy.guards.max_change_factor)
         why = f"an episode waits {signals.wait_s.mean:.2g} s for its environment, and free seats stood empty"
-        return math.ceil(now * factor), "more_episodes", why
-    if (growth := after.batch_groups / observation.knobs.batch_groups) > 1 and signals.peak * growth > now:
-        return math.ceil(signals.peak * growth), "more_episodes", "a larger batch needs more episodes in flight"
-    rested = observation.step - max(state.episodes_set_at, 0) > policy.guards.reverse_after_steps
-    if rested and growth <= 1 and SPARE**2 * signals.peak < now:
-        return math.ceil(SPARE * signals.peak), "fewer_episodes", f"at most {signals.peak} episodes were in flight"
+        return EpisodeChange(now, math.ceil(now * factor), "more_episodes", why)
+
+    growth = after.batch_groups / observation.knobs.batch_groups
+    if growth > 1 and signals.peak * growth > now:
+        why = "a larger batch needs more episodes in flight"
+        return EpisodeChange(now, math.ceil(signals.peak * growth), "more_episodes", why)
+
+    cooled_down = observation.step - max(state.episodes_set_at, 0) > policy.guards.reverse_after_steps
+    if cooled_down and growth <= 1 and HEADROOM**2 * signals.peak < now:
+        why = f"at most {signals.peak} episodes were in flight"
+        return EpisodeChange(now, math.ceil(HEADROOM * signals.peak), "fewer_episodes", why)
     return None

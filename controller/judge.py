@@ -16,8 +16,8 @@ from controller.model.goodput import Learning
 
 SAME_LENGTH_FACTOR = 1.25
 """Beyond this change in response length, the time may have changed more than in proportion, so there is no verdict."""
-SAME_TEACHING_FACTOR = 2.0
-"""Beyond this change in the share of groups that teach, a step is worth too much more or less to be compared."""
+SAME_GRADIENT_SHARE_FACTOR = 2.0
+"""Beyond this change in the share of groups with a gradient, a step is worth too much more or less to be compared."""
 STEP_SCATTER = 0.5
 """A lone step may be off the usual pace by this share, as its batch may have been waiting already."""
 SMALLEST_EFFECT = 0.01
@@ -71,24 +71,25 @@ class Measurement:
 
 def judge(before: Side, after: Side, fewest_steps: int, normal_quantile: float) -> Measurement | None:
     """Measure a change, or return None if its sides can't be compared. The quantile sets the interval's confidence."""
-    counts = [int(np.count_nonzero(side.taught_share)) for side in (before, after)]
-    mostly_empty = 2 * counts[0] < len(before.seconds) or 2 * counts[1] < len(after.seconds)
-    if min(counts) < max(fewest_steps, 1) or mostly_empty:
+    old_steps = int(np.count_nonzero(before.taught_share))
+    new_steps = int(np.count_nonzero(after.taught_share))
+    mostly_empty = 2 * old_steps < len(before.seconds) or 2 * new_steps < len(after.seconds)
+    if min(old_steps, new_steps) < max(fewest_steps, 1) or mostly_empty:
         return None
-    taught = float(after.taught_share.mean() / before.taught_share.mean())
-    if not 1 / SAME_TEACHING_FACTOR < taught < SAME_TEACHING_FACTOR:
+    share_ratio = float(after.taught_share.mean() / before.taught_share.mean())
+    if not 1 / SAME_GRADIENT_SHARE_FACTOR < share_ratio < SAME_GRADIENT_SHARE_FACTOR:
         return None
     old_goodput, old_scatter = _pace(before)
     new_goodput, new_scatter = _pace(after)
-    freedom = max(1, sum(counts) - 2)
-    error = math.sqrt((old_scatter + new_scatter) / freedom * (1 / counts[0] + 1 / counts[1]))
-    error = max(error, STEP_SCATTER * math.hypot(1 / counts[0], 1 / counts[1]))
+    freedom = max(1, old_steps + new_steps - 2)
+    error = math.sqrt((old_scatter + new_scatter) / freedom * (1 / old_steps + 1 / new_steps))
+    error = max(error, STEP_SCATTER * math.hypot(1 / old_steps, 1 / new_steps))
     spread = math.exp(_student(normal_quantile, freedom) * error)
     ratio = new_goodput / old_goodput
     old_length = before.response_tokens.mean()
     new_length = after.response_tokens.mean()
     longer = float(new_length / old_length) if old_length > 0 and new_length > 0 else 1.0
-    return Measurement(ratio - 1, ratio / spread - 1, ratio * spread - 1, longer - 1, taught - 1)
+    return Measurement(ratio - 1, ratio / spread - 1, ratio * spread - 1, longer - 1, share_ratio - 1)
 
 
 def recorded_progress(groups: Any, ess: Any, noise_groups: float, lag: Any = 0.0, bias_per_lag: float = 0.0) -> Any:
@@ -98,11 +99,12 @@ def recorded_progress(groups: Any, ess: Any, noise_groups: float, lag: Any = 0.0
 
 
 def _pace(side: Side) -> tuple[float, float]:
-    """The goodput of the steps that taught, and their summed squared deviations from it, relative to a mean step."""
+    """The goodput of the steps that trained, and their summed squared deviations from it, relative to a mean step."""
     progress = side.progress[side.taught_share > 0]
     seconds = side.seconds[side.taught_share > 0]
     goodput = progress.sum() / seconds.sum()
-    return float(goodput), float((((progress - goodput * seconds) / progress.mean()) ** 2).sum())
+    deviations = (progress - goodput * seconds) / progress.mean()
+    return float(goodput), float((deviations**2).sum())
 
 
 def _student(z: float, freedom: int) -> float:

@@ -14,6 +14,17 @@ def clamp(value: Scalar, low: Scalar, high: Scalar) -> Scalar:
     return min(max(value, low), high)
 
 
+def direction(before: int, after: int) -> int:
+    """1 for a rise, -1 for a fall, and 0 for no change."""
+    return clamp(after - before, -1, 1)
+
+
+def given_knobs(section: object) -> dict[Knob, int]:
+    """The knobs that a section of a policy sets. The others are None there."""
+    values = {knob: getattr(section, knob) for knob in KNOBS}
+    return {knob: int(value) for knob, value in values.items() if value is not None}
+
+
 class Knobs(NamedTuple):
     """The trainer slots, the batch size, the staleness limit, the rollouts that a sampler runs at once, and lending."""
 

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from controller.knobs import KNOBS, Knob
+from controller.knobs import Knob, given_knobs
 from controller.model.costs import UNMEASURED_LENDING, Costs
 from controller.model.latency import LatencyCurve
 from controller.section import LARGEST, Section
@@ -28,7 +28,7 @@ class WarmStart(Section):
 
     @property
     def knobs(self) -> dict[Knob, int]:
-        return {knob: int(value) for knob in KNOBS if (value := getattr(self, knob)) is not None}
+        return given_knobs(self)
 
 
 class FittedCosts(Section):

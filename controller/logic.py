@@ -2,6 +2,7 @@
 
 import json
 import math
+import traceback
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ from controller.observation import Observation
 class Logic(Protocol):
     """If it also has `state_dict` and `load_state_dict`, checkpoints keep that state, as JSON."""
 
-    def propose(self, observation: Observation, signals: Mapping[str, float]) -> Mapping[str, Any] | None:
+    def propose(self, observation: Observation, signals: Mapping[str, float], /) -> Mapping[str, Any] | None:
         """Return new values for some knobs, or None to hold. The result may add `message` and `predicted_gain`.
 
         `signals` has the controller's running averages, by name.
@@ -35,11 +36,8 @@ def proposal_of(
         answer = logic.propose(observation, signals)
         stored = json.dumps(logic.state_dict()) if hasattr(logic, "state_dict") else None
     except (Exception, SystemExit) as error:
-        last = error.__traceback__
-        while last and last.tb_next:
-            last = last.tb_next
-        place = f", at line {last.tb_lineno} of {last.tb_frame.f_code.co_filename}" if last else ""
-        raise BadLogic(f"it raised {error!r:.300}{place}") from error
+        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+        raise BadLogic(f"it raised {error!r:.300}, at line {line} of {frame.f_code.co_filename}") from error
     return _checked({} if answer is None else answer, observation.knobs), stored
 
 
@@ -47,7 +45,8 @@ def _checked(answer: Any, now: Knobs) -> Proposal:
     if not isinstance(answer, Mapping):
         raise BadLogic(f"it returned {answer!r:.100}, but should return None, or a dict of knobs with their values")
     values = dict(answer)
-    message, gain = str(values.pop("message", "the policy's logic proposes this")), values.pop("predicted_gain", None)
+    message = str(values.pop("message", "the policy's logic proposes this"))
+    gain = values.pop("predicted_gain", None)
     if gain is not None and not (isinstance(gain, Real) and -1 < float(gain) < math.inf):
         raise BadLogic(f"its predicted_gain is {gain!r:.40}, but should be a share, such as 0.1 for 10% faster")
     for knob, value in values.items():

@@ -110,7 +110,7 @@ class SamplerReading:
 
 
 class Outline(NamedTuple):
-    """What stands in for the engines' readings, in a user's loop that only times its phases."""
+    """The timings of a user's loop that only times its phases. They stand in for the engines' readings."""
 
     overlapped: bool
     """Whether sampling goes on while the trainer steps."""
@@ -174,4 +174,5 @@ class Observation:
     @property
     def loss_groups(self) -> int:
         """The groups that the step's gradient is a mean over. Groups that were replaced are not among them."""
-        return max(1, self.batch.groups - self.batch.skipped_groups * self.limits.replaces_equal)
+        replaced = self.batch.skipped_groups if self.limits.replaces_equal else 0
+        return max(1, self.batch.groups - replaced)

@@ -1,12 +1,11 @@
 """Chooses all the knobs together, to maximise goodput: learning progress per second."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from controller.knobs import KNOBS, Knob, Knobs
+from controller.knobs import Knobs
 from controller.model.fitting import Array
 from controller.model.goodput import Learning
 from controller.model.pipeline import Settings
@@ -15,8 +14,10 @@ from controller.observation import Observation
 from controller.policy import Policy
 from controller.signals.estimates import Estimates
 
-TRIFLE = 0.003
-SURE_SHARE = 1 / 3
+NEGLIGIBLE_GAIN = 0.003
+"""The batch size and the concurrency stay as they are if changing them adds less than this share."""
+WORST_CASE_SHARE = 1 / 3
+"""This share of a predicted gain must hold at the worse end of the noise scale's interval."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,8 @@ class Plan:
     """What `moving` gains beyond what the other knobs can give."""
 
     def within(self, space: Space) -> bool:
-        return all(
-            low <= each.get(knob) <= high for each in (self.staying, self.moving) for knob, (low, high) in space.items()
-        )
+        options = self.staying, self.moving
+        return all(low <= knobs.get(knob) <= high for knobs in options for knob, (low, high) in space.items())
 
 
 def goodput(estimates: Estimates, slots: int, settings: Settings) -> Array:
@@ -53,25 +53,28 @@ def _credited(ratios: Array) -> Array:
 
     The result is the likely ratio, but a gain counts only so far as a share of it holds at both ends.
     """
-    credited: Array = np.minimum(ratios[0], 1 + (ratios.min(axis=0) - 1) / SURE_SHARE)
-    return np.maximum(credited, 1e-3 * ratios[0])  # so that the search can still climb among poor settings
+    likely = ratios[0]
+    worst_gain = ratios.min(axis=0) - 1
+    credited: Array = np.minimum(likely, 1 + worst_gain / WORST_CASE_SHARE)
+    return np.maximum(credited, 1e-3 * likely)  # so that the search can still climb among poor settings
 
 
 def _objective(estimates: Estimates, observation: Observation) -> Objective:
-    slots, learnings = observation.limits.slots, estimates.learnings
+    slots = observation.limits.slots
+    learnings = estimates.learnings
     today = _goodputs(estimates, learnings, slots, settings_of(observation.knobs))
     return lambda settings: _credited(_goodputs(estimates, learnings, slots, settings) / today)
 
 
-def _sure_ratios(estimates: Estimates, observation: Observation, *options: Knobs) -> Array:
+def _ratios_at_cost_extremes(estimates: Estimates, observation: Observation, *options: Knobs) -> Array:
     """The objective, with a column for each option, and a row for each end of the costs' intervals."""
     ends = [replace(estimates, costs=costs) for costs in estimates.cost_extremes] or [estimates]
     return np.array([_objective(end, observation)(settings_of(*options)) for end in ends])
 
 
-def sure_gain(estimates: Estimates, observation: Observation, target: Knobs) -> float:
+def cautious_gain(estimates: Estimates, observation: Observation, target: Knobs) -> float:
     """What these knobs should gain. It is positive only if they gain throughout the intervals of the estimates."""
-    return float(_sure_ratios(estimates, observation, target).min()) - 1
+    return float(_ratios_at_cost_extremes(estimates, observation, target).min()) - 1
 
 
 def plan(policy: Policy, observation: Observation, estimates: Estimates, space: Space, start: Knobs | None) -> Plan:
@@ -80,44 +83,54 @@ def plan(policy: Policy, observation: Observation, estimates: Estimates, space: 
     So a clear reading moves the batch all the way, and a vague one hardly at all. The search for a split is near
     `start`, or global if that is None.
     """
-    now, objective = observation.knobs, _objective(estimates, observation)
-    here = {**space, "trainers": (now.trainers, now.trainers)}
+    now = observation.knobs
+    objective = _objective(estimates, observation)
     best_in = partial(search, objective, batch_multiple=observation.limits.batch_multiple)
-    moving = best_in(here, now) if space["trainers"] == here["trainers"] else best_in(space, start)
-    if moving.trainers != now.trainers:  # until the move is made, don't take the concurrency away from what it needs
-        low, high = space["concurrency"]
-        here["concurrency"] = max(low, min(now.concurrency, moving.concurrency)), high
-    staying = moving if space["trainers"] == here["trainers"] else best_in(here, now)
-    staying, moving = (_without_trifles(objective, now, best) for best in (staying, moving))
+    same_split = {**space, "trainers": (now.trainers, now.trainers)}
+    if space["trainers"] == same_split["trainers"]:
+        staying = moving = best_in(same_split, now)
+    else:
+        moving = best_in(space, start)
+        if moving.trainers != now.trainers:  # until the move is made, don't take the concurrency from what it needs
+            low, high = space["concurrency"]
+            same_split["concurrency"] = max(low, min(now.concurrency, moving.concurrency)), high
+        staying = best_in(same_split, now)
+    staying = _without_negligible_changes(objective, now, staying)
+    moving = _without_negligible_changes(objective, now, moving)
+    staying, moving = _with_lowest_limits(objective, [staying, moving], space, policy.planner.staleness_tolerance)
 
-    # Take the lowest staleness limit that is nearly the best. Not all the harm of lag can be measured.
-    limits = range(space["max_staleness"][0], space["max_staleness"][1] + 1)
-    options = [best._replace(max_staleness=limit) for best in (staying, moving) for limit in limits]
-    scores = objective(settings_of(*options)).tolist()
-    chosen = []
-    for first in (0, len(limits)):
-        own = scores[first : first + len(limits)]
-        enough = max(own) * (1 - policy.planner.staleness_tolerance)
-        index = next((index for index, score in enumerate(own) if score >= enough), 0)
-        chosen.append(options[first + index])
-    stay, move = _sure_ratios(estimates, observation, *chosen).T
-    beyond = float((move / np.maximum(stay, 1)).min()) - 1
-    return Plan(chosen[0], float(stay.min()) - 1, chosen[1], float(move.min()) - 1, beyond)
+    staying_ratios, moving_ratios = _ratios_at_cost_extremes(estimates, observation, staying, moving).T
+    return Plan(
+        staying=staying,
+        staying_gain=float(staying_ratios.min()) - 1,
+        moving=moving,
+        moving_gain=float(moving_ratios.min()) - 1,
+        gain_of_the_move=float((moving_ratios / np.maximum(staying_ratios, 1)).min()) - 1,
+    )
 
 
-def _without_trifles(objective: Objective, now: Knobs, best: Knobs) -> Knobs:
+def _without_negligible_changes(objective: Objective, now: Knobs, best: Knobs) -> Knobs:
     """Leave the batch size and the concurrency as they are if changing them adds next to nothing."""
-    keep_batch = best._replace(batch_groups=now.batch_groups)
-    options = [keep_batch._replace(concurrency=now.concurrency), keep_batch, best._replace(concurrency=now.concurrency)]
-    top, *scores = objective(settings_of(best, *options)).tolist()
-    return next((option for option, score in zip(options, scores, strict=True) if score >= top * (1 - TRIFLE)), best)
+    same_batch = best._replace(batch_groups=now.batch_groups)
+    same_concurrency = best._replace(concurrency=now.concurrency)
+    both_same = same_batch._replace(concurrency=now.concurrency)
+    options = [both_same, same_batch, same_concurrency]
+    best_score, *scores = objective(settings_of(best, *options)).tolist()
+    for option, score in zip(options, scores, strict=True):
+        if score >= best_score * (1 - NEGLIGIBLE_GAIN):
+            return option
+    return best
 
 
-def free_space(policy: Policy, observation: Observation, fixed: Collection[Knob], modes: Collection[str]) -> Space:
-    """The range of each knob. A knob keeps its current value if it is in `fixed`, or its mode is not in `modes`."""
-    return {
-        knob: policy.bounds(knob, observation.limits)
-        if policy.mode(knob) in modes and knob not in fixed
-        else (observation.knobs.get(knob),) * 2
-        for knob in KNOBS
-    }
+def _with_lowest_limits(objective: Objective, options: list[Knobs], space: Space, tolerance: float) -> list[Knobs]:
+    """Give each option the lowest staleness limit that is nearly its best. Not all the harm of lag can be measured."""
+    low, high = space["max_staleness"]
+    limits = range(low, high + 1)
+    variants = [option._replace(max_staleness=limit) for option in options for limit in limits]
+    table = objective(settings_of(*variants)).reshape(len(options), len(limits))
+    chosen = []
+    for option, scores in zip(options, table.tolist(), strict=True):
+        enough = max(scores) * (1 - tolerance)
+        good_limits = [limit for limit, score in zip(limits, scores, strict=True) if score >= enough]
+        chosen.append(option._replace(max_staleness=min(good_limits, default=low)))
+    return chosen

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from controller.knobs import KNOBS, Knob, Knobs, Limits, clamp
+from controller.knobs import KNOBS, Knob, Knobs, Limits, clamp, given_knobs
 from controller.learned import Learned, WarmStart
 from controller.section import LARGEST, Section
 
@@ -220,7 +220,7 @@ class ScriptedMove(Section):
 
     @property
     def values(self) -> dict[Knob, int]:
-        return {knob: int(value) for knob in KNOBS if (value := getattr(self, knob)) is not None}
+        return given_knobs(self)
 
 
 class Policy(Section):

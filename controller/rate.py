@@ -12,7 +12,7 @@ allows. Beyond the job's rate it is a doubling at most, and waits until the last
 The budget is a ceiling, and too hot to aim at, so there the rate aims only at the KL of an ordinary step.
 
 Adam takes a whole step however few groups have a gradient, so a high rate goes on harming a model whose task is solved.
-What a warm start or `auto` has added to the job's rate therefore shrinks with the share of the groups that teach.
+What a warm start or `auto` has added to the job's rate therefore shrinks with the share of groups that have one.
 """
 
 import math
@@ -21,6 +21,8 @@ from typing import NamedTuple
 
 from controller.decision import RateChange
 from controller.explain import noise_in_words
+from controller.knobs import clamp
+from controller.model.goodput import signal_share
 from controller.observation import Observation
 from controller.policy import Policy
 from controller.state import State
@@ -29,8 +31,8 @@ UNMEASURED_SIGNAL_SHARE = 0.2
 SIGNAL_SHARES = (0.05, 0.6)
 """The range within which the KL budget follows the share of a batch's gradient that is signal."""
 STEPS_FOR_A_READING = 4
-"""After so many steps that taught but showed no drift, the opening at a low rate ends."""
-VAGUE = 4.0
+"""After so many steps that had a gradient but showed no drift, the opening at a low rate ends."""
+MAX_ERROR_FACTOR = 4.0
 """A step's KL that is known only to within this factor supports no rise."""
 DOUBLING = 2.0
 WITH_A_NEW_BATCH = 0.3
@@ -65,12 +67,14 @@ def set_rate(
         wanted = min(wanted, state.highest_supported_scale(policy) if may_rise else target)
 
     low, high = state.rate_bounds(policy)
-    if low > 1:  # a warm start's bound, which gave way as the task wore out, must not force the rate back up
+    if low > 1:  # a warm start's bound, which gave way as gradients grew rare, must not force the rate back up
         low = min(low, max(now, 1.0))
-    wanted = min(max(wanted, low), high)
-    tolerance = rules.tolerance * (WITH_A_NEW_BATCH if batch_groups != observation.knobs.batch_groups else 1)
+    wanted = clamp(wanted, low, high)
+    tolerance = rules.tolerance
+    if batch_groups != observation.knobs.batch_groups:
+        tolerance *= WITH_A_NEW_BATCH
     is_far = abs(math.log(wanted / target)) >= math.log1p(tolerance)
-    is_back_at_the_jobs = wanted == state.base_rate_scale > target
+    is_back_at_the_jobs = wanted == state.base_rate_scale and wanted > target
     change = None
     if is_far or is_back_at_the_jobs or not low <= target <= high:
         change = RateChange(target, wanted, why, _gain(target / wanted))
@@ -88,11 +92,11 @@ def after_collapse(state: State) -> State:
     The cap is on our own multiple, which the job's schedule then lowers further. A run that collapsed during its
     warm-up never had the full rate, so there the cap is on the rate that it really had.
     """
-    strain, scales = state.signals.strain, state.signals.drift.rate_scales
+    strain = state.signals.strain
+    scales = state.signals.drift.rate_scales
     if not strain.warming_up:
-        scales = tuple(
-            scale / schedule for scale, schedule in zip(scales, strain.schedule_scales, strict=False) if scale
-        )
+        steps = zip(scales, strain.schedule_scales, strict=False)
+        scales = tuple(scale / schedule for scale, schedule in steps if scale)
     highest = max(scales, default=0.0) or state.learning_rate_scale
     # The remembered rates may include some from before the last rollback, which would leave its cap as it is.
     return state.rolled_back(state.rollbacks + 1, AFTER_COLLAPSE * min(highest, state.rate_cap or highest))
@@ -105,8 +109,8 @@ def kl_budget(policy: Policy, lowest_entropy: float, batch_groups: int, noise_gr
     harmful step. It is the lowest entropy so far that counts, because a rising one is a sign of harm. The budget also
     shrinks with the share of the gradient that is signal, as the rest of a step only does harm.
     """
-    share = batch_groups / (batch_groups + noise_groups) if noise_groups else UNMEASURED_SIGNAL_SHARE
-    return policy.learning_rate.kl_budget * lowest_entropy * min(max(share, SIGNAL_SHARES[0]), SIGNAL_SHARES[1])
+    share = signal_share(float(batch_groups), noise_groups) if noise_groups else UNMEASURED_SIGNAL_SHARE
+    return policy.learning_rate.kl_budget * lowest_entropy * clamp(share, *SIGNAL_SHARES)
 
 
 def _gain(ratio: float) -> float | None:
@@ -115,24 +119,26 @@ def _gain(ratio: float) -> float | None:
 
 
 def _for_batch(batch_groups: int, state: State) -> Aim:
-    noise, start = state.signals.learning.noise(), state.start_batch_groups
-    why = f"the job's rate is for {start} groups and the batch is {batch_groups}"
-    why += f"; {noise_in_words(noise)}" if noise else ""
-    return _worn(Aim(state.rate_scale_for(batch_groups), why), state.base_rate_scale, state)
+    why = f"the job's rate is for {state.start_batch_groups} groups and the batch is {batch_groups}"
+    if noise := state.signals.learning.noise():
+        why += f"; {noise_in_words(noise)}"
+    return _decayed(Aim(state.rate_scale_for(batch_groups), why), state.base_rate_scale, state)
 
 
-def _worn(aim: Aim, raised_by: float, state: State) -> Aim:
-    """Lower an aim that is `raised_by` times the job's, as fewer groups teach. It stays at the job's or above."""
+def _decayed(aim: Aim, raised_by: float, state: State) -> Aim:
+    """Lower an aim that is `raised_by` times the job's, as fewer groups have a gradient, but not below the job's."""
     strain = state.signals.strain
-    if raised_by <= 1 or strain.left_to_teach == 1:
+    if raised_by <= 1 or strain.gradient_left == 1:
         return aim
-    scale = aim.scale * max(strain.left_to_teach, 1 / raised_by)
+    scale = aim.scale * max(strain.gradient_left, 1 / raised_by)
     return Aim(scale, f"{aim.why}; only {strain.taught_share.mean:.0%} of the groups still have a gradient")
 
 
 def _within_budget(policy: Policy, observation: Observation, batch_groups: int, state: State) -> Aim:
-    signals, now = state.signals, state.learning_rate_scale
-    drift, entropy = signals.drift, signals.strain.lowest_entropy
+    signals = state.signals
+    now = state.learning_rate_scale
+    drift = signals.drift
+    entropy = signals.strain.lowest_entropy
     if not drift.step_kl or not entropy:
         is_opening = signals.strain.taught_steps < STEPS_FOR_A_READING
         return Aim(now if is_opening else state.base_rate_scale, "no drift can be measured, so the job's rate is used")
@@ -140,34 +146,40 @@ def _within_budget(policy: Policy, observation: Observation, batch_groups: int, 
     budget = kl_budget(policy, entropy, batch_groups, signals.learning.noise_groups())
     ordinary_kl = policy.learning_rate.ordinary_kl * entropy
     why = (
-        f"a step moves the model by a KL of {drift.step_kl * now**2:.2g} (within a factor of {drift.doubt:.1f}); "
+        f"a step moves the model by a KL of {drift.step_kl * now**2:.2g} "
+        f"(within a factor of {drift.error_factor:.1f}); "
         f"an ordinary one has {ordinary_kl:.2g}, and the budget is {budget:.2g}"
     )
     in_budget = math.sqrt(budget / drift.step_kl)
     ordinary = math.sqrt(ordinary_kl / drift.step_kl)
 
-    def aim(doubt: float) -> Aim:
-        """The aim if a step's KL is `doubt` times the likely one."""
-        wanted = max(ordinary / math.sqrt(doubt), state.base_rate_scale)
-        worn = _worn(Aim(wanted, why), wanted, state)
-        return min(worn, Aim(in_budget / math.sqrt(doubt), why))
+    def aim(factor: float) -> Aim:
+        """The aim if a step's KL is `factor` times the likely one."""
+        wanted = max(ordinary / math.sqrt(factor), state.base_rate_scale)
+        decayed = _decayed(Aim(wanted, why), wanted, state)
+        return min(decayed, Aim(in_budget / math.sqrt(factor), why))
 
-    if (likely := aim(1.0)).scale <= now:
+    likely = aim(1.0)
+    if likely.scale <= now:
         return likely
-    if drift.log_step_kl.step != observation.step or drift.doubt > VAGUE:
+    if drift.log_step_kl.step != observation.step or drift.error_factor > MAX_ERROR_FACTOR:
         return Aim(now, why)
 
     if now < state.base_rate_scale:
         ceiling = state.base_rate_scale
+    elif _last_rise_is_healthy(observation, state, budget):
+        ceiling = DOUBLING * now
     else:
-        ceiling = DOUBLING * now if _last_rise_is_healthy(observation, state, budget) else now
-    return Aim(max(now, min(aim(drift.doubt).scale, ceiling)), why)
+        ceiling = now
+    cautious = aim(drift.error_factor)
+    return Aim(max(now, min(cautious.scale, ceiling)), why)
 
 
 def _last_rise_is_healthy(observation: Observation, state: State, budget: float) -> bool:
     """Whether weights that were trained at the present rate have been sampled, and showed nothing amiss."""
-    health, strain = state.signals.health, state.signals.strain
-    if strain.warming_up or strain.entropy.step != observation.step or strain.shows(budget):
+    health = state.signals.health
+    strain = state.signals.strain
+    if strain.warming_up or strain.entropy.step != observation.step or strain.shows_a_warning_sign(budget):
         return False
     sampled_by = observation.step - 1 - observation.batch.staleness_mean
     return sampled_by > state.rate_rose_at and (health.is_sound or not health.reward.samples)

@@ -24,6 +24,7 @@ class Step(NamedTuple):
     seconds: float
     lag: float = 0.0
     taught_share: float = 1.0
+    """The share of the groups that had a gradient."""
 
 
 @dataclass(frozen=True)
@@ -39,46 +40,51 @@ class Review:
     """The steps to leave out after a change, because their groups were admitted before it."""
 
     def after_step(self, observation: Observation, guards: Guards) -> "Review":
-        if self.slots not in (
-            0,
-            observation.limits.slots,
-        ):  # a resized cluster would distort the comparison, so start again
-            return Review(observation.limits.slots)
+        slots = observation.limits.slots
+        if self.slots not in (0, slots):  # a resized cluster would distort the comparison, so start again
+            return Review(slots)
         usable = not observation.moved and 0 < observation.interval_s < 1e9 and observation.batch.groups
         if self.settling_steps or not usable:
-            return replace(
-                self, slots=observation.limits.slots, recent=(), settling_steps=max(0, self.settling_steps - 1)
-            )
-        tokens = sum(map(sum, observation.batch.response_tokens))
+            return replace(self, slots=slots, recent=(), settling_steps=max(0, self.settling_steps - 1))
         step = Step(
-            observation.loss_groups,
-            tokens,
-            observation.interval_s,
-            observation.batch.staleness_mean,
-            _taught_share(observation),
+            groups=observation.loss_groups,
+            response_tokens=sum(map(sum, observation.batch.response_tokens)),
+            seconds=observation.interval_s,
+            lag=observation.batch.staleness_mean,
+            taught_share=_taught_share(observation),
         )
-        return replace(self, slots=observation.limits.slots, recent=(*self.recent, step)[-guards.verify_steps :])
+        return replace(self, slots=slots, recent=(*self.recent, step)[-guards.verify_steps :])
 
     def after_change(self, observation: Observation, predicted_gain: float | None) -> "Review":
         """Start the review of a change. One that comes while another is under review is judged together with it.
 
         Only planned changes are reviewed, not those that the user asked for, nor probes or undos.
         """
-        settling = math.ceil(observation.batch.staleness_mean) if 0 <= observation.batch.staleness_mean < 1e6 else 0
+        lag = observation.batch.staleness_mean
+        settling = math.ceil(lag) if 0 <= lag < 1e6 else 0
         if predicted_gain is None:
             return Review(self.slots, settling_steps=settling)
         if self.origin:
             together = (1 + self.predicted_gain) * (1 + predicted_gain) - 1
             return replace(self, recent=(), predicted_gain=together, settling_steps=settling)
-        return Review(self.slots, (), self.recent, observation.knobs, predicted_gain, observation.step, settling)
+        return Review(
+            self.slots,
+            before=self.recent,
+            origin=observation.knobs,
+            predicted_gain=predicted_gain,
+            changed_at=observation.step,
+            settling_steps=settling,
+        )
 
     def verdict(self, learning: Learning, guards: Guards) -> tuple[Check | None, Proposal | None, "Review"]:
         """Finish the review once enough steps are measured. The proposal undoes a change that clearly lost goodput."""
         if self.origin is None or len(self.recent) < guards.verify_steps:
             return None, None, self
-        measured = judge(_side(self.before, learning), _side(self.recent, learning), 1, NORMAL_QUANTILE)
+        before = _side(self.before, learning)
+        after = _side(self.recent, learning)
+        measured = judge(before, after, fewest_steps=1, normal_quantile=NORMAL_QUANTILE)
         check = self._check(measured)
-        measured_enough = sum(step.taught_share > 0 for step in self.before) >= min(FEWEST_STEPS, guards.verify_steps)
+        measured_enough = np.count_nonzero(before.taught_share > 0) >= min(FEWEST_STEPS, guards.verify_steps)
         if measured and measured_enough and measured.lost_more_than(guards.undo_loss):
             return check, Proposal(self.origin, "undo", check.message), Review(self.slots)
         return check, None, Review(self.slots, self.recent)
@@ -95,18 +101,19 @@ class Review:
             gain = measured.gain
             interval = f"between {measured.low:+.0%} and {measured.high:+.0%}"
             finding = f"changed goodput by {gain:+.0%} ({interval}), where {self.predicted_gain:+.0%} was predicted"
-        return Check(
-            self.changed_at, self.predicted_gain, gain, f"the changes from step {self.changed_at} on {finding}"
-        )
+        message = f"the changes from step {self.changed_at} on {finding}"
+        return Check(self.changed_at, self.predicted_gain, gain, message)
 
 
 def _taught_share(observation: Observation) -> float:
     if not observation.taught:
         return 0.0
     groups = observation.batch.groups
-    return (observation.trainer.taught_groups or groups - observation.batch.skipped_groups) / groups
+    with_gradient = observation.trainer.taught_groups or groups - observation.batch.skipped_groups
+    return with_gradient / groups
 
 
 def _side(steps: tuple[Step, ...], learning: Learning) -> Side:
-    groups, tokens, seconds, lags, taught_shares = np.array(steps, dtype=float).reshape(-1, len(Step._fields)).T
+    table = np.array(steps, dtype=float).reshape(-1, len(Step._fields))
+    groups, tokens, seconds, lags, taught_shares = table.T
     return Side(learning.progress(groups, lags), seconds, tokens / groups, taught_shares)

@@ -18,10 +18,15 @@ class Setting(Section):
     batch_groups: int = Field(ge=1, le=2**20, description="The batch size that the scaled rate is right for")
 
     def has_model_of(self, other: "Setting") -> bool:
-        return self.model == other.model and len({self.architecture, other.architecture} - {None}) < 2
+        return self.model == other.model and _agree(self.architecture, other.architecture)
 
     def has_hardware_of(self, other: "Setting") -> bool:
-        return len({self.hardware, other.hardware} - {None}) < 2
+        return _agree(self.hardware, other.hardware)
+
+
+def _agree(one: str | None, other: str | None) -> bool:
+    """What is unknown agrees with anything."""
+    return one is None or other is None or one == other
 
 
 def scale_limit(learning_rate: float, max_learning_rate: float | None) -> float | None:

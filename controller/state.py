@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from controller.guards import NEVER, History
-from controller.knobs import Knobs
+from controller.knobs import Knobs, clamp
 from controller.model.costs import Costs
 from controller.model.goodput import ideal_rate_scale
 from controller.observation import Observation
@@ -30,6 +30,7 @@ class State:
     planned_at: int = NEVER
     explored_at: int = NEVER
     collapsed_at: int = NEVER
+    """The step at which ESS last collapsed."""
     collapsed_lag: int = 0
     """The staleness at which ESS last collapsed. The limit stays below it for `guards.undo_rest_steps`."""
     scripted_under: dict[str, str] = field(default_factory=dict)
@@ -67,7 +68,7 @@ class State:
         """The multiple of the job's rate that tuning or `auto` has found. A user may copy the result into the job."""
         return self.learning_rate_scale if self.rate_mode == "auto" else self.base_rate_scale
 
-    def collapsed_limit(self, policy: Policy, observation: Observation) -> int:
+    def highest_staleness_limit(self, policy: Policy, observation: Observation) -> int:
         """The highest staleness limit that may be chosen now. It is lower for a while after ESS has collapsed."""
         recent = observation.step - self.collapsed_at < policy.guards.undo_rest_steps
         return self.collapsed_lag - 1 if recent else observation.limits.staleness_ceiling
@@ -79,11 +80,12 @@ class State:
 
     def rate_bounds(self, policy: Policy) -> tuple[float, float]:
         low, high = (self.base_rate_scale * end for end in policy.learning_rate.bounds)
-        learned = policy.learned if policy.start.rate_scale and policy.learning_rate.mode == "job" else None
-        if learned and learned.highest_rate:  # no trial has checked a warm start, so a larger batch adds no more
+        learned = policy.learned
+        is_warm_start = policy.start.rate_scale and policy.learning_rate.mode == "job"
+        if is_warm_start and learned and learned.highest_rate:  # no trial has checked more, even for a larger batch
             high = min(high, max(learned.highest_rate / learned.learning_rate, self.base_rate_scale))
-        if 1 < low < high:  # a warm start's rate may come down to the job's as the task wears out
-            low = max(low * self.signals.strain.left_to_teach, 1.0)
+        if 1 < low < high:  # a warm start's rate may come down to the job's as fewer groups have a gradient
+            low = max(low * self.signals.strain.gradient_left, 1.0)
         cap = min(self.rate_cap or math.inf, self.max_rate_scale or math.inf)
         return min(low, cap), min(high, cap)
 
@@ -111,21 +113,15 @@ class State:
     def estimates(self, policy: Policy, observation: Observation) -> Estimates:
         """The signals' estimates, with the learning rates that the controller would really use at each batch size."""
         found = self.signals.estimates(policy, observation, self.start_batch_groups)
-        (low, high), target = self.rate_bounds(policy), self.aimed_rate_scale
+        low, high = self.rate_bounds(policy)
         learning = replace(found.learning, rate_scale_bounds=(low, high), start_rate_scale=self.base_rate_scale)
         if policy.learning_rate.mode == "auto":
-            learning = replace(learning, start_batch_groups=observation.knobs.batch_groups, start_rate_scale=target)
+            batch = observation.knobs.batch_groups
+            learning = replace(learning, start_batch_groups=batch, start_rate_scale=self.aimed_rate_scale)
         else:
-            highest = min(max(self.highest_supported_scale(policy), low), high)
+            highest = clamp(self.highest_supported_scale(policy), low, high)
             learning = replace(learning, rate_scale_bounds=(low, highest))
         return replace(found, learning=learning)
-
-    def with_batch(self, policy: Policy, batch_groups: int, tolerance: float = 0.0) -> "State":
-        """Rescale the learning rate for this batch size, unless its relative change would be less than `tolerance`."""
-        low, high = self.rate_bounds(policy)
-        scale = min(max(self.rate_scale_for(batch_groups), low), high)
-        close_enough = abs(scale / self.learning_rate_scale - 1) < tolerance
-        return self if close_enough else replace(self, learning_rate_scale=scale)
 
 
 def initial_state(
@@ -137,7 +133,8 @@ def initial_state(
     `profile` gives the cost curves their shape until the run has measured them. With `warm`, the policy's own
     `start.rate_scale` and `learned.costs` replace these two, so it must have been `adapted` to the run.
     """
-    learned, scale = (policy.learned, policy.start.rate_scale) if warm else (None, None)
+    learned = policy.learned if warm else None
+    scale = policy.start.rate_scale if warm else None
     costs = learned.costs.costs() if learned and learned.costs else profile
     state = State(job_batch_groups, signals=Signals(costs=CostSignals.starting_from(costs)))
     if scale is not None:
@@ -146,5 +143,6 @@ def initial_state(
     elif policy.learning_rate.mode == "auto":
         scale = max(policy.learning_rate.start_scale, policy.learning_rate.min_scale)
         return replace(state, learning_rate_scale=scale, rate_mode="auto")
-    # Nothing measured supports a rise yet.
-    return state.with_batch(policy, min(start.batch_groups, state.start_batch_groups))
+    batch = min(start.batch_groups, state.start_batch_groups)  # nothing measured supports a rise yet
+    scale = clamp(state.rate_scale_for(batch), *state.rate_bounds(policy))
+    return replace(state, learning_rate_scale=scale)

@@ -13,7 +13,9 @@ def solve_nonnegative(gram: Array, moment: Array) -> Array:
     """Minimise `x' gram x - 2 moment' x` over `x >= 0`, exactly, by trying every set of non-zero coefficients."""
     scale = np.sqrt(np.diag(gram))
     scale[scale == 0] = 1
-    gram, moment, subsets = gram / np.outer(scale, scale), moment / scale, _subsets(len(moment))
+    gram = gram / np.outer(scale, scale)
+    moment = moment / scale
+    subsets = _subsets(len(moment))
     systems = gram * subsets[:, :, None] * subsets[:, None, :] + 1e-10 * np.eye(len(moment))
     solutions = np.linalg.solve(systems, (moment * subsets)[:, :, None])[:, :, 0]
     gains = np.where((solutions >= 0).all(axis=1), solutions @ moment, -np.inf)
@@ -26,12 +28,12 @@ def fit_relative(features: Array, targets: Array, weights: Array | None = None) 
     """Fit by relative error. Outliers get less weight, because about one step in a hundred hits a pause."""
     rows = features / targets[:, None]
     weights = np.ones(len(rows)) if weights is None else weights
-    trust = weights
+    robust_weights = weights
     for _ in range(6):
-        coefficients = solve_nonnegative((rows.T * trust) @ rows, trust @ rows)
+        coefficients = solve_nonnegative((rows.T * robust_weights) @ rows, robust_weights @ rows)
         errors = np.abs(rows @ coefficients - 1)
         usual = max(2 * float(np.median(errors)), 0.01)
-        trust = weights * usual / np.maximum(errors, usual)
+        robust_weights = weights * usual / np.maximum(errors, usual)
     return coefficients
 
 

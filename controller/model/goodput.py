@@ -42,12 +42,19 @@ class Learning:
     def progress(self, batch_groups: Array, lag: Array) -> Array:
         scale = self.rate_scale(batch_groups)
         drift = lag * scale
-        noise = self.noise_groups * (1 + drift * (self.lag_variance[0] + self.lag_variance[1] * drift))
+        linear, square = self.lag_variance
+        noise = self.noise_groups * (1 + drift * (linear + square * drift))
         # Progress is a parabola in the learning rate, so it falls when the bounds keep the rate from its ideal.
         miss = scale / self.ideal_scale(batch_groups) - 1
-        bias = self.bias_per_lag * lag + self.drift_cost * scale**2 * travel(lag)
+        rate_efficiency = np.maximum(1 - miss**2, 0.01)
+        bias = self.bias_per_lag * lag + self.drift_cost * scale**2 * squared_distance(lag)
         unclipped = np.exp(-np.minimum(self.clip_cost * drift, 50))
-        return batch_groups / (batch_groups + noise) * np.maximum(1 - miss**2, 0.01) * unclipped / (1 + bias)
+        return signal_share(batch_groups, noise) * rate_efficiency * unclipped / (1 + bias)
+
+
+def signal_share(batch_groups: Number, noise_groups: Number) -> Number:
+    """`B / (B + phi)`: the share of a batch's squared gradient that is signal."""
+    return batch_groups / (batch_groups + noise_groups)
 
 
 def unclipped_share(masked: Number) -> Number:
@@ -60,7 +67,7 @@ def unclipped_share(masked: Number) -> Number:
     return share
 
 
-def travel(lag: Number) -> Number:
+def squared_distance(lag: Number) -> Number:
     """The squared distance that the weights cover in `lag` steps, where one step covers 1.
 
     Momentum keeps the steps in line for a while, so it grows as the lag's square at first, and as the lag later.

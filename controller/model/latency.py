@@ -27,13 +27,19 @@ class LatencyCurve:
     past_knee_s: float = 0.0
 
     def __call__(self, sequences: Number, kv_tokens: Number) -> Number:
+        # The product is max(0, n - knee) for an array, and keeps a single number a plain float.
         past_knee = (sequences - self.knee_sequences) * (sequences > self.knee_sequences)
         linear = self.base_s + self.per_sequence_s * sequences + self.per_kv_token_s * kv_tokens
         return linear + self.past_knee_s * past_knee
 
     def slowed(self, factor: float) -> "LatencyCurve":
-        terms = (self.base_s * factor, self.per_sequence_s * factor, self.per_kv_token_s * factor)
-        return LatencyCurve(*terms, self.knee_sequences, self.past_knee_s * factor)
+        return LatencyCurve(
+            base_s=self.base_s * factor,
+            per_sequence_s=self.per_sequence_s * factor,
+            per_kv_token_s=self.per_kv_token_s * factor,
+            knee_sequences=self.knee_sequences,
+            past_knee_s=self.past_knee_s * factor,
+        )
 
 
 def fit_latency(sequences: Array, kv_tokens: Array, seconds: Array, knees_tried: int = 32) -> LatencyCurve:
@@ -46,8 +52,10 @@ def fit_latency(sequences: Array, kv_tokens: Array, seconds: Array, knees_tried:
     to_beat = HINGE_ERROR_RATIO * error(best) - 0.001
     knees = np.unique(sequences)[MIN_POINTS_EACH_SIDE - 1 : -MIN_POINTS_EACH_SIDE]
     for knee in knees[:: 1 + len(knees) // knees_tried]:
-        *linear, past_knee = fit_relative(np.column_stack([features, np.maximum(0, sequences - knee)]), seconds)
-        hinged = LatencyCurve(float(linear[0]), float(linear[1]), float(linear[2]), float(knee), float(past_knee))
+        with_hinge = np.column_stack([features, np.maximum(0, sequences - knee)])
+        base_s, per_sequence_s, per_kv_token_s, past_knee_s = fit_relative(with_hinge, seconds).tolist()
+        hinged = LatencyCurve(base_s, per_sequence_s, per_kv_token_s, float(knee), past_knee_s)
         if error(hinged) < to_beat:
-            best, to_beat = hinged, error(hinged)
+            best = hinged
+            to_beat = error(hinged)
     return best

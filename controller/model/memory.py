@@ -63,16 +63,19 @@ class ModelShape:
 
 def shape_of(config: Mapping[str, Any]) -> ModelShape:
     """Read the shape from a `transformers` config. Raises KeyError if the model is not Llama-like."""
-    text = {key: value for key, value in {**config, **(config.get("text_config") or {})}.items() if value is not None}
-    hidden, heads = int(text["hidden_size"]), int(text["num_attention_heads"])
-    experts = next((text[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if text.get(key)), 1)
+    merged = {**config, **(config.get("text_config") or {})}
+    text = {key: value for key, value in merged.items() if value is not None}
+    hidden = int(text["hidden_size"])
+    heads = int(text["num_attention_heads"])
+    experts = text.get("num_experts") or text.get("num_local_experts") or text.get("n_routed_experts") or 1
+    expert_width = text.get("moe_intermediate_size") if experts > 1 else None
     return ModelShape(
         layers=int(text["num_hidden_layers"]),
         hidden=hidden,
         heads=heads,
         kv_heads=text.get("num_key_value_heads", heads),
         head_dim=text.get("head_dim", hidden // heads),
-        intermediate=(text.get("moe_intermediate_size") if experts > 1 else None) or text["intermediate_size"],
+        intermediate=expert_width or text["intermediate_size"],
         vocabulary=text["vocab_size"],
         tied=bool(text.get("tie_word_embeddings")),
         experts=experts,
@@ -94,29 +97,41 @@ class Training:
 
 def trainer_budget(shape: ModelShape, training: Training, ranks: int) -> Budget:
     """One rank's peak memory. It comes as a backward pass starts, or as it ends with the embeddings' gradient."""
-    size, tokens, rank = training.compute_bytes, training.tokens, training.lora_rank
-    trained = shape.adapter_parameters(rank) if rank else shape.parameters
+    size = training.compute_bytes
+    if training.lora_rank:
+        trained = shape.adapter_parameters(training.lora_rank)
+        trained_embeddings = 0
+        frozen = shape.parameters
+    else:
+        trained = shape.parameters
+        trained_embeddings = shape.embedding_parameters
+        frozen = 0
     gathered_layers = 2 if training.on_gpu or training.checkpointing else shape.layers
+    gathered = shape.embedding_parameters + gathered_layers * shape.layer_parameters(shape.experts)
+    at_start = training.tokens * _activation_bytes_per_token(shape, training)
+    at_end = (size + 4 + 4 / ranks) * trained_embeddings
+
+    budget: Budget = {}
+    if training.reference and not training.lora_rank:
+        budget["reference model"] = size * shape.parameters / ranks
+    budget["weights and Adam"] = (12 * trained + size * frozen) / ranks
+    budget["gradients"] = 8 * trained / ranks  # half of it is the copy that measures gradient noise
+    budget["gathered layers"] = size * gathered
+    budget["activations"] = max(at_start, at_end)
+    if training.on_gpu:
+        budget["sleeping engine"] = SLEEPING_ENGINE_BYTES
+    return budget
+
+
+def _activation_bytes_per_token(shape: ModelShape, training: Training) -> int:
+    size = training.compute_bytes
     # A layer saves two norms' float32 inputs and results, the attention's operands, and four MLP activations.
     mlp_width = 4 * shape.active_experts * shape.intermediate
     layer = 4 * (2 + size) * shape.hidden + size * (shape.attention_width + mlp_width)
-    logits, embeddings = 2 * size * shape.vocabulary, 0 if rank else shape.embedding_parameters
+    logits = 2 * size * shape.vocabulary
     if training.checkpointing:
-        starting = tokens * (shape.layers * size * shape.hidden + max(layer, logits))
-    else:
-        starting = tokens * (shape.layers * layer + logits)
-    reference = {"reference model": size * shape.parameters / ranks} if training.reference and not rank else {}
-    return (
-        reference
-        | {
-            "weights and Adam": (12 * trained + (size * shape.parameters if rank else 0)) / ranks,
-            "gradients": 8 * trained / ranks,  # half of it is the copy that measures gradient noise
-            "gathered layers": size
-            * (shape.embedding_parameters + gathered_layers * shape.layer_parameters(shape.experts)),
-            "activations": max(starting, (size + 4 + 4 / ranks) * embeddings),
-        }
-        | ({"sleeping engine": SLEEPING_ENGINE_BYTES} if training.on_gpu else {})
-    )
+        return shape.layers * size * shape.hidden + max(layer, logits)
+    return shape.layers * layer + logits
 
 
 def sampler_budget(shape: ModelShape, engine_bytes: float, devices: int, compute_bytes: int = WEIGHT_BYTES) -> Budget:

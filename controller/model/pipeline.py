@@ -6,6 +6,7 @@ An environment is a third stage. Its waits hold no seat, but they make groups la
 flight at once.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,13 +23,16 @@ STRAGGLER_WEIGHTS = np.array([0.4, 0.3, 0.18, 0.08, 0.029, 0.011])
 RIVAL_BATCHES = 1.3
 """The worst straggler is drawn from this many batches, because any batch in flight can stall the trainer."""
 OWN_GROUP_FACTOR = 2.1
-SPARED_LOAD, SPARING_SAMPLERS = 0.44, 16
+SPARED_LOAD = 0.44
+SPARING_SAMPLERS = 16
 """Routing takes up to this share of the load off a rare straggler's engine, and half of it with so many samplers."""
 SYNC_EXTRA_GROUPS = 1.85
 """In a synchronous step, the busiest engine has this many more groups to sample than the average engine."""
-STRAGGLER_START, SYNC_STRAGGLER_START = 0.4, 0.5
+STRAGGLER_START = 0.4
+SYNC_STRAGGLER_START = 0.5
 """The share of its batch that is admitted before the worst straggler starts."""
-CROWDED_KV_SHARE, CROWDING_COST = 0.75, 0.07
+CROWDED_KV_SHARE = 0.75
+CROWDING_COST = 0.07
 PARKED_AGE_SHARE = 0.2
 BALANCE_LOSS = 0.07
 SPARE_QUEUE_STEPS = 0.8
@@ -69,24 +73,34 @@ class Prediction:
 def predict(costs: Costs, work: Workload, slots: int, settings: Settings) -> Prediction:
     flow = _Flow(costs, work, slots, settings)
     step_s = flow.step_with_stragglers()
-    stages = flow.scoring_s, flow.environment_s(step_s)
-    return Prediction(step_s, flow.trainer_s, flow.sampler_s, flow.token_s(step_s), flow.lag(step_s), *stages)
+    return Prediction(
+        step_s=step_s,
+        trainer_s=flow.trainer_s,
+        sampler_s=flow.sampler_s,
+        token_s=flow.token_s(step_s),
+        lag=flow.lag(step_s),
+        scoring_s=flow.scoring_s,
+        environment_s=flow.environment_s(step_s),
+    )
 
 
 class _Flow:
     def __init__(self, costs: Costs, work: Workload, slots: int, settings: Settings) -> None:
-        self.costs, self.work, self.limit = costs, work, settings.max_staleness
-        trainers, self.batch = np.minimum(settings.trainers, slots), settings.batch_groups
-        samplers, lengths = slots - trainers, work.lengths
+        self.costs = costs
+        self.work = work
+        self.limit = settings.max_staleness
+        self.batch = settings.batch_groups
+        lengths = work.lengths
+        trainers = np.minimum(settings.trainers, slots)
+        samplers = slots - trainers
         self.colocated = samplers == 0
         self.spared_share = SPARED_LOAD * samplers / (samplers + SPARING_SAMPLERS)
         self.rollouts = self.batch * work.group_size
         self.longest_mean = float(lengths.longest.mean())
         self.longest_wait_s = float(work.episodes.longest_waits_s.mean()) if work.episodes else 0.0
 
-        trained_tokens = (
-            self.rollouts * (work.prompt_tokens + work.observation_tokens + lengths.mean) * (1 - work.skipped_share)
-        )
+        sequence_tokens = work.prompt_tokens + work.observation_tokens + lengths.mean
+        trained_tokens = self.rollouts * sequence_tokens * (1 - work.skipped_share)
         self.trainer_s = costs.train_s(trained_tokens, trainers) + costs.publish_s
 
         # An engine's time has a fixed part, `base_s` a decode step, and a part that grows with the tokens made.
@@ -105,14 +119,15 @@ class _Flow:
         self.group_s = sampling_s / self.batch
         engines = np.where(self.colocated, slots, samplers)
         alone_s = sampling_s / engines + costs.load_s
-        lent_s, again_s, lent_share = self._lending(trainers, samplers, sampling_s)
+        lent_s, reprefill_s, lent_share = self._lending(trainers, samplers, sampling_s)
         lends = self.colocated | ((settings.lending > 0) & (alone_s > self.trainer_s + 2 * costs.lend_s))
         self.sampler_s = np.where(lends, lent_s, alone_s)
         queued: Array | float = (work.group_size - 1) / 2
         if work.episodes:
             queued += RETURNING_QUEUE * np.sqrt(settings.concurrency * work.group_size * (1 - 1 / work.episodes.turns))
-        self.seats = (samplers + lends * lent_share * trainers) * (settings.concurrency + queued)
-        paused_s = np.where(self.colocated, self.trainer_s + costs.lend_s + again_s / slots, costs.load_s)
+        lent_slots = np.where(lends, lent_share * trainers, 0)
+        self.seats = (samplers + lent_slots) * (settings.concurrency + queued)
+        paused_s = np.where(self.colocated, self.trainer_s + costs.lend_s + reprefill_s / slots, costs.load_s)
         self.busy_s = variable_s / engines + paused_s  # the time per step in which a straggler gets no token
         self.burst_s = np.where(self.colocated, self.busy_s, np.minimum(self.busy_s, self.sampler_s))
         self.scoring_s = self.batch * costs.reward_s / costs.reward_workers
@@ -122,8 +137,10 @@ class _Flow:
 
         A waiting episode's context stays cached until the engine's traffic has filled the cache's free part once.
         """
-        costs, work = self.costs, self.work
-        if not (episodes := work.episodes):
+        costs = self.costs
+        work = self.work
+        episodes = work.episodes
+        if not episodes:
             return 0.0
         prefill_s = self.running * work.observation_tokens * costs.prefill_token_s
         seated_s = np.maximum(work.lengths.mean * self.full_latency_s + prefill_s, 1e-9)
@@ -137,38 +154,44 @@ class _Flow:
 
         The episode that waits longest is rarely the longest too, so only their means add up in full.
         """
-        if not (episodes := self.work.episodes):
+        episodes = self.work.episodes
+        if not episodes:
             return sampling_s
         beyond_s = sampling_s * np.maximum(0, 1 - self.work.lengths.mean / tokens)
         return sampling_s - beyond_s + episodes.wait_s + np.hypot(beyond_s, np.maximum(0, waits_s - episodes.wait_s))
 
-    def _making_s(self, step_s: Array, in_bursts: bool = True) -> Array:
+    def _group_latency_s(self, step_s: Array, in_bursts: bool = True) -> Array:
         """The mean time from a group's admission until it is scored. Most groups are admitted just after a step."""
-        burst_s = self.longest_mean * self.base_s + in_bursts * self.burst_s * np.minimum(1, self.seats / self.rollouts)
+        burst_s: Array | float = self.longest_mean * self.base_s
+        if in_bursts:
+            burst_s += self.burst_s * np.minimum(1, self.seats / self.rollouts)
         full_s = self.longest_mean * self.token_s(self.sampler_s)
         sampling_s = np.minimum(full_s, np.maximum(self.longest_mean * self.token_s(step_s), burst_s))
         return self._with_waits(sampling_s, self.longest_mean, self.longest_wait_s) + self.costs.reward_s
 
     def environment_s(self, step_s: Array) -> Array:
         """By Little's law. An episode counts as in flight until its whole group is scored, when the next starts."""
-        if not (episodes := self.work.episodes):
+        episodes = self.work.episodes
+        if not episodes:
             return np.zeros_like(step_s)
-        return self.rollouts * self._making_s(step_s, in_bursts=False) / episodes.most
+        return self.rollouts * self._group_latency_s(step_s, in_bursts=False) / episodes.most
 
     def _lending(self, trainers: Array, samplers: Array, sampling_s: Array) -> tuple[Array, Array, Array]:
         """Model lending. Returns the step time, the slot-seconds of repeated prefill, and the share of lent seats used.
 
         A rollout is parked while its slot trains, and still takes a seat. With fewer other samplers, more stay parked.
         """
-        costs, work, slots = self.costs, self.work, trainers + samplers
+        costs = self.costs
+        work = self.work
+        slots = trainers + samplers
         away_s = self.trainer_s + costs.lend_s
         lent_s = np.maximum(0, sampling_s - samplers * (away_s - costs.load_s)) / slots
         # Rollouts that return to a lent slot grow long there. If other samplers take them, it keeps only short ones.
         age = np.minimum(lent_s / self.full_latency_s * slots / np.maximum(samplers, 1e-9), work.lengths.mean_age)
         parked = np.minimum(self.running, self.limit * self.rollouts * work.lengths.mean / self.longest_mean / slots)
-        again_s = trainers * parked * (work.given_tokens + PARKED_AGE_SHARE * age) * costs.prefill_token_s
-        step_s = away_s + lent_s + again_s / slots
-        return step_s, again_s, np.maximum(lent_s / step_s, (trainers / slots) ** 3)
+        reprefill_s = trainers * parked * (work.given_tokens + PARKED_AGE_SHARE * age) * costs.prefill_token_s
+        step_s = away_s + lent_s + reprefill_s / slots
+        return step_s, reprefill_s, np.maximum(lent_s / step_s, (trainers / slots) ** 3)
 
     def token_s(self, step_s: Array) -> Array:
         """The time per token. Full engines obey Little's law, and throttled ones are faster with smaller batches."""
@@ -179,58 +202,63 @@ class _Flow:
         """Solve `step = trainer + E[(straggler - limit * step)+]` by bisection. The right side falls as step grows."""
         rivals = self.batch * np.where(self.limit > 0, RIVAL_BATCHES, 1)
         slowest = self.work.lengths.slowest_of(rivals, STRAGGLER_QUANTILES)
-        own_s, episodes = self._own_group_s(slowest), self.work.episodes
+        own_s = self._own_group_s(slowest)
+        episodes = self.work.episodes
         waits_s = episodes.slowest_of(rivals, STRAGGLER_QUANTILES) if episodes else 0.0
 
         # When the roles are nearly balanced, each sometimes waits for the other, as the queue between them is short.
-        slower, faster = np.maximum(self.trainer_s, self.sampler_s), np.minimum(self.trainer_s, self.sampler_s)
-        low = unhindered_s = np.maximum(slower * (1 + BALANCE_LOSS * (faster / slower) ** 10), self.scoring_s)
+        slower = np.maximum(self.trainer_s, self.sampler_s)
+        faster = np.minimum(self.trainer_s, self.sampler_s)
+        unhindered_s = np.maximum(slower * (1 + BALANCE_LOSS * (faster / slower) ** 10), self.scoring_s)
         # A trainer with spare time catches up after a short wait. In a long wait the samplers run out of work too.
         spare_steps = SPARE_QUEUE_STEPS * np.minimum(1, self.sampler_s / self.trainer_s)
-        harmless_s = unhindered_s - self.trainer_s + spare_steps * low
+        harmless_s = unhindered_s - self.trainer_s + spare_steps * unhindered_s
 
         def excess(step_s: Array) -> Array:
             late = self._ready_after(slowest, waits_s, step_s) + own_s - self.limit * step_s
             trainer_waits = self.trainer_s + STRAGGLER_WEIGHTS @ np.maximum(0, late)
             samplers_wait = unhindered_s + STRAGGLER_WEIGHTS @ np.maximum(0, late - harmless_s)
             slowest_s = np.maximum(trainer_waits, samplers_wait)
-            return (np.maximum(slowest_s, self.environment_s(step_s)) if episodes else slowest_s) - step_s
+            if episodes:
+                slowest_s = np.maximum(slowest_s, self.environment_s(step_s))
+            return slowest_s - step_s
 
-        at_low = np.maximum(0, excess(low))
-        high = low + at_low
-        at_high = np.minimum(0, excess(high))
-        for _ in range(4):
-            middle = np.sqrt(low * high)
-            at_middle = excess(middle)
-            rises = at_middle > 0
-            low, at_low = np.where(rises, middle, low), np.where(rises, at_middle, at_low)
-            high, at_high = np.where(rises, high, middle), np.where(rises, at_high, at_middle)
-        return low + (high - low) * at_low / np.maximum(at_low - at_high, 1e-12)
+        return _root(excess, unhindered_s)
 
     def _own_group_s(self, tokens: Array) -> Array:
         """The extra time that a straggler takes because its engine also runs the rest of its group, which is long."""
-        curve, siblings = self.costs.latency, self.work.group_size - 1
+        curve = self.costs.latency
+        siblings = self.work.group_size - 1
         ratio = self.work.lengths.mean / self.longest_mean
-        sequences, kv_tokens = tokens * (1 + siblings * ratio), tokens**2 / 2 * (1 + siblings * ratio**2)
+        sequences = tokens * (1 + siblings * ratio)
+        kv_tokens = tokens**2 / 2 * (1 + siblings * ratio**2)
         own_s = OWN_GROUP_FACTOR * (curve.per_sequence_s * sequences + curve.per_kv_token_s * kv_tokens)
         return np.where(self.limit > 0, own_s, SYNC_EXTRA_GROUPS * self.group_s)
 
     def _ready_after(self, tokens: Array, waits_s: Array | float, step_s: Array) -> Array:
         """The time until a group of this length is ready, from the end of the step before its admission."""
         drain_s = self.work.lengths.mean * self.full_latency_s
-        free_seats = self.seats * np.clip((step_s - self.sampler_s) / drain_s, self.limit == 0, 1)
+        is_sync = self.limit == 0
+        drained_share = np.clip((step_s - self.sampler_s) / drain_s, 0, 1)
+        free_seats = self.seats * np.where(is_sync, 1, drained_share)
         unseated = np.maximum(0, 1 - free_seats / self.rollouts)
-        queued = np.where(self.limit == 0, SYNC_STRAGGLER_START, STRAGGLER_START) * unseated
-        token_s, rarity = self.token_s(step_s), np.maximum(0, 1 - self.longest_mean / tokens)
+        queued = np.where(is_sync, SYNC_STRAGGLER_START, STRAGGLER_START) * unseated
+        token_s = self.token_s(step_s)
+        rarity = np.maximum(0, 1 - self.longest_mean / tokens)
         spared_s = self.spared_share * rarity * np.maximum(0, token_s - self.base_s)
         steady = queued * self.sampler_s + tokens * (token_s - spared_s)
         burst = self.burst_s + queued * (self.sampler_s - self.burst_s) + tokens * self.base_s
-        ready = self._with_waits(np.where(self.limit == 0, burst, np.maximum(steady, burst)), tokens, waits_s)
-        return np.maximum(ready, self.scoring_s) + self.costs.reward_s - self.colocated * self.trainer_s
+        ready = self._with_waits(np.where(is_sync, burst, np.maximum(steady, burst)), tokens, waits_s)
+        return np.maximum(ready, self.scoring_s) + self.costs.reward_s - np.where(self.colocated, self.trainer_s, 0)
 
     def lag(self, step_s: Array) -> Array:
-        """The mean lag, up to the limit: as `queue_mean_lag` if seats are short, else set by the admission window."""
-        group_s = self._making_s(step_s)
+        """The mean lag, up to the limit.
+
+        While every seat is taken it follows Applied Compute's `C M / R + rho` (Dong, Goel and Yu, 2026): `C` rollouts
+        are in flight, `R` are in a batch, a group's longest response is `M` times the mean, and sampling is `rho` times
+        as fast as training. Otherwise the admission window sets it.
+        """
+        group_s = self._group_latency_s(step_s)
         fed = UNEVEN_ARRIVAL_LAG + (group_s + np.where(self.colocated, 0, self.trainer_s)) / step_s
         windowed = np.where(self.colocated, COLOCATED_QUEUE_BATCHES + group_s / step_s, 1 + group_s / self.trainer_s)
         throttled = np.clip((step_s / self.sampler_s - 1) / THROTTLED_SLACK, 0, 1)
@@ -239,3 +267,19 @@ class _Flow:
         lag = np.minimum(fed + throttled * (windowed - fed), self.limit)
         # Groups queue for slow reward workers until the staleness limit stops their admission.
         return np.where(self.scoring_s > np.maximum(self.trainer_s, self.sampler_s), self.limit, lag)
+
+
+def _root(excess: Callable[[Array], Array], low: Array) -> Array:
+    """The step time, from `low` up, at which `excess` is zero. It must fall at least as fast as the time grows."""
+    at_low = np.maximum(0, excess(low))
+    high = low + at_low
+    at_high = np.minimum(0, excess(high))
+    for _ in range(4):
+        middle = np.sqrt(low * high)
+        at_middle = excess(middle)
+        is_short = at_middle > 0
+        low = np.where(is_short, middle, low)
+        at_low = np.where(is_short, at_middle, at_low)
+        high = np.where(is_short, high, middle)
+        at_high = np.where(is_short, at_high, at_middle)
+    return low + (high - low) * at_low / np.maximum(at_low - at_high, 1e-12)

@@ -1,18 +1,20 @@
 """Finds the best knobs for any objective that scores arrays of settings."""
 
+import math
 from collections.abc import Callable, Mapping
 from itertools import product
-from typing import Any
 
 import numpy as np
 
-from controller.knobs import KNOBS, Knob, Knobs
+from controller.knobs import KNOBS, Knob, Knobs, clamp
 from controller.model.fitting import Array
 from controller.model.pipeline import Settings
 
 Objective = Callable[[Settings], Array]
 Space = Mapping[Knob, tuple[int, int]]
 """The lowest and highest value of each knob."""
+Axes = dict[Knob, list[int]]
+"""The values to try for each knob."""
 
 MAX_ROUNDS = 12
 
@@ -23,31 +25,45 @@ def settings_of(*candidates: Knobs) -> Settings:
 
 def search(objective: Objective, space: Space, start: Knobs | None = None, batch_multiple: int = 1) -> Knobs:
     """Hill-climb from `start`. If that is None, climb from the best point of a coarse grid in each kind of layout."""
-    if (unit := batch_multiple) > 1:  # search in units of that many groups
-        low, high = space["batch_groups"]
-        units = {**space, "batch_groups": (min(-(-low // unit), high // unit) or 1, high // unit or 1)}
-        found = search(
-            lambda settings: objective(settings._replace(batch_groups=settings.batch_groups * unit)),
-            units,
-            start and start._replace(batch_groups=start.batch_groups // unit),
-        )
-        return found._replace(batch_groups=found.batch_groups * unit)
+    if batch_multiple > 1:
+        return _search_in_units(objective, space, start, batch_multiple)
+    starts = _coarse_starts(objective, space) if start is None else [start]
+    summits = [_climb(objective, space, point) for point in starts]
+    best, _ = max(summits, key=lambda summit: summit[1])
+    return best
+
+
+def _search_in_units(objective: Objective, space: Space, start: Knobs | None, unit: int) -> Knobs:
+    """Search with the batch size counted in units of this many groups."""
+
+    def objective_in_units(settings: Settings) -> Array:
+        return objective(settings._replace(batch_groups=settings.batch_groups * unit))
+
+    low, high = space["batch_groups"]
+    most_units = max(high // unit, 1)
+    fewest_units = clamp(math.ceil(low / unit), 1, most_units)
     if start is not None:
-        return _climb(objective, space, start)[0]
+        start = start._replace(batch_groups=start.batch_groups // unit)
+    found = search(objective_in_units, {**space, "batch_groups": (fewest_units, most_units)}, start)
+    return found._replace(batch_groups=found.batch_groups * unit)
+
+
+def _coarse_starts(objective: Objective, space: Space) -> list[Knobs]:
     axes = {knob: _spread(*space[knob], knob) for knob in KNOBS}
-    most = space["trainers"][1]
+    _, most_trainers = space["trainers"]
     # The layout in which every slot trains is searched separately, because it behaves unlike its neighbours.
-    families: list[Any] = [axes | {"trainers": [most]}]
-    families += [axes | {"trainers": axes["trainers"][:-1], "lending": [on]} for on in axes["lending"]]
-    starts = [_best(objective, family)[0] for family in families if family["trainers"]]
-    return max((_climb(objective, space, point) for point in starts), key=lambda found: found[1])[0]
+    layouts: list[Axes] = [{**axes, "trainers": [most_trainers]}]
+    if fewer_trainers := axes["trainers"][:-1]:
+        layouts += [{**axes, "trainers": fewer_trainers, "lending": [lending]} for lending in axes["lending"]]
+    return [_best(objective, layout)[0] for layout in layouts]
 
 
 def _climb(objective: Objective, space: Space, point: Knobs) -> tuple[Knobs, float]:
     """Hill-climb in all knobs at once. The optimum lies on a ridge, where moving one knob alone makes things worse."""
     score = -np.inf
     for _ in range(MAX_ROUNDS):
-        best, best_score = _best(objective, {knob: _around(point.get(knob), *space[knob], knob) for knob in KNOBS})
+        neighbours = {knob: _around(point.get(knob), *space[knob], knob) for knob in KNOBS}
+        best, best_score = _best(objective, neighbours)
         done = best == point or best_score < score * 1.001
         point, score = best, best_score
         if done:
@@ -55,8 +71,9 @@ def _climb(objective: Objective, space: Space, point: Knobs) -> tuple[Knobs, flo
     return point, score
 
 
-def _best(objective: Objective, axes: Mapping[Knob, list[int]]) -> tuple[Knobs, float]:
-    grid = np.array(np.meshgrid(*(axes[knob] for knob in KNOBS), indexing="ij"), dtype=float).reshape(len(KNOBS), -1)
+def _best(objective: Objective, axes: Axes) -> tuple[Knobs, float]:
+    mesh = np.meshgrid(*(axes[knob] for knob in KNOBS), indexing="ij")
+    grid = np.array(mesh, dtype=float).reshape(len(KNOBS), -1)
     scores = np.nan_to_num(objective(Settings(*grid)), nan=-np.inf)
     return Knobs(*map(int, grid[:, scores.argmax()])), float(scores.max())
 
@@ -64,9 +81,10 @@ def _best(objective: Objective, axes: Mapping[Knob, list[int]]) -> tuple[Knobs, 
 def _spread(low: int, high: int, knob: Knob) -> list[int]:
     if knob in ("batch_groups", "concurrency"):
         low = max(low, min(4, high))
-        return sorted({round(value) for value in np.geomspace(low, max(low, min(high, 4096)), 8)})
+        high = max(low, min(high, 4096))
+        return sorted({round(value) for value in np.geomspace(low, high, 8)})
     if knob == "max_staleness":
-        return sorted({min(max(value, low), high) for value in (0, 1, 3, 8, high)})
+        return sorted({clamp(value, low, high) for value in (0, 1, 3, 8, high)})
     return sorted({round(value) for value in np.linspace(low, high, 8)})
 
 
@@ -77,6 +95,7 @@ def _around(value: int, low: int, high: int, knob: Knob) -> list[int]:
     elif knob == "trainers":
         offsets = [1, max(1, round(0.12 * min(value, high + 1 - value)))]
     else:
-        offsets = [max(1, round(share * value)) for share in ((0.08, 0.3) if knob == "batch_groups" else (0.15, 0.5))]
+        shares = (0.08, 0.3) if knob == "batch_groups" else (0.15, 0.5)
+        offsets = [max(1, round(share * value)) for share in shares]
     near = [value + sign * offset for offset, sign in product(offsets, (-1, 1))]
-    return list(dict.fromkeys(min(max(other, low), high) for other in (value, *near)))
+    return list(dict.fromkeys(clamp(other, low, high) for other in (value, *near)))

@@ -57,19 +57,21 @@ class Episodes:
 def _slowest_of(sample: Array, cap: float, groups: Array, quantiles: Array) -> Array:
     count = len(sample)
     beyond = (1 - quantiles[:, None] ** (1 / groups)) * count  # how many of the sample would be longer
-    seen = sample[np.maximum(count - 1 - beyond.astype(int), 0)]
+    observed = sample[np.maximum(count - 1 - beyond.astype(int), 0)]
     # Rare stalls matter most, and the sample has too few of them, so extrapolate its tail (Hill's estimator).
     tail = sample[-max(1, min(TAIL_POINTS, count // 8)) :]
     exponent = TAIL_DAMPING * np.log(tail / tail[0]).mean()
     extended = np.minimum(tail[0] * (len(tail) / np.maximum(beyond, 1e-9)) ** exponent, cap)
-    return np.where(beyond < len(tail) / 2, extended, seen)
+    return np.where(beyond < len(tail) / 2, extended, observed)
 
 
 def lognormal_lengths(mean: float, sigma: float, within_sigma: float, group_size: int, cap: int) -> Lengths:
     """Lognormal lengths. `mean` is uncapped, and log length has deviation `sigma`, `within_sigma` of it in a group."""
     mu = math.log(mean) - sigma**2 / 2
-    longest = np.exp(mu + sigma * _standard_longest(group_size, round(within_sigma / sigma, 3) if sigma else 0.0))
-    capped_mean, mean_square = (capped_moment(power, mu, sigma, cap) for power in (1, 2))
+    within_share = round(within_sigma / sigma, 3) if sigma else 0.0
+    longest = np.exp(mu + sigma * _standard_longest(group_size, within_share))
+    capped_mean = capped_moment(1, mu, sigma, cap)
+    mean_square = capped_moment(2, mu, sigma, cap)
     return Lengths(capped_mean, mean_square, np.clip(longest, 1, cap), cap)
 
 

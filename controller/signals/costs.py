@@ -19,7 +19,7 @@ TRAIN_SHARES = (0.1, 0.0, 0.9)
 FULL_WEIGHT_STEPS = 20
 """A decode reading that covers fewer engine steps than this gets less weight."""
 LONGEST_S = 1e6
-EACH_SIDE = 0.7
+INTERVAL_SHARE = 0.7
 """Two independent errors rarely both reach the ends of their intervals, so each is taken this far."""
 
 
@@ -59,17 +59,20 @@ class CostSignals:
 
         if observation.moved:  # skip the timings: new ranks are cold, and engines prefill the rollouts handed over
             return replace(self, move_s=averaged(self.move_s, observation.move_s))
-        trainer, ranks = observation.trainer, observation.trainer_ranks
+        trainer = observation.trainer
+        ranks = observation.trainer_ranks
         half_lives = settings.half_life_steps, settings.shape_half_life_steps
         signals = self._with_decode(observation, half_lives)
         if trainer.computed_tokens > 0:
-            features = np.array([[1.0, ranks > 1, trainer.computed_tokens / ranks]])
+            is_sharded = ranks > 1
+            features = np.array([[1.0, is_sharded, trainer.computed_tokens / ranks]])
             train = self.train.add(features, np.array([trainer.train_s]), np.ones(1), observation.step, half_lives)
             signals = replace(signals, train=train, publish_s=averaged(self.publish_s, trainer.publish_s))
+        lend_s = observation.slot_s.get("switching", 0) / ranks if observation.lent else None
         return replace(
             signals,
             load_s=averaged(self.load_s, observation.samplers.load_s),
-            lend_s=averaged(self.lend_s, observation.slot_s.get("switching", 0) / ranks if observation.lent else None),
+            lend_s=averaged(self.lend_s, lend_s),
             reward_s=averaged(self.reward_s, observation.batch.reward_s),
             scoring_s=averaged(self.scoring_s, observation.batch.scoring_s or None),
         )
@@ -78,31 +81,40 @@ class CostSignals:
         readings = [reading for reading in observation.samplers.decode if 0 < reading.steps <= reading.sequences < 1e15]
         if not readings:
             return self
-        table = np.array(readings, dtype=float)
-        steps, sequences = table[:, 0], table[:, 1] / table[:, 0]
-        features = np.column_stack([table[:, :4], steps * np.maximum(0, sequences - self.knee.sequences)])
-        decode = self.decode.add(
-            features, table[:, 4], np.minimum(steps, FULL_WEIGHT_STEPS), observation.step, half_lives
-        )
-        spread = self.log_sequences
-        for count, size in zip(steps.tolist(), np.log(sequences).tolist(), strict=True):
-            spread = spread.add(size, observation.step, half_lives[1], min(count, FULL_WEIGHT_STEPS))
+        step = observation.step
+        steps, tokens, kv_tokens, prefill_tokens, seconds = np.array(readings, dtype=float).T
+        sequences = tokens / steps
+        past_knee = steps * np.maximum(0, sequences - self.knee.sequences)
+        features = np.column_stack([steps, tokens, kv_tokens, prefill_tokens, past_knee])
+        weights = np.minimum(steps, FULL_WEIGHT_STEPS)
+        decode = self.decode.add(features, seconds, weights, step, half_lives)
+
+        _, shape_half_life = half_lives
+        log_sequences = self.log_sequences
+        for log_size, weight in zip(np.log(sequences).tolist(), weights.tolist(), strict=True):
+            log_sequences = log_sequences.add(log_size, step, shape_half_life, weight)
+        signals = replace(self, decode=decode, log_sequences=log_sequences)
         if decode.shape is None:
-            return replace(self, decode=decode, log_sequences=spread)
-        prefill_s = decode.coefficients[3]
-        points = np.column_stack([sequences, table[:, 2] / steps, (table[:, 4] - prefill_s * table[:, 3]) / steps])
-        signals = replace(self, decode=decode, log_sequences=spread, knee=self.knee.add(points))
-        if not (curve := signals.knee.better_curve(observation.step)):
             return signals
-        signals = signals._shaped_like(curve, prefill_s)
+
+        _, _, _, prefill_token_s, _ = decode.coefficients
+        latencies_s = (seconds - prefill_token_s * prefill_tokens) / steps
+        signals = replace(signals, knee=self.knee.add(np.column_stack([sequences, kv_tokens / steps, latencies_s])))
+        curve = signals.knee.better_curve(step)
+        if curve is None:
+            return signals
+        signals = signals._shaped_like(curve, prefill_token_s)
         return replace(signals, decode=replace(signals.decode, level=decode.level._replace(mean=1.0)))
 
     def extremes(self, costs: Costs) -> tuple[Costs, ...]:
         """The costs if sampling is as fast and training as slow as their intervals allow, and the other way round."""
-        decode, train = (1 + each.level.margin(0.0) / each.level.mean for each in (self.decode, self.train))
-        lend_s = costs.lend_s * (1 if self.lend_s.samples or self.profile else UNMEASURED_LENDING)
-        return tuple(
-            replace(costs.slowed(decode**side, train**-side), lend_s=lend_s) for side in (EACH_SIDE, -EACH_SIDE)
+        decode_error = 1 + self.decode.level.margin(0.0) / self.decode.level.mean
+        train_error = 1 + self.train.level.margin(0.0) / self.train.level.mean
+        if not self.lend_s.samples and not self.profile:
+            costs = replace(costs, lend_s=costs.lend_s * UNMEASURED_LENDING)
+        return (
+            costs.slowed(decode_error**INTERVAL_SHARE, train_error**-INTERVAL_SHARE),
+            costs.slowed(decode_error**-INTERVAL_SHARE, train_error**INTERVAL_SHARE),
         )
 
     def estimate(self, kv_capacity_tokens: int | None, reward_workers: int | None = None) -> Costs:

@@ -1,7 +1,8 @@
 """Measures drift: how far the trainer's weights have moved from those that sampled a token, as a KL divergence.
 
-Drift is modelled as `floor + step_kl * rate^2 * travel(lag)`. The floor is the mismatch between sampler and trainer at
-lag 0, the rate is the multiple of the job's learning rate, and `step_kl` is what one step at the job's rate would add.
+Drift is modelled as `floor + step_kl * rate^2 * squared_distance(lag)`. The floor is the mismatch between sampler and
+trainer at lag 0, the rate is the multiple of the job's learning rate, and `step_kl` is what one step at the job's rate
+would add.
 
 A step gives a reading only if the reward moved the weights and the drift stands clear of the floor. Anything less
 would pass for a tiny `step_kl`, and so for room to raise the rate.
@@ -11,7 +12,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from controller.model.goodput import travel
+from controller.model.goodput import squared_distance
 from controller.observation import Observation
 from controller.policy import Estimation
 from controller.signals.average import Average
@@ -37,16 +38,16 @@ class DriftSignals:
     log_step_kl: Average = field(default_factory=Average)
     """Single readings vary by a factor of several, so their logarithms are averaged."""
     travel_share: Average = field(default_factory=Average)
-    """The tokens' mean `travel`, as a share of that at the groups' mean lag. A group's lag is its oldest token's."""
+    """Tokens' mean `squared_distance` over that at the groups' mean lag. A group's lag is its oldest token's."""
     rate_scales: tuple[float, ...] = ()
-    """The multiples of the job's learning rate that the latest steps used, newest first; 0 if one taught nothing."""
+    """The multiples of the job's learning rate that the latest steps used, newest first; 0 for no gradient."""
 
     @property
     def step_kl(self) -> float | None:
         return math.exp(self.log_step_kl.mean) if self.log_step_kl.samples else None
 
     @property
-    def doubt(self) -> float:
+    def error_factor(self) -> float:
         """The factor within which `step_kl` is known."""
         return math.exp(min(self.log_step_kl.margin(LOG_KL_VARIANCE), 20))
 
@@ -58,13 +59,13 @@ class DriftSignals:
         return self.add(trainer.kl_by_lag, observation.step, observation.batch.staleness_mean, settings, rate_scale)
 
     def add_direct(
-        self, kl: float, its_floor: float | None, step: int, settings: Estimation, rate_scale: float
+        self, kl: float, kl_floor: float | None, step: int, settings: Estimation, rate_scale: float
     ) -> "DriftSignals":
         """Take the KL between the weights before and after this step. The floor need not be measured each time."""
         half_life = settings.drift_half_life_steps
-        floor = self.floor.add(plausible(its_floor), step, half_life)
+        floor = self.floor.add(plausible(kl_floor), step, half_life)
         signals = self._after_step(floor, rate_scale)
-        floor_now = max(floor.mean, its_floor or 0.0)
+        floor_now = max(floor.mean, kl_floor or 0.0)
         if not rate_scale or not _stands_clear(kl, floor_now):
             return signals
         log_step_kl = math.log(min(kl - floor.mean, MOST_NATS)) - 2 * math.log(rate_scale)
@@ -82,7 +83,8 @@ class DriftSignals:
         signals = self._after_step(floor, rate_scale)
 
         stale = {lag: each for lag, each in readings.items() if lag > 0}
-        expected = sum(tokens * travel(float(lag)) * self._mean_rate(lag) ** 2 for lag, (tokens, _) in stale.items())
+        distances = {lag: tokens * squared_distance(float(lag)) for lag, (tokens, _) in stale.items()}
+        expected = sum(distance * self._mean_rate(lag) ** 2 for lag, distance in distances.items())
         if not rate_scale or not expected:
             return signals
         stale_tokens = sum(tokens for tokens, _ in stale.values())
@@ -91,12 +93,13 @@ class DriftSignals:
             return signals
 
         log_step_kl = math.log(stale_tokens * min(mean_kl - floor.mean, MOST_NATS) / expected)
-        travelled = sum(tokens * travel(float(lag)) for lag, (tokens, _) in stale.items())
-        at_mean_lag = sum(tokens for tokens, _ in readings.values()) * travel(max(lag_mean, 1.0))
+        all_tokens = sum(tokens for tokens, _ in readings.values())
+        at_mean_lag = all_tokens * squared_distance(max(lag_mean, 1.0))
+        share = sum(distances.values()) / at_mean_lag
         return replace(
             signals,
             log_step_kl=self.log_step_kl.add(log_step_kl, step, settings.drift_half_life_steps),
-            travel_share=self.travel_share.add(travelled / at_mean_lag, step, 4 * settings.drift_half_life_steps),
+            travel_share=self.travel_share.add(share, step, 4 * settings.drift_half_life_steps),
         )
 
     def _after_step(self, floor: Average, rate_scale: float) -> "DriftSignals":

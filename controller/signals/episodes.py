@@ -1,4 +1,4 @@
-"""Measures what an environment adds to an episode: turns, observations and waits."""
+"""Measures what an environment adds to an episode: turns, observations and waits. `../episodes.py` sets the limit."""
 
 from dataclasses import dataclass, field
 
@@ -32,7 +32,8 @@ class EpisodeSignals:
         return max(self.peaks, default=0)
 
     def observe(self, observation: Observation, settings: Estimation) -> "EpisodeSignals":
-        if not (groups := observation.batch.episodes):
+        groups = observation.batch.episodes
+        if not groups:
             return self
         episodes = [episode for group in groups for episode in group]
         waits_s = [[sum(episode.waits_s) for episode in group] for group in groups]
@@ -42,18 +43,26 @@ class EpisodeSignals:
             reading = None if value is None else float(value)
             return average.add(reading, observation.step, 2 * settings.half_life_steps, len(groups))
 
+        observation_tokens = np.mean([episode.observation_tokens for episode in episodes])
+        limited_share = observation.episode_limit_s / max(observation.interval_s, 1e-9)
         return EpisodeSignals(
-            averaged(self.turns, np.mean([episode.turns for episode in episodes])),
-            averaged(self.observation_tokens, np.mean([episode.observation_tokens for episode in episodes])),
-            averaged(self.wait_s, sum(map(sum, waits_s)) / len(episodes)),
-            averaged(self.median_call_s, np.median(calls_s) if calls_s else None),
-            np.append(self.longest_waits_s, list(map(max, waits_s)))[-TAIL_GROUPS:],
-            (*self.peaks, observation.peak_episodes)[-PEAK_STEPS:],
-            averaged(self.limited_share, observation.episode_limit_s / max(observation.interval_s, 1e-9)),
+            turns=averaged(self.turns, np.mean([episode.turns for episode in episodes])),
+            observation_tokens=averaged(self.observation_tokens, observation_tokens),
+            wait_s=averaged(self.wait_s, sum(map(sum, waits_s)) / len(episodes)),
+            median_call_s=averaged(self.median_call_s, np.median(calls_s) if calls_s else None),
+            longest_waits_s=np.append(self.longest_waits_s, list(map(max, waits_s)))[-TAIL_GROUPS:],
+            peaks=(*self.peaks, observation.peak_episodes)[-PEAK_STEPS:],
+            limited_share=averaged(self.limited_share, limited_share),
         )
 
     def estimate(self, most: int) -> Episodes | None:
         if not self.turns.samples:
             return None
-        means = self.turns.mean, self.observation_tokens.mean, self.wait_s.mean, self.median_call_s.mean
-        return Episodes(*means, np.sort(self.longest_waits_s), most)
+        return Episodes(
+            turns=self.turns.mean,
+            observation_tokens=self.observation_tokens.mean,
+            wait_s=self.wait_s.mean,
+            median_call_s=self.median_call_s.mean,
+            longest_waits_s=np.sort(self.longest_waits_s),
+            most=most,
+        )

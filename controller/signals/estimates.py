@@ -43,14 +43,15 @@ class Estimates:
     """For a loop that only times its phases, these replace `costs` and `work`."""
 
     def predict(self, slots: int, settings: Settings) -> Prediction:
-        return (
-            self.timings.predict(slots, settings) if self.timings else predict(self.costs, self.work, slots, settings)
-        )
+        if self.timings:
+            return self.timings.predict(slots, settings)
+        return predict(self.costs, self.work, slots, settings)
 
     @property
     def learnings(self) -> list[Learning]:
         """The learning model at the likely noise scale, and then at each end of its interval."""
-        if not (noise := self.noise):
+        noise = self.noise
+        if noise is None:
             return [self.learning]
         likely = BEYOND_A_BOUND * noise.low if noise.is_lower_bound else noise.groups
         scales = likely, noise.low, min(noise.high, ENDLESS_GROUPS)
@@ -76,32 +77,32 @@ class Signals:
     strain: Strain = field(default_factory=Strain)
 
     def observe(self, observation: Observation, settings: Estimation, rate_scale: float) -> "Signals":
-        def share(average: Average, seconds: float) -> Average:
-            usable = not observation.moved and 0 <= seconds <= observation.interval_s > 0
-            return average.add(
-                seconds / observation.interval_s if usable else None, observation.step, settings.half_life_steps
-            )
+        """`rate_scale` is the multiple of the job's learning rate that the step used."""
+        interval_s = observation.interval_s
 
-        scoring_s = (
-            observation.batch.groups * observation.batch.scoring_s / (observation.limits.reward_workers or math.inf)
-        )
+        def with_share(average: Average, seconds: float) -> Average:
+            if observation.moved or not interval_s > 0 or not 0 <= seconds <= interval_s:
+                return average
+            return average.add(seconds / interval_s, observation.step, settings.half_life_steps)
+
+        batch = observation.batch
+        starved_s = observation.slot_s.get("starved", 0) / observation.trainer_ranks
+        scoring_s = batch.groups * batch.scoring_s / (observation.limits.reward_workers or math.inf)
+        idle_s = max(0.0, interval_s - observation.trainer.train_s - observation.trainer.publish_s)
         return Signals(
-            self.costs.observe(observation, settings),
-            self.lengths.observe(observation, settings),
-            self.learning.observe(observation, settings, rate_scale),
-            share(self.starved_share, observation.slot_s.get("starved", 0) / observation.trainer_ranks),
-            share(self.deadline_wait_share, observation.deadline_wait_s),
-            self.drift.observe(observation, settings, rate_scale),
-            self.health.observe(observation),
-            share(self.scoring_share, min(scoring_s, observation.interval_s)),
-            observation.interval_s,
-            self.episodes.observe(observation, settings),
-            share(
-                self.idle_share,
-                max(0.0, observation.interval_s - observation.trainer.train_s - observation.trainer.publish_s),
-            ),
-            self.outline.observe(observation, settings),
-            self.strain.observe(observation),
+            costs=self.costs.observe(observation, settings),
+            lengths=self.lengths.observe(observation, settings),
+            learning=self.learning.observe(observation, settings, rate_scale),
+            starved_share=with_share(self.starved_share, starved_s),
+            deadline_wait_share=with_share(self.deadline_wait_share, observation.deadline_wait_s),
+            drift=self.drift.observe(observation, settings, rate_scale),
+            health=self.health.observe(observation),
+            scoring_share=with_share(self.scoring_share, min(scoring_s, interval_s)),
+            last_step_s=interval_s,
+            episodes=self.episodes.observe(observation, settings),
+            idle_share=with_share(self.idle_share, idle_s),
+            outline=self.outline.observe(observation, settings),
+            strain=self.strain.observe(observation),
         )
 
     def missing(self, step: int, settings: Estimation, outline: Outline | None = None) -> list[str]:
@@ -116,50 +117,46 @@ class Signals:
         return [name for name, average in needed.items() if not self._usable(average, step, settings)]
 
     def estimates(self, policy: Policy, observation: Observation, start_batch_groups: int) -> Estimates:
-        noise, drift = self.learning.noise(), self.drift
-        known = noise is not None and self._usable(self.learning.signal, observation.step, policy.estimation)
-        costs, work = self._costs_and_work(policy, observation)
-        (linear, square), decay = self.learning.lag_variance(), observation.schedule_scale
-        step_kl = (drift.step_kl or 0.0) * decay**2
-        return Estimates(
-            costs,
-            work,
-            Learning(
-                noise_groups=noise.groups if noise else observation.knobs.batch_groups,
-                start_batch_groups=start_batch_groups,
-                lag_variance=(linear * decay, square * decay**2),
-                bias_per_lag=policy.planner.bias_per_lag,
-                rate_scale_bounds=policy.learning_rate.bounds,
-                drift_cost=policy.planner.bias_per_kl * step_kl * drift.travel_share.mean_or(1.0),
-                clip_cost=self.learning.clip_cost * decay,
-            ),
-            known,
-            noise,
-            () if observation.outline else self.costs.extremes(costs),
-            self.outline.estimate(observation.outline.overlapped) if observation.outline else None,
+        noise = self.learning.noise()
+        noise_known = noise is not None and self._usable(self.learning.signal, observation.step, policy.estimation)
+        linear, square = self.learning.lag_variance()
+        schedule = observation.schedule_scale
+        step_kl = (self.drift.step_kl or 0.0) * schedule**2
+        learning = Learning(
+            noise_groups=noise.groups if noise else observation.knobs.batch_groups,
+            start_batch_groups=start_batch_groups,
+            lag_variance=(linear * schedule, square * schedule**2),
+            bias_per_lag=policy.planner.bias_per_lag,
+            rate_scale_bounds=policy.learning_rate.bounds,
+            drift_cost=policy.planner.bias_per_kl * step_kl * self.drift.travel_share.mean_or(1.0),
+            clip_cost=self.learning.clip_cost * schedule,
         )
+        costs, work = self._costs_and_work(policy, observation)
+        if observation.outline:
+            timings = self.outline.estimate(observation.outline.overlapped)
+            return Estimates(costs, work, learning, noise_known, noise, timings=timings)
+        return Estimates(costs, work, learning, noise_known, noise, cost_extremes=self.costs.extremes(costs))
 
     def describe(self, step: int) -> dict[str, dict[str, float]]:
         """The value, sample count and age of each measured signal, for the record of a decision."""
-        costs, lengths, learning = self.costs, self.lengths, self.learning
         averages = {
-            "response_tokens": lengths.trained_mean,
-            "response_growth_per_step": lengths.trend,
-            "skipped_share": lengths.skipped_share,
-            "ess": learning.ess,
-            "sequence_ess": learning.sequence_ess,
-            "noise_signal": learning.signal,
-            "noise_variance": learning.variance,
+            "response_tokens": self.lengths.trained_mean,
+            "response_growth_per_step": self.lengths.trend,
+            "skipped_share": self.lengths.skipped_share,
+            "ess": self.learning.ess,
+            "sequence_ess": self.learning.sequence_ess,
+            "noise_signal": self.learning.signal,
+            "noise_variance": self.learning.variance,
             "log_step_kl": self.drift.log_step_kl,
             "reward": self.health.reward,
             "entropy": self.health.entropy,
-            "scoring_s": costs.scoring_s,
+            "scoring_s": self.costs.scoring_s,
             "turns": self.episodes.turns,
             "environment_wait_s": self.episodes.wait_s,
-            "publish_s": costs.publish_s,
-            "load_s": costs.load_s,
-            "lend_s": costs.lend_s,
-            "move_s": costs.move_s,
+            "publish_s": self.costs.publish_s,
+            "load_s": self.costs.load_s,
+            "lend_s": self.costs.lend_s,
+            "move_s": self.costs.move_s,
             "starved_share": self.starved_share,
             "deadline_wait_share": self.deadline_wait_share,
         }
@@ -172,9 +169,8 @@ class Signals:
     def _costs_and_work(self, policy: Policy, observation: Observation) -> tuple[Costs, Workload]:
         limits = observation.limits
         if observation.outline:  # nothing is known of these but the cost of a role move
-            costs = Costs(
-                LatencyCurve(0, 0, 0), 0, math.inf, 0, 0, move_s=self.costs.move_s.mean_or(observation.interval_s)
-            )
+            move_s = self.costs.move_s.mean_or(observation.interval_s)
+            costs = Costs(LatencyCurve(0, 0, 0), 0, math.inf, 0, 0, move_s=move_s)
             return costs, Workload(limits.group_size, 0, Lengths(1, 1, np.ones(1), 1))
         work = self.lengths.estimate(limits.group_size, limits.max_tokens)
         if limits.replaces_equal:  # each group of the batch brings those that it replaced

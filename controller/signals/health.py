@@ -15,9 +15,12 @@ from controller.model.fitting import Array
 from controller.observation import Observation
 from controller.signals.average import Average
 
-FAST_STEPS, SLOW_STEPS, SCATTER_STEPS = 2.0, 6.0, 30.0
+FAST_STEPS = 2.0
+SLOW_STEPS = 6.0
+SCATTER_STEPS = 30.0
 """The half-lives of the reward as it is now, of the level that it has held, and of how much it varies."""
 FIRST_STEPS = 3
+"""These steps set the starting reward and entropy."""
 FEWEST_STEPS = 6
 SETTLING_STEPS = 12
 """The first batches have the shortest responses, which may earn more. Until this step, only a deep fall counts."""
@@ -35,7 +38,8 @@ ENTROPY_LEFT = 0.1
 """The entropy has collapsed when only this share of it is left, and the reward has gained nothing."""
 HIGH_REWARD = 0.6
 """A reward is high beyond this share of the way from the lowest to the highest seen. Then entropy is expected to go."""
-REWARD_GONE, ENTROPY_FACTOR = 0.1, 3.0
+REWARD_GONE = 0.1
+ENTROPY_FACTOR = 3.0
 """The second signs: this share of the best reward is left above the lowest, or the entropy has moved so many times."""
 HARDER_STEPS = 30
 """A fall on unshuffled prompts that lasts this long with no second sign is the new level."""
@@ -51,11 +55,15 @@ class Floor(NamedTuple):
     stuck_groups: int = 0
 
     def add(self, rewards: Array) -> "Floor":
-        lowest = min(self.reward, float(rewards.min()))
-        before = self.groups if lowest < self.reward else self.groups_above
-        floor = Floor(lowest, self.groups + len(rewards), before + (above := int((rewards > lowest).sum())))
-        steps, groups = (self.stuck_steps, self.stuck_groups) if lowest == self.reward else (0, 0)
-        return floor if above else floor._replace(stuck_steps=steps + 1, stuck_groups=groups + len(rewards))
+        floor = self
+        lowest = float(rewards.min())
+        if lowest < self.reward:  # every earlier group was above this one
+            floor = Floor(lowest, groups=self.groups, groups_above=self.groups)
+        floor = floor._replace(groups=floor.groups + len(rewards))
+        above = int(np.count_nonzero(rewards > floor.reward))
+        if above:
+            return floor._replace(groups_above=floor.groups_above + above, stuck_steps=0, stuck_groups=0)
+        return floor._replace(stuck_steps=floor.stuck_steps + 1, stuck_groups=floor.stuck_groups + len(rewards))
 
     @property
     def beyond_chance(self) -> bool:
@@ -99,7 +107,8 @@ class Health:
         return self.healthy_step > 0 and not self.doubted_steps and not self.collapse
 
     def observe(self, observation: Observation) -> "Health":
-        step, groups = observation.step, len(observation.batch.rewards)
+        step = observation.step
+        groups = len(observation.batch.rewards)
         rewards = np.array([*observation.batch.rewards, *observation.batch.passed_over_rewards], dtype=float)
         if not groups or not (np.abs(rewards) < 1e30).all():
             return replace(self, entropy=self.entropy.add(observation.trainer.entropy, step, FAST_STEPS))
@@ -127,67 +136,98 @@ class Health:
             entropy = max(self.first_entropy, health.entropy.mean)
             return replace(health._starting_from(health.level), first_entropy=entropy)
         settled_lower = health.reward.samples == SETTLING_STEPS and health.reward.mean < self.first_reward
-        if settled_lower and not health._sunk and not self.collapse:
+        if settled_lower and not health._is_near_floor and not self.collapse:
             health = health._starting_from(health.reward)
         return health._judged(observation)
 
     def trend(self) -> tuple[float, float] | None:
         """The reward's change per step over the latest steps, and the standard error of that."""
-        if (count := len(self.recent_rewards)) < FEWEST_STEPS:
+        count = len(self.recent_rewards)
+        if count < FEWEST_STEPS:
             return None
-        steps, rewards = np.arange(count) - (count - 1) / 2, np.array(self.recent_rewards)
+        steps = np.arange(count) - (count - 1) / 2
+        rewards = np.array(self.recent_rewards)
         slope = float(steps @ rewards / (steps @ steps))
-        return slope, math.sqrt(float(np.var(rewards - slope * steps, ddof=2) / (steps @ steps)))
+        residual_variance = np.var(rewards - slope * steps, ddof=2)
+        return slope, math.sqrt(float(residual_variance / (steps @ steps)))
 
     @property
-    def _sunk(self) -> bool:
+    def _is_near_floor(self) -> bool:
         """Whether the reward is nearer to the lowest than to where it began. One lucky response doesn't change that."""
         return self.reward.mean < (self.first_reward + self.floor.reward) / 2
 
     def _starting_from(self, reward: Average) -> "Health":
-        return replace(self, first_reward=reward.mean, best_reward=reward.mean - BEST_ERRORS * self._error(reward))
+        return replace(self, first_reward=reward.mean, best_reward=self._lower_bound(reward))
 
     def _judged(self, observation: Observation) -> "Health":
-        now, first, lowest = self.reward.mean, self.first_reward, self.floor.reward
-        sure_levels = (each.mean - BEST_ERRORS * self._error(each) for each in (self.reward, self.level))
-        best, notable = max(self.best_reward, *sure_levels), NOTABLE_SPREADS * self.spread.mean
-        error, allowed = self._error(self.reward), max(LOST_GAIN * (best - first), notable)
-        entropy_left = self.entropy.mean / self.first_entropy if self.first_entropy > 0 else 1.0
-        learnt = best > first + 2 * notable or now > lowest + HIGH_REWARD * (self.top_reward - lowest)
+        best = max(self.best_reward, self._lower_bound(self.reward), self._lower_bound(self.level))
         health = replace(self, best_reward=best)
-        near_its_best = now + error >= best - allowed / 4 and not self._sunk and not self.floor.stuck_steps
-        if near_its_best and (learnt or entropy_left > 0.5):
+        if health._is_near_its_best and (health._has_learnt or health._entropy_left > 0.5):
             sampled_by = observation.step - 1 - observation.batch.staleness_max - round(FAST_STEPS)
             step = max(self.healthy_step, sampled_by)
             return replace(health, healthy_step=step, healthy_entropy=self.entropy.mean, collapse=None, doubted_steps=0)
+
         health = replace(health, doubted_steps=self.doubted_steps + 1)
         if self.collapse or self.reward.samples < FEWEST_STEPS:
             return health
-        if self.reward.samples < SETTLING_STEPS:
-            allowed = max(allowed, LOST_GAIN * (first - lowest))
-        fell = best - now > max(allowed + error, STANDARD_ERRORS * error)
-        if fell and (not observation.batch.in_file_order or health._has_second_sign):
-            return health._collapsed(
-                observation, f"the reward fell from {best:.3g} to {now:.3g} (give or take {error:.1g})"
-            )
-        if self.floor.beyond_chance:
-            stuck = f"each of the last {self.floor.stuck_groups} groups got the lowest reward, {self.floor.reward:.3g}"
-            return health._collapsed(observation, stuck)
-        if entropy_left < ENTROPY_LEFT and not learnt and now < first + notable:
-            fall = f"the entropy fell from {self.first_entropy:.2g} to {self.entropy.mean:.2g}"
-            return health._collapsed(observation, f"{fall}, while the reward only went from {first:.3g} to {now:.3g}")
-        if observation.batch.in_file_order and health.doubted_steps >= HARDER_STEPS and not health._has_second_sign:
+        prompts_may_be_harder = observation.batch.in_file_order and not health._has_second_sign
+        if cause := health._cause_of_collapse(prompts_may_be_harder):
+            return replace(health, collapse=cause, collapse_step=observation.step)
+        if prompts_may_be_harder and health.doubted_steps >= HARDER_STEPS:
             return health._starting_from(self.reward)
         return health
 
+    def _cause_of_collapse(self, prompts_may_be_harder: bool) -> str | None:
+        now = self.reward.mean
+        first = self.first_reward
+        error = self._error(self.reward)
+        allowed = self._allowed_fall
+        if self.reward.samples < SETTLING_STEPS:
+            allowed = max(allowed, LOST_GAIN * (first - self.floor.reward))
+        fell = self.best_reward - now > max(allowed + error, STANDARD_ERRORS * error)
+        if fell and not prompts_may_be_harder:
+            return f"the reward fell from {self.best_reward:.3g} to {now:.3g} (give or take {error:.1g})"
+        if self.floor.beyond_chance:
+            return f"each of the last {self.floor.stuck_groups} groups got the lowest reward, {self.floor.reward:.3g}"
+        if self._entropy_left < ENTROPY_LEFT and not self._has_learnt and now < first + self._notable_change:
+            fall = f"the entropy fell from {self.first_entropy:.2g} to {self.entropy.mean:.2g}"
+            return f"{fall}, while the reward only went from {first:.3g} to {now:.3g}"
+        return None
+
+    @property
+    def _notable_change(self) -> float:
+        return NOTABLE_SPREADS * self.spread.mean
+
+    @property
+    def _allowed_fall(self) -> float:
+        return max(LOST_GAIN * (self.best_reward - self.first_reward), self._notable_change)
+
+    @property
+    def _is_near_its_best(self) -> bool:
+        if self._is_near_floor or self.floor.stuck_steps:
+            return False
+        return self.reward.mean + self._error(self.reward) >= self.best_reward - self._allowed_fall / 4
+
+    @property
+    def _has_learnt(self) -> bool:
+        lowest = self.floor.reward
+        has_risen = self.best_reward > self.first_reward + 2 * self._notable_change
+        is_high = self.reward.mean > lowest + HIGH_REWARD * (self.top_reward - lowest)
+        return has_risen or is_high
+
+    @property
+    def _entropy_left(self) -> float:
+        return self.entropy.mean / self.first_entropy if self.first_entropy > 0 else 1.0
+
     @property
     def _has_second_sign(self) -> bool:
-        lowest, before = self.floor.reward, self.healthy_entropy or self.first_entropy
+        lowest = self.floor.reward
+        before = self.healthy_entropy or self.first_entropy
         reward_gone = self.reward.mean - lowest < REWARD_GONE * (self.best_reward - lowest)
         return reward_gone or not before / ENTROPY_FACTOR <= self.entropy.mean <= before * ENTROPY_FACTOR
 
-    def _collapsed(self, observation: Observation, cause: str) -> "Health":
-        return replace(self, collapse=cause, collapse_step=observation.step)
+    def _lower_bound(self, average: Average) -> float:
+        return average.mean - BEST_ERRORS * self._error(average)
 
     def _error(self, average: Average) -> float:
         return math.sqrt(self.jitter.mean * self.thinning / average.effective_samples)

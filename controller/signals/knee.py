@@ -7,7 +7,8 @@ import numpy as np
 from controller.model.fitting import Array
 from controller.model.latency import LatencyCurve, fit_latency
 
-KEPT_POINTS, FEWEST_POINTS = 96, 24
+KEPT_POINTS = 96
+FEWEST_POINTS = 24
 SEARCH_EVERY_STEPS = 24
 KNEES_TRIED = 6
 MOVED_FACTOR = 1.25

@@ -165,6 +165,16 @@ class LearningSignals:
         noise = self.noise()
         return noise.groups if noise else None
 
+    def central_noise_groups(self) -> float | None:
+        """The noise scale for a fit that needs a best guess, where `noise_groups` errs low to be safe.
+
+        The two differ only for a faint signal, which is here raised to its standard error. It needs two readings.
+        """
+        signal = max(self.signal.mean, self.signal.standard_error)
+        if not 0 < signal < math.inf:
+            return None
+        return self.variance.mean / signal / self.lag_inflation.mean_or(1.0)
+
     def expected_ess(self, drift: float) -> float:
         linear, square = self.lag_variance()
         return 1 / (self.inverse_ess[0] * (1 + drift * (linear + square * drift)))

@@ -16,9 +16,9 @@ STIFFNESS = 0.002
 """How strongly the shape resists change in directions in which the readings don't vary."""
 SMALLEST_SHARE = 0.05
 """Each term resists change as if it had at least this share of the total, so that a term at zero can still grow."""
-ABSURD_FACTOR = 20.0
-ABSURD_STEPS = 3
-"""Readings that miss the fit by more than ABSURD_FACTOR are ignored until they have lasted this many steps."""
+OUTLIER_FACTOR = 20.0
+OUTLIER_STEPS = 3
+"""Readings that miss the fit by more than OUTLIER_FACTOR are ignored until they have lasted this many steps."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class OnlineFit:
     moment: Array | float = 0.0
     weight: float = 0.0
     doubted_steps: int = 0
+    """For how many steps in a row the readings have been ignored as outliers."""
 
     @property
     def coefficients(self) -> list[float]:
@@ -44,22 +45,25 @@ class OnlineFit:
         usable = np.isfinite(features).all(axis=1) & (features >= 0).all(axis=1) & (targets > 1e-9) & (targets < 1e9)
         if not usable.any():
             return self
-        rows, weights = features[usable] / targets[usable, None], weights[usable] / weights[usable].sum()
+        level_half_life, shape_half_life = half_lives
+        rows = features[usable] / targets[usable, None]
+        weights = weights[usable] / weights[usable].sum()
         mean_row = weights @ rows
         shape = self._guess(mean_row) if self.shape is None else self.shape
         level = self.level.mean_or(1 / max(float(mean_row @ shape), 1e-30))
-        if not 1 / ABSURD_FACTOR < level * mean_row @ shape < ABSURD_FACTOR:
-            if self.doubted_steps + 1 < ABSURD_STEPS:
+        if not 1 / OUTLIER_FACTOR < level * mean_row @ shape < OUTLIER_FACTOR:
+            if self.doubted_steps + 1 < OUTLIER_STEPS:
                 return replace(self, doubted_steps=self.doubted_steps + 1)
             return OnlineFit(self.guessed_shares).add(features[usable], targets[usable], weights, step, half_lives)
 
-        kept = 0.5 ** ((step - self.level.step) / half_lives[1])
+        kept = 0.5 ** ((step - self.level.step) / shape_half_life)
         gram = self.gram * kept + (rows.T * weights) @ rows * level**2
-        moment, weight = self.moment * kept + mean_row * level, self.weight * kept + 1
+        moment = self.moment * kept + mean_row * level
+        weight = self.weight * kept + 1
         typical = moment / weight
         pull = STIFFNESS * weight * typical**2 / np.maximum(shape * typical, SMALLEST_SHARE)
         shape = np.where(typical > 0, solve_nonnegative(gram + np.diag(pull), moment + pull * shape), shape)
-        new_level = self.level.add(1 / max(float(mean_row @ shape), 1e-30), step, half_lives[0])
+        new_level = self.level.add(1 / max(float(mean_row @ shape), 1e-30), step, level_half_life)
         return OnlineFit(self.guessed_shares, shape, new_level, gram, moment, weight)
 
     def _guess(self, mean_row: Array) -> Array:

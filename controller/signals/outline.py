@@ -1,4 +1,4 @@
-"""Fits the timings of a loop that reports only how long its phases take."""
+"""Fits `Timings` to a loop that reports only how long its phases take. `model/outline.py` predicts from them."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,8 @@ from controller.policy import Estimation
 from controller.signals.average import Average
 from controller.signals.online_fit import OnlineFit
 
-TRAINING_SHARES, SAMPLING_SHARES = (0.15, 0.85), (0.5, 0.5)
+TRAINING_SHARES = (0.15, 0.85)
+SAMPLING_SHARES = (0.5, 0.5)
 """First guesses at a phase's fixed share, and the share that grows with the batch. Another batch size settles it."""
 LONGER_MEMORY = 4
 """A step gives one rough reading here, so a level that followed it closely would hide what a new batch size shows."""
@@ -36,24 +37,26 @@ class OutlineSignals:
     def observe(self, observation: Observation, settings: Estimation) -> "OutlineSignals":
         if not observation.outline or observation.moved or not 0 < observation.interval_s < 1e9:
             return self
-        groups, trainer_s = observation.batch.groups, observation.trainer.train_s + observation.trainer.publish_s
-        half_lives = LONGER_MEMORY * settings.half_life_steps, settings.shape_half_life_steps
+        step = observation.step
+        groups = observation.batch.groups
+        trainer_s = observation.trainer.train_s + observation.trainer.publish_s
+        half_life = LONGER_MEMORY * settings.half_life_steps
+        half_lives = half_life, settings.shape_half_life_steps
 
         def fitted(fit: OnlineFit, size: float, seconds: float) -> OnlineFit:
-            return fit.add(np.array([[1.0, size]]), np.array([seconds]), np.ones(1), observation.step, half_lives)
+            return fit.add(np.array([[1.0, size]]), np.array([seconds]), np.ones(1), step, half_lives)
 
         signals = replace(
             self,
             training=fitted(self.training, groups / observation.trainer_ranks, trainer_s),
-            log_batch=self.log_batch.add(math.log(groups), observation.step, half_lives[1]),
+            log_batch=self.log_batch.add(math.log(groups), step, settings.shape_half_life_steps),
         )
         if observation.outline.overlapped:
             return signals._with_samplers(observation, trainer_s, settings.half_life_steps)
-        if (fixed_s := self.fixed_s.add(observation.outline.fixed_s, observation.step, half_lives[0])).samples:
+        fixed_s = self.fixed_s.add(observation.outline.fixed_s, step, half_life)
+        if fixed_s.samples:
             group_s = max(observation.interval_s - fixed_s.mean, 0.0) / groups
-            signals = replace(
-                signals, fixed_s=fixed_s, group_s=self.group_s.add(group_s, observation.step, half_lives[0])
-            )
+            signals = replace(signals, fixed_s=fixed_s, group_s=self.group_s.add(group_s, step, half_life))
         return replace(signals, rest=fitted(self.rest, groups, observation.interval_s - trainer_s))
 
     def estimate(self, overlapped: bool) -> Timings:
@@ -65,23 +68,31 @@ class OutlineSignals:
     def _with_samplers(self, observation: Observation, trainer_s: float, half_life: float) -> "OutlineSignals":
         """Only what the trainer waits for can be measured. Of the rest, a step shows just that it took less."""
         assert observation.outline
-        step_s, lag, given_s = observation.interval_s, observation.batch.staleness_mean, observation.outline.sample_s
-        waits, at_limit = trainer_s < (1 - WAITING_SHARE) * step_s, lag > observation.knobs.max_staleness - 0.5
-        slot_share = max(1, observation.limits.slots - observation.trainer_ranks) / observation.batch.groups
+        step_s = observation.interval_s
+        sample_s = observation.outline.sample_s
+        lag = observation.batch.staleness_mean
+        trainer_waits = trainer_s < (1 - WAITING_SHARE) * step_s
+        at_limit = lag > observation.knobs.max_staleness - 0.5
+        samplers = max(1, observation.limits.slots - observation.trainer_ranks)
+        samplers_per_group = samplers / observation.batch.groups
 
         def updated(average: Average, at_most: float, exact: bool, guess: float) -> Average:
-            unlikely = not average.samples or average.mean > at_most
-            return average.add(at_most if exact else guess if unlikely else None, observation.step, half_life)
+            if exact:
+                return average.add(at_most, observation.step, half_life)
+            if not average.samples or average.mean > at_most:
+                return average.add(guess, observation.step, half_life)
+            return average
 
-        at_most = (given_s or step_s) * slot_share
-        exact = given_s is not None or (waits and not at_limit)
-        group_s = updated(self.sampling_group_s, at_most, exact, HIDDEN_SHARE * at_most)
-        delay_s = max(0.0, (lag + 1) * step_s - trainer_s - group_s.mean / slot_share)
-        return replace(
-            self, sampling_group_s=group_s, delay_s=updated(self.delay_s, delay_s, waits, max(0.0, delay_s - step_s))
-        )
+        most_group_s = (sample_s or step_s) * samplers_per_group
+        is_exact = sample_s is not None or (trainer_waits and not at_limit)
+        group_s = updated(self.sampling_group_s, most_group_s, is_exact, guess=HIDDEN_SHARE * most_group_s)
+        most_delay_s = max(0.0, (lag + 1) * step_s - trainer_s - group_s.mean / samplers_per_group)
+        delay_s = updated(self.delay_s, most_delay_s, trainer_waits, guess=max(0.0, most_delay_s - step_s))
+        return replace(self, sampling_group_s=group_s, delay_s=delay_s)
 
 
 def _terms(fit: OnlineFit) -> tuple[float, float]:
-    fixed_s, group_s = (0.0, 0.0) if fit.shape is None else fit.coefficients
+    if fit.shape is None:
+        return 0.0, 0.0
+    fixed_s, group_s = fit.coefficients
     return fixed_s, group_s

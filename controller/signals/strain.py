@@ -1,6 +1,7 @@
-"""Watches for the signs that come before a collapse, and for a task that has little left to teach.
+"""Watches for the signs that come before a collapse, and for a task in which few groups still have a gradient.
 
 None of them is sure enough to call a collapse. Each is reason enough not to raise the learning rate.
+The entropy's average here is slower than that of `health.py`, which calls a collapse, and skips implausible readings.
 """
 
 from dataclasses import dataclass, field, replace
@@ -14,9 +15,10 @@ ENTROPY_RISE = 1.25
 """The entropy has risen once it is this multiple of its lowest."""
 GAP_RISE = 2.0
 """The gap at lag 0 has risen once it is this multiple of its lowest, and large beside the KL budget."""
-TAUGHT_LEFT = 0.75
-"""The task is wearing out once the share of groups that teach has fallen to this share of its highest."""
-TAUGHT_HALF_LIFE_STEPS, TAUGHT_LEVEL_STEPS = 1.5, 6.0
+GRADIENT_FALL = 0.75
+"""The share of groups with a gradient has fallen once it is this multiple of its highest."""
+SHARE_HALF_LIFE_STEPS = 1.5
+LEVEL_HALF_LIFE_STEPS = 6.0
 """The half-lives of that share as it is now, and of the level that it has held."""
 
 
@@ -28,6 +30,7 @@ class Strain:
     """The latest KL between sampler and trainer for the same weights."""
     lowest_gap: float | None = None
     taught_share: Average = field(default_factory=Average)
+    """The share of a step's groups that have a gradient. `taught_level` is a slower average of it."""
     taught_level: Average = field(default_factory=Average)
     highest_taught_share: float = 0.0
     taught_steps: int = 0
@@ -36,23 +39,27 @@ class Strain:
 
     def observe(self, observation: Observation) -> "Strain":
         trainer = observation.trainer
-        taught = (
-            observation.taught * observation.batch.groups if trainer.taught_groups is None else trainer.taught_groups
-        )
-        share = taught / max(observation.batch.groups, 1)
-        level = self.taught_level.add(share, observation.step, TAUGHT_LEVEL_STEPS)
-        settled = level.samples >= HALF_LIFE_STEPS
+        groups = observation.batch.groups
+        with_gradient = trainer.taught_groups
+        if with_gradient is None:
+            with_gradient = groups if observation.taught else 0
+        share = with_gradient / max(groups, 1)
+        level = self.taught_level.add(share, observation.step, LEVEL_HALF_LIFE_STEPS)
         strain = replace(
             self.with_entropy(trainer.entropy, observation.step),
-            taught_share=self.taught_share.add(share, observation.step, TAUGHT_HALF_LIFE_STEPS),
+            taught_share=self.taught_share.add(share, observation.step, SHARE_HALF_LIFE_STEPS),
             taught_level=level,
-            highest_taught_share=max(self.highest_taught_share, level.mean * settled),
-            taught_steps=self.taught_steps + observation.taught,
             schedule_scales=(observation.schedule_scale, *self.schedule_scales)[:REMEMBERED_STEPS],
         )
+        if level.samples >= HALF_LIFE_STEPS:
+            strain = replace(strain, highest_taught_share=max(self.highest_taught_share, level.mean))
+        if observation.taught:
+            strain = replace(strain, taught_steps=self.taught_steps + 1)
         _, at_lag_0 = trainer.kl_by_lag.get(0, (0, None))
         gap = plausible(at_lag_0 if trainer.update_kl is None else trainer.update_kl_floor)
-        return strain if gap is None else replace(strain, gap=gap, lowest_gap=_lower(self.lowest_gap, gap))
+        if gap is None:
+            return strain
+        return replace(strain, gap=gap, lowest_gap=_lower(self.lowest_gap, gap))
 
     def with_entropy(self, nats: float | None, step: int) -> "Strain":
         if not plausible(nats):
@@ -67,17 +74,17 @@ class Strain:
         return now < 1 and (not earlier or now > earlier[0])
 
     @property
-    def left_to_teach(self) -> float:
-        """This is 1 while about as many groups teach as ever did, and falls to 0 with their share."""
-        enough = TAUGHT_LEFT * self.highest_taught_share
+    def gradient_left(self) -> float:
+        """This is 1 while about as many groups have a gradient as ever did, and falls to 0 with their share."""
+        enough = GRADIENT_FALL * self.highest_taught_share
         return min(self.taught_share.mean / enough, 1.0) if enough else 1.0
 
-    def shows(self, kl_budget: float) -> bool:
-        """Whether the entropy or the gap has risen, or the task is wearing out."""
+    def shows_a_warning_sign(self, kl_budget: float) -> bool:
+        """Whether the entropy or the gap has risen, or the share of groups with a gradient has fallen."""
         entropy = self.entropy.mean - self.entropy.standard_error
         entropy_rose = self.lowest_entropy is not None and entropy > ENTROPY_RISE * self.lowest_entropy
         gap_rose = self.lowest_gap is not None and self.gap > GAP_RISE * self.lowest_gap + kl_budget
-        return entropy_rose or gap_rose or self.left_to_teach < 1
+        return entropy_rose or gap_rose or self.gradient_left < 1
 
 
 def _lower(lowest: float | None, value: float) -> float:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from controller.model.goodput import ideal_rate_scale
 from controller.policy import Policy
-from controller.rate import AFTER_COLLAPSE, VAGUE, kl_budget
+from controller.rate import AFTER_COLLAPSE, MAX_ERROR_FACTOR, kl_budget
 from controller.signals.drift import DriftSignals
 from controller.signals.strain import Strain
 from trimtab.records.step_record import StepRecord
@@ -110,6 +110,7 @@ def _within_budget(
         else:
             drift = drift.add(step.kl_by_lag, number, step.staleness_mean, base.estimation, scale)
         strain = strain.with_entropy(step.entropy, number)
-        if drift.step_kl and drift.log_step_kl.step == number and drift.doubt <= VAGUE and strain.lowest_entropy:
+        is_fresh = drift.log_step_kl.step == number
+        if drift.step_kl and is_fresh and drift.error_factor <= MAX_ERROR_FACTOR and strain.lowest_entropy:
             scales.append(math.sqrt(kl_budget(base, strain.lowest_entropy, batch, noise) / drift.step_kl))
     return median(scales) if scales else None

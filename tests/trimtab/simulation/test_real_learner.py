@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from controller.model.goodput import travel
+from controller.model.goodput import squared_distance
 from controller.policy import Policy
 from tests.scenarios import PINNED, Run, scenario
 from tests.trimtab.commands import ROOT, trimtab
@@ -57,7 +57,7 @@ def test_drift_grows_with_lag_as_the_controller_expects():
     student, lags = Student(task_named("noisy"), 0, 8), np.resize([1, 2, 4, 8], (64, 8, 4))
     steps = [student.step(np.minimum(lags, step), 0.001).result.token_weights for step in range(60)][30:]
     kl = {lag: np.mean([step[lag].kl for step in steps]) for lag in (1, 2, 4, 8)}
-    assert [kl[lag] / kl[1] for lag in kl] == pytest.approx([travel(float(lag)) for lag in kl], rel=0.3)
+    assert [kl[lag] / kl[1] for lag in kl] == pytest.approx([squared_distance(float(lag)) for lag in kl], rel=0.3)
 
 
 def test_a_run_ends_at_the_held_out_target_and_records_the_signals():
