@@ -64,11 +64,15 @@ class Attempt:
     saves_model: bool
 
     def __post_init__(self) -> None:
-        checked, job, slots, start = self.checked, self.checked.job, self.slots.active, self.start
+        checked = self.checked
+        job = self.checked.job
+        slots = self.slots.active
+        start = self.start
         capacity = min(slot.kv_capacity_tokens for slot in slots)
         self.policy_file.limits = limits = replace(checked.limits, slots=len(slots), kv_capacity_tokens=capacity)
         self.scheduler = Scheduler(start.knobs_for(limits), job.rollout.group_size, job.train.max_groups)
-        self.scheduler.version, self.scheduler.ledger = start.step, Ledger(start.closed)
+        self.scheduler.version = start.step
+        self.scheduler.ledger = Ledger(start.closed)
         self.stop_rule = LiveStopRule(job, start)
         weights = [source.weight for source in job.data.mix or () if source.weight]
         self.prompts = PromptOrder(
@@ -83,8 +87,10 @@ class Attempt:
         self.control = LiveControlLoop(
             job, start, self.policy_file, self.stop_rule, self.prompts, self.listeners, self.saves_model
         )
-        self._groups, self._tasks = GroupStore(job.rollout.group_size, job.rollout.max_tokens), Tasks()
-        held_out, losses = checked.held_out, self.held_out_losses
+        self._groups = GroupStore(job.rollout.group_size, job.rollout.max_tokens)
+        self._tasks = Tasks()
+        held_out = checked.held_out
+        losses = self.held_out_losses
         self._evaluation = (
             Evaluation(held_out, job, self.scoring, self._tasks, self._evaluated, losses) if held_out else None
         )
@@ -101,7 +107,8 @@ class Attempt:
             tasks=self._tasks,
         )
         self.coordinator = Coordinator(self.scheduler, limits, self._executor, self.control, refill_s(len(slots)))
-        self._executor.coordinator, self.coordinator.roles.moves = self.coordinator, start.role_moves
+        self._executor.coordinator = self.coordinator
+        self.coordinator.roles.moves = start.role_moves
         begin = self.trainer.begin_checkpoint
         self._checkpointing = Checkpointing(
             checked, self.checkpoints, start.step, self.control, self._progress, begin, self._tasks, self.say
@@ -139,8 +146,9 @@ class Attempt:
             say=self.say,
         )
         self._tasks.spawn("watching", watch_steps(self.coordinator, self.checked.job.cluster.timeout_s, self.say))
+        training = self._tasks.spawn("training", loop.run(self.start.time_s))
         try:
-            await self._tasks.wait(training := self._tasks.spawn("training", loop.run(self.start.time_s)))
+            await self._tasks.wait(training)
         except Exception as error:
             if isinstance(error, TrainerLost):
                 self.suspects.lost(self._executor.rows_in_step)
@@ -166,7 +174,9 @@ class Attempt:
 
     async def _save_what_is_sound(self, training: asyncio.Task[None], error: Exception) -> None:
         """Write a checkpoint after a failure that has left the trainer healthy. A step under way may finish first."""
-        cluster, roles, lost = self.checked.job.cluster, self.coordinator.roles, isinstance(error, TrainerLost)
+        cluster = self.checked.job.cluster
+        roles = self.coordinator.roles
+        lost = isinstance(error, TrainerLost)
         if not self._executor.running or (lost and (training.done() or self.trainer.version is None)):
             return
         try:

@@ -37,7 +37,8 @@ def bench(job_file: Path, overrides: Iterable[str], out: Path, run_folder: Path 
         raise InputError(f"{out} {'exists already' if out.exists() else 'is in no folder that exists'}; choose another")
     folder = choose_folder(run_folder, "bench")
     checked = checked_job(load_job(job_file, overrides), Policy())
-    run, summary = folder / "run", _run(checked, folder)
+    run = folder / "run"
+    summary = _run(checked, folder)
     steps = list(iter_steps(run / "steps.jsonl"))
     checks = _checks(checked, summary, steps)
     scenario, notes = scenario_of_run(run)
@@ -83,7 +84,8 @@ def _run(checked: CheckedJob, folder: Path) -> dict[str, Any]:
 
 
 def _checks(checked: CheckedJob, summary: dict[str, Any], steps: list[StepRecord]) -> list[Check]:
-    job, limits = checked.job, checked.limits
+    job = checked.job
+    limits = checked.limits
     on_policy = [step for step in steps[1:] if step.staleness_max == 0 and step.updated]
     gaps = [step.logprob_gap for step in on_policy if step.logprob_gap is not None]
     agree = bool(gaps) and max(gaps) < LARGEST_GAP[job.model.dtype]

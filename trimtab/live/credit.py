@@ -11,12 +11,15 @@ from trimtab.live.group_store import StoredGroup
 
 class Credit:
     def __init__(self, job: Job, pool: Scorer) -> None:
-        self._algorithm, self._max_tokens, self._pool = job.algorithm.resolved(), job.rollout.max_tokens, pool
+        self._algorithm = job.algorithm.resolved()
+        self._max_tokens = job.rollout.max_tokens
+        self._pool = pool
         self._needs_every_group = job.algorithm.needs_every_group
 
     async def give(self, group: StoredGroup, rewards: list[float]) -> None:
         """Set the group's samples. Their `reward` stays the task's own, so that a penalty doesn't hide its progress."""
-        algorithm, lengths = self._algorithm, [len(rollout.tokens) for rollout in group.finished]
+        algorithm = self._algorithm
+        lengths = [len(rollout.tokens) for rollout in group.finished]
         shaped = rewards
         if algorithm.overlong == "penalize":
             penalties = [self._penalty(length) for length in lengths]
@@ -25,9 +28,10 @@ class Credit:
         built_in = ADVANTAGES.get(algorithm.advantage or "")
         advantages = built_in(shaped) if built_in else await self._pool.advantages(shaped, lengths)
         group.replaced = algorithm.equal_rewards == "replace" and len(set(rewards)) == 1
-        for rollout in group.finished if algorithm.overlong == "mask" else ():
-            if rollout.cut_off:
-                rollout.loss_mask = bytearray(len(rollout.tokens))
+        if algorithm.overlong == "mask":
+            for rollout in group.finished:
+                if rollout.cut_off:
+                    rollout.loss_mask = bytearray(len(rollout.tokens))
         group.set_rewards(rewards, advantages, self._needs_every_group)
 
     def _penalty(self, length: int) -> float:

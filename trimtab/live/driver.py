@@ -61,11 +61,19 @@ class Driver:
         saves_model: bool = True,
         resume: Resume | None = None,
     ) -> None:
-        job, cluster, reward = checked.job, checked.job.cluster, checked.job.reward
-        self._checked, self._folder, self._listeners, self._say, self._wall_s = checked, folder, listeners, say, wall_s
+        job = checked.job
+        cluster = checked.job.cluster
+        reward = checked.job.reward
+        self._checked = checked
+        self._folder = folder
+        self._listeners = listeners
+        self._say = say
+        self._wall_s = wall_s
         self._checkpoints = CheckpointStore(folder.path, job.train.keep_checkpoints, say)
-        self._rendezvous, self._faults = Rendezvous(folder.path), Faults(folder, cluster.max_recoveries, say)
-        shared, logs = Path(self._rendezvous.next_file("shared")), folder.path / "logs"
+        self._rendezvous = Rendezvous(folder.path)
+        self._faults = Faults(folder, cluster.max_recoveries, say)
+        shared = Path(self._rendezvous.next_file("shared"))
+        logs = folder.path / "logs"
         timing = cluster.cpu_share, cluster.hang_timeout_s, most_threads(checked)
         setup = Setup(__version__, logs, shared, job.model.name, weights, *timing)
         resume = resume or Resume(None, Changes(checked))
@@ -83,10 +91,12 @@ class Driver:
         self._policy_file = PolicyFile(folder.path / "policy.toml", checked.policy, checked.limits, say)
         position = latest.position if latest else Position()
         self._suspects = Suspects(position.left_out, say, position.losses)
-        self._held_out_losses, self._rollbacks = Losses(), Rollbacks(folder, self._checkpoints)
+        self._held_out_losses = Losses()
+        self._rollbacks = Rollbacks(folder, self._checkpoints)
         self._attempt: Attempt | None = None
         self._starting_point = StartingPoint(checked, resume, folder, self._checkpoints, self._rollbacks)
-        self._interrupted, self._saves_model = False, saves_model
+        self._interrupted = False
+        self._saves_model = saves_model
 
     async def run(self, warm: SlotPool | None = None) -> str:
         """Run to the end, and return the run's status. `warm` has the slots of an ended run of the same job."""
@@ -131,7 +141,8 @@ class Driver:
 
     def figures(self) -> dict[str, Any]:
         """Return the run's figures for `summary.json`."""
-        attempt, checkpoints = self._attempt, self._checkpoints.paths()
+        attempt = self._attempt
+        checkpoints = self._checkpoints.paths()
         figures: dict[str, Any] = {
             "setting": self._checked.setting.model_dump(),
             **self._models.figures(),
@@ -148,7 +159,9 @@ class Driver:
         }
         if attempt is None:
             return figures
-        scheduler, limits, health = attempt.scheduler, attempt.coordinator.limits, attempt.control.state.signals.health
+        scheduler = attempt.scheduler
+        limits = attempt.coordinator.limits
+        health = attempt.control.state.signals.health
         if health.collapse:
             good = self._checkpoints.last_good(health.healthy_step)
             figures["checkpoint"] = str(good.path) if good else None
@@ -168,7 +181,8 @@ class Driver:
 
     async def _run_attempt(self) -> bool:
         """Train from the latest checkpoint, and return whether the run is over."""
-        checked, checkpoint = self._checked, self._checkpoints.latest()
+        checked = self._checked
+        checkpoint = self._checkpoints.latest()
         start = self._starting_point.state_of(checkpoint)
         self._attempt = attempt = self._new_attempt(checkpoint, start)
         try:
@@ -255,7 +269,8 @@ class Driver:
                 await attempt.close()
 
     def _explain_collapse(self, attempt: Attempt) -> str:
-        health, figures = attempt.control.state.signals.health, self._models.figures()
+        health = attempt.control.state.signals.health
+        figures = self._models.figures()
         beside = f", and {Path(path).name}/ the collapsed ones" if (path := figures["collapsed_model"]) else ""
         return (
             f"training collapsed by step {health.collapse_step}: {health.collapse}. model/ has the last good weights, "
@@ -264,7 +279,8 @@ class Driver:
         )
 
     def _roll_back(self, attempt: Attempt) -> None:
-        control, step = attempt.control, attempt.scheduler.version
+        control = attempt.control
+        step = attempt.scheduler.version
         assert control.decision and control.decision.rate_change
         rate_scale = control.decision.rate_change.before
         to_step = self._rollbacks.go_back(step, attempt.stop_rule.time_s, control.state, rate_scale)
@@ -273,8 +289,10 @@ class Driver:
 
     async def _evaluate_final_model(self, attempt: Attempt, held_out: HeldOut) -> None:
         """Have every slot sample the held-out set. The model is saved by now, so a fault costs only this score."""
-        job, tasks = self._checked.job, Tasks()
-        step, seats = attempt.scheduler.version, attempt.scheduler.knobs.concurrency
+        job = self._checked.job
+        tasks = Tasks()
+        step = attempt.scheduler.version
+        seats = attempt.scheduler.knobs.concurrency
         evaluation = Evaluation(held_out, job, self._scoring, tasks, partial(self._folder.append, "evals"), Losses())
         evaluation.begin(step, attempt.stop_rule.time_s)
         await self.slots.reset()

@@ -27,8 +27,12 @@ class Episodes:
     ) -> None:
         """`turn_ready` is called whenever one of a group's turns needs a sampler."""
         assert job.environment and isinstance(runners, RunnerPool)
-        self._max_tokens, self._max_turn_tokens = job.rollout.max_tokens, job.environment.max_turn_tokens
-        self._runners, self._dataset, self._groups, self._turn_ready = runners, dataset, groups, turn_ready
+        self._max_tokens = job.rollout.max_tokens
+        self._max_turn_tokens = job.environment.max_turn_tokens
+        self._runners = runners
+        self._dataset = dataset
+        self._groups = groups
+        self._turn_ready = turn_ready
 
     @contextlib.asynccontextmanager
     async def played(self, group: StoredGroup) -> AsyncIterator[None]:
@@ -41,7 +45,8 @@ class Episodes:
             group.playing = None
 
     async def _play_all(self, runner: RunnerClient, group: StoredGroup, number: int) -> None:
-        began, problem = time.monotonic(), Problem.of(self._dataset, group.row)
+        began = time.monotonic()
+        problem = Problem.of(self._dataset, group.row)
         prompts = await runner.call(Runner.open, number, problem, self._groups.group_size)
         opening_s = time.monotonic() - began
         group.finished = [Rollout(group.id, i, array("i", each), self._max_tokens) for i, each in enumerate(prompts)]
@@ -54,14 +59,17 @@ class Episodes:
 
     async def _play(self, runner: RunnerClient, group: StoredGroup, episode: Rollout, opening_s: float) -> Played:
         assert group.number is not None
-        waits_s, calls, errors = [opening_s], 0, list[str]()
+        waits_s = [opening_s]
+        calls = 0
+        errors: list[str] = []
         while True:
             turn = await self._generate(group, episode)
             episode.add_turn(turn)
             began = time.monotonic()
             answer = await runner.call(Runner.answer, group.number, episode.index, turn.tokens.tolist())
             waits_s.append(time.monotonic() - began)
-            calls, errors = calls + answer.tool_calls, [*errors, *answer.tool_errors]
+            calls += answer.tool_calls
+            errors += answer.tool_errors
             if answer.tokens is None:
                 break
             episode.add_observation(answer.tokens)

@@ -1,4 +1,8 @@
-"""Scores the held-out sets. Each prompt's responses are a group, sampled and scored the way a training group is."""
+"""Scores the held-out sets. Each prompt's responses are a group, sampled and scored the way a training group is.
+
+Unless `eval.overlap` is set the trainer waits, and the wait counts toward `train.max_time_s`. With it, an evaluation
+takes a quarter of each sampler's seats.
+"""
 
 import asyncio
 import contextlib
@@ -39,7 +43,10 @@ class Evaluation:
     ) -> None:
         self.idle = asyncio.Event()
         self.idle.set()
-        self._held_out, self._scoring, self._tasks, self._done = held_out, scoring, tasks, done
+        self._held_out = held_out
+        self._scoring = scoring
+        self._tasks = tasks
+        self._done = done
         self._settings = job.eval
         self._prompts = [each for sample in held_out.samples.values() for each in sample.tokens.items()]
         self._groups = GroupStore(job.eval.samples, job.rollout.max_tokens, job.eval.temperature)
@@ -66,7 +73,9 @@ class Evaluation:
         """Start an evaluation, unless the last one is still under way."""
         if self.idle.is_set():
             self.idle.clear()
-            self._began_s, self._rewards, self._homes = time_s, {}, {}
+            self._began_s = time_s
+            self._rewards = {}
+            self._homes = {}
             self._too_long.clear()
             self.step = self._newest_version = step
             for row, prompt in self._prompts:
@@ -90,7 +99,8 @@ class Evaluation:
 
     def take_report(self, slot: int, report: Report) -> int:
         """Take the held-out rollouts of a sampler's report, and return how many of them have finished."""
-        finished, handed_back = self._groups.finish(report.finished), self._groups.hand_back(report.handed_over or ())
+        finished = self._groups.finish(report.finished)
+        handed_back = self._groups.hand_back(report.handed_over or ())
         ended = sum(map(is_held_out, report.finished))
         self._seats_taken[slot] -= ended + sum(map(is_held_out, report.handed_over or ()))
         self._waiting.extendleft(handed_back)
@@ -102,8 +112,8 @@ class Evaluation:
         """A prompt that keeps being on a sampler as it dies may be the cause, so it counts as failed."""
         self._seats_taken[slot] = 0
         for group in self._groups.on(slot):
-            self._losses[key := (self.step, group.row)] += 1
-            if self._losses[key] >= LOSSES_TO_SUSPECT:
+            self._losses[self.step, group.row] += 1
+            if self._losses[self.step, group.row] >= LOSSES_TO_SUSPECT:
                 self._groups.remove(group.id)
                 self._count(group.row, None)
         self._waiting.extendleft(self._groups.lost_with(slot))
@@ -124,7 +134,9 @@ class Evaluation:
         async with self._room:
             for tries_left in reversed(range(1 + FREE_LOSSES)):
                 group = self._groups.add_episodes(next(self._ids), row)
-                group.playing, rewards, lost = asyncio.current_task(), None, False
+                group.playing = asyncio.current_task()
+                rewards = None
+                lost = False
                 try:
                     async with episodes.played(group):
                         rewards = await self._rewards_of(group)

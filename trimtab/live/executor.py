@@ -32,7 +32,8 @@ from trimtab.scheduling.ledger import Ticket
 
 EVALUATION_SEAT_SHARE = 0.25
 """The share of the seats that an evaluation takes if training goes on beside it."""
-FINISH_CHECK_S, BLAME_DELAY_S = 0.05, 1.0
+FINISH_CHECK_S = 0.05
+BLAME_DELAY_S = 1.0
 
 
 class Step(NamedTuple):
@@ -48,7 +49,7 @@ class Resize(NamedTuple):
 
 @dataclass(kw_only=True)
 class LiveExecutor:
-    """Implements the scheduler's `Workers` on Ray. Orders for the trainer wait in a queue for the training loop."""
+    """Implements the scheduler's `Executor` on Ray. Orders for the trainer wait in a queue for the training loop."""
 
     job: Job
     slots: SlotPool
@@ -82,7 +83,8 @@ class LiveExecutor:
 
     def start(self, time_s: float) -> None:
         """Start the run's clock at `time_s`, and let the coordinator give its first orders."""
-        self.running, self._clock_origin = True, time.monotonic() - time_s
+        self.running = True
+        self._clock_origin = time.monotonic() - time_s
         self._resizing = Resizing(
             slots=self.slots,
             trainer=self.trainer,
@@ -114,7 +116,7 @@ class LiveExecutor:
                     return await self._trainer_orders.get()
         return None
 
-    # The coordinator's orders. `Workers` says what each one means.
+    # The coordinator's orders. `Executor` says what each one means.
 
     def generate(self, slot: int, ticket: Ticket) -> None:
         if ticket.id not in self.groups:
@@ -179,7 +181,8 @@ class LiveExecutor:
     def _take_report(self, slot: int, report: Report) -> None:
         if not self.running:
             return
-        coordinator, now = self.coordinator, self.now()
+        coordinator = self.coordinator
+        now = self.now()
         held_out = self.evaluation.take_report(slot, report) if self.evaluation else 0
         for group in self.groups.finish(report.finished):
             self.tasks.spawn("scoring", self._score(group))
@@ -218,7 +221,9 @@ class LiveExecutor:
             self.coordinator.scored(group.id, outcome, self.now())
 
     def _reward_failed(self, group: StoredGroup, error: RewardError) -> None:
-        self._losses[group.row] += (lost := isinstance(error, EpisodesLost))
+        lost = isinstance(error, EpisodesLost)
+        if lost:
+            self._losses[group.row] += 1
         if isinstance(error, PromptTooLong):
             self.prompts.leave_out_as_too_long(group.row)
         elif lost and self._losses[group.row] <= FREE_LOSSES:
@@ -258,7 +263,8 @@ class LiveExecutor:
         self.prompts.suspects.lost(group.row for group in self.groups.on(slot))
         if self.evaluation:
             self.evaluation.lost_with(slot)
-        what, trains = f"{sampler.slot.name} was lost: {cause_of(error)}", slot < self.trainer.slots_in_use
+        what = f"{sampler.slot.name} was lost: {cause_of(error)}"
+        trains = slot < self.trainer.slots_in_use
         if trains or not self.running:
             raise TrainerLost(f"the trainer's {what}" if trains else what)
         await self._replace(slot, f"the sampler on {what}")

@@ -32,12 +32,14 @@ def export(run: Path, out: Path, asked: str | None, say: Callable[[str], None]) 
         raise InputError(f"{run} holds a simulated run, which has no model")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} already exists and is not an empty folder; choose another with --out")
-    job, kept = validated(Job, settings, str(run / "job.toml")), _kept_steps(run)
+    job = validated(Job, settings, str(run / "job.toml"))
+    kept = _kept_steps(run)
     step = _choose(run, asked, kept, say)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.resolve().name}-", dir=out.resolve().parent) as scratch:
-            _write(job, run, kept[step], draft := Path(scratch) / "model")
+            draft = Path(scratch) / "model"
+            _write(job, run, kept[step], draft)
             draft.replace(out.resolve())
     except OSError as error:
         raise InputError(f"can't export {kept[step]} to {out}: {error}") from error
@@ -46,13 +48,16 @@ def export(run: Path, out: Path, asked: str | None, say: Callable[[str], None]) 
 
 def _kept_steps(run: Path) -> dict[int, Path]:
     """Where each step's weights are. If `model/` doesn't have its step, the summary may."""
-    models, summary = KeptModels(run), read_summary(run)
+    models = KeptModels(run)
+    summary = read_summary(run)
     kept = {step_of(path): path for path in CheckpointStore(run, 0, print).paths()}
     kept |= {step: models.path(step) for step in models.steps()}
     final = summary.get("model_step", summary.get("steps") if summary.get("status") == "finished" else None)
     if (saved := step_of_model(run / "model")) is not None:
         final = saved
-    return kept | ({final: run / "model"} if final is not None and (run / "model").is_dir() else {})
+    if final is not None and (run / "model").is_dir():
+        kept[final] = run / "model"
+    return kept
 
 
 def _choose(run: Path, asked: str | None, kept: dict[int, Path], say: Callable[[str], None]) -> int:
@@ -75,7 +80,8 @@ def _choose(run: Path, asked: str | None, kept: dict[int, Path], say: Callable[[
 
 
 def _latest_good(run: Path, kept: dict[int, Path], say: Callable[[str], None]) -> int:
-    saved, store = step_of_model(run / "model"), CheckpointStore(run, 0, print)
+    saved = step_of_model(run / "model")
+    store = CheckpointStore(run, 0, print)
     if saved is not None and read_summary(run).get("collapsed"):
         return saved
     latest = store.peek()
@@ -104,16 +110,19 @@ def _best(run: Path, kept: dict[int, Path], say: Callable[[str], None]) -> int:
             "latest was; give the job an [eval] section, or see evals.jsonl"
         )
     scores = models.scores()
-    if scores[top := max(scores, key=scores.__getitem__)] > scores[step]:
+    top = max(scores, key=scores.__getitem__)
+    if scores[top] > scores[step]:
         other = f"step {top}, which wasn't kept," if top else "the model before training"
         say(f"warning: step {step} scored {scores[step]:.3g}, but {other} scored {scores[top]:.3g}")
-    if comparable_since(run).evals and (earlier := [str(each) for each in models.steps() if each not in scores]):
+    earlier = [str(each) for each in models.steps() if each not in scores]
+    if earlier and comparable_since(run).evals:
         say(f"warning: a resume changed how models are scored, so these steps weren't compared: {', '.join(earlier)}")
     return step
 
 
 def _write(job: Job, run: Path, source: Path, folder: Path) -> None:
-    lora, is_checkpoint = lora_of(job), source.parent.name == "checkpoints"
+    lora = lora_of(job)
+    is_checkpoint = source.parent.name == "checkpoints"
     if not (lora or is_checkpoint):
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns(FOR_ITS_SCORE, MANIFEST))
         return

@@ -38,8 +38,13 @@ class ModelKeeper:
         checkpoints: CheckpointStore,
         say: Callable[[str], None],
     ) -> None:
-        self._job, self._trainer, self._tokenizer, self._run_folder = job, trainer, tokenizer, run_folder
-        self._kept, self._checkpoints, self._say = KeptModels(run_folder), checkpoints, say
+        self._job = job
+        self._trainer = trainer
+        self._tokenizer = tokenizer
+        self._run_folder = run_folder
+        self._kept = KeptModels(run_folder)
+        self._checkpoints = checkpoints
+        self._say = say
         self.final_step: int | None = None
         """The step that `model/` is from, if this process wrote it."""
         self._collapsed: Path | None = None

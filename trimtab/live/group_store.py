@@ -67,7 +67,9 @@ class GroupStore:
     """Training has one store and evaluation another. Each ignores the rollouts of groups that it doesn't have."""
 
     def __init__(self, group_size: int, max_tokens: int, temperature: float | None = None) -> None:
-        self.group_size, self._max_tokens, self._temperature = group_size, max_tokens, temperature
+        self.group_size = group_size
+        self._max_tokens = max_tokens
+        self._temperature = temperature
         self._groups: dict[int, StoredGroup] = {}
 
     def __contains__(self, group_id: int) -> bool:
@@ -93,7 +95,9 @@ class GroupStore:
         """Have a turn wait for a sampler. The future gives it back once it is finished."""
         future = asyncio.get_running_loop().create_future()
         if group := self._groups.get(turn.group_id):
-            turn.temperature, group.unfinished[turn.index], group.awaited[turn.index] = self._temperature, turn, future
+            turn.temperature = self._temperature
+            group.unfinished[turn.index] = turn
+            group.awaited[turn.index] = future
         return future
 
     def place(self, group_id: int, slot: int) -> list[Rollout]:
@@ -112,7 +116,8 @@ class GroupStore:
             del group.unfinished[rollout.index], group.slots[rollout.index]
             if not rollout.is_turn:
                 group.finished.append(rollout)
-                complete += [] if group.unfinished else [group]
+                if not group.unfinished:
+                    complete.append(group)
             elif not (future := group.awaited.pop(rollout.index)).cancelled():
                 future.set_result(rollout)
         return complete
@@ -135,6 +140,7 @@ class GroupStore:
         return self.hand_back(group.unfinished[i] for group in self for i, at in group.slots.items() if at == slot)
 
     def remove(self, group_id: int) -> StoredGroup:
-        if (group := self._groups.pop(group_id)).playing:
+        group = self._groups.pop(group_id)
+        if group.playing:
             group.playing.cancel()
         return group

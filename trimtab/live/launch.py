@@ -26,7 +26,7 @@ from trimtab.monitoring.terminal import Terminal
 from trimtab.preflight.checks import CheckedJob, preflight
 from trimtab.preflight.machines import Machine, joined_machines, named_machine, this_machine
 from trimtab.preflight.preview import describe_data
-from trimtab.preflight.storage import storage_doubts
+from trimtab.preflight.storage import storage_warnings
 from trimtab.records.run_folder import RunFolder, choose_folder
 from trimtab.scheduling.control_loop import Listener
 from trimtab.scheduling.ledger import Ledger
@@ -42,7 +42,8 @@ def checked_job(job: Job, policy: Policy, reward_rows: int = 1) -> CheckedJob:
 
 
 def dry_run(job_file: Path, policy: str | None, overrides: Iterable[str]) -> dict[str, Any]:
-    job, chosen = load_job(job_file, overrides), load_policy(policy or "default")
+    job = load_job(job_file, overrides)
+    chosen = load_policy(policy or "default")
     check = partial(preflight, survey=named_machine) if job.cluster.gpu else checked_job
     checked = check(job, chosen, reward_rows=DRY_RUN_REWARD_ROWS)
     start = at_the_start(checked)
@@ -67,12 +68,14 @@ class Launch:
         false_alarm: bool = False,
     ) -> None:
         name = job_file.resolve().parent.name if job_file.stem == "job" else job_file.stem
-        self.terminal, self.job = Terminal(), load_job(job_file, overrides)
+        self.terminal = Terminal()
+        self.job = load_job(job_file, overrides)
         resumed = folder_to_resume(job_file, out, name) if resume else None
         if false_alarm and not resumed:
             raise InputError("--false-alarm is for a run that has collapsed; add --resume, and name it with --out")
         self._false_alarm = false_alarm
-        self.resuming, self.path = resumed is not None, resumed or choose_folder(out, name)
+        self.resuming = resumed is not None
+        self.path = resumed or choose_folder(out, name)
         if resume and not resumed:
             self.terminal.say(f"{self.path} holds no run yet, so this is its start.")
 
@@ -82,11 +85,13 @@ class Launch:
         return load_policy(given or (str(own) if self.resuming and own.exists() else "default"))
 
     def train(self, policy: Policy) -> Summary:
-        started, say = time.monotonic(), self.terminal.say
+        started = time.monotonic()
+        say = self.terminal.say
         with contextlib.ExitStack() as stack:
             monitors = stack.enter_context(contextlib.closing(Monitors(self.job.monitor, say)))
             weights, resume = self._check(policy, stack)
-            checked, earlier = self.checked, resume.progress if resume else None
+            checked = self.checked
+            earlier = resume.progress if resume else None
             stack.enter_context(signals_interrupt())
             ended = (resume.collapsed or earlier) if resume else None
             self._started = started - (ended.wall_s if ended else 0)
@@ -112,15 +117,17 @@ class Launch:
     def _drive(
         self, weights: str, resume: Resume | None, folder: RunFolder, monitors: Monitors, summary: Summary
     ) -> None:
-        checked, terminal, logs = self.checked, self.terminal, self.path / "logs"
+        checked = self.checked
+        terminal = self.terminal
+        logs = self.path / "logs"
         logs.mkdir(exist_ok=True)
         terminal.log_to(logs / "driver.log")
         monitors.start(self.path, checked.job.model_dump())
         with terminal, cluster_for(checked, self.path), (logs / "rewards.log").open("ab") as reward_log:
             from trimtab.live.driver import Driver  # imports Ray, which must come after the cluster's settings
 
-            for doubt in storage_doubts(checked, self.path, smallest_store_bytes()):
-                terminal.say(f"warning: {doubt}")
+            for warning in storage_warnings(checked, self.path, smallest_store_bytes()):
+                terminal.say(f"warning: {warning}")
             listeners: list[Listener] = [folder, terminal, monitors]
             driver = Driver(checked, weights, folder, listeners, terminal.say, self._wall_s, reward_log, resume=resume)
             try:
@@ -131,13 +138,15 @@ class Launch:
     def _check(self, policy: Policy, stack: contextlib.ExitStack) -> tuple[str, Resume | None]:
         """Make every check, writing nothing. Return the model's folder, and how a resume goes on."""
         checked = preflight(self.job, policy, lambda cluster: survey(cluster, stack), self.resuming)
-        weights, say = local_weights(checked.job.model.name), self.terminal.say
+        weights = local_weights(checked.job.model.name)
+        say = self.terminal.say
         stays_in_use = lora_of(self.job) or self.job.algorithm.kl_coef
         self.checked = replace(checked, base_fingerprint=weights_fingerprint(weights) if stays_in_use else None)
         resume = None
         if self.resuming:
             resume = plan_resume(self.path, self.checked, self.job.start, weights, self._false_alarm, say)
-        for warning in (*checked.warnings, *(() if resume and resume.progress else checked.adaptations)):
+        adaptations = () if resume and resume.progress else checked.adaptations
+        for warning in (*checked.warnings, *adaptations):
             say(f"warning: {warning}")
         return weights, resume
 
@@ -184,7 +193,9 @@ def _figures_of(earlier: Progress | None) -> Summary:
 
 
 def _layout(checked: CheckedJob) -> str:
-    job, cluster, limits = checked.job, checked.job.cluster, checked.limits
+    job = checked.job
+    cluster = checked.job.cluster
+    limits = checked.limits
     trainers = checked.policy.starting_knobs(job.start.knobs(limits), limits).trainers
     size = f" of {cluster.gpus_per_slot} devices" if cluster.gpus_per_slot > 1 else ""
     cap = f" at {cluster.cpu_share:.2g} core each" if cluster.cpu_share else ""

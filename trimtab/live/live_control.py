@@ -26,12 +26,15 @@ class LiveControlLoop(ControlLoop):
         saves_model: bool,
     ) -> None:
         """A tuning trial saves no model. It is scored over a fixed time, so no collapse stops it."""
-        policy, rate = policy_file.policy, job.train.learning_rate
+        policy = policy_file.policy
+        rate = job.train.learning_rate
         state = start.controller.limited_to(job.train.max_rate_scale)
         super().__init__(policy, state, rate, stop_rule, listeners, load_logic, policy_file.current)
         self.seat_s, self.taken_seat_s = start.seat_s
-        self.saves_model, self._step = saves_model, start.step
-        self._prompts, self._in_file_order = prompts, not job.data.shuffle
+        self.saves_model = saves_model
+        self._step = start.step
+        self._prompts = prompts
+        self._in_file_order = not job.data.shuffle
         self._equal_rewards = stop_rule.equal_rewards
 
     @property
@@ -42,7 +45,8 @@ class LiveControlLoop(ControlLoop):
     @property
     def stopped_by_collapse(self) -> bool:
         """A dip may pass, so a collapse has to last for some steps."""
-        health, patience = self.state.signals.health, self.policy.collapse.stop_after_steps
+        health = self.state.signals.health
+        patience = self.policy.collapse.stop_after_steps
         return self.saves_model and bool(health.collapse) and 0 < patience <= self._step - health.collapse_step
 
     def after_step(self, observation: Observation) -> Knobs | None:

@@ -10,7 +10,8 @@ from trimtab.cluster.slot_pool import SlotPool
 from trimtab.cluster.trainer_client import TrainerClient
 from trimtab.scheduling.coordinator import Coordinator
 
-HANDOVER_CHECK_S, GROWTH_CHECK_S = 0.05, 3.0
+HANDOVER_CHECK_S = 0.05
+GROWTH_CHECK_S = 3.0
 
 
 @dataclass(kw_only=True)
@@ -40,17 +41,20 @@ class Resizing:
                 last = len(self.slots.active) - 1
                 self.coordinator.cluster_resized(last, self.now())
                 await self._handed_over({last})
-                self._gaps.remove(filled := last if last in self._gaps else min(self._gaps))
+                filled = last if last in self._gaps else min(self._gaps)
+                self._gaps.remove(filled)
                 sampler = self.samplers.pop(last)
                 self.slots.shrink(filled)
                 if filled != last:
-                    self.samplers[filled], sampler.number = sampler, filled
+                    self.samplers[filled] = sampler
+                    sampler.number = filled
                 self.coordinator.released(filled, {}, self.now())
 
     async def give_back(self) -> None:
         """The slots beyond the pool's limit hand their rollouts over, and are then returned to Ray."""
         async with self._changing:
-            had, next_trainers = len(self.slots.active), self.coordinator.roles.next_trainers
+            had = len(self.slots.active)
+            next_trainers = self.coordinator.roles.next_trainers
             kept = max(self.slots.most or had, self.trainer.slots_in_use, next_trainers or 0)
             if leaving := set(range(kept, had)):
                 self.coordinator.cluster_resized(kept, self.now())

@@ -10,7 +10,11 @@ from trimtab.records.reading import iter_records
 
 
 def score_figures(run: Path, step: int, last_rewards: Sequence[float]) -> dict[str, Any]:
-    """`step` is the run's last, and `last_rewards` are those of its latest groups."""
+    """`step` is the run's last, and `last_rewards` are those of its latest groups.
+
+    `reward_last` is the mean of the last `train.target_window_groups` groups. The figures start afresh at
+    `scores_since_step`, if a resume changed the measure. `eval_partial` says whether either held-out score is partial.
+    """
     since = comparable_since(run)
     figures: dict[str, Any] = {"scores_since_step": since.any_step}
     if last_rewards:

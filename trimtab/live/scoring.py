@@ -19,23 +19,29 @@ from trimtab.live.group_store import StoredGroup
 from trimtab.scheduling.ledger import Outcome
 
 WINDOW_GROUPS = 100
-UNIFORM_SHARE, FAILING_TOOLS_SHARE = 0.95, 0.8
+UNIFORM_SHARE = 0.95
+FAILING_TOOLS_SHARE = 0.8
 
 
 class Scoring:
     def __init__(self, pool: Scorer, prompts: Prompts, job: Job, say: Callable[[str], None]) -> None:
         self.gave_up: RunError | None = None
         """The error to end the run with, once too many rewards have failed. The model is saved first."""
-        self.pool, self._prompts, self._say = pool, prompts, say
-        self._credit, self._max_failed_share = Credit(job, pool), job.reward.max_failed_share
+        self.pool = pool
+        self._prompts = prompts
+        self._say = say
+        self._credit = Credit(job, pool)
+        self._max_failed_share = job.reward.max_failed_share
         self._failures: deque[bool] = deque(maxlen=WINDOW_GROUPS)
         self._uniform: deque[float | None] = deque(maxlen=WINDOW_GROUPS)
-        self._warned_of_uniform, self._parts = False, prompts.dataset.parts
+        self._warned_of_uniform = False
+        self._parts = prompts.dataset.parts
         self._tool_uses: deque[EpisodeReading] = deque(maxlen=WINDOW_GROUPS)
         self._told_of_loss = self._warned_of_tools = False
 
     async def rewards(self, prompts: Prompts, group: StoredGroup) -> Scores:
-        texts, tokens = [each.text for each in group.finished], [each.tokens for each in group.finished]
+        texts = [each.text for each in group.finished]
+        tokens = [each.tokens for each in group.finished]
         prompt = group.finished[0].prompt
         prompt_text = prompts.text(prompt) if "prompt_text" in self.pool.arguments else ""
         parses = "completions" in self.pool.arguments and not group.played
@@ -70,7 +76,8 @@ class Scoring:
 
     def count_failure(self, row: int, error: RewardError) -> None:
         self._failures.append(True)
-        failed, what = sum(self._failures), "environment" if isinstance(error, EnvironmentFailed) else "reward"
+        failed = sum(self._failures)
+        what = "environment" if isinstance(error, EnvironmentFailed) else "reward"
         if failed > self._max_failed_share * WINDOW_GROUPS:
             self.gave_up = RunError(
                 f"the {what} failed on {failed} of the last {len(self._failures)} prompts, "
@@ -91,10 +98,8 @@ class Scoring:
         self._tool_uses.extend(each.reading for each in group.played if each.reading.tool_calls)
         last = next((each.last_tool_error for each in group.played if each.last_tool_error), None)
         if last and len(self._tool_uses) == WINDOW_GROUPS:
-            calls, errors = (
-                sum(each.tool_calls for each in self._tool_uses),
-                sum(each.tool_errors for each in self._tool_uses),
-            )
+            calls = sum(each.tool_calls for each in self._tool_uses)
+            errors = sum(each.tool_errors for each in self._tool_uses)
             if errors >= FAILING_TOOLS_SHARE * calls:
                 self._warned_of_tools = True
                 self._say(f"warning: {errors} of the last {calls} tool calls failed, and one gave the model {last}")

@@ -8,16 +8,20 @@ from trimtab.cluster.faults import TrainerLost
 from trimtab.scheduling.coordinator import Coordinator
 
 CHECK_INTERVAL_S = 0.05
-SLOW_STEP_S, SLOW_STEP_FACTOR = 120.0, 10.0
+SLOW_STEP_S = 120.0
+SLOW_STEP_FACTOR = 10.0
 """A step is slow when it has taken this many seconds, and also this many times as long as the step before."""
 
 
 async def watch_steps(coordinator: Coordinator, timeout_s: float, say: Callable[[str], None]) -> None:
-    version, since, patience_s = coordinator.scheduler.version, time.monotonic(), SLOW_STEP_S
+    version = coordinator.scheduler.version
+    since = time.monotonic()
+    patience_s = SLOW_STEP_S
     while not coordinator.finished:
         waited_s = time.monotonic() - since
         if coordinator.scheduler.version != version:
-            version, since = coordinator.scheduler.version, time.monotonic()
+            version = coordinator.scheduler.version
+            since = time.monotonic()
             patience_s = max(SLOW_STEP_S, SLOW_STEP_FACTOR * waited_s)
         elif coordinator.weights_held:  # an evaluation may be long, and its workers have time-outs of their own
             since = time.monotonic()

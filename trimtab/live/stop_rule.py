@@ -23,7 +23,8 @@ class LiveStopRule:
         self._evaluation: dict[str, Any] | None = None
         self.equal_rewards = dict(start.rewards.equal)
         """The latest reward of each row that the run may skip."""
-        self._settings, self._skips_equal = job.train, job.data.skip_equal_prompts
+        self._settings = job.train
+        self._skips_equal = job.data.skip_equal_prompts
         self._trained = start.closed.get("trained", 0)
         self._last_rewards = deque(start.rewards.last, maxlen=job.train.target_window_groups)
         self._check(start.step, start.time_s)
@@ -65,7 +66,9 @@ class LiveStopRule:
             self._evaluation = None
 
     def _check(self, step: int, time_s: float) -> None:
-        settings, recent, self.time_s = self._settings, self._last_rewards, time_s
+        settings = self._settings
+        recent = self._last_rewards
+        self.time_s = time_s
         budgets = ((step, settings.steps), (self._trained, settings.max_groups), (time_s, settings.max_time_s))
         self.share = max((spent / budget for spent, budget in budgets if budget), default=None)
         self.schedule_scale = schedule_scale(settings, step, self.share)

@@ -14,8 +14,9 @@ SAME_REQUEST_S = 1.0
 def stop_requests(stop: Callable[[], None]) -> Iterator[None]:
     """Call `stop` in the event loop for Ctrl-C, SIGTERM and a closed terminal, and ignore them all afterwards, so
     that the run gets to write its summary. Under `nohup`, a closed terminal is ignored throughout."""
-    loop, first_at = asyncio.get_running_loop(), None
-    numbers = [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if _minds_hangups() else [])]
+    loop = asyncio.get_running_loop()
+    first_at = None
+    numbers = [signal.SIGINT, *_ending_signals()]
 
     def receive(number: int) -> None:
         nonlocal first_at
@@ -39,7 +40,7 @@ def stop_requests(stop: Callable[[], None]) -> Iterator[None]:
 def signals_interrupt() -> Iterator[None]:
     """Make SIGTERM and a closed terminal act as Ctrl-C does while a run starts. All handlers are then restored."""
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
-    for number in (signal.SIGTERM, *([signal.SIGHUP] if _minds_hangups() else [])):
+    for number in _ending_signals():
         signal.signal(number, signal.default_int_handler)
     try:
         yield
@@ -48,5 +49,6 @@ def signals_interrupt() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _minds_hangups() -> bool:
-    return signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+def _ending_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM] if under_nohup else [signal.SIGTERM, signal.SIGHUP]

@@ -44,5 +44,6 @@ class Tasks:
             return
         if isinstance(error, RayError):  # `LiveExecutor` deals with a sampler's errors, so this is the trainer's
             explained = TrainerLost(f"the trainer failed while {task.get_name()}: {cause_of(error)}")
-            explained.__cause__, error = error, explained
+            explained.__cause__ = error
+            error = explained
         self.fail(error)

@@ -19,9 +19,11 @@ from trimtab.records.run_folder import RunFolder
 SAMPLE_EVERY_STEPS = 10
 ALARMING_GAP = {"bfloat16": 0.15, "float32": 0.01}
 """A mean difference between the sampler's and the trainer's log-probabilities at lag 0 that rounding can't explain."""
-MOSTLY_MASKED, MASKED_STEPS = 0.4, 10
+MOSTLY_MASKED = 0.4
+MASKED_STEPS = 10
 """A run is warned once its loss has dropped this share of the tokens in so many steps in a row."""
-FEW_PROMPTS, FEW_PROMPTS_SHARE = 3, 0.005
+FEW_PROMPTS = 3
+FEW_PROMPTS_SHARE = 0.005
 """Only so many prompts are left out for lack of memory. More would bias training toward short responses."""
 
 
@@ -44,7 +46,8 @@ class TrainingLoop:
 
     async def run(self, start_time_s: float) -> None:
         """Train until the stop rule is met, or until something else stops the coordinator."""
-        coordinator, now = self.executor.coordinator, self.executor.now
+        coordinator = self.executor.coordinator
+        now = self.executor.now
         self._tell_rewards_the_progress(coordinator.scheduler.version)
         self.executor.start(start_time_s)  # the samplers wake, load the weights and get their first prompts
 
@@ -77,7 +80,8 @@ class TrainingLoop:
 
     async def _step(self, order: Step) -> tuple[StepResult, TrainerReading]:
         """If one group can't fit in the trainer's memory, take the step without it."""
-        groups, suspects = [group for group in order.groups if not group.replaced], self.prompts.suspects
+        groups = [group for group in order.groups if not group.replaced]
+        suspects = self.prompts.suspects
         while True:
             try:
                 batch = self._batch(order, groups)
@@ -107,7 +111,8 @@ class TrainingLoop:
     def _record(self, step: int, order: Step, result: StepResult) -> None:
         if result.computed_tokens and not result.updated:
             self.say(f"warning: the gradient of step {step} was not finite, so it was not applied")
-        if (gap := result.on_policy_gap or 0) > ALARMING_GAP[self.job.model.dtype] and not self._warned_of_gap:
+        gap = result.on_policy_gap or 0
+        if gap > ALARMING_GAP[self.job.model.dtype] and not self._warned_of_gap:
             self._warned_of_gap = True
             self.say(
                 f"warning: in step {step}, the sampler's and the trainer's log-probabilities differ by {gap:.2g} a "
@@ -140,7 +145,9 @@ class TrainingLoop:
         about = {"step": step, "row": group.row, "prompt": self.prompts.dataset.prompt(group.row)}
         for index in (ranked[-1], ranked[0]):
             record = about | {"response": group.finished[index].text, "reward": group.samples[index].reward}
-            self.folder.append("samples", record | ({"messages": group.played[index].messages} if group.played else {}))
+            if group.played:
+                record["messages"] = group.played[index].messages
+            self.folder.append("samples", record)
 
     def _tell_rewards_the_progress(self, step: int) -> None:
         """Update TRL's `trainer_state`. A reward's schedule needs the last step, so estimate it if it isn't set."""

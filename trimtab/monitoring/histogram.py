@@ -10,7 +10,9 @@ from prometheus_client.utils import floatToGoString
 
 class Histogram:
     def __init__(self, name: str, help: str, bounds: Sequence[float]) -> None:
-        self._name, self._help, self._bounds = name, help, bounds
+        self._name = name
+        self._help = help
+        self._bounds = bounds
         self._counts = [0] * (len(bounds) + 1)
         self._sum = 0.0
 

@@ -29,7 +29,8 @@ class Fuse(contextlib.AbstractContextManager["Fuse"]):
     """A context manager that suppresses exceptions, and warns of the first only. Later records are still tried."""
 
     def __init__(self, name: str, say: Callable[[str], None]) -> None:
-        self._name, self._say = name, say
+        self._name = name
+        self._say = say
         self._unwarned = threading.Lock()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
@@ -47,7 +48,10 @@ class Background:
     """Feeds a sink from a thread, so that a slow disk or network loses records instead of delaying a step."""
 
     def __init__(self, sink: Sink, fuse: Fuse, backlog: int = BACKLOG_RECORDS, every_s: float = FEED_EVERY_S) -> None:
-        self._sink, self._fuse, self._backlog, self._every_s = sink, fuse, backlog, every_s
+        self._sink = sink
+        self._fuse = fuse
+        self._backlog = backlog
+        self._every_s = every_s
         self._waiting: deque[tuple[Callable[[Any], None], Record]] = deque()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._feed, name="trimtab-monitor", daemon=True)

@@ -23,7 +23,8 @@ MARGIN = 3
 
 class LiveView:
     def __init__(self, console: Console, status: Status) -> None:
-        self._console, self._status = console, status
+        self._console = console
+        self._status = status
         self._waiting: deque[Text] = deque(maxlen=BACKLOG_LINES)
         self._fuse = Fuse("the live view", lambda text: self.add(Text(text)))
         self._closed = threading.Event()

@@ -36,7 +36,8 @@ class Metrics:
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self.run = ""
-        self._clock, self._lock = clock, threading.Lock()
+        self._clock = clock
+        self._lock = threading.Lock()
         self._started_at = clock()
         self._stepped_at: float | None = None
         self._recent: deque[StepRecord] = deque(maxlen=RECENT_STEPS)
@@ -61,7 +62,8 @@ class Metrics:
         with self._lock:
             self._count(found)
             self._latest |= found
-            self._steps, self._stepped_at = self._steps + 1, self._clock()
+            self._steps += 1
+            self._stepped_at = self._clock()
             self._observe(record, found)
             self._recent.append(record)
 
@@ -93,7 +95,8 @@ class Metrics:
             self._totals[key] += max(0.0, found[key] - before)
 
     def _observe(self, record: StepRecord, found: dict[str, float]) -> None:
-        self._durations.add([(found["interval_s"], 1)] if "interval_s" in found else [])
+        if "interval_s" in found:
+            self._durations.add([(record.interval_s, 1)])
         self._decode.add((pool.seconds / pool.steps, pool.steps) for pool in record.decode if pool.steps)
         if record.has("response_tokens"):
             self._lengths.add((length, 1) for group in record.response_tokens for length in group)

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 class Monitors:
     def __init__(self, settings: Monitor, say: Callable[[str], None]) -> None:
         """Raises InputError for a missing extra or an unavailable port. No other method raises."""
-        self._settings, self._say = settings, say
+        self._settings = settings
+        self._say = say
         self._sinks: list[tuple[Sink, Fuse]] = []
         self._server: MetricsServer | None = None
         if settings.tensorboard:
@@ -71,7 +72,8 @@ class Monitors:
                 sink.close()
 
     def _open(self, name: str, open_log: Callable[[], "TensorBoardLog | WandbLog"]) -> None:
-        with (fuse := Fuse(f"{name} logging", self._say)):
+        fuse = Fuse(f"{name} logging", self._say)
+        with fuse:
             log = open_log()
             self._sinks.append((Background(log, fuse), fuse))
             self._say(f"Logging to {name}: {log.place}")

@@ -25,7 +25,9 @@ class Playback:
         if speed is not None and not speed > 0:
             raise InputError(f"--speed is {speed:g}, but it must be above 0; 60 plays an hour in a minute")
         self.last_step: StepRecord | None = None
-        self._speed, self._clock, self._sleep = speed or math.inf, clock, sleep
+        self._speed = speed or math.inf
+        self._clock = clock
+        self._sleep = sleep
         self._started_at = clock()
 
     def step(self, record: StepRecord) -> None:

@@ -51,11 +51,13 @@ class Status:
         self._hold: DecisionRecord | None = None
 
     def step(self, record: StepRecord) -> None:
-        self._steps, self._stepped_at = (*self._steps, record)[-RECENT_STEPS:], self._clock()
+        self._steps = (*self._steps, record)[-RECENT_STEPS:]
+        self._stepped_at = self._clock()
 
     def decision(self, record: DecisionRecord) -> None:
         if record.changes:
-            self._changes, self._hold = (record, *self._changes)[:CHANGES_SHOWN], None
+            self._changes = (record, *self._changes)[:CHANGES_SHOWN]
+            self._hold = None
         elif record.reason != "between_plans":
             self._hold = record
 
@@ -72,7 +74,9 @@ class Status:
 
     def _rows(self, full: str, empty: str) -> Iterator[tuple[str, Text | str]]:
         """Yields each row's label and content. The caller wraps a string, and cuts a `Text` to one line."""
-        steps, hold, quiet_s = self._steps, self._hold, self._clock() - self._stepped_at
+        steps = self._steps
+        hold = self._hold
+        quiet_s = self._clock() - self._stepped_at
         if not steps:
             yield "starting", f"{duration(quiet_s)} so far; waiting for the first step"
             return
@@ -101,7 +105,8 @@ def _wrapped(text: str, width: int) -> list[Text]:
 
 
 def _progress(step: StepRecord, full: str, empty: str) -> Text:
-    share, left_s = step.share, step.remaining_s
+    share = step.share
+    left_s = step.remaining_s
     times = f"{duration(step.time_s)} in" + ("" if left_s is None else f", about {duration(left_s)} left")
     if share is None:
         return Text(times)
@@ -110,7 +115,8 @@ def _progress(step: StepRecord, full: str, empty: str) -> Text:
 
 
 def _slots(step: StepRecord, full: str, empty: str) -> Text:
-    trainers, samplers = step.trainers, step.samplers
+    trainers = step.trainers
+    samplers = step.samplers
     training = round(BAR_WIDTH * trainers / max(1, trainers + samplers))
     text = Text.assemble((full * training, "magenta"), (empty * (BAR_WIDTH - training), "blue"), " ")
     if not samplers:

@@ -36,7 +36,8 @@ COLUMNS = (
 )
 """The key, title, width and format of each column. Without an environment they fit in 80 characters."""
 HEADER_EVERY_LINES = 30
-WARNING, MOST_WARNINGS = "warning: ", 100
+WARNING = "warning: "
+MOST_WARNINGS = 100
 
 
 class _Forgiving:
@@ -80,7 +81,8 @@ class Terminal:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        view, self._view = self._view, None
+        view = self._view
+        self._view = None
         if view:
             view.close()
 
@@ -133,10 +135,11 @@ class Terminal:
 
     def _remember(self, warning: str) -> None:
         first_word, space, rest = warning.partition(" ")
-        sentence = (
-            f"{first_word.capitalize() if first_word.isalpha() and first_word.islower() else first_word}{space}{rest}"
-        )
-        sentence += "" if sentence.endswith(".") else "."
+        if first_word.isalpha() and first_word.islower():
+            first_word = first_word.capitalize()
+        sentence = f"{first_word}{space}{rest}"
+        if not sentence.endswith("."):
+            sentence += "."
         if sentence not in self.warnings and len(self.warnings) < MOST_WARNINGS:
             self.warnings.append(sentence)
 

@@ -66,7 +66,8 @@ def _content(path: Path) -> bytes:
 
 
 def _is_unedited(content: bytes) -> bool:
-    return bool((seal := SEAL.search(content)) and seal[1].decode() == _checksum(content.replace(seal[0], b"", 1)))
+    seal = SEAL.search(content)
+    return seal is not None and seal[1].decode() == _checksum(content.replace(seal[0], b"", 1))
 
 
 def _checksum(content: bytes) -> str:

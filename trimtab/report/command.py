@@ -19,7 +19,8 @@ def report(folders: Sequence[Path], out: Path) -> dict[str, Any]:
     if out.suffix.lower() not in (".html", ".htm"):  # this also stops a typo from overwriting a run's records
         raise InputError(f"--out is {out}, but it should name a file that ends in .html")
     runs = load_runs(folders)
-    panels, races = [panel_of(run, Budget.among(len(runs))) for run in runs], races_of(runs)
+    panels = [panel_of(run, Budget.among(len(runs))) for run in runs]
+    races = races_of(runs)
     page = render(panels, races).encode(errors="replace")  # a model can emit half of a surrogate pair
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -21,13 +21,17 @@ def latency_chart(run: Run, points: int) -> Chart | None:
     # Sample at random. A step has one reading for each batch size, so a fixed stride could always pick the same size.
     sums = readings[np.random.default_rng(0).permutation(usable)[:points]]
     per_step = sums / sums[:, :1]
-    sequences, kv_tokens, seconds = per_step[:, 1], per_step[:, 2], _without_prefill(per_step)
-    curve, contexts = fit_latency(sequences, kv_tokens, seconds), kv_tokens / sequences
+    sequences = per_step[:, 1]
+    kv_tokens = per_step[:, 2]
+    seconds = _without_prefill(per_step)
+    curve = fit_latency(sequences, kv_tokens, seconds)
+    contexts = kv_tokens / sequences
     traces = []
     thirds = np.array_split(np.argsort(contexts), len(CONTEXT_COLOURS))
     for third, colour in zip(thirds, CONTEXT_COLOURS, strict=True):
         context = float(np.median(contexts[third]))
-        name, span = f"{figure(context)} tokens", np.linspace(sequences[third].min(), sequences[third].max(), 30)
+        name = f"{figure(context)} tokens"
+        span = np.linspace(sequences[third].min(), sequences[third].max(), 30)
         cloud = dots(name, numbers(sequences[third]), 1e3 * seconds[third], color=faded(colour, 0.4), size=5)
         fitted = line(name, numbers(span), 1e3 * curve(span, span * context), colour)
         traces += [cloud | {"showlegend": False, "legendgroup": colour}, fitted | {"legendgroup": colour}]

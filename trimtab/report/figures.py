@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 
 from controller.model.fitting import Array
 
-BLUE, TEAL, AMBER, RED, VIOLET, GREY = "#3d72e0", "#14a38b", "#eda52f", "#e2574c", "#9367d8", "#8d97a6"
+BLUE = "#3d72e0"
+TEAL = "#14a38b"
+AMBER = "#eda52f"
+RED = "#e2574c"
+VIOLET = "#9367d8"
+GREY = "#8d97a6"
 RUN_COLOURS = (BLUE, AMBER, TEAL, RED, VIOLET, "#38b0de", "#d968a9", "#8ba832", "#a9744f", GREY)
 HOVER_COLUMNS = 64
 
@@ -41,7 +46,9 @@ class Clock(NamedTuple):
 
     @classmethod
     def until(cls, end_s: float) -> "Clock":
-        return cls("s", 1, end_s) if end_s < 600 else cls("min", 60, end_s) if end_s < 7200 else cls("h", 3600, end_s)
+        if end_s < 600:
+            return cls("s", 1, end_s)
+        return cls("min", 60, end_s) if end_s < 7200 else cls("h", 3600, end_s)
 
     def x(self, seconds: Iterable[float]) -> list[float | None]:
         return numbers((each / self.unit_s for each in seconds), digits=6)

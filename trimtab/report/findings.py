@@ -62,7 +62,8 @@ def _outcome(run: Run) -> Iterator[str]:
         yield f"It made {figure(progress[1])} noise-free steps of progress."
     yield from held_out_reward(run)
     lengths = run.column("response_tokens_mean")
-    if len(lengths := lengths[lengths > 0]):
+    lengths = lengths[lengths > 0]
+    if len(lengths):
         few = min(5, max(1, len(lengths) // 4))
         first, last = median(lengths[:few]), median(lengths[-few:])
         if not 1 / NOTABLE_DRIFT < last / first < NOTABLE_DRIFT:

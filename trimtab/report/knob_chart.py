@@ -28,12 +28,14 @@ Explained = tuple[DecisionRecord, Effect]
 
 def knob_chart(run: Run, clock: Clock, changes: Sequence[Explained], points: int) -> Chart | None:
     values = {knob: _distinct(run.column(knob)) for knob in STRIPS}
-    if not (knobs := [knob for knob in STRIPS if len(values[knob]) > (knob in ONLY_IF_MOVED)]):
+    knobs = [knob for knob in STRIPS if len(values[knob]) >= (2 if knob in ONLY_IF_MOVED else 1)]
+    if not knobs:
         return None
     traces: list[Json] = []
     layout: Json = clock.layout() | {"hovermode": "closest", "annotations": [], "showlegend": False}
     for number, knob in enumerate(knobs, 1):
-        suffix, top = "" if number == 1 else str(number), 1 - (number - 1) / len(knobs)
+        suffix = "" if number == 1 else str(number)
+        top = 1 - (number - 1) / len(knobs)
         domain = [max(0.0, top - 1 / len(knobs)), top - TITLE_SHARE / len(knobs)]
         marks = _marks(run, knob, clock, changes)
         highest = max(*values[knob], *marks["y"], 0) or 1  # includes a live run's last change, which no step shows yet

@@ -29,7 +29,8 @@ def colours_of(runs: Sequence[Run]) -> dict[str, str]:
 
 def overlay_sections(runs: Sequence[Run], points: int) -> dict[str, list[Chart]]:
     """The charts that overlay the runs. Real and simulated runs get separate charts, as their clocks are unrelated."""
-    colours, sections = colours_of(runs), {}
+    colours = colours_of(runs)
+    sections = {}
     for simulated, heading in ((False, "Real runs"), (True, "Simulated runs")):
         if alike := [run for run in runs if run.steps and run.simulated == simulated]:
             sections[heading] = _overlays(alike, colours, points)

@@ -18,7 +18,8 @@ from trimtab.report.panel import Budget, Panel
 
 
 def render(panels: Sequence[Panel], races: Sequence[Race]) -> str:
-    runs, scripts = [panel.run for panel in panels], [get_plotlyjs(), _asset("page.js")]
+    runs = [panel.run for panel in panels]
+    scripts = [get_plotlyjs(), _asset("page.js")]
     return (
         _environment()
         .get_template("page.html")

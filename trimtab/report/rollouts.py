@@ -12,7 +12,8 @@ from trimtab.report.words import shortened
 PROMPT_CHARACTERS = 2000
 RESPONSE_CHARACTERS = 4000
 CONVERSATION_CHARACTERS = 24_000
-MOST_MESSAGES, MOST_TURNS = 8, 100
+MOST_MESSAGES = 8
+MOST_TURNS = 100
 
 
 class Rollout(NamedTuple):
@@ -29,7 +30,8 @@ def chosen_rollouts(samples: Sequence[Sample], most_steps: int) -> dict[int, lis
     by_step = defaultdict(list)
     for sample in samples:
         by_step[sample.step].append(sample)
-    steps, chosen = sorted(by_step, reverse=True), {}
+    steps = sorted(by_step, reverse=True)
+    chosen = {}
     for step in (steps[index] for index in spaced(len(steps), most_steps)):
         ranked = sorted(by_step[step], key=lambda sample: (sample.reward is None, -(sample.reward or 0)))
         chosen[step] = [_rollout(ranked[index]) for index in spaced(len(ranked), 2)]
@@ -50,11 +52,8 @@ def _turn(message: dict[str, Any]) -> tuple[str, str]:
     """A message's role, and its thinking, text and tool calls."""
     calls = message.get("tool_calls")
     parts = [message.get(key) for key in ("reasoning_content", "thinking", "content")]
-    parts += (
-        [call.get("function", call) if isinstance(call, dict) else call for call in calls]
-        if isinstance(calls, list)
-        else []
-    )
+    if isinstance(calls, list):
+        parts += [call.get("function", call) if isinstance(call, dict) else call for call in calls]
     role = " ".join(_text(message[key]) for key in ("role", "name") if message.get(key))
     return f"{role:.60}", "\n".join(map(_text, filter(None, parts)))
 

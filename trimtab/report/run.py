@@ -170,10 +170,13 @@ def load_run(path: Path, name: str) -> Run:
         each.model_copy(update={"number": n}) for n, each in enumerate(read("evals.jsonl", Evaluation.model_validate))
     )
     resumes = list(read("resumes.jsonl", Resume.model_validate))
+    status = "live" if live else "crashed"
+    if summary:
+        status = summary.status
     return Run(
         name=name,
         path=path,
-        status="live" if live else summary.status if summary else "crashed",
+        status=status,
         summary=summary,
         steps=steps,
         decisions=[decision for decision in decisions if decision.step <= last],
@@ -235,7 +238,8 @@ def _last_attempt(records: Iterable[Stepped], repeats: bool = False) -> list[Ste
     """Drops records of steps that were redone from a checkpoint. With `repeats`, a step may have several records."""
     kept: list[Stepped] = []
     for record in records:
-        if kept and kept[-1].step >= record.step + repeats:
+        first_undone = record.step + 1 if repeats else record.step
+        if kept and kept[-1].step >= first_undone:
             while kept and kept[-1].step >= record.step:
                 kept.pop()
         kept.append(record)

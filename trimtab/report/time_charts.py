@@ -25,7 +25,8 @@ EVENTS_MARKED = 50
 
 class TimeCharts:
     def __init__(self, run: Run, points: int) -> None:
-        self._run, self._points = run, points
+        self._run = run
+        self._points = points
         self._bins = Bins(len(run.steps), points)
         events_s = [each.time_s for each in run.evaluations] + [each.time_s for each in run.faults]
         self.clock = Clock.until(max([run.elapsed_s, *events_s]))
@@ -52,13 +53,12 @@ class TimeCharts:
         return self._chart("Response length", "The mean of each step, in tokens.", traces, rangemode="tozero")
 
     def turns(self) -> Chart | None:
-        run, traces = self._run, self._mean("turns_mean", "turns", TEAL)
-        if np.nansum(calls := run.column("tool_calls")):
-            traces.append(
-                line(
-                    "share of tool calls that failed", self._x, self._bins.ratio(run.column("tool_errors"), calls), RED
-                )
-            )
+        run = self._run
+        traces = self._mean("turns_mean", "turns", TEAL)
+        calls = run.column("tool_calls")
+        if np.nansum(calls):
+            failed = self._bins.ratio(run.column("tool_errors"), calls)
+            traces.append(line("share of tool calls that failed", self._x, failed, RED))
         return self._chart("Turns", "The model's replies in an episode.", traces, rangemode="tozero")
 
     def waits(self) -> Chart | None:
@@ -70,7 +70,8 @@ class TimeCharts:
         return self._chart("Waits", caption, traces, rangemode="tozero")
 
     def slots(self) -> Chart | None:
-        run, traces = self._run, []
+        run = self._run
+        traces = []
         x = self.clock.x([0.0, *self._bins.last(run.time_s)])
         booked = {state: run.column(f"slot_s/{state}") for state in SLOT_STATES}
         if not (total := sum(np.nansum(values) for values in booked.values())):
@@ -93,7 +94,8 @@ class TimeCharts:
         return self._chart("Throughput", "Groups trained a second.", traces, rangemode="tozero")
 
     def goodput(self) -> Chart | None:
-        run, traces = self._run, []
+        run = self._run
+        traces = []
         if run.has("measured_goodput"):
             earned = run.column("measured_goodput") * (run.column("taught_groups") > 0)
             name = "simulated" if run.simulated else "measured"
@@ -123,17 +125,11 @@ class TimeCharts:
             return None
         traces = [*noise, *self._pooled("batch_groups", "batch", BLUE, "last", shape="vh")]
         caption = "Both are in groups. Once the batch is far above the noise scale, a larger batch adds little."
-        if (bounds := self._bins.mean(self._run.column("noise_is_lower_bound")) > 0.5).any():
+        bounds = self._bins.mean(self._run.column("noise_is_lower_bound")) > 0.5
+        if bounds.any():
             scales = self._bins.mean(self._run.column("noise_scale_groups"))[bounds]
-            traces.append(
-                figures.dots(
-                    "at least",
-                    self.clock.x(self._bins.last(self._run.time_s)[bounds]),
-                    scales,
-                    color=AMBER,
-                    symbol="triangle-up",
-                )
-            )
+            x = self.clock.x(self._bins.last(self._run.time_s)[bounds])
+            traces.append(figures.dots("at least", x, scales, color=AMBER, symbol="triangle-up"))
         return self._chart("Gradient noise against the batch", caption, traces, rangemode="tozero")
 
     def entropy(self) -> Chart | None:
@@ -181,7 +177,8 @@ class TimeCharts:
             if resume.changed and resume.step is not None:
                 time_s = float(np.interp(resume.step, run.column("step"), run.time_s))
                 events.append((time_s, f"Resumed with another {', '.join(resume.changed):.300}", GREY))
-        shapes, flags = [], []
+        shapes = []
+        flags = []
         for time_s, text, colour in (events[index] for index in spaced(len(events), EVENTS_MARKED)):
             (x,) = self.clock.x([time_s])
             style = {"color": colour, "width": 1, "dash": "dot"}

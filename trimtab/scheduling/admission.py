@@ -29,8 +29,10 @@ class Window:
         if self._training_s > 0 and self._made:
             self._in_flight = (self._making_s / self._made) / (self._training_s / self._trained)
         kept = 1 - SMOOTHING
-        self._making_s, self._made = self._making_s * kept, self._made * kept
-        self._training_s, self._trained = self._training_s * kept, self._trained * kept
+        self._making_s *= kept
+        self._made *= kept
+        self._training_s *= kept
+        self._trained *= kept
 
 
 class Pool:

@@ -95,22 +95,24 @@ class ControlLoop:
             observation = replace(observation, schedule_scale=schedule_scale)
         learning_rate = self._learning_rate * self.learning_rate_scale * schedule_scale
         self._stop_rule.account(observation)
-        self.seat_s += observation.knobs.concurrency * (
-            observation.slot_s.get("generating", 0) + observation.slot_s.get("blocked", 0)
-        )
+        awake_s = observation.slot_s.get("generating", 0) + observation.slot_s.get("blocked", 0)
+        self.seat_s += observation.knobs.concurrency * awake_s
         self.taken_seat_s += sum(each.sequences / each.steps * each.seconds for each in observation.samplers.decode)
         if share := self._stop_rule.share:
             observation = replace(observation, remaining_s=max(0.0, observation.time_s * (1 - share) / share))
         self.policy = self._current_policy()
         decision, self.state = decide(self.policy, observation, self.state, self._current_logic())
-        self.decision, self.decided, self.roll_back_to = decision, decision.after, decision.roll_back_to
+        self.decision = decision
+        self.decided = decision.after
+        self.roll_back_to = decision.roll_back_to
         if self._listeners:
             self._record(observation, decision, learning_rate)
         return None if self._stop_rule.reached or self.roll_back_to is not None else decision.after
 
     def _current_logic(self) -> Logic | None:
         """The state in a checkpoint goes only to the first logic that is loaded, and not to one that an edit brings."""
-        if (name := self.policy.logic) and (not self._logic or self._logic[0] != name):
+        name = self.policy.logic
+        if name and (not self._logic or self._logic[0] != name):
             self._logic = name, self._load_logic(name, None if self._logic else self.state.logic_state)
         return self._logic[1] if self._logic else None
 

@@ -139,8 +139,10 @@ class Coordinator:
 
     def cluster_resized(self, slots: int, now: float) -> None:
         """The cluster now has this many slots. Those that it lost are the highest-numbered."""
-        before, self.roles.slots = self.roles.slots, slots
-        self.limits, self._meter.moved = replace(self.limits, slots=slots), True
+        before = self.roles.slots
+        self.roles.slots = slots
+        self.limits = replace(self.limits, slots=slots)
+        self._meter.moved = True
         if self.roles.next_trainers and self._resizing_since is None:
             self.roles.next_trainers = min(self.roles.next_trainers, slots)
         self._apply(self.scheduler.knobs, now)
@@ -163,7 +165,8 @@ class Coordinator:
         order until `resume_trainer`, which leaves it free to broadcast its weights or write a checkpoint."""
         for slot in range(self.roles.trainers):
             self._clock.rebook(slot, "syncing", reading.publish_s, now)
-        self._trainer_paused, self._train_s = pause_trainer, reading.train_s
+        self._trainer_paused = pause_trainer
+        self._train_s = reading.train_s
         self._trainers_enter("training" if pause_trainer else "starved", now)
         observation = self._observe(reading, now)
         self._queue_for_refills(observation)
@@ -201,7 +204,8 @@ class Coordinator:
     def free_weights(self, now: float | None) -> None:
         """`now` is None if the run isn't going, and no order may be given."""
         if self._weights_held:
-            self._weights_held, self._meter.moved = False, True  # this step's timings say nothing of the knobs
+            self._weights_held = False
+            self._meter.moved = True  # this step's timings say nothing of the knobs
             if now is not None:
                 self._advance(now)
 
@@ -224,7 +228,8 @@ class Coordinator:
 
     def _queue_for_refills(self, observation: Observation) -> None:
         """Queue as many rollouts at each sampler as it finishes in `refill_s`, so that its seats don't stand empty."""
-        if self._refill_s and (sampler_s := len(self.scheduler.samplers) * observation.interval_s):
+        sampler_s = len(self.scheduler.samplers) * observation.interval_s
+        if self._refill_s and sampler_s:
             self.scheduler.queue_ahead(round(self._refill_s * observation.samplers.finished_rollouts / sampler_s))
 
     def _apply(self, knobs: Knobs, now: float) -> None:
@@ -234,14 +239,16 @@ class Coordinator:
         self.scheduler.set_knobs(knobs)
         # One move at a time: a split asked for meanwhile starts after a later step.
         if knobs.trainers != self.roles.trainers and not self.roles.moving:
-            self.roles.next_trainers, self._meter.moved = knobs.trainers, True
+            self.roles.next_trainers = knobs.trainers
+            self._meter.moved = True
             self._samplers.reconcile(range(self.roles.trainers, knobs.trainers), now)
 
     def _resize_cluster(self) -> None:
         """The highest-numbered slots go, so any role move that makes the trainer smaller must end first."""
         self._wanted_slots = self._steering.new_slots or self._wanted_slots
         if self._wanted_slots and not self.roles.moving:
-            slots, self._wanted_slots = max(self._wanted_slots, self.roles.trainers), None
+            slots = max(self._wanted_slots, self.roles.trainers)
+            self._wanted_slots = None
             self._executor.use_slots(slots)
 
     def _advance(self, now: float) -> None:
@@ -261,7 +268,8 @@ class Coordinator:
             self._meter.peak_episodes = max(self._meter.peak_episodes, self.scheduler.episodes_in_flight)
 
     def _use_trainers(self, now: float) -> None:
-        roles, scheduler = self.roles, self.scheduler
+        roles = self.roles
+        scheduler = self.scheduler
         self._meter.deadline_wait.set(scheduler.waits_for_deadline, now)
         if roles.next_trainers is None and (self._weights_held or not scheduler.can_step):
             if not roles.lent and self._worth_lending(now):
@@ -300,7 +308,8 @@ class Coordinator:
 
     def _observe(self, reading: TrainerReading, now: float) -> Observation:
         moving = self.roles.moving
-        meter, self._meter = self._meter, Meter(now, moved=moving)
+        meter = self._meter
+        self._meter = Meter(now, moved=moving)
         meter.episode_limit.set(False, now)
         return Observation(
             step=self.scheduler.version + 1,

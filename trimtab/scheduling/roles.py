@@ -40,5 +40,6 @@ class Roles:
 
     def trainer_resized(self) -> None:
         assert self.next_trainers is not None
-        self.trainers, self.next_trainers = self.next_trainers, None
+        self.trainers = self.next_trainers
+        self.next_trainers = None
         self.moves += 1

@@ -11,13 +11,17 @@ from trimtab.scheduling.slot_clock import SlotClock
 
 class Samplers:
     def __init__(self, roles: Roles, scheduler: Scheduler, executor: Executor, clock: SlotClock) -> None:
-        self._roles, self._scheduler, self._executor, self._clock = roles, scheduler, executor, clock
+        self._roles = roles
+        self._scheduler = scheduler
+        self._executor = executor
+        self._clock = clock
         self._loading: dict[int, int] = {}  # the version that each sampler is loading; slow loads must not pile up
 
     def reconcile(self, slots: Iterable[int], now: float) -> None:
         """Wake or release these slots' engines, as their roles ask."""
         for slot in slots:
-            state, wanted = self._roles.engines.get(slot), self._roles.should_sample(slot)
+            state = self._roles.engines.get(slot)
+            wanted = self._roles.should_sample(slot)
             if wanted and state is None:
                 self._roles.engines[slot] = "waking"
                 self._clock.enter(slot, "switching", now)
@@ -60,7 +64,8 @@ class Samplers:
             self._clock.enter(slot, "blocked", now)
 
     def loaded(self, slot: int, seconds: float, now: float) -> None:
-        version, state = self._loading.pop(slot), self._roles.engines[slot]
+        version = self._loading.pop(slot)
+        state = self._roles.engines[slot]
         if state == "waking":
             self._roles.engines[slot] = "awake"
             self._scheduler.add_sampler(slot, version)

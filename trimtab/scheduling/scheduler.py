@@ -46,7 +46,8 @@ class Scheduler:
         self._replaced = self._replaced_in_step = 0  # groups, ready or in training, that don't count toward a batch
 
     def set_knobs(self, knobs: Knobs) -> None:
-        raised, self.knobs = knobs.max_staleness > self.knobs.max_staleness, knobs
+        raised = knobs.max_staleness > self.knobs.max_staleness
+        self.knobs = knobs
         if raised:
             self._extend_deadlines()
         self._find_samplers_with_room()
@@ -68,13 +69,15 @@ class Scheduler:
         """Queue a group for another sampler. It keeps its deadline."""
         ticket = self.ledger.outstanding[group_id]
         ticket.unfinished = unfinished + (ticket.unfinished if group_id in self._handed_back else 0)
-        ticket.slot, self._handed_back[group_id] = None, ticket
+        ticket.slot = None
+        self._handed_back[group_id] = ticket
 
     def turns_ready(self, group_id: int, count: int) -> tuple[int, Ticket] | None:
         """Send turns back to the sampler that has their prefixes, even if they must queue there. If it has left, or
         these are the group's first turns, the group waits for any sampler."""
         ticket = self.ledger.outstanding[group_id]
-        if ticket.slot is None or not (load := self.samplers.get(ticket.slot)) or load.version < ticket.version:
+        load = None if ticket.slot is None else self.samplers.get(ticket.slot)
+        if ticket.slot is None or load is None or load.version < ticket.version:
             self.hand_back(group_id, count)
             return None
         ticket.unfinished = count
@@ -85,7 +88,10 @@ class Scheduler:
 
     def admit_episodes(self, now: float) -> list[Ticket]:
         """Admit as many groups as the free seats would hold. Their environments have to start before they take any."""
-        if not (self.episodes and (room := min(self._room_for_episodes(), self._groups_allowed()))):
+        if not self.episodes:
+            return []
+        room = min(self._room_for_episodes(), self._groups_allowed())
+        if not room:
             return []
         free = sum(self._full - self.samplers[slot].rollouts for slot in self._with_room)
         return [self._admit(self.version, now) for _ in range(min(room, math.ceil(free / self._group_size)))]
@@ -101,10 +107,12 @@ class Scheduler:
 
     def rollouts_finished(self, slot: int, count: int) -> bool:
         """Free the seats of finished rollouts, and return whether that left the sampler empty."""
-        if not count or (load := self.samplers.get(slot)) is None:
+        load = self.samplers.get(slot)
+        if not count or load is None:
             return False
         load.rollouts -= count
-        load.cache_share *= bool(load.rollouts)
+        if not load.rollouts:
+            load.cache_share = 0.0
         if self._has_room(load):
             self._with_room.add(slot)
         return not load.rollouts
@@ -112,14 +120,21 @@ class Scheduler:
     def cache_filled(self, slot: int, share: float) -> None:
         if load := self.samplers.get(slot):
             load.cache_share = share
-            (self._with_room.add if self._has_room(load) else self._with_room.discard)(slot)
+            if self._has_room(load):
+                self._with_room.add(slot)
+            else:
+                self._with_room.discard(slot)
 
     def dispatch(self, now: float) -> list[tuple[int, Ticket]]:
         """Give groups to the least loaded samplers, while there are free seats and groups to give."""
-        if not self._with_room or not ((room := 0 if self.episodes else self._room()) or self._handed_back):
+        if not self._with_room:
+            return []
+        room = 0 if self.episodes else self._room()
+        if not (room or self._handed_back):
             return []
         # Weights older than this would give a new group a deadline that has passed by the next step.
-        oldest_usable = self.version + bool(self.training) - self._limit
+        next_version = self.version + 1 if self.training else self.version
+        oldest_usable = next_version - self._limit
         spared = straggler_weights(self.ledger.outstanding.values(), self.version, len(self.samplers))
         emptiest = [(self.samplers[slot].rollouts + self._group_size * spared[slot], slot) for slot in self._with_room]
         heapq.heapify(emptiest)
@@ -127,12 +142,14 @@ class Scheduler:
         while emptiest and (room or self._handed_back):
             burden, slot = heapq.heappop(emptiest)
             load = self.samplers[slot]
-            if load.version < (next(iter(self._handed_back.values())).version if self._handed_back else oldest_usable):
+            needed = next(iter(self._handed_back.values())).version if self._handed_back else oldest_usable
+            if load.version < needed:
                 continue
             if self._handed_back:
                 _, ticket = self._handed_back.popitem(last=False)
             else:
-                ticket, room = self._admit(load.version, now), room - 1
+                ticket = self._admit(load.version, now)
+                room -= 1
             ticket.slot = slot
             routed.append((slot, ticket))
             load.rollouts += ticket.unfinished
@@ -173,13 +190,10 @@ class Scheduler:
         ticket.outcome = outcome
         self._settle(ticket)
         heapq.heappush(self._ready, (ticket.deadline, ticket.id, ticket))
-        self._replaced += outcome.replaced
-        if (
-            outcome.replaced
-            and self.batching.pool_batches
-            and self._replaced < MOST_REPLACED_BATCHES * self.knobs.batch_groups
-        ):
-            self._pool.left += 1
+        if outcome.replaced:
+            self._replaced += 1
+            if self.batching.pool_batches and self._replaced < MOST_REPLACED_BATCHES * self.knobs.batch_groups:
+                self._pool.left += 1
         self._window.group_made(now - ticket.admitted_s)
 
     def failed(self, group_id: int) -> None:
@@ -201,20 +215,25 @@ class Scheduler:
         """How many of the groups that the next step needs would come sooner if there were more samplers."""
         if self._with_room:
             return 0
-        return max(
-            len(self._handed_back), self.knobs.batch_groups - len(self._ready) + self._replaced if self._room() else 0
-        )
+        lacking = self.knobs.batch_groups - len(self._ready) + self._replaced if self._room() else 0
+        return max(len(self._handed_back), lacking)
 
     def take_batch(self) -> list[Ticket]:
         """Return the next step's groups, or none if it must wait. Every due group goes, even beyond the batch size."""
         if not self.can_step:
             return []
-        ready, restarts, size = self._ready, self.batching.restarts, self.knobs.batch_groups
-        self.batch_growth, self._taken_size = size / self._taken_size, size
+        ready = self._ready
+        restarts = self.batching.restarts
+        size = self.knobs.batch_groups
+        self.batch_growth = size / self._taken_size
+        self._taken_size = size
         while ready and (size > 0 or (ready[0][0] <= self.version and not restarts)):
-            self.training.append(ticket := heapq.heappop(ready)[2])
-            replaced = _is_replaced(ticket)
-            size, self._replaced = size - (not replaced), self._replaced - replaced
+            _, _, ticket = heapq.heappop(ready)
+            self.training.append(ticket)
+            if _is_replaced(ticket):
+                self._replaced -= 1
+            else:
+                size -= 1
         self._replaced_in_step = sum(map(_is_replaced, self.training))
         return self.training
 
@@ -226,7 +245,9 @@ class Scheduler:
         rest = [ticket for ticket in self.ledger.outstanding.values() if ticket not in in_step]
         for ticket in rest:
             self.ledger.close(ticket, "dropped")
-        self._ready, self._unready, self._handed_back = [], Counter(), OrderedDict()
+        self._ready = []
+        self._unready = Counter()
+        self._handed_back = OrderedDict()
         self._replaced = 0
         self._pool.left += len(rest)
         return rest
@@ -235,7 +256,8 @@ class Scheduler:
         for ticket in self.training:
             self.ledger.close(ticket, "trained")
         self._window.step_taken(len(self.training), busy_s)
-        self.training, self._replaced_in_step = [], 0
+        self.training = []
+        self._replaced_in_step = 0
         self.version += 1
 
     @property
@@ -283,13 +305,15 @@ class Scheduler:
 
     def _has_batch(self) -> bool:
         """Return whether a full batch is ready. A short one will do at the end of a pool or of the run."""
-        ready, size = len(self._ready), self.knobs.batch_groups
+        ready = len(self._ready)
+        size = self.knobs.batch_groups
         full = ready - self._replaced >= size or self._replaced >= MOST_REPLACED_BATCHES * size
         return full or (ready > 0 and not self._unready and not self._room())
 
     def _room(self) -> int:
         """Return how many more groups may be admitted."""
-        batch, outstanding = self.knobs.batch_groups, len(self.ledger.outstanding)
+        batch = self.knobs.batch_groups
+        outstanding = len(self.ledger.outstanding)
         if batches := self.batching.pool_batches:
             batches = batches if self.batching.restarts else min(batches, self._limit + 1)
             room = self._pool.room(batches * batch, outstanding)

@@ -11,7 +11,7 @@ class SlotClock:
 
     def __init__(self) -> None:
         self._open: dict[int, tuple[SlotState, float]] = {}
-        self._seconds = dict.fromkeys(STATES, 0.0)
+        self._seconds: dict[str, float] = dict.fromkeys(STATES, 0.0)
 
     def enter(self, slot: int, state: SlotState, now: float) -> None:
         if slot not in self._open or self._open[slot][0] != state:
@@ -36,5 +36,6 @@ class SlotClock:
         for slot, (state, since) in self._open.items():
             self._seconds[state] += now - since
             self._open[slot] = state, now
-        seconds, self._seconds = self._seconds, dict.fromkeys(STATES, 0.0)
-        return dict(seconds.items())
+        seconds = self._seconds
+        self._seconds = dict.fromkeys(STATES, 0.0)
+        return seconds

@@ -17,6 +17,7 @@ from controller.policy import Policy
 from controller.state import State, initial_state
 from trimtab.config.job import LOOPBACK, Monitor
 from trimtab.config.policy_file import check_policy, load_policy
+from trimtab.config.rate_checks import check_resumed_rate
 from trimtab.config.settings import validated
 from trimtab.config.user_code.logic import load_logic
 from trimtab.errors import InputError
@@ -105,29 +106,36 @@ class Controller:
             port: Serve Prometheus metrics on this port of `host`.
             quiet: Don't print changes and warnings to standard error.
         """
-        given = {"knobs": dict(knobs), "fixed": dict(fixed or {}), "group_size": group_size, "slots": slots}
-        given |= {
+        given = {
+            "knobs": dict(knobs),
+            "fixed": dict(fixed or {}),
+            "group_size": group_size,
+            "slots": slots,
             "bounds": {knob: list(ends) for knob, ends in (bounds or {}).items()},
             "batch_multiple": batch_multiple,
+            "learning_rate": learning_rate,
+            "max_learning_rate": max_learning_rate,
+            "name": name,
+            "advise_only": advise_only,
         }
-        given |= {"learning_rate": learning_rate, "max_learning_rate": max_learning_rate}
-        given |= {"name": name, "advise_only": advise_only}
         self._loop = loop = validated(Loop, _plain(given), "Controller")
-        self._terminal, self._quiet, self._rule = Terminal(every_step=False), quiet, Endless()
-        policy, notes = adapted(
-            policy if isinstance(policy, Policy) else load_policy(str(policy)), loop.setting, loop.limits
-        )
+        self._terminal = Terminal(every_step=False)
+        self._quiet = quiet
+        self._rule = Endless()
+        if not isinstance(policy, Policy):
+            policy = load_policy(str(policy))
+        policy, notes = adapted(policy, loop.setting, loop.limits)
         self._policy = policy = loop.fitted(policy)
         check_policy(policy, loop.limits)
         for note in notes:
             self._say(f"warning: {note}")
         start = loop.start if advise_only else policy.starting_knobs(loop.start, loop.limits)
-        state = initial_state(policy, loop.start.batch_groups, start, warm=not advise_only).limited_to(
-            loop.max_rate_scale
-        )
+        state = initial_state(policy, loop.start.batch_groups, start, warm=not advise_only)
+        state = state.limited_to(loop.max_rate_scale)
         self._progress = Progress(replace(state, learning_rate_scale=1.0) if advise_only else state, start)
         self._monitors = Monitors(validated(Monitor, {"port": port, "host": host}, "Controller"), self._say)
-        self._path, self._advised = Path(run_folder) if run_folder else None, dict[str, float]()
+        self._path = Path(run_folder) if run_folder else None
+        self._advised: dict[str, float] = {}
         self._folder: RunFolder | None = None
         self._control: ControlLoop | None = None
 
@@ -150,7 +158,8 @@ class Controller:
 
         Pass whichever signals you have, such as `step_s`, `train_s`, `noise_signal` and `noise_variance`.
         """
-        readings, progress = Readings.of(signals, self._loop.group_size), self._progress
+        readings = Readings.of(signals, self._loop.group_size)
+        progress = self._progress
         step = progress.step + 1
         last_given = progress.last_given | dict.fromkeys(readings.given(), step)
         observation = readings.observation(
@@ -160,8 +169,11 @@ class Controller:
         self._rule.schedule_scale = 1.0 if readings.schedule_scale is None else max(readings.schedule_scale, 1e-9)
         control.after_step(observation)
         assert control.decision
-        progress.controller, progress.knobs, progress.last_given = control.state, control.decision.after, last_given
-        progress.step, progress.time_s = step, observation.time_s
+        progress.controller = control.state
+        progress.knobs = control.decision.after
+        progress.last_given = last_given
+        progress.step = step
+        progress.time_s = observation.time_s
         self._tell(control.decision, observation)
         return control.decision
 
@@ -177,32 +189,34 @@ class Controller:
         except (BaseValidationError, KeyError, TypeError, ValueError) as error:
             causes = "; ".join(transform_error(error)) if isinstance(error, BaseValidationError) else repr(error)
             raise InputError(f"that is not the state_dict of a Controller of this release: {causes}") from None
-        loop, moved = self._loop, () if self._loop.advise_only else self._loop.knobs
-        before, scale = progress.learning_rate, progress.controller.found_rate_scale
-        if before and loop.learning_rate > before and scale > 1 and not loop.advise_only:
-            raise InputError(
-                f"that state multiplies learning_rate by {scale:.3g}, so {loop.learning_rate:g} would train at "
-                f"{scale * loop.learning_rate:.3g}; set it back to {before:g}"
-            )
+        loop = self._loop
+        moved = () if self._loop.advise_only else self._loop.knobs
+        if not loop.advise_only:
+            scale = progress.controller.found_rate_scale
+            check_resumed_rate("learning_rate", progress.learning_rate, loop.learning_rate, scale)
         progress.knobs = loop.limits.made_workable(
             loop.start.changed({knob: progress.knobs.get(knob) for knob in moved})
         )
         progress.controller = progress.controller.limited_to(loop.max_rate_scale)
         if loop.advise_only:
             progress.controller = replace(progress.controller, learning_rate_scale=1.0)
-        self._progress, self._control = progress, None
+        self._progress = progress
+        self._control = None
 
     def close(self) -> None:
         """Write the run folder's summary, and stop serving metrics."""
         self._monitors.close()
         if folder := self._folder:
-            loop, steps = self._loop, self._progress.step
+            loop = self._loop
+            steps = self._progress.step
             figures = {"steps": steps, "updates": steps, "wall_s": self._progress.time_s, "rollbacks": 0}
             about = {"limits": asdict(loop.limits), "setting": loop.setting.model_dump()}
             folder.close(
                 {"status": "finished", "simulated": False, **figures, **about, "warnings": self._terminal.warnings}
             )
-            self._progress.records, self._folder, self._control = {}, None, None
+            self._progress.records = {}
+            self._folder = None
+            self._control = None
 
     def __enter__(self) -> Self:
         return self
@@ -221,7 +235,8 @@ class Controller:
             self._folder.rewind(self._progress.records)
         self._monitors.start(self._path or Path(self._loop.name), {})
         listeners: list[Listener] = [each for each in (self._folder, self._monitors) if each]
-        listeners += [] if self._quiet else [self._terminal]
+        if not self._quiet:
+            listeners.append(self._terminal)
         self._control = ControlLoop(
             self._policy, self._progress.controller, self._loop.learning_rate, self._rule, listeners, load_logic
         )
@@ -230,17 +245,19 @@ class Controller:
     def _lacking(self, step: int, last_given: Mapping[str, int]) -> dict[str, list[str]]:
         policy = self._policy
         settings = [str(knob) for knob in self._loop.knobs if policy.mode(knob) != "pinned" and not policy.logic]
-        settings += ["learning_rate"] * (policy.learning_rate.mode == "auto")
+        if policy.learning_rate.mode == "auto":
+            settings.append("learning_rate")
         recent = {name for name, at in last_given.items() if step - at <= policy.estimation.max_age_steps}
-        return {each: absent for each in settings if (absent := [name for name in NEEDS[each] if name not in recent])}
+        absent = {setting: [name for name in NEEDS[setting] if name not in recent] for setting in settings}
+        return {setting: names for setting, names in absent.items() if names}
 
     def _tell(self, decision: Decision, observation: Observation) -> None:
         """Print advice whenever it changes, and say once what each setting lacks. The terminal prints the changes."""
         if decision.guard == "advise" and (advice := self._advice(decision)):
             self._say(f"  advice at step {decision.step}: {advice}")
-        for setting, absent in (
-            observation.lacking.items() if observation.step >= self._policy.planner.every_steps else ()
-        ):
+        if observation.step < self._policy.planner.every_steps:
+            return
+        for setting, absent in observation.lacking.items():
             if setting not in self._progress.told:
                 self._progress.told.append(setting)
                 self._say(f"warning: {setting} holds, because it needs {' and '.join(absent)}")

@@ -8,8 +8,10 @@ from controller.knobs import KNOBS, Knob, Knobs, Limits
 from controller.policy import Policy
 from controller.section import LARGEST, Section
 from controller.setting import Setting, scale_limit
+from trimtab.config.rate_checks import check_rate_ceiling
 
-STALENESS_CEILING, MAX_CONCURRENCY = 8, 512
+STALENESS_CEILING = 8
+MAX_CONCURRENCY = 512
 KL_SHARE = 0.25
 """The share of the policy's KL budget that a loop gets which can't undo a collapse. It halves the rate."""
 
@@ -33,10 +35,7 @@ class Loop(Section):
         values = self.knobs | self.fixed
         if both := self.knobs.keys() & self.fixed.keys():
             raise ValueError(f"{min(both)} is in both knobs and fixed")
-        if self.max_learning_rate and self.learning_rate > self.max_learning_rate:
-            raise ValueError(
-                f"learning_rate is {self.learning_rate:g}, above max_learning_rate ({self.max_learning_rate:g})"
-            )
+        check_rate_ceiling(self.learning_rate, self.max_learning_rate)
         if "batch_groups" not in values:
             raise ValueError("batch_groups must be in knobs, or in fixed if your loop can't change it")
         if values["batch_groups"] % self.batch_multiple:
@@ -71,15 +70,20 @@ class Loop(Section):
     @property
     def start(self) -> Knobs:
         """A loop that doesn't say how its GPUs are split counts as one slot, or with overlap as one for each role."""
-        return Knobs(1, 1, 0, 1, int(not self.overlapped)).changed(self.knobs | self.fixed)
+        lending = 0 if self.overlapped else 1
+        least = Knobs(trainers=1, batch_groups=1, max_staleness=0, concurrency=1, lending=lending)
+        return least.changed(self.knobs | self.fixed)
 
     @property
     def limits(self) -> Limits:
         def highest(knob: Knob, usual: int) -> int:
             return self.bounds[knob][1] if knob in self.bounds else max(usual, self.start.get(knob))
 
+        slots = 2 if self.overlapped else 1
+        if self.slots and "trainers" in self.knobs | self.fixed:
+            slots = self.slots
         return Limits(
-            slots=self.slots if self.slots and "trainers" in self.knobs | self.fixed else 1 + self.overlapped,
+            slots=slots,
             min_trainers=1,
             staleness_ceiling=highest("max_staleness", STALENESS_CEILING),
             max_concurrency=highest("concurrency", MAX_CONCURRENCY),
@@ -100,13 +104,13 @@ class Loop(Section):
         kl_budget = policy.learning_rate.kl_budget * KL_SHARE
         sections = policy.changed({"collapse.max_rollbacks": 0, "learning_rate.kl_budget": kl_budget}).model_dump()
         for knob in KNOBS:
-            section, moves = sections[knob], knob in self.knobs
+            section = sections[knob]
+            moves = knob in self.knobs
             if knob in self.bounds and knob != "lending":
                 low, high = self.bounds[knob]
-                ends = (low, section["min"]), (high, section["max"])
-                section["min"], section["max"] = (
-                    min(max(ours if theirs is None else theirs, low), high) for ours, theirs in ends
-                )
+                for end, ours in (("min", low), ("max", high)):
+                    asked = ours if section[end] is None else section[end]
+                    section[end] = min(max(asked, low), high)
             if not moves or (self.advise_only and section["mode"] == "pinned"):
                 lends = {"use": "when_starved"} if knob == "lending" and self.start.lending else {}
                 sections[knob] = {"mode": "pinned", **lends}

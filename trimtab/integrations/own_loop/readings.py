@@ -54,12 +54,15 @@ class Readings:
     @classmethod
     def of(cls, given: Mapping[str, Any], group_size: int) -> "Readings":
         """Take numbers and sequences from torch and numpy too, and copy them."""
-        known, values = [each.name for each in fields(cls)], dict[str, Any]()
+        known = [each.name for each in fields(cls)]
+        values: dict[str, Any] = {}
         for name, value in given.items():
             if name not in known:
                 raise InputError(f"there is no signal {name!r}; the signals are {', '.join(known)}")
+            if value is None:
+                continue
             try:
-                values |= {} if value is None else {name: _plain(name, value, group_size)}
+                values[name] = _plain(name, value, group_size)
             except (TypeError, ValueError, AttributeError, RuntimeError) as error:
                 raise InputError(f"the signal {name} can't be {value!r:.100}: {error}") from None
         readings = cls(**values)
@@ -72,19 +75,25 @@ class Readings:
     def given(self) -> set[str]:
         """The signals that this step has, with those that others stand in for."""
         names = {name for name, value in vars(self).items() if isinstance(value, float) or value}
-        return names | ({"step_kl"} if self.kl_by_lag else set()) | ({"sample_s"} if self.decode else set())
+        if self.kl_by_lag:
+            names.add("step_kl")
+        if self.decode:
+            names.add("sample_s")
+        return names
 
     def observation(
         self, loop: Loop, step: int, time_s: float, knobs: Knobs, lacking: Mapping[str, Sequence[str]]
     ) -> Observation:
-        step_s, train_s, sync_s, lag = (
-            each or 0.0 for each in (self.step_s, self.train_s, self.sync_s, self.staleness)
-        )
+        step_s = self.step_s or 0.0
+        train_s = self.train_s or 0.0
+        sync_s = self.sync_s or 0.0
+        lag = self.staleness or 0.0
         if lag and not loop.overlapped:
             raise InputError("staleness is above 0, so give the loop's max_staleness in knobs or in fixed")
         groups = round(self.groups or len(self.response_tokens) or knobs.batch_groups) or 1
         lengths = self.response_tokens if len(self.response_tokens) == groups else [()] * groups
-        has_engines, rollouts = set(ENGINE_SIGNALS) <= self.given(), groups * loop.group_size
+        has_engines = set(ENGINE_SIGNALS) <= self.given()
+        rollouts = groups * loop.group_size
         trainer = TrainerReading(
             train_s=train_s,
             publish_s=sync_s,
@@ -99,7 +108,8 @@ class Readings:
             update_kl_floor=self.kl_floor,
             taught_groups=None if self.equal_groups is None else max(0, groups - round(self.equal_groups)),
         )
-        rest_s, limits = max(0.0, step_s - train_s - sync_s), loop.limits
+        rest_s = max(0.0, step_s - train_s - sync_s)
+        limits = loop.limits
         slot_s = {"training": train_s, "syncing": sync_s, "starved" if loop.overlapped else "generating": rest_s}
         return Observation(
             step=step,
