@@ -1,7 +1,7 @@
 """Reads the files of a run's folder as plain JSON. They may be missing, torn by a crash, or still growing."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from trimtab.errors import InputError
 from trimtab.records.lock import is_locked
 
 FORMAT_VERSION = 1
+
+Loads = Callable[[bytes], Any]
 
 
 def summary_of_ended_run(path: Path) -> dict[str, Any]:
@@ -38,7 +40,7 @@ def iter_records(path: Path) -> Iterator[dict[str, Any]]:
     return (record for _, record in numbered_records(path))
 
 
-def numbered_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def numbered_records(path: Path, loads: Loads = json.loads) -> Iterator[tuple[int, dict[str, Any]]]:
     """As `iter_records`, with the number of each record's line."""
     torn: InputError | None = None
     try:
@@ -48,7 +50,7 @@ def numbered_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                     continue
                 if torn:
                     raise torn
-                if (record := parse_record(line)) is not None:
+                if (record := parse_record(line, loads)) is not None:
                     yield number, record
                 elif line.endswith(b"\n"):
                     torn = InputError(f"can't read {path}: line {number} is not a JSON object")
@@ -67,9 +69,9 @@ def read_records(path: Path) -> list[dict[str, Any]]:
     return list(iter_records(path))
 
 
-def parse_record(line: bytes) -> dict[str, Any] | None:
+def parse_record(line: bytes, loads: Loads = json.loads) -> dict[str, Any] | None:
     try:
-        record = json.loads(line)
+        record = loads(line)
     except (ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) else None

@@ -49,7 +49,7 @@ class Record:
     def __init_subclass__(cls) -> None:
         cls.FIELDS = dict(cls.__annotations__)
         cls._NULLABLE = {name for name, default in vars(cls).items() if name in cls.FIELDS and default is None}
-        schema = TypedDict(cls.__name__, cls.FIELDS, total=False)  # type: ignore[misc]
+        schema: Any = TypedDict(cls.__name__, cls.FIELDS, total=False)  # type: ignore[misc]
         cls._VALIDATOR = TypeAdapter(with_config(defer_build=True)(schema))
 
     def __init__(self, **fields: Any) -> None:

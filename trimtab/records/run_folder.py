@@ -15,11 +15,10 @@ from pydantic import BaseModel
 
 from trimtab.config.settings import as_toml
 from trimtab.errors import InputError, RunError
-from trimtab.records.comparable_scores import comparable_evals, first_reward  # noqa: F401
 from trimtab.records.decision_record import DecisionRecord
 from trimtab.records.files import name_for_a_copy, write_whole
 from trimtab.records.lock import lock
-from trimtab.records.reading import FORMAT_VERSION, iter_records, parse_record, read_records, read_summary  # noqa: F401
+from trimtab.records.reading import FORMAT_VERSION, parse_record, read_records  # noqa: F401
 from trimtab.records.step_record import StepRecord
 
 REWOUND = ("steps", "decisions", "samples", "evals", "resumes")
@@ -215,7 +214,3 @@ def _end_of_records(file: BinaryIO, size: int | None) -> int:
         end = content.rfind(b"\n", 0, len(content) if size is None else size) + 1
         start = content.rfind(b"\n", 0, max(0, end - 1)) + 1
         return start if parse_record(content[start:end]) is None else end
-
-
-def read_run(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    return read_summary(path), read_records(path / "steps.jsonl")

@@ -43,3 +43,8 @@ def test_a_line_that_was_edited_is_named(tmp_path, fields, cause):
     (tmp_path / "steps.jsonl").write_text(f'{{"step": 1}}\n{json.dumps(fields)}\n')
     with pytest.raises(InputError, match=f"line 2 {cause}"):
         read_steps(tmp_path / "steps.jsonl")
+
+
+def test_steps_that_were_saved_on_windows_are_read(tmp_path):
+    (tmp_path / "steps.jsonl").write_text('{"step": 1}\n{"step": 2}\n', encoding="utf-8-sig", newline="\r\n")
+    assert [step.step for step in read_steps(tmp_path / "steps.jsonl")] == [1, 2]
