@@ -12,7 +12,7 @@ from trimtab.config.shipped import file_or_shipped
 from trimtab.config.user_code.logic import load_logic
 from trimtab.errors import InputError
 
-NUMERIC_KNOBS = [knob for knob in KNOBS if knob != "lending"]
+NUMERIC_KNOBS: list[Knob] = [knob for knob in KNOBS if knob != "lending"]
 
 
 def load_policy(given: str) -> Policy:
