@@ -10,7 +10,7 @@ from controller.knobs import Knobs, Limits
 from controller.model.costs import Costs
 from controller.policy import Policy
 from controller.setting import Setting
-from trimtab.config.job import Cluster, Data, Eval, Job, Model
+from trimtab.config.job import Cluster, Job
 from trimtab.config.job_data import load_held_out, load_training_data, prompts_of
 from trimtab.config.policy_file import check_policy, policy_warnings
 from trimtab.config.profile import load_profile
@@ -163,8 +163,3 @@ def _with_choices(job: Job, knobs: Knobs, dataset: Dataset) -> Job:
         return job
     prompt_column = None if job.data.prompt_format else dataset.prompt_column
     return job.updated(data={"prompt_column": prompt_column, "answer_column": dataset.answer_column})
-
-
-def load_source(source: Data | Eval, data: Data) -> Dataset:
-    job = Job(model=Model(name="any"), data=data, eval=source if isinstance(source, Eval) else Eval())
-    return load_held_out(job) or load_training_data(job)
