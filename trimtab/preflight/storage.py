@@ -42,6 +42,3 @@ def storage_warnings(checked: CheckedJob, run_folder: Path, store_bytes: float) 
             f"{store_bytes / 1e9:.3g} GB, so Ray will spill them to disk; give the node a larger /dev/shm"
         )
     return warnings
-
-
-storage_doubts = storage_warnings

@@ -17,5 +17,5 @@ def load_logic(given: str, stored: str | None = None) -> Logic:
     except (Exception, SystemExit) as error:
         raise InputError(f"the policy's logic, {given}, can't be loaded: {describe(error)}") from error
     if not callable(getattr(logic, "propose", None)):
-        raise InputError(f"the policy's logic, {given}, has no method `propose(seen, signals)`")
+        raise InputError(f"the policy's logic, {given}, has no method `propose(observation, signals)`")
     return logic
