@@ -49,8 +49,7 @@ class Record:
     def __init_subclass__(cls) -> None:
         cls.FIELDS = dict(cls.__annotations__)
         cls._NULLABLE = {name for name, default in vars(cls).items() if name in cls.FIELDS and default is None}
-        schema: Any = TypedDict(cls.__name__, cls.FIELDS, total=False)  # type: ignore[misc]
-        cls._VALIDATOR = TypeAdapter(with_config(defer_build=True)(schema))
+        cls._VALIDATOR = _validator(cls.__name__, cls.FIELDS)
 
     def __init__(self, **fields: Any) -> None:
         if unknown := fields.keys() - self.FIELDS.keys():
@@ -119,6 +118,12 @@ def problem_in(error: ValidationError) -> str:
         return "is not a JSON object"
     key = first["loc"][0]
     return f"has no {key}" if first["type"] == "missing" else f"has {first['input']!r:.40} in {key}"
+
+
+def _validator(name: str, fields: Mapping[str, Any]) -> TypeAdapter[dict[str, Any]]:
+    """It is built on first use, so a run that only writes records never pays for it."""
+    make_schema: Any = TypedDict  # a type checker allows this call only with literal fields
+    return TypeAdapter(with_config(defer_build=True)(make_schema(name, fields, total=False)))
 
 
 def _with_named_parts(value: Any) -> Any:
