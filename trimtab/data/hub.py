@@ -3,16 +3,18 @@
 A dataset's scripts are never run. Parquet that has been loaded once also loads offline, but CSV and JSON don't.
 """
 
+import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from trimtab.data.columns import Row, listed
-from trimtab.data.size_limits import PROMPT_DATA
+from trimtab.data.size_limits import MIB, PROMPT_DATA
 from trimtab.data.tables import SUFFIXES, stream_rows
 from trimtab.errors import InputError
 
 BATCH_ROWS = 256
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".lz4": "lz4"}
 SAVED_TO_DISK = ("state.json", "dataset_dict.json")
 READER_OPTIONS = ("field", "names", "column_names", "skiprows")
 """If a dataset's card sets one of these, only the `datasets` library knows how to read its files."""
@@ -73,7 +75,13 @@ def _read_here(files: list[str], config: Any, local: bool) -> bool:
     """
     readable = [suffix for suffix in SUFFIXES if local or suffix != ".parquet"]
     no_options = not any(getattr(config, option, None) for option in READER_OPTIONS)
-    return no_options and all(Path(file).suffix.lower() in readable for file in files)
+    return no_options and all(_format_of(file) in readable for file in files)
+
+
+def _format_of(file: str) -> str:
+    """Returns `.csv` for both `train.csv` and `train.csv.gz`."""
+    name = Path(file.lower())
+    return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
 def _file_rows(files: list[str], source: str) -> Iterator[Row]:
@@ -81,7 +89,22 @@ def _file_rows(files: list[str], source: str) -> Iterator[Row]:
     paths = [Path(file if Path(file).is_absolute() else downloads.download(file)) for file in files]
     PROMPT_DATA.check(source, size_bytes=sum(path.stat().st_size for path in paths))
     for file, path in zip(files, paths, strict=True):
-        yield from stream_rows(path, PROMPT_DATA, Path(file).suffix)
+        if compression := COMPRESSIONS.get(Path(file).suffix.lower()):
+            yield from _unpacked_rows(path, compression, Path(file).stem)
+        else:
+            yield from stream_rows(path, PROMPT_DATA, Path(file).suffix)
+
+
+def _unpacked_rows(path: Path, compression: str, name: str) -> Iterator[Row]:
+    import fsspec
+
+    with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
+        unpacked = Path(scratch) / name
+        with fsspec.filesystem("file").open(path, compression=compression) as source, unpacked.open("wb") as target:
+            while chunk := source.read(MIB):
+                PROMPT_DATA.check(path, size_bytes=target.tell())
+                target.write(chunk)
+        yield from stream_rows(unpacked, PROMPT_DATA)
 
 
 def _table_rows(splits: dict[str, Any], split: str | None, source: str) -> Iterator[Row]:

@@ -1,7 +1,9 @@
 """The real `datasets` library, on local folders and on a stand-in for the hub that is served on loopback."""
 
+import bz2
 import gzip
 import json
+import lzma
 import os
 import subprocess
 import sys
@@ -69,6 +71,13 @@ def test_a_folder_with_subsets_and_splits(folder):
     assert answers(folder, "typed") == ["007", "1.50"]
     assert answers(folder, "typed", "test") == answers(folder, "small") == ["NA"]
     assert answers(folder.with_name("zipped")) == answers(folder.with_name("packed")) == ["042"]
+
+
+@pytest.mark.parametrize(("ending", "library"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_a_compressed_file_keeps_its_cells_as_typed(folder, ending, library):
+    (packed := folder.with_name("compressed")).mkdir()
+    (packed / f"train.csv.{ending}").write_bytes(library.compress(b"question,answer\n?,007\n?,1.10\n"))
+    assert answers(packed) == ["007", "1.10"]
 
 
 @pytest.mark.parametrize(
