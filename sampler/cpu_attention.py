@@ -8,13 +8,15 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from sampler.internals import attention_implementation
+
 NAME = "cpu_decode"
 BEYOND_SOFTMAX = ("softcap", "position_bias", "s_aux")
 
 
 def use_where_faster(model: Any) -> None:
-    replaceable = model.is_backend_compatible() and model.config._attn_implementation == "sdpa"
-    if replaceable and model.device.type == "cpu" and model.dtype == torch.bfloat16:
+    is_faster = model.device.type == "cpu" and model.dtype == torch.bfloat16
+    if is_faster and model.is_backend_compatible() and attention_implementation(model) == "sdpa":
         model.set_attn_implementation(NAME)
 
 

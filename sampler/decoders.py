@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from sampler.internals import is_stateful
 from sampler.kv_cache import RollingCache
 
 PREFILL_BATCH_TOKENS = 4096
@@ -42,7 +43,7 @@ def decoder_for(model: PreTrainedModel) -> Decoder:
     layers = DynamicCache(config=model.config).layers
     only_attention = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
     can_be_padded = {"position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys()
-    if only_attention and can_be_padded and not getattr(model, "_is_stateful", False):
+    if only_attention and can_be_padded and not is_stateful(model):
         return BatchedDecoder(model)
     return SerialDecoder(model)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sampler import vllm_names, vllm_workers
 from sampler.engine import Engine, EngineConfig
+from sampler.internals import has_pass_in_flight
 from sampler.rollout import Rollout
 
 
@@ -130,7 +131,7 @@ class VllmEngine(Engine):
             self._llm.apply_model(vllm_workers.repack_experts)
 
     def _sleep(self) -> None:
-        while self._runs_ahead and self._llm.engine_core.engine_core.batch_queue:
+        while self._runs_ahead and has_pass_in_flight(self._llm):
             self._llm.step()
         self._llm.sleep(level=2)
 

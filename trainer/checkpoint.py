@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from trainer.buckets import fingerprint, layouts_of
+from trainer.internals import checkpoint_file_prefix
 from trainer.shards import Shard, rows_of
 
 
@@ -64,7 +65,6 @@ class Snapshot:
     def write(self, folder: str) -> Written:
         """Write this rank's files. Raises OSError if that fails."""
         from torch.distributed.checkpoint import FileSystemWriter, SavePlan
-        from torch.distributed.checkpoint.filesystem import _StoragePrefix
 
         writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
         items, places, checksum = [], [], 0
@@ -75,7 +75,8 @@ class Snapshot:
                         self._copy(key)
                     tensors = {key: self._copies.pop(key) for key, _ in layout}
                     planner: Any = _Planner(tensors)
-                    plan = SavePlan([*map(self._item, tensors.items())], _StoragePrefix(f"__{self._rank}_{number}_"))
+                    prefix = checkpoint_file_prefix(f"__{self._rank}_{number}_")
+                    plan = SavePlan([self._item(key, rows) for key, rows in tensors.items()], prefix)
                     places += writer.write_data(plan, planner).wait()
                     items += plan.items
                     checksum += sum(map(fingerprint, tensors.values()))
@@ -88,11 +89,11 @@ class Snapshot:
             if key in self._live:
                 self._copies[key] = self._live.pop(key).to("cpu", copy=True)
 
-    def _item(self, named: tuple[str, Tensor]) -> Any:
+    def _item(self, key: str, rows: Tensor) -> Any:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
         from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-        (key, rows), whole, offsets = named, torch.Size(), torch.Size()
+        whole = offsets = torch.Size()
         if rows.dim():
             whole = self._shapes[key.partition("/")[2]]
             offsets = torch.Size([rows_of(whole[0], self._rank, self._ranks).start] + [0] * (len(whole) - 1))

@@ -14,9 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from trainer import checkpoint
+from trainer import checkpoint, internals
 from trainer.batch import Batch, OutOfMemory, StepResult, has_gradient
 from trainer.buckets import Layout, fingerprint, layouts_of, pack, part_sizes, unpack
 from trainer.config import TrainerConfig
@@ -39,6 +38,7 @@ class TrainerRank:
     def __init__(self, config: TrainerConfig) -> None:
         self.config = config
         self._device = torch.device(config.device)
+        internals.check_for_rank(on_cuda=self._device.type == "cuda")
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for every new shape
         self.dtype: torch.dtype = getattr(torch, config.dtype)
         self.skeleton = skeleton_of(pretrained(config))
@@ -130,14 +130,13 @@ class TrainerRank:
         self._aborted.set()
         if self._device.type == "cuda" and dist.is_initialized():
             with contextlib.suppress(ValueError, AssertionError):  # the group has just been left
-                dist.distributed_c10d._abort_process_group()
+                internals.abort_process_groups()
 
     def leave(self) -> None:
         """Drop the group, whatever state it is in, and free the device."""
         self._drop_model()
         self._aborted.clear()
-        # DTensor's cache treats meshes of one size as equal, so the next group would get this mesh, with the old rank.
-        _clear_sharding_prop_cache()
+        internals.clear_sharding_cache()
         if dist.is_initialized():
             dist.destroy_process_group()
         gc.collect()

@@ -17,6 +17,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from trainer.internals import block_class_names
+
 MOMENTS = ("exp_avg", "exp_avg_sq")
 Shard = dict[str, Tensor]
 """One rank's rows, keyed `weight/NAME`, `exp_avg/NAME` and `exp_avg_sq/NAME`, and Adam's `step/NAME`."""
@@ -71,13 +73,13 @@ def shard(skeleton: Any, mesh: DeviceMesh, device: torch.device, dtype: torch.dt
     """
     plain = mesh.size() == 1 and dtype == torch.float32
     model = skeleton_of(skeleton, dtype, device.type if plain else "meta")
-    blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
-    for block in blocks if checkpointing else ():  # `transformers` does this only in training mode, with dropout on
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+    if checkpointing:  # `transformers` does this only in training mode, with dropout on
+        for block in _blocks(model):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
     if plain:
         return model.to(device)
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for block in reversed(blocks):
+    for block in reversed(_blocks(model)):
         # On CPU, keep the gathered weights to save an all-gather, unless checkpointing shows that memory is short.
         fully_shard(block, mesh=mesh, mp_policy=precision, reshard_after_forward=checkpointing or device.type != "cpu")
     fully_shard(model, mesh=mesh, mp_policy=precision)
@@ -85,6 +87,11 @@ def shard(skeleton: Any, mesh: DeviceMesh, device: torch.device, dtype: torch.dt
     for name, buffer in skeleton.named_buffers(remove_duplicate=False):
         model.get_buffer(name).copy_(buffer)
     return model
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    names = block_class_names(model)
+    return [module for module in model.modules() if type(module).__name__ in names]
 
 
 def compile_small_layers(model: nn.Module) -> None:

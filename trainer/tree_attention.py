@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from trainer.attention import attend
+from trainer.internals import attention_implementation
 from trainer.packing import padded_blocks
 from trainer.prefix_tree import Indices, PrefixTree
 
@@ -26,13 +27,13 @@ PADDING = -1
 def use_trees_if_possible(model: Any) -> None:
     """Switch to tree attention, unless the model has sliding windows, recurrent layers or non-standard attention."""
     full_attention = all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
-    replaceable = model.is_backend_compatible() and model.config._attn_implementation == "sdpa"
+    replaceable = model.is_backend_compatible() and attention_implementation(model) == "sdpa"
     if full_attention and replaceable and model.config.get_text_config() is model.config:
         model.set_attn_implementation(NAME)
 
 
 def takes_trees(model: Any) -> bool:
-    return bool(model.config._attn_implementation == NAME)
+    return attention_implementation(model) == NAME
 
 
 class TreeAttention:

@@ -16,18 +16,15 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 import psutil
 
+from trimtab.cluster import ray_internals
 from trimtab.errors import InputError, RunError
 
 LONGEST_SCRATCH_PARENT = 20
 """Ray puts Unix sockets deep inside its folder, and their paths may have at most 107 bytes."""
 CONNECT_TIMEOUT_S = 10.0
-UNUSED_SERVICES = ("start_monitor", "start_api_server", "start_log_monitor")
-"""The autoscaler, the API server and the log forwarder. Each takes a second to start, and `ray.init` has no switch for
-them. Should Ray rename one, it would merely start again."""
 
 
 @contextlib.contextmanager
@@ -119,15 +116,8 @@ def smallest_store_bytes() -> float:
 
 
 def _log_rays_notices() -> None:
-    """Send to the log the paragraph that Ray prints for each worker that dies, whatever `log_to_driver` says."""
-    from ray._private import worker
-
+    ray_internals.send_notices_to_log()
     os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # such as that of stored weights which no sampler came to fetch
-
-    def log(data: dict[str, list[str]], *_: object, **__: object) -> None:
-        logging.getLogger("raylet").warning("\n".join(data["lines"]))
-
-    vars(worker)["print_to_stdstream"] = log
 
 
 def _start(scratch: Path, cpus: int, gpus: int) -> None:
@@ -135,13 +125,11 @@ def _start(scratch: Path, cpus: int, gpus: int) -> None:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ["HOME"] = str(scratch)
     try:
-        import ray
-        from ray._private.node import Node
-
+        ray_internals.require_loopback()
         _log_rays_notices()
-        unused = mock.patch.multiple(Node, create=True, **dict.fromkeys(UNUSED_SERVICES, mock.DEFAULT))
-        with unused, contextlib.chdir(scratch):  # Ray puts the working folder on its workers' path
-            ray.init(
+        with contextlib.chdir(scratch):  # Ray puts the working folder on its workers' path
+            ray_internals.init_in(
+                scratch,
                 address="local",
                 num_cpus=cpus,
                 num_gpus=gpus,
@@ -149,7 +137,6 @@ def _start(scratch: Path, cpus: int, gpus: int) -> None:
                 log_to_driver=False,
                 logging_level=logging.ERROR,
                 runtime_env={"env_vars": {"HOME": home}},
-                _temp_dir=str(scratch),
             )
     finally:
         os.environ["HOME"] = home
@@ -159,9 +146,7 @@ def _stop(earlier: set[psutil.Process]) -> None:
     import ray
 
     ours = list(set(psutil.Process().children(recursive=True)) - earlier)  # before they lose their parents
-    if node := ray._private.worker._global_node:  # `shutdown` would first send each one SIGTERM, and wait in vain
-        kill = node.kill_all_processes
-        vars(node)["kill_all_processes"] = lambda **options: kill(**options | {"allow_graceful": False})
+    ray_internals.skip_graceful_shutdown()
     ray.shutdown()
     for process in ours:
         with contextlib.suppress(psutil.NoSuchProcess):

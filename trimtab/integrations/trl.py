@@ -5,7 +5,6 @@ import json
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
-from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,16 +16,16 @@ from transformers import Trainer, TrainerCallback
 from trimtab.config.job import LOOPBACK
 from trimtab.control import Controller, Decision, Policy, load_policy
 from trimtab.errors import InputError
+from trimtab.integrations import trl_internals
 from trimtab.integrations.own_loop.description import STALENESS_CEILING
 from trimtab.integrations.torch import GradientNoise
-from trimtab.integrations.trl_loop import WRAPPED, ElasticLoop, Position, wrap
+from trimtab.integrations.trl_loop import ElasticLoop, Position
 from trimtab.integrations.trl_signals import AsyncGrpoSignals, GrpoSignals, StepSignals
 
 __all__ = ["TrimtabCallback"]
 
 STATE_KEY = "trimtab"
 """Where the controller's state is kept, among the `stateful_callbacks` of TRL's `trainer_state.json`."""
-CHECKED_TRL = (1, 20)
 EVERY_STEP_UNTIL, PROBE_EVERY_STEPS = 12, 3
 PROBE_FOR_THE_RECORD_STEPS = 10
 NOISE_EVERY_PARTS, NOISE_AGAIN_PARTS = 20, 4
@@ -63,8 +62,13 @@ class TrimtabCallback(TrainerCallback):
         """While the trainer trains, this is the main process's controller."""
         self.decision: Decision | None = None
         self._policy = policy if isinstance(policy, Policy) else load_policy(str(policy))
-        self._options: dict[str, Any] = {"run_folder": run_folder, "port": port, "host": host, "quiet": quiet}
-        self._options["max_learning_rate"] = max_learning_rate
+        self._options: dict[str, Any] = {
+            "max_learning_rate": max_learning_rate,
+            "run_folder": run_folder,
+            "port": port,
+            "host": host,
+            "quiet": quiet,
+        }
         self._advise_only, self._is_noisy = advise_only, False
         self._trainer: Any = None
         self._signals: StepSignals | None = None
@@ -72,22 +76,25 @@ class TrimtabCallback(TrainerCallback):
         self._position: dict[str, int] | None = None
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
-        self._trainer, self._signals, self._loop = (trainer := _calling_trainer()), None, None
+        self._trainer = trainer = _calling_trainer()
+        self._signals = None
+        self._loop = None
         if not self._advise_only and not _why_not_at_all(trainer) and not _why_not_batch(trainer):
-            self._loop = ElasticLoop(
-                trainer, lambda: Position(**stored["position"]) if (stored := self._stored()).get("position") else None
-            )
+            self._loop = ElasticLoop(trainer, self._stored_position)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._trainer = trainer = self._trainer or _calling_trainer()
-        if cause := _why_not_at_all(trainer):
+        cause = _why_not_at_all(trainer)
+        if not cause and _is_async(trainer):
+            cause = trl_internals.why_no_metrics(trainer)
+        if cause:
             warnings.warn(f"Trimtab steers nothing, because {cause}.", stacklevel=1)
             return
         handler = trainer.callback_handler  # go last, so that a step's time includes the weight sync of TRL's callback
         handler.callbacks = [*(each for each in handler.callbacks if each is not self), self]
         if not self._signals:
             self._signals = (AsyncGrpoSignals if _is_async(trainer) else GrpoSignals)(trainer)
-            wrap(trainer, "_save_checkpoint", self._save)
+            trl_internals.wrap(trainer, trl_internals.SAVE_CHECKPOINT, self._save)
         signals = self._signals
         knobs, fixed, policy = self._what_can_move(signals)
         if "batch_groups" in knobs:
@@ -112,11 +119,11 @@ class TrimtabCallback(TrainerCallback):
             ]
         self._schedule_scale = float(rates[0] / groups[0].get("initial_lr", trainer.args.learning_rate))
         if not self._advise_only:
-            scheduler._last_lr = [rate * self._settings.rate_scale for rate in rates]  # which TRL logs
-            for group, rate in zip(groups, scheduler._last_lr, strict=True):
+            scaled = [rate * self._settings.rate_scale for rate in rates]
+            trl_internals.set_logged_rates(scheduler, scaled)
+            for group, rate in zip(groups, scaled, strict=True):
                 group["lr"] = rate
-        often = 1 if step < EVERY_STEP_UNTIL else PROBE_EVERY_STEPS
-        due = step % (often if self._probes_often else PROBE_FOR_THE_RECORD_STEPS) == 0
+        due = step % self._steps_between_probes(step) == 0
         self._signals.before_update(due and self._schedule_scale > 0 and not trainer.is_fsdp_enabled)
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
@@ -139,6 +146,11 @@ class TrimtabCallback(TrainerCallback):
         if self.controller:
             self.controller.close()
 
+    def _steps_between_probes(self, step: int) -> int:
+        if not self._probes_often:
+            return PROBE_FOR_THE_RECORD_STEPS
+        return 1 if step < EVERY_STEP_UNTIL else PROBE_EVERY_STEPS
+
     def _save(self, method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         if self.controller:
             stored = {"controller": self.controller.state_dict(), "position": self._position}
@@ -159,10 +171,11 @@ class TrimtabCallback(TrainerCallback):
         notes = [f"doesn't steer {setting}, because {cause}" for setting, cause in causes.items() if cause]
         if self._advise_only and accumulation == signals.part_size and not causes["batch_groups"]:
             notes.append("can't measure the noise in one generation; set steps_per_generation below the accumulation")
-        if self._stored().get("position") and not self._loop:
+        if self._stored_position() and not self._loop:
             notes.append("changed this checkpoint's batch sizes, so now TRL resumes at another place in the data")
-        for note in notes if trainer.accelerator.is_main_process else ():
-            warnings.warn(f"Trimtab {note}.", stacklevel=1)
+        if trainer.accelerator.is_main_process:
+            for note in notes:
+                warnings.warn(f"Trimtab {note}.", stacklevel=1)
         knobs = {knob: value for knob, value in values.items() if not causes[knob]}
         return knobs, {knob: value for knob, value in values.items() if causes[knob]}, policy
 
@@ -197,18 +210,21 @@ class TrimtabCallback(TrainerCallback):
         self._settings = settings = Settings(*broadcast_object_list([decided and tuple(decided)])[0])
         if self._loop:
             doubles = self._needs_noise and settings.accumulation == signals.part_size and self._noise_is_due()
-            self._loop.set_accumulation(settings.accumulation * (1 + doubles))
+            self._loop.set_accumulation(2 * settings.accumulation if doubles else settings.accumulation)
             self._position = asdict(self._loop.position)
         if _is_async(trainer) and not self._advise_only:
-            trainer.args.max_staleness = settings.max_staleness
-            if trainer._rollout_dataset:
-                trainer._rollout_dataset.max_staleness = settings.max_staleness
+            trl_internals.set_max_staleness(trainer, settings.max_staleness)
 
     def _noise_is_due(self) -> bool:
         """A batch of one part has no halves, so now and then a step takes two. That costs little if noise dominates."""
         assert self._loop and self._signals
         parts = self._loop.position.in_epoch // self._signals.part_size
-        return not (parts - NOISE_AGAIN_PARTS) % (NOISE_AGAIN_PARTS if self._is_noisy else NOISE_EVERY_PARTS)
+        interval = NOISE_AGAIN_PARTS if self._is_noisy else NOISE_EVERY_PARTS
+        return (parts - NOISE_AGAIN_PARTS) % interval == 0
+
+    def _stored_position(self) -> Position | None:
+        position = self._stored().get("position")
+        return Position(**position) if position else None
 
     def _stored(self) -> dict[str, Any]:
         return dict(json.loads(self._trainer.state.stateful_callbacks.get(STATE_KEY, "{}")))
@@ -225,29 +241,29 @@ def _calling_trainer() -> Any:
 
 
 def _is_async(trainer: Any) -> bool:
-    return "AsyncGRPOTrainer" in [kind.__name__ for kind in type(trainer).__mro__]
+    return _is_a(trainer, "AsyncGRPOTrainer")
+
+
+def _is_a(trainer: Any, class_name: str) -> bool:
+    return any(kind.__name__ == class_name for kind in type(trainer).__mro__)
 
 
 def _why_not_at_all(trainer: Any) -> str | None:
-    if not (_is_async(trainer) or "GRPOTrainer" in [kind.__name__ for kind in type(trainer).__mro__]):
+    if not (_is_async(trainer) or _is_a(trainer, "GRPOTrainer")):
         return f"{type(trainer).__name__} is neither a GRPOTrainer nor an AsyncGRPOTrainer"
-    major, minor = map(int, (installed := version("trl")).split(".")[:2])
-    needed = (AsyncGrpoSignals if _is_async(trainer) else GrpoSignals).NEEDED
-    if major != CHECKED_TRL[0] or minor < CHECKED_TRL[1] or not all(hasattr(type(trainer), each) for each in needed):
-        return f"it knows the insides of TRL {CHECKED_TRL[0]}.{CHECKED_TRL[1]}, and those of TRL {installed} may differ"
+    if cause := trl_internals.why_unknown_trainer(trainer, _is_async(trainer)):
+        return cause
     return "DeepSpeed takes the optimizer's steps by itself" if trainer.is_deepspeed_enabled else None
 
 
 def _why_not_batch(trainer: Any) -> str | None:
     args, scheduler = trainer.args, trainer.lr_scheduler
-    if not all(hasattr(trainer, name) for name in WRAPPED):
-        return f"transformers {version('transformers')} has another training loop"
+    if cause := trl_internals.why_unknown_loop(trainer):
+        return cause
     if trainer.is_fsdp_enabled:
         return "under FSDP the trainer keeps no gradient between micro-batches from which to measure the noise"
-    if not (
-        isinstance(scheduler, LambdaLR)
-        or (scheduler is None and args.lr_scheduler_type not in ("reduce_lr_on_plateau", "greedy"))
-    ):
+    will_be_lambda = scheduler is None and args.lr_scheduler_type not in ("reduce_lr_on_plateau", "greedy")
+    if not (will_be_lambda or isinstance(scheduler, LambdaLR)):
         return "this kind of learning-rate scheduler can't follow a changing batch"
     if not _is_async(trainer) and (
         args.num_iterations > 1 or args.gradient_accumulation_steps % args.steps_per_generation
@@ -266,7 +282,9 @@ def _why_not_rate(trainer: Any) -> str | None:
 
 
 def _why_not_limit(trainer: Any) -> str | None:
-    if getattr(trainer, "_lora_sync", False):
+    if cause := trl_internals.why_no_staleness_limit(trainer):
+        return cause
+    if trl_internals.syncs_lora_adapters(trainer):
         return "the vLLM server keeps a fixed number of LoRA adapters, which was chosen for this limit"
     if trainer.args.weight_sync_steps != 1 or trainer.args.max_staleness < 1:
         return "that needs weight_sync_steps = 1, and a max_staleness of 1 or more"

@@ -9,13 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-WRAPPED = ("train", "_init_training_state", "_run_epoch", "get_batch_samples")
-
-
-def wrap(trainer: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper` called in place of one method of this trainer. It gets that method as its first argument."""
-    method = getattr(trainer, name)
-    setattr(trainer, name, lambda *arguments, **named: wrapper(method, *arguments, **named))
+from trimtab.integrations.trl_internals import INIT_TRAINING_STATE, RUN_EPOCH, wrap
 
 
 @dataclass
@@ -35,9 +29,10 @@ class ElasticLoop:
         self._budget = self._max_steps = self._unsteered_steps = self._epoch_size = self._epoch_steps = 0
         self.steps_done = 0.0
         """The progress before this step, in steps of the first size. The learning rate's schedule goes by it."""
-        wrappers: list[Callable[..., Any]] = [self._train, self._init_state, self._run_epoch, self._get_batch]
-        for name, wrapper in zip(WRAPPED, wrappers, strict=True):
-            wrap(trainer, name, wrapper)
+        wrap(trainer, "train", self._train)
+        wrap(trainer, INIT_TRAINING_STATE, self._init_state)
+        wrap(trainer, RUN_EPOCH, self._run_epoch)
+        wrap(trainer, "get_batch_samples", self._get_batch)
 
     def set_accumulation(self, micro_batches: int) -> None:
         """Call this between two steps."""
@@ -61,7 +56,9 @@ class ElasticLoop:
     def _init_state(self, method: Callable[..., Any], max_steps: int, *arguments: Any, **named: Any) -> tuple[int, int]:
         epoch, in_epoch = method(max_steps, *arguments, **named)
         args, step = self._trainer.args, self._trainer.state.global_step
-        self._max_steps, self._unsteered_steps = max_steps, 0 if (stored := self._stored_position()) else step
+        stored = self._stored_position()
+        self._max_steps = max_steps
+        self._unsteered_steps = 0 if stored else step
         self.position = stored or Position(0, epoch, in_epoch)
         if args.ignore_data_skip:
             self.position.in_epoch = 0
@@ -81,10 +78,11 @@ class ElasticLoop:
         position, state, size = self.position, self._trainer.state, self._trainer.args.gradient_accumulation_steps
         epochs, rest = divmod(position.done, self._epoch_size)
         self.steps_done = epochs * self._epoch_steps + rest / self.first_accumulation
-        samples, items = method(
-            batches, min(size - position.in_epoch % size, max(1, self._budget - position.done)), device
-        )
-        position.done, position.in_epoch = position.done + len(samples), position.in_epoch + len(samples)
+        left_in_step = size - position.in_epoch % size
+        left_in_run = max(1, self._budget - position.done)
+        samples, items = method(batches, min(left_in_step, left_in_run), device)
+        position.done += len(samples)
+        position.in_epoch += len(samples)
         state.max_steps = state.global_step + 1 + self._steps_left()
         if not samples:
             self._trainer.control.should_epoch_stop = True

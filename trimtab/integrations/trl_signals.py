@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trimtab.integrations.torch import GradientNoise
-from trimtab.integrations.trl_loop import wrap
+from trimtab.integrations.trl_internals import CALCULATE_REWARDS, GENERATE_AND_SCORE, training_metrics, wrap
 
 PROBE_ROWS, PROBE_TOKENS = 8, 64
 """The KL of a step is measured on the first tokens of this many completions."""
@@ -19,8 +19,6 @@ FLOOR_EVERY_PROBES, LAST_BIT = 4, 2**-7
 
 class StepSignals:
     """What both trainers give: timings, and the noise between parts of `part_size` micro-batches."""
-
-    NEEDED: tuple[str, ...] = ("training_step", "get_batch_samples")
 
     def __init__(self, trainer: Any, part_size: int, part_groups: int) -> None:
         self.trainer, self.part_size, self.part_groups = trainer, part_size, part_groups
@@ -41,7 +39,8 @@ class StepSignals:
         step_s = _now() - self._began - self._unseen_s
         groups = max(1, self._micro_batches * self.part_groups // self.part_size)
         timings = {"step_s": step_s, "train_s": max(0.0, step_s - self._sampling_s), "groups": groups}
-        if len(ends := self._part_ends) > 1:  # the first part also has a weight sync, if there is one
+        ends = self._part_ends
+        if len(ends) > 1:  # the first part also has a weight sync, if there is one
             parts_s = (ends[-1] - ends[0]) * len(ends) / (len(ends) - 1)
             timings["fixed_s"] = max(step_s - parts_s, step_s - (ends[-1] - self._began), 0.0)
         return timings | (self.noise.signals if self.noise else {})
@@ -51,9 +50,11 @@ class StepSignals:
         samples, items = method(*arguments)
         self._sampling_s = _now() - self._began
         if self.noise:
-            parts, scaler = len(samples) // self.part_size, self.trainer.accelerator.scaler
+            parts = len(samples) // self.part_size
+            scaler = self.trainer.accelerator.scaler
+            loss_scale = scaler.get_scale() if scaler else 1.0
             # A rank's share of one part may split groups, so one part is never compared across ranks.
-            self.noise.begin(parts if parts > 1 else 0, parts * self.part_groups, scaler.get_scale() if scaler else 1.0)
+            self.noise.begin(parts if parts > 1 else 0, parts * self.part_groups, loss_scale)
         return samples, items
 
     def _training_step(self, method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -68,8 +69,6 @@ class StepSignals:
 class GrpoSignals(StepSignals):
     """A part is one generation, since TRL mixes a generation's groups among its micro-batches."""
 
-    NEEDED = (*StepSignals.NEEDED, "_generate_and_score_completions", "_calculate_rewards")
-
     def __init__(self, trainer: Any) -> None:
         args = trainer.args
         super().__init__(trainer, args.steps_per_generation, args.generation_batch_size // args.num_generations)
@@ -80,8 +79,8 @@ class GrpoSignals(StepSignals):
         self._before: Tensor | None = None
         self._drift: dict[str, float] = {}
         self._probes = 0
-        wrap(trainer, "_generate_and_score_completions", self._generate)
-        wrap(trainer, "_calculate_rewards", self._score)
+        wrap(trainer, GENERATE_AND_SCORE, self._generate)
+        wrap(trainer, CALCULATE_REWARDS, self._score)
 
     def before_update(self, probes: bool) -> None:
         """The probe uses the last step's completions, because this step's own would move more than others do."""
@@ -94,7 +93,8 @@ class GrpoSignals(StepSignals):
             self._probes += 1
 
     def after_update(self) -> None:
-        if (before := self._before) is not None and len(before):
+        before = self._before
+        if before is not None and len(before):
             entropy = -float((before.exp() * before).nansum(-1).mean())
             self._drift |= {"step_kl": self._kl_from(before), "entropy": entropy}
         self._probed, self._before = self._newest, None
@@ -164,8 +164,6 @@ class GrpoSignals(StepSignals):
 class AsyncGrpoSignals(StepSignals):
     """Its micro-batches are cut by tokens, so each counts as one group. The rest comes from the trainer's metrics."""
 
-    NEEDED = (*StepSignals.NEEDED, "_log_step_metrics")
-
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer, 1, 1)
         self._logged: dict[str, int] = {}
@@ -177,12 +175,12 @@ class AsyncGrpoSignals(StepSignals):
         return signals | own | {"staleness": fmean(lags) if lags else None}
 
     def _get_batch(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        self._logged = {key: len(values) for key, values in self.trainer._metrics["train"].items()}
+        self._logged = {key: len(values) for key, values in training_metrics(self.trainer).items()}
         return super()._get_batch(method, *arguments)
 
     def _new(self, key: str) -> list[float]:
         """The values that this step has added to a metric. TRL logs a ratio as a pair."""
-        values = self.trainer._metrics["train"].get(key, [])[self._logged.get(key, 0) :]
+        values = training_metrics(self.trainer).get(key, [])[self._logged.get(key, 0) :]
         return [each[0] / each[1] if isinstance(each, tuple) else each for each in values if each != (0, 0)]
 
 

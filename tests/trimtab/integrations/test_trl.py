@@ -119,10 +119,27 @@ def test_rounding_in_bfloat16_is_not_taken_for_an_update(tmp_path):
 def test_it_says_what_it_cannot_steer(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="doesn't steer batch_groups, because a generation serves several steps"):
         assert trained(grpo(tmp_path, [callback()], max_steps=4, num_iterations=2)).state.global_step == 4
-    monkeypatch.setattr("trimtab.integrations.trl.version", lambda _: "0.24.0")
+    monkeypatch.setattr("trimtab.integrations.trl_internals.version", lambda _: "0.24.0")
     with pytest.warns(UserWarning, match="steers nothing, because .* TRL 0.24.0"):
         unsteered = trained(grpo(tmp_path, [callback()], max_steps=2))
     assert same_weights(unsteered, trained(grpo(tmp_path, [], max_steps=2)))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "warning"),
+    [
+        ("trl.GRPOTrainer", "_calculate_rewards", r"steers nothing, because trl \d\S+"),
+        ("transformers.Trainer", "_run_epoch", r"doesn't steer batch_groups, because transformers \d\S+"),
+    ],
+)
+def test_a_missing_private_name_is_a_warning_that_names_it(tmp_path, monkeypatch, owner, name, warning):
+    monkeypatch.delattr(f"{owner}.{name}")
+    steering = callback()
+    trainer = grpo(tmp_path, [steering], max_steps=1)
+    trainer.create_optimizer_and_scheduler(1)
+    with pytest.warns(UserWarning, match=rf"{warning} has no GRPOTrainer\.{name}; install (trl|transformers)[=>]="):
+        steering.on_train_begin()
+    steering.on_train_end()
 
 
 def on_rank(rank, port, folder):

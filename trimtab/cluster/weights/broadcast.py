@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.buckets import Buckets, part_sizes
+from trainer.internals import set_group_timeout
 from trainer.roll_call import roll_call
 from trimtab.cluster.weights.object_store import Manifest
 
@@ -91,7 +92,7 @@ class Channel:
         if self.device != "cuda":
             return dist.ProcessGroupGloo(store, member.rank, member.members, self._timeout)
         options = dist.ProcessGroupNCCL.Options()
-        options._timeout = 2 * self._timeout  # our own wait gives up first
+        set_group_timeout(options, 2 * self._timeout)  # our own wait gives up first
         # By default NCCL's watchdog ends the process after any error. A group reads this variable when it is made.
         os.environ[ERROR_HANDLING], usual = CLEAN_UP_ONLY, os.environ.get(ERROR_HANDLING, TORCH_DEFAULT)
         try:

@@ -7,7 +7,9 @@
   see each other's writes in the way that they would in TRL.
 - **`asyncio.get_event_loop`** gives the thread a loop.
 
-Outside a `SyncCall`, each stand-in does just what the real function does.
+Outside a `SyncCall`, each stand-in does just what the real function does. This is the only file that patches the
+standard library or uses its private names. It was checked against CPython 3.11, which documents both of those:
+`sys._current_frames` and `PyThreadState_SetAsyncExc`.
 """
 
 from __future__ import annotations
