@@ -21,7 +21,8 @@ def use_where_faster(model: Any) -> None:
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    (rows, heads, tokens, dim), key_heads = query.shape, key.shape[1]
+    rows, heads, tokens, dim = query.shape
+    key_heads = key.shape[1]
     if tokens > 1 or any(options.get(name) is not None for name in BEYOND_SOFTMAX):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     # Softmax ignores an offset shared by all keys. Remove it, as it can be large enough to swamp bfloat16 scores.

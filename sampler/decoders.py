@@ -74,7 +74,8 @@ class BatchedDecoder:
         lacking = {context: len(context) - (known[context][0].shape[1] if context in known else 0) for context in new}
         for alike in ([each for each in new if each not in known], [each for each in new if each in known]):
             rows = max(1, PREFILL_BATCH_TOKENS // max(map(lacking.__getitem__, alike), default=1))
-            for some in (alike[start : start + rows] for start in range(0, len(alike), rows)):
+            for start in range(0, len(alike), rows):
+                some = alike[start : start + rows]
                 self._prefill(some, max(lacking[each] for each in some), known)
         logits = []
         for context, copies in runs:
@@ -139,8 +140,9 @@ def _left_padded(pasts: list[States], lengths: list[int]) -> list[Tensor]:
     """Stack the first `lengths` tokens of each past, aligned at their last."""
     stacked = [state.new_zeros(len(pasts), state.shape[0], max(lengths), state.shape[2]) for state in pasts[0]]
     for row, (past, length) in enumerate(zip(pasts, lengths, strict=True)):
-        for buffer, state in zip(stacked, past, strict=True) if length > 0 else ():
-            buffer[row, :, -length:] = state[:, :length]
+        if length > 0:
+            for buffer, state in zip(stacked, past, strict=True):
+                buffer[row, :, -length:] = state[:, :length]
     return stacked
 
 

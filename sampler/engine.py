@@ -62,7 +62,8 @@ class Engine(ABC):
         self.asleep = False
         self.stop_strings: StopStrings | None = None
         self._waiting: deque[Rollout] = deque()
-        self._waking, self._loads = secrets.token_hex(8), 0
+        self._waking = secrets.token_hex(8)
+        self._loads = 0
 
     @property
     def busy(self) -> bool:
@@ -83,8 +84,10 @@ class Engine(ABC):
         if self.version is None:
             raise RuntimeError("the engine has no weights: wake it and load some first")
         running, prefill_tokens = self._advance(self.version)
-        count, kv_tokens = len(running), sum(rollout.context_tokens for rollout in running)
-        for rollout in (finished := self._retire()):
+        count = len(running)
+        kv_tokens = sum(rollout.context_tokens for rollout in running)
+        finished = self._retire()
+        for rollout in finished:
             rollout.cut_off = not self._has_stopped(rollout)
         return EngineStep(finished, count, kv_tokens, prefill_tokens)
 
@@ -93,7 +96,8 @@ class Engine(ABC):
         between two turns, but new ones never reuse an older prefix."""
         if self.asleep:
             raise RuntimeError("the engine is asleep: wake it before loading weights")
-        self.version, self._loads = None, self._loads + 1
+        self.version = None
+        self._loads += 1
         self._load(weights)
         self.version = version
 
@@ -108,7 +112,9 @@ class Engine(ABC):
         if self.busy:
             raise RuntimeError("the engine has unfinished rollouts: hand them over before it sleeps")
         self._sleep()
-        self.asleep, self.version, self._waking = True, None, secrets.token_hex(8)
+        self.asleep = True
+        self.version = None
+        self._waking = secrets.token_hex(8)
 
     def wake(self) -> None:
         self._wake()
@@ -133,7 +139,8 @@ class Engine(ABC):
         return len(rollout.tokens) >= rollout.max_tokens or self._has_stopped(rollout)
 
     def _has_stopped(self, rollout: Rollout) -> bool:
-        if not (tokens := rollout.tokens):
+        tokens = rollout.tokens
+        if not tokens:
             return False
         return tokens[-1] in self.config.stop_tokens or bool(self.stop_strings and self.stop_strings.reached(tokens))
 

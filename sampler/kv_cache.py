@@ -28,7 +28,8 @@ class RollingCache:
 
     def add(self, states: list[Tensor], copies: int) -> None:
         """Append `copies` identical rows. `states` has one [heads, tokens, dim] tensor for each buffer."""
-        first, tokens = len(self.lengths), states[0].shape[1]
+        first = len(self.lengths)
+        tokens = states[0].shape[1]
         if not self._buffers:
             self._buffers = [state.new_zeros(0, state.shape[0], 0, state.shape[2]) for state in states]
             self._cache = Cache(layers=[_Layer(self, index) for index in range(len(states) // 2)])
@@ -70,7 +71,8 @@ class RollingCache:
         return visible
 
     def _reallocate(self, rows: int, end: int) -> None:
-        used, width = len(self.lengths), self.width
+        used = len(self.lengths)
+        width = self.width
         for index, old in enumerate(self._buffers):
             # Use zeros, because uninitialised memory may contain a NaN, which spoils attention even when masked.
             new = old.new_zeros(rows + SPARE_ROWS, old.shape[1], end + SPARE_COLUMNS, old.shape[3])
@@ -82,7 +84,8 @@ class RollingCache:
 class _Layer(DynamicLayer):
     def __init__(self, owner: RollingCache, index: int) -> None:
         super().__init__()
-        self._owner, self._index = owner, index
+        self._owner = owner
+        self._index = index
         self.is_initialized = True
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:

@@ -28,7 +28,8 @@ class ParkedPrefixes:
 
     def take(self, turn: Rollout) -> list[Tensor] | None:
         """Return the states of the start of this turn's context, if its episode left them here."""
-        parked, context = self._pop(_key(turn)), turn.context
+        parked = self._pop(_key(turn))
+        context = turn.context
         continues = parked and len(parked.tokens) < len(context) and context[: len(parked.tokens)] == parked.tokens
         return parked.states if parked and continues else None
 

@@ -55,7 +55,9 @@ class Rollout:
         self.logprobs += turn.logprobs
         self.versions += turn.versions
         self.loss_mask += turn.loss_mask
-        self.text, self.cut_off, self.prefix_tag = turn.text, turn.cut_off, turn.prefix_tag
+        self.text = turn.text
+        self.cut_off = turn.cut_off
+        self.prefix_tag = turn.prefix_tag
 
     def add_observation(self, tokens: Sequence[int]) -> None:
         """Add tokens that the model didn't choose. They are left out of the loss."""

@@ -8,7 +8,8 @@ class StopStrings:
     """The token that completes a stop string is kept whole, since the trainer needs the tokens as they were sampled."""
 
     def __init__(self, strings: Sequence[str], decode: Callable[[list[int]], str]) -> None:
-        self._strings, self._decode = strings, decode
+        self._strings = strings
+        self._decode = decode
         self._tail = 1 + max(len(string.encode()) for string in strings)  # a token has at least one byte
         self._endings = {string[-1] for string in strings}
         # A token that is decoded alone may lose a leading space, or be part of a character.

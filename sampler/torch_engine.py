@@ -50,7 +50,8 @@ class TorchEngine(Engine):
     @torch.inference_mode()
     def _advance(self, version: int) -> tuple[list[Rollout], int]:
         self._preempt()
-        logits, prefill_tokens = [], 0
+        logits = []
+        prefill_tokens = 0
         if self._rows:
             logits.append(self._decoder.decode([rollout.tokens[-1] for rollout in self._rows]))
         if joining := self._take_waiting():
@@ -91,8 +92,10 @@ class TorchEngine(Engine):
 
     def _take_waiting(self) -> list[Rollout]:
         joining: list[Rollout] = []
-        longest, tokens = self._longest() if self._waiting else 0, 0
-        while self._waiting and (rows := len(self._rows) + len(joining)) < self.concurrency:
+        longest = self._longest() if self._waiting else 0
+        tokens = 0
+        while self._waiting and len(self._rows) + len(joining) < self.concurrency:
+            rows = len(self._rows) + len(joining)
             longest = max(longest, self._waiting[0].context_tokens)
             tokens += self._waiting[0].context_tokens
             if not self._fits(rows + 1, longest) or (joining and tokens > JOIN_TOKENS):
@@ -102,7 +105,8 @@ class TorchEngine(Engine):
 
     @torch.inference_mode()
     def _unseat(self, row: int) -> Rollout:
-        rollout, self._rows[row] = self._rows[row], self._rows[-1]
+        rollout = self._rows[row]
+        self._rows[row] = self._rows[-1]
         self._rows.pop()
         self._decoder.remove(row)
         return rollout
@@ -120,9 +124,11 @@ class TorchEngine(Engine):
     def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._decoder.forget_prefixes()
         cpu_linear.unpack(self._model)
-        missing, buffers = dict(self._model.named_parameters()), dict(self._model.named_buffers())
+        missing = dict(self._model.named_parameters())
+        buffers = dict(self._model.named_buffers())
         for name, weight in weights:
-            if (target := missing.pop(name, buffers.get(name))) is None:
+            target = missing.pop(name, buffers.get(name))
+            if target is None:
                 raise ValueError(f"the update has a weight that the model lacks, or has it twice: {name}")
             target.copy_(weight)
         if missing:
@@ -130,7 +136,8 @@ class TorchEngine(Engine):
         cpu_linear.pack(self._model)
 
     def _sleep(self) -> None:
-        self._decoder, self._parked = decoder_for(self._model), ParkedPrefixes()
+        self._decoder = decoder_for(self._model)
+        self._parked = ParkedPrefixes()
         cpu_linear.unpack(self._model)
         for weight in self._model.parameters():
             weight.data = weight.new_empty(0)

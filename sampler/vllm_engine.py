@@ -38,7 +38,8 @@ class VllmEngine(Engine):
             self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
         except ValueError as error:
             raise ValueError(str(error).replace("max_num_seqs", "rollout.max_concurrency")) from error
-        self._runs_ahead, self._launched_under = bool(self._llm.vllm_config.scheduler_config.async_scheduling), 0
+        self._runs_ahead = bool(self._llm.vllm_config.scheduler_config.async_scheduling)
+        self._launched_under = 0
         self._comparable: set[str] | None = None
         self._requests: dict[str, Rollout] = {}
         self._unprefilled: dict[str, int] = {}
@@ -62,9 +63,11 @@ class VllmEngine(Engine):
             self._add_request(self._waiting.popleft())
         if self._runs_ahead:  # a step launches one forward pass, and returns the tokens of the one before
             version, self._launched_under = self._launched_under, version
-        advanced, prefill_tokens = [], 0
+        advanced = []
+        prefill_tokens = 0
         for output in self._llm.step():
-            rollout, completion = self._requests[output.request_id], output.outputs[0]
+            rollout = self._requests[output.request_id]
+            completion = output.outputs[0]
             advanced.append(rollout)
             if context_tokens := self._unprefilled.pop(output.request_id, 0):
                 prefill_tokens += context_tokens - (output.num_cached_tokens or 0)
@@ -106,7 +109,9 @@ class VllmEngine(Engine):
 
     def _evict(self) -> list[Rollout]:
         self._llm.abort_request(list(self._requests))
-        unfinished, self._requests, self._unprefilled = self._running(), {}, {}
+        unfinished = self._running()
+        self._requests = {}
+        self._unprefilled = {}
         return unfinished
 
     def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None:

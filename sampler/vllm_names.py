@@ -8,6 +8,7 @@ from torch import Tensor
 WITH_VISION = ("qwen3_5", "qwen3_5_moe")
 """For these, `transformers` loads only the language model, and vLLM the wrapper around it."""
 WRAPPER = "language_model."
+MIXTRAL_MATRICES = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 
 
 def for_vllm(model_type: str, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -26,7 +27,8 @@ def from_vllm(name: str) -> str:
 
 def _as_mixtrals_files(name: str, weight: Tensor) -> Iterator[tuple[str, Tensor]]:
     experts, _, stack = name.rpartition(".")
-    if not (matrices := {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}.get(stack)):
+    matrices = MIXTRAL_MATRICES.get(stack)
+    if not matrices:
         yield name, weight
         return
     for number, expert in enumerate(weight):

@@ -93,7 +93,8 @@ def _end_waiting(address: str, loading: Future[Any]) -> None:
 def _load_from(worker: Any, address: str) -> None:
     def received(connection: Any) -> Iterator[tuple[str, Tensor]]:
         while item := connection.recv():
-            name, own = item[0], item[1].to(worker.device, copy=True)
+            name = item[0]
+            own = item[1].to(worker.device, copy=True)
             if own.is_cuda:
                 torch.cuda.synchronize(item[1].device)
                 torch.cuda.synchronize(own.device)

@@ -5,15 +5,18 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor
 
-WEIGHTS_FILE, PREFIX = "adapter_model.safetensors", "base_model.model."
+WEIGHTS_FILE = "adapter_model.safetensors"
+PREFIX = "base_model.model."
 
 
 def read_adapter(folder: str | Path) -> dict[str, Tensor]:
     """The adapter's weights, under the names that they have in a model into which it is injected."""
     tensors = load_file(Path(folder) / WEIGHTS_FILE)
-    return {
-        name.removeprefix(PREFIX).removesuffix(".weight") + ".default.weight": each for name, each in tensors.items()
-    }
+    return {_injected_name(name): weight for name, weight in tensors.items()}
+
+
+def _injected_name(name: str) -> str:
+    return name.removeprefix(PREFIX).removesuffix(".weight") + ".default.weight"
 
 
 def stored_name(name: str) -> str:

@@ -19,7 +19,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tenso
 
 def _unfused(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """Attention as matrix products, which in bfloat16 on CPU are four times as fast as torch's fused kernel."""
-    (rows, heads, length, dim), (_, key_heads, width, _) = queries.shape, keys.shape
+    rows, heads, length, dim = queries.shape
+    _, key_heads, width, _ = keys.shape
     future = queries.new_full((length, width), -torch.inf).triu(width - length + 1).repeat(heads // key_heads, 1)
     # Softmax ignores an offset shared by all keys. Remove it, as it can be large enough to swamp bfloat16 scores.
     keys = keys - keys.detach().mean(dim=2, keepdim=True)

@@ -19,7 +19,8 @@ class Background:
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         """The work sees all that the caller has computed so far. Its kernels have ended when its future is done."""
-        if (stream := self._stream) is None:
+        stream = self._stream
+        if stream is None:
             return self._thread.submit(work)
         computed = torch.cuda.current_stream().record_event()
 

@@ -68,7 +68,8 @@ def fingerprint(rows: Tensor) -> int:
     """
     if not rows.numel():
         return 0
-    flat, size = rows.detach().reshape(-1), rows.element_size()
+    flat = rows.detach().reshape(-1)
+    size = rows.element_size()
     if rows.shape[1:].numel() * size % 8:
         return int(flat.view(torch.int16).sum()) % 2**64
     aligned = flat.clone() if flat.storage_offset() * size % 8 else flat

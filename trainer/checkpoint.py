@@ -45,7 +45,9 @@ class Snapshot:
         self._live = {key: rows for key, rows in shard.items() if rows.numel() and (rank == 0 or rows.dim())}
         self._copies: dict[str, Tensor] = {}
         self._files = layouts_of(self._live.items())
-        self._shapes, self._rank, self._ranks = shapes, rank, ranks
+        self._shapes = shapes
+        self._rank = rank
+        self._ranks = ranks
         self._lock = threading.Lock()
 
     @property
@@ -54,20 +56,23 @@ class Snapshot:
             return sum(rows.nbytes for rows in self._live.values())
 
     def detach(self) -> None:
-        """Copy whatever is still unwritten to host memory."""
+        """Copy whatever is still unwritten to host memory. A caller that is short of room waits for `write` instead."""
         for key in list(self._live):
             self._copy(key)
 
     def abandon(self) -> None:
         with self._lock:
-            self._live, self._copies = {}, {}
+            self._live = {}
+            self._copies = {}
 
     def write(self, folder: str) -> Written:
         """Write this rank's files. Raises OSError if that fails."""
         from torch.distributed.checkpoint import FileSystemWriter, SavePlan
 
         writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
-        items, places, checksum = [], [], 0
+        items = []
+        places = []
+        checksum = 0
         with _as_disk_error():
             try:
                 for number, layout in enumerate(self._files):
@@ -136,7 +141,8 @@ def read_weights(folder: Path, checksum: int) -> dict[str, Tensor]:
 
     The checksum covers Adam's state too, which is read one kind at a time and dropped.
     """
-    if not (shapes := stored_shapes(folder)):
+    shapes = stored_shapes(folder)
+    if not shapes:
         raise ValueError("its index can't be read")
     total = 0
     for kind in ("step", "exp_avg", "exp_avg_sq", "weight"):
@@ -156,7 +162,11 @@ def _as_disk_error() -> Iterator[None]:
         yield
     except (RuntimeError, OSError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise OSError(getattr(cause, "strerror", None) or repr(cause)) from None
+        raise _os_error(cause) from None
+
+
+def _os_error(cause: BaseException) -> OSError:
+    return OSError(getattr(cause, "strerror", None) or repr(cause))
 
 
 def _load(state: dict[str, Tensor], folder: str) -> None:
@@ -169,7 +179,7 @@ def _load(state: dict[str, Tensor], folder: str) -> None:
         transient = isinstance(cause, OSError | MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(cause)
         if isinstance(cause, FileNotFoundError) or not transient:
             raise ValueError(repr(cause)) from None
-        raise OSError(getattr(cause, "strerror", None) or repr(cause)) from None
+        raise _os_error(cause) from None
 
 
 def _as_distributed(shard: Shard, weights: dict[str, Any]) -> dict[str, Tensor]:
@@ -177,17 +187,17 @@ def _as_distributed(shard: Shard, weights: dict[str, Any]) -> dict[str, Tensor]:
     for key, rows in shard.items():
         kind, _, name = key.partition("/")
         whole = weights[name]
-        state[key] = (
-            rows
-            if kind == "step" or not isinstance(whole, DTensor)
-            else DTensor.from_local(rows, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride())
-        )
+        if kind != "step" and isinstance(whole, DTensor):
+            rows = DTensor.from_local(
+                rows, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
+            )
+        state[key] = rows
     return state
 
 
 def _checksum(shard: Shard) -> int:
     first = dist.get_rank() == 0
-    sums = [sum(fingerprint(rows) for key, rows in shard.items() if first or not key.startswith("step/"))]
-    sums *= dist.get_world_size()
-    dist.all_gather_object(sums, sums[0])
+    own = sum(fingerprint(rows) for key, rows in shard.items() if first or not key.startswith("step/"))
+    sums = [own] * dist.get_world_size()
+    dist.all_gather_object(sums, own)
     return sum(sums) % 2**64

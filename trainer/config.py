@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-8
 LARGEST_GAP = {"bfloat16": 0.1, "float32": 1e-3}
 """The largest mean gap between both roles' log-probabilities that a check puts down to rounding."""
 

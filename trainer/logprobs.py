@@ -22,7 +22,8 @@ def token_logprobs(
 ) -> Tensor:
     """The log-probability of each scored token, in order. Each mask in `scored` is aligned with its sequence's end."""
     device = model.device
-    inputs, paths = (_as_tree if takes_trees(model) else _as_rows)([tokens[:-1] for tokens in sequences], device)
+    lay_out = _as_tree if takes_trees(model) else _as_rows
+    inputs, paths = lay_out([tokens[:-1] for tokens in sequences], device)
     pairs = [
         (path[len(path) - len(mask) :][mask], tokens[len(tokens) - len(mask) :][mask])
         for path, tokens, mask in zip(paths, sequences, scored, strict=True)
@@ -37,13 +38,15 @@ def token_logprobs(
 
 def _as_tree(sequences: list[Tokens], device: torch.device) -> tuple[dict[str, Any], list[Indices]]:
     tree = prefix_tree(sequences)
-    tokens, positions = _tensor(tree.tokens[None], device), _tensor(tree.positions[None], device)
+    tokens = _tensor(tree.tokens[None], device)
+    positions = _tensor(tree.positions[None], device)
     return {"input_ids": tokens, "position_ids": positions, "tree_attention": TreeAttention(tree, device)}, tree.paths
 
 
 def _as_rows(sequences: list[Tokens], device: torch.device) -> tuple[dict[str, Any], list[Indices]]:
     """Lay the sequences out as rows. They are padded on the right, so a causal model needs no mask."""
-    tokens = np.zeros((len(sequences), width := max(map(len, sequences))), dtype=np.int64)
+    width = max(map(len, sequences))
+    tokens = np.zeros((len(sequences), width), dtype=np.int64)
     for row, sequence in zip(tokens, sequences, strict=True):
         row[: len(sequence)] = sequence
     paths = [row * width + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]

@@ -64,7 +64,8 @@ def trust_region(inputs: LossInputs) -> tuple[Tensor, Metrics]:
 
 def clip(inputs: LossInputs) -> tuple[Tensor, Metrics]:
     """PPO's `-min(r A, clip(r) A)`. With `dual_clip`, a negative advantage is also cut off at that ratio."""
-    config, ratios = inputs.config, _ratios(inputs)
+    config = inputs.config
+    ratios = _ratios(inputs)
     plain = ratios * inputs.advantages
     gains = torch.minimum(plain, ratios.clamp(1 - config.clip_low, 1 + config.clip_high) * inputs.advantages)
     if config.dual_clip:
@@ -87,12 +88,9 @@ def token_losses(inputs: LossInputs) -> tuple[Tensor, Metrics]:
     loss: Loss = BUILT_IN[config.function] if isinstance(config.function, str) else config.function
     result = loss(inputs)
     losses, metrics = result if isinstance(result, tuple) else (result, {})
-    for name, values in (("its loss", losses), *((f"the metric {key!r}", each) for key, each in metrics.items())):
-        if not isinstance(values, Tensor) or values.shape != inputs.logprobs.shape:
-            found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"{values!r:.50}"
-            raise BadLoss(
-                f"{name} should be a tensor with a value for each of {len(inputs.logprobs)} tokens; got {found}"
-            )
+    _require_each_token("its loss", losses, inputs)
+    for name, values in metrics.items():
+        _require_each_token(f"the metric {name!r}", values, inputs)
     if not losses.requires_grad:
         raise BadLoss("its loss has no gradient; compute it from inputs.logprobs")
     if inputs.reference_logprobs is None:
@@ -113,6 +111,12 @@ def token_weights(inputs: LossInputs, batch_tokens: int, batch_sequences: int) -
     return 1 / (batch_sequences * inputs.sequence_sum(torch.ones_like(inputs.advantages)))
 
 
+def _require_each_token(name: str, values: object, inputs: LossInputs) -> None:
+    if not isinstance(values, Tensor) or values.shape != inputs.logprobs.shape:
+        found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"{values!r:.50}"
+        raise BadLoss(f"{name} should be a tensor with a value for each of {len(inputs.logprobs)} tokens; got {found}")
+
+
 def _log_ratios(inputs: LossInputs) -> Tensor:
     against_sampler = inputs.config.ratio_against == "sampler"
     return inputs.logprobs - (inputs.sampler_logprobs if against_sampler else inputs.logprobs.detach())
@@ -120,8 +124,10 @@ def _log_ratios(inputs: LossInputs) -> Tensor:
 
 def _ratios(inputs: LossInputs) -> Tensor:
     log_ratios = _log_ratios(inputs)
-    if (level := inputs.config.ratio) != "token":
-        log_ratios = inputs.sequence_mean(log_ratios) if level == "sequence_mean" else inputs.sequence_sum(log_ratios)
+    if inputs.config.ratio == "sequence_mean":
+        log_ratios = inputs.sequence_mean(log_ratios)
+    elif inputs.config.ratio != "token":
+        log_ratios = inputs.sequence_sum(log_ratios)
     return log_ratios.clamp(max=LARGEST_LOG_RATIO).exp()
 
 

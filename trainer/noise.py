@@ -54,7 +54,9 @@ def estimate_noise(sizes: list[int], squared_norms: list[float], total_squared_n
 
     The batch gradient is a mean over groups. The result is scaled to one group, so steps of any size can be averaged.
     """
-    groups, within, size_squares = sum(sizes), sum(squared_norms), sum(size**2 for size in sizes)
+    groups = sum(sizes)
+    within = sum(squared_norms)
+    size_squares = sum(size**2 for size in sizes)
     signal = (total_squared_norm - within) / (groups**2 - size_squares)
     variance = (within - size_squares * signal) / groups
     return NoiseEstimate(signal * groups**2, variance * groups**2)

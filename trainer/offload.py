@@ -31,7 +31,8 @@ class Offload:
 
     def bring_back(self) -> None:
         while self._emptied:
-            storage, buffer = self._emptied[-1], self._buffers[len(self._emptied) - 1]
+            storage = self._emptied[-1]
+            buffer = self._buffers[len(self._emptied) - 1]
             storage.resize_(len(buffer))
             storage.copy_(buffer.untyped_storage())
             self._emptied.pop()

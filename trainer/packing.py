@@ -23,8 +23,9 @@ def plan_micro_batches(groups: list[list[int]], ranks: int, budget_tokens: int, 
         return [[each[rank] for each in passes_of_all] for rank in range(ranks)]
     plans = []
     for share in _share_out(members, lengths, ranks):
-        cut = (padded_blocks if padded else _packed)([lengths[index] for index in share], budget_tokens)
-        plans.append([[share[index] for index in batch] for batch in cut])
+        cut = padded_blocks if padded else _packed
+        batches = cut([lengths[index] for index in share], budget_tokens)
+        plans.append([[share[index] for index in batch] for batch in batches])
     passes = max(map(len, plans))
     return [plan + [[]] * (passes - len(plan)) for plan in plans]
 
@@ -49,7 +50,8 @@ def _matched_passes(groups: list[range], lengths: list[int], ranks: int, budget:
 
     The longest sequence left sets a pass's size, if it is over the budget. The last pass shares out the rest evenly.
     """
-    length_of, group_of = lengths.__getitem__, {index: group for group in groups for index in group}
+    length_of = lengths.__getitem__
+    group_of = {index: group for group in groups for index in group}
     left = sorted(range(len(lengths)), key=length_of)
     unplaced = set(left)
 
@@ -82,7 +84,8 @@ def _share_out(groups: Sequence[Sequence[int]], lengths: list[int], ranks: int) 
     The other groups are then dealt out one sequence at a time.
     """
     shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads, rest = [0] * ranks, []
+    loads = [0] * ranks
+    rest = []
 
     def give(indices: Sequence[int]) -> None:
         rank = loads.index(min(loads))

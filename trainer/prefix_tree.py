@@ -24,16 +24,23 @@ class PrefixTree(NamedTuple):
 
 
 def prefix_tree(sequences: Sequence[NDArray[np.integer]]) -> PrefixTree:
-    count, before, path = len(sequences), sequences[0][:0], np.zeros(0, np.int64)
-    tokens, positions, paths, shared, nodes = [], [], [path] * count, [0] * count, 0
+    count = len(sequences)
+    previous = sequences[0][:0]
+    path = np.zeros(0, np.int64)
+    tokens = []
+    positions = []
+    paths = [path] * count
+    shared = [0] * count
+    nodes = 0
     # In sorted order, no earlier sequence shares more with this one than its neighbour does.
     for index in sorted(range(count), key=lambda index: sequences[index].tobytes()):
         sequence = sequences[index]
-        shared[index] = start = _shared_length(before, sequence)
+        shared[index] = start = _shared_length(previous, sequence)
         paths[index] = path = np.concatenate([path[:start], nodes + np.arange(len(sequence) - start)])
         tokens.append(sequence[start:])
         positions.append(np.arange(start, len(sequence)))
-        before, nodes = sequence, nodes + len(sequence) - start
+        nodes += len(sequence) - start
+        previous = sequence
     return PrefixTree(np.concatenate(tokens, dtype=np.int64), np.concatenate(positions), paths, shared)
 
 

@@ -18,7 +18,10 @@ class IncompleteModel(Exception):
 
 
 def pretrained(config: TrainerConfig) -> Any:
-    """Load the model. Its weights are memory-mapped, so a rank uses memory only for the rows that it copies."""
+    """Load the model. Its weights are memory-mapped, so a rank uses memory only for the rows that it copies.
+
+    If `transformers` has to convert the files as it loads them, every rank reads them whole.
+    """
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         config.model,
         dtype="auto",

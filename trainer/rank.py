@@ -74,7 +74,8 @@ class TrainerRank:
             timeout=timedelta(seconds=self.config.timeout_s),
             device_id=torch.device("cuda", torch.cuda.current_device()) if on_cuda else None,
         )
-        carried, self._carried, self._ranks = self._carried, {}, ranks
+        carried, self._carried = self._carried, {}
+        self._ranks = ranks
         if 0 < earlier_ranks < ranks:
             carried = reshard(carried, self.shapes, earlier_ranks, ranks, self._device)
         mesh = DeviceMesh(self._device.type, list(range(ranks)))
@@ -120,9 +121,8 @@ class TrainerRank:
         if not self._offload:
             self.before_change()
             frozen = [local(weight) for weight in self._model.parameters() if not weight.requires_grad]
-            self._offload.put(
-                [*self.export().values(), *frozen, *(self._reference.own_rows if self._reference else ())]
-            )
+            reference = self._reference.own_rows if self._reference else []
+            self._offload.put([*self.export().values(), *frozen, *reference])
 
     def abort(self) -> None:
         """Free this rank from a collective that a peer will never join. Call it from another thread. Only NCCL needs
@@ -154,7 +154,8 @@ class TrainerRank:
         if self._aborted.is_set():  # an aborted collective may return as if it had worked
             raise RuntimeError("the step was given up")
         finite = math.isfinite(grad_norm)
-        if updated := computed_tokens > 0 and finite:
+        updated = computed_tokens > 0 and finite
+        if updated:
             self.before_change()
             if batch.growth > 1:
                 self._adapt_moments(batch.growth, min(grad_norm, self.config.max_grad_norm))
@@ -206,7 +207,10 @@ class TrainerRank:
 
     def _drop_model(self) -> None:
         self._model = self._optimizer = self._reference = None
-        self._weights, self._rows, self._carried, self._offload = {}, {}, {}, Offload()
+        self._weights = {}
+        self._rows = {}
+        self._carried = {}
+        self._offload = Offload()
 
     def _adapt_moments(self, growth: float, clipped_norm: float) -> None:
         states = list(self._optimizer.state.values())

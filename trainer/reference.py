@@ -21,9 +21,11 @@ class Reference:
     """
 
     def __init__(self, config: TrainerConfig, trained: Any, skeleton: Any, mesh: DeviceMesh) -> None:
-        self._model, self._shared = trained, config.lora is not None
+        self._model = trained
+        self._shared = config.lora is not None
         if not self._shared:
-            frozen, dtype = skeleton_of(skeleton).requires_grad_(False), getattr(torch, config.dtype)
+            frozen = skeleton_of(skeleton).requires_grad_(False)
+            dtype = getattr(torch, config.dtype)
             self._model = shard(frozen, mesh, torch.device(config.device), dtype, checkpointing=False)
             fill_from(pretrained(config), self._model, mesh.get_rank(), mesh.size())
 

@@ -23,7 +23,8 @@ def save_model(model: Any, weights: NamedWeights, folder: Path) -> None:
     """Write the weights in float32, because RL's updates are often too small for bfloat16. `model` supplies only the
     config and the buffers, so its own weights may be on the meta device."""
     config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = "float32", [type(model).__name__]
+    config.dtype = "float32"
+    config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     model.generation_config.to_json_file(folder / "generation_config.json")
     tensors = chain(weights, persistent_buffers(model).items())
@@ -42,7 +43,8 @@ def save_adapter(model: Any, lora: Lora, base: str, weights: NamedWeights, folde
     # A short name such as `up_proj` would make peft adapt stacked experts too, or layers that the adapter left out.
     by_full_name = has_fused_experts(model) or lora.start
     config = adapter_config(lora, modules if by_full_name else [name.split(".")[-1] for name in modules])
-    config.base_model_name_or_path, config.inference_mode = base, True
+    config.base_model_name_or_path = base
+    config.inference_mode = True
     config.save_pretrained(folder)
     _save({stored_name(name): weight for name, weight in tensors.items()}, folder / WEIGHTS_FILE)
 
@@ -57,13 +59,19 @@ def _write_files(weights: NamedWeights, folder: Path) -> tuple[dict[str, str], i
     """Write the weights, and return the file that each is in and their total size."""
     file_of: dict[str, str] = {}
     pending: dict[str, Tensor] = {}
-    number, size, total = 1, 0, 0
+    number = 1
+    size = 0
+    total = 0
     for name, weight in weights:
         if pending and size + weight.nbytes > FILE_BYTES:
             _save(pending, folder / _file_name(number))
-            pending, number, size = {}, number + 1, 0
-        pending[name], file_of[name] = weight.to("cpu", copy=True).contiguous(), _file_name(number)
-        size, total = size + weight.nbytes, total + weight.nbytes
+            pending = {}
+            number += 1
+            size = 0
+        pending[name] = weight.to("cpu", copy=True).contiguous()
+        file_of[name] = _file_name(number)
+        size += weight.nbytes
+        total += weight.nbytes
     _save(pending, folder / _file_name(number))
     return file_of, total
 

@@ -34,13 +34,17 @@ def reshard(own: Shard, shapes: Mapping[str, torch.Size], before: int, after: in
 
     It empties `own` as it goes, so a rank never holds much more than the larger of its two shards.
     """
-    rank, members, nothing = dist.get_rank(), range(dist.get_world_size()), torch.zeros((), device=device)
+    rank = dist.get_rank()
+    members = range(dist.get_world_size())
+    nothing = torch.zeros((), device=device)
     steps = torch.stack([own.pop(f"step/{name}", nothing) for name in shapes])
     dist.broadcast(steps, 0)
     moved = {f"step/{name}": step.clone() for name, step in zip(shapes, steps, strict=True)}
     for name, (rows, *rest) in shapes.items():
-        had, gets = ([rows_of(rows, member, ranks) for member in members] for ranks in (before, after))
-        receiving, sending = [_overlap(gets[rank], each) for each in had], [_overlap(had[rank], each) for each in gets]
+        had = [rows_of(rows, member, before) for member in members]
+        gets = [rows_of(rows, member, after) for member in members]
+        receiving = [_overlap(gets[rank], each) for each in had]
+        sending = [_overlap(had[rank], each) for each in gets]
         for key in (f"{kind}/{name}" for kind in ("weight", *MOMENTS)):
             moved[key] = nothing.new_empty(len(gets[rank]), *rest)
             dist.all_to_all_single(moved[key], own.pop(key, nothing.new_empty(0, *rest)), receiving, sending)

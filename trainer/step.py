@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.batch import Batch, Sample, advantages, has_gradient
+from trainer.batch import Batch, Group, Sample, advantages, has_gradient
 from trainer.config import StepConfig
 from trainer.ess import WeightSums, sums_by_lag
 from trainer.logprobs import token_logprobs
@@ -43,8 +43,12 @@ class GradientPass:
     def __init__(
         self, model: Any, device: torch.device, batch: Batch, config: StepConfig, reference: Reference | None = None
     ) -> None:
-        self._model, self._device, self._batch, self._config = model, device, batch, config
-        self._reference, self._sequences = reference, sum(map(len, batch.groups))
+        self._model = model
+        self._device = device
+        self._batch = batch
+        self._config = config
+        self._reference = reference
+        self._sequences = sum(map(len, batch.groups))
         self._loss_tokens = sum(int(sample.loss_mask.sum()) for group in batch.groups for sample in group)
         self.drift = Drift()
 
@@ -67,10 +71,8 @@ class GradientPass:
         return norm, noise_for_adam([len(half) for half in halves], sums)
 
     def _accumulate(self, group_indices: list[int]) -> None:
-        groups = [group for index in group_indices if has_gradient(group := self._batch.groups[index])]
-        scored = [
-            [row for row in zip(each, advantages(each), strict=True) if row[0].loss_mask.any()] for each in groups
-        ]
+        groups = [self._batch.groups[index] for index in group_indices]
+        scored = [_scored_rows(group) for group in groups if has_gradient(group)]
         rows = [row for group in scored for row in group]
         lengths = [[len(sample.tokens) for sample, _ in group] for group in scored]
         budget = self._batch.micro_batch_tokens or self._config.micro_batch_tokens
@@ -90,8 +92,14 @@ class GradientPass:
 
         logprobs, reference = self._logprobs([sample.tokens for sample in samples], masks)
         sequences = self._tensor(np.repeat(np.arange(len(rows)), counts))
-        given = self._tensor(sampled), self._tensor(token_advantages), sequences
-        inputs = LossInputs(logprobs, *given, self._config.loss, reference)
+        inputs = LossInputs(
+            logprobs=logprobs,
+            sampler_logprobs=self._tensor(sampled),
+            advantages=self._tensor(token_advantages),
+            sequences=sequences,
+            config=self._config.loss,
+            reference_logprobs=reference,
+        )
         losses, metrics = token_losses(inputs)
         loss = (losses * token_weights(inputs, self._loss_tokens, self._sequences)).sum()
         (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and we want their sum
@@ -158,6 +166,12 @@ class GradientPass:
         totals = torch.stack(table).double().sum(dim=0)
         dist.all_reduce(totals)
         return totals.tolist()
+
+
+def _scored_rows(group: Group) -> list[tuple[Sample, float]]:
+    """Return the samples that have a token in the loss, each with its advantage."""
+    rows = zip(group, advantages(group), strict=True)
+    return [(sample, advantage) for sample, advantage in rows if sample.loss_mask.any()]
 
 
 def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:

@@ -40,13 +40,16 @@ class TreeAttention:
     """Attention over one prefix tree. It is built once, and used by every layer."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        keys, queries = [], []
+        keys = []
+        queries = []
         for block in _blocks(tree):
-            keys.append(rows := np.full((len(block), len(tree.paths[block[0]])), PADDING))
+            rows = np.full((len(block), len(tree.paths[block[0]])), PADDING)
             for row, index in zip(rows, block, strict=True):
                 row[: len(tree.paths[index])] = tree.paths[index]
+            keys.append(rows)
             queries.append(rows[:, min(tree.shared[index] for index in block) :])
-        self._keys, self._queries = _Cells(keys, device), _Cells(queries, device)
+        self._keys = _Cells(keys, device)
+        self._queries = _Cells(queries, device)
         nodes, first_cells = np.unique(np.concatenate(queries, axis=None), return_index=True)
         self._cell_of_node = torch.from_numpy(first_cells[nodes != PADDING]).to(device)
 
@@ -73,7 +76,8 @@ def _blocks(tree: PrefixTree) -> list[list[int]]:
 class _Cells:
     def __init__(self, blocks: list[Indices], device: torch.device) -> None:
         """Padding points at node 0. That is harmless, as it follows a row's tokens and none of them attends to it."""
-        self._shapes, self._sizes = [block.shape for block in blocks], [block.size for block in blocks]
+        self._shapes = [block.shape for block in blocks]
+        self._sizes = [block.size for block in blocks]
         self._nodes = torch.from_numpy(np.concatenate(blocks, axis=None).clip(min=0)).to(device)
 
     def of(self, states: Tensor) -> list[Tensor]:

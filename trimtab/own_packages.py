@@ -46,8 +46,10 @@ def own_package(package: str, importer: str) -> Iterator[None]:
     Pickle finds a class by the name of its module, so our modules get second names under `importer`, and our classes
     go by those. A pickle then opens in any process, whatever the name means there.
     """
-    ours, found = _OwnPackages.find_spec(package), find_spec(package)
-    if clash := ours and found and found.origin != ours.origin:
+    ours = _OwnPackages.find_spec(package)
+    found = find_spec(package)
+    clash = ours and found and found.origin != ours.origin
+    if clash:
         theirs = {name: sys.modules.pop(name) for name in _modules_of(package)}
         sys.meta_path.insert(0, _OwnPackages)
     try:

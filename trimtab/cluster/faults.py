@@ -33,20 +33,26 @@ class Fault:
 class Faults:
     def __init__(self, folder: RunFolder, max_recoveries: int, say: Callable[[str], None]) -> None:
         self.count = len(read_records(folder.path / "faults.jsonl"))
-        self._folder, self._max_recoveries, self._say = folder, max_recoveries, say
+        self._folder = folder
+        self._max_recoveries = max_recoveries
+        self._say = say
         self._open: list[Fault] = []
-        self._step, self._time_s = 0, 0.0
+        self._step = 0
+        self._time_s = 0.0
         self._furthest_step = self._since_furthest = 0
 
     def reached(self, step: int, time_s: float) -> None:
         """Note a step. Only a new step renews the budget of faults, or a recurring fault would loop for ever."""
-        self._step, self._time_s = step, time_s
+        self._step = step
+        self._time_s = time_s
         if step > self._furthest_step:
-            self._furthest_step, self._since_furthest = step, 0
+            self._furthest_step = step
+            self._since_furthest = 0
 
     def rolled_back(self, step: int) -> None:
         """After a collapse is undone, the steps beyond this one are new again."""
-        self._furthest_step, self._since_furthest = step, 0
+        self._furthest_step = step
+        self._since_furthest = 0
 
     @property
     def recovering(self) -> bool:
@@ -54,8 +60,10 @@ class Faults:
 
     def found(self, what: str, charged: bool = True) -> Fault:
         self.count += 1
-        self._since_furthest += charged
-        self._open.append(fault := Fault(self._step, self._time_s, what))
+        if charged:
+            self._since_furthest += 1
+        fault = Fault(self._step, self._time_s, what)
+        self._open.append(fault)
         if self._since_furthest > self._max_recoveries:
             raise RunError(
                 f"{what}. That makes {self._since_furthest} faults with no new step, which is over "

@@ -15,7 +15,8 @@ import psutil
 
 from trimtab.episodes.hosts import keeper
 
-LOOK_INTERVAL_S, CLOSING_S = 1.0, 10.0
+POLL_S = 1.0
+CLOSING_S = 10.0
 CAUSE = "the run ended abruptly, because its driver or Ray's raylet was killed or crashed; continue it with --resume"
 
 
@@ -23,7 +24,7 @@ def main(scratch: str, run_folder: str | None = None) -> None:
     """Standard input is a pipe from the driver, which closes when the driver dies."""
     driver = psutil.Process().parent()
     started: set[psutil.Process] = set()  # these know their start times, so a reused id is never mistaken for one
-    while driver and not select.select([sys.stdin], [], [], LOOK_INTERVAL_S)[0]:
+    while driver and not select.select([sys.stdin], [], [], POLL_S)[0]:
         with contextlib.suppress(psutil.NoSuchProcess):
             started = {process for process in started if process.is_running()} | set(driver.children(recursive=True))
     keepers, hosts = _keepers_and_hosts(started)
@@ -40,7 +41,8 @@ def main(scratch: str, run_folder: str | None = None) -> None:
 
 def _keepers_and_hosts(processes: set[psutil.Process]) -> tuple[set[psutil.Process], set[psutil.Process]]:
     """Hosts close their environments once their runner has gone. Their keepers then end what they have started."""
-    keepers, descendants = set(), set()
+    keepers = set()
+    descendants = set()
     for process in processes:
         with contextlib.suppress(psutil.Error):
             if keeper.__file__ in process.cmdline():

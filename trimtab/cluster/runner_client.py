@@ -10,6 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from trimtab.cluster.client_loops import take_all, until_lost
 from trimtab.cluster.runner.actor import Call, RunnerActor
 from trimtab.config.user_code.errors import EpisodesLost, RewardError
 from trimtab.episodes.environments.service import CLOSING_S
@@ -18,23 +19,29 @@ Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
 RUNNER: Any = ray.remote(RunnerActor)
-PAUSE_S, WAIT_S = 0.005, 1.0
+PAUSE_S = 0.005
 """A pause after each message lets more calls and answers share the next."""
+WAIT_S = 1.0
 
 
 class RunnerClient:
     def __init__(self, name: str, node: str | None, hang_timeout_s: float) -> None:
-        self.name, self.node, self.load = name, node, 0
+        self.name = name
+        self.node = node
+        self.load = 0
         placement = NodeAffinitySchedulingStrategy(node, soft=True) if node else "DEFAULT"
         self.actor = RUNNER.options(num_cpus=0, scheduling_strategy=placement, enable_task_events=False).remote()
-        self._hang_timeout_s, self._ids, self._dead = hang_timeout_s, count(), False
+        self._hang_timeout_s = hang_timeout_s
+        self._ids = count()
+        self._dead = False
         self._calls: asyncio.Queue[Call] = asyncio.Queue()  # the episodes in flight bound its size
         self._waiting: dict[int, asyncio.Future[Any]] = {}
 
     async def call(self, method: Callable[[Any, *Arguments], Awaitable[Result]], *arguments: *Arguments) -> Result:
         answer = None
         if not self._dead:
-            self._waiting[self.order(method, *arguments)] = future = asyncio.get_running_loop().create_future()
+            future = asyncio.get_running_loop().create_future()
+            self._waiting[self.order(method, *arguments)] = future
             answer = await future
         if self._dead:
             raise EpisodesLost(f"{self.name} was lost")
@@ -44,21 +51,15 @@ class RunnerClient:
 
     def order(self, method: Callable[[Any, *Arguments], Awaitable[Any]], *arguments: *Arguments) -> int:
         """Queue a call without waiting for its answer. Calls begin in the order given."""
-        self._calls.put_nowait(call := Call(next(self._ids), method, arguments))
+        call = Call(next(self._ids), method, arguments)
+        self._calls.put_nowait(call)
         return call.id
 
     async def serve(self) -> Exception:
         """Send calls and pass on answers until the runner fails, and return its error."""
-        loops = [asyncio.create_task(loop) for loop in (self._send(), self._poll())]
-        try:
-            await asyncio.gather(*loops)
-        except (RayError, TimeoutError) as error:
-            self.kill()
-            return error
-        finally:
-            for loop in loops:
-                loop.cancel()
-        raise AssertionError("the loops never end")
+        error = await until_lost(self._send(), self._poll())
+        self.kill()
+        return error
 
     async def stop(self) -> None:
         """Let the runner close its environments, and end it."""
@@ -75,7 +76,7 @@ class RunnerClient:
 
     async def _send(self) -> None:
         while True:
-            calls = [await self._calls.get(), *(self._calls.get_nowait() for _ in range(self._calls.qsize()))]
+            calls = await take_all(self._calls)
             await self.actor.order.remote(calls)
             await asyncio.sleep(PAUSE_S)
 
@@ -87,5 +88,6 @@ class RunnerClient:
 
     def _answer(self, answers: dict[int, Any]) -> None:
         for call_id, answer in answers.items():
-            if (future := self._waiting.pop(call_id, None)) and not future.done():
+            future = self._waiting.pop(call_id, None)
+            if future and not future.done():
                 future.set_result(answer)

@@ -24,27 +24,33 @@ from trimtab.preflight.checks import CheckedJob
 class RunnerPool(Scorer):
     def __init__(self, checked: CheckedJob, weights: str, logs: Path, slots: SlotPool, faults: Faults) -> None:
         super().__init__()
-        self._checked, self._weights, self._logs, self._slots, self._faults = checked, weights, logs, slots, faults
+        self._checked = checked
+        self._weights = weights
+        self._logs = logs
+        self._slots = slots
+        self._faults = faults
         self._runners: list[RunnerClient] = []
         self._started: list[RunnerClient] = []
         self._playing: dict[int, RunnerClient] = {}
-        self._keepers: list[asyncio.Task[None]] = []
+        self._serving: list[asyncio.Task[None]] = []
         self._changed = asyncio.Event()
         self._failure: RunError | None = None
-        self._numbers, self._open_episodes, self._processes = count(), 0, 1
+        self._numbers = count()
+        self._open_episodes = 0
+        self._hosts_each = 1
 
     async def start(self) -> list[str]:
         """On a joined cluster the slots must be up first, so that their nodes are known."""
         nodes = self._nodes()
-        self._processes = math.ceil((self._checked.job.reward.workers or 1) / len(nodes))
+        self._hosts_each = math.ceil((self._checked.job.reward.workers or 1) / len(nodes))
         started = await asyncio.gather(*map(self._launch, nodes))
-        self._keepers = [asyncio.create_task(self._keep(runner)) for runner in started]
+        self._serving = [asyncio.create_task(self._serve_and_replace(runner)) for runner in started]
         return self.arguments
 
     async def stop(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        for task in self._serving:
+            task.cancel()
+        await asyncio.gather(*self._serving, return_exceptions=True)
         try:
             await asyncio.gather(*(runner.stop() for runner in self._runners))
         finally:
@@ -59,13 +65,16 @@ class RunnerPool(Scorer):
         """
         most = self._checked.limits.max_episodes or math.inf
         runner = await self._emptiest(lambda: self._open_episodes + episodes <= most)
-        self._playing[number := next(self._numbers)] = runner
-        self._open_episodes, runner.load = self._open_episodes + episodes, runner.load + episodes
+        number = next(self._numbers)
+        self._playing[number] = runner
+        self._open_episodes += episodes
+        runner.load += episodes
         try:
             yield runner, number
         finally:
             self._playing.pop(number).order(Runner.close, number)
-            self._open_episodes, runner.load = self._open_episodes - episodes, runner.load - episodes
+            self._open_episodes -= episodes
+            runner.load -= episodes
             self._changed.set()
 
     async def ask(self, request: Request, group: int | None = None) -> ScoreReply:
@@ -76,9 +85,8 @@ class RunnerPool(Scorer):
 
     async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
         async with self._any_runner() as runner:
-            return await runner.call(
-                Runner.advantages if self._checked.rules else RewardPool.advantages, rewards, lengths
-            )
+            method = Runner.advantages if self._checked.rules else RewardPool.advantages
+            return await runner.call(method, rewards, lengths)
 
     @contextlib.asynccontextmanager
     async def _any_runner(self) -> AsyncIterator[RunnerClient]:
@@ -102,9 +110,11 @@ class RunnerPool(Scorer):
         return list(dict.fromkeys(slot.node for slot in self._slots.active if joined and not slot.retired)) or [None]
 
     async def _launch(self, node: str | None) -> RunnerClient:
-        job, name = self._checked.job, f"runner-{len(self._started)}"
-        self._started.append(runner := RunnerClient(name, node, job.cluster.hang_timeout_s))
-        setup = job, self._weights, self._checked.rules, self._processes, self._logs / f"{name}.log"
+        job = self._checked.job
+        name = f"runner-{len(self._started)}"
+        runner = RunnerClient(name, node, job.cluster.hang_timeout_s)
+        self._started.append(runner)
+        setup = job, self._weights, self._checked.rules, self._hosts_each, self._logs / f"{name}.log"
         try:
             self.arguments = await asyncio.wait_for(runner.actor.start.remote(*setup), job.cluster.timeout_s)
         except RayTaskError as error:
@@ -119,7 +129,7 @@ class RunnerPool(Scorer):
         self._changed.set()
         return runner
 
-    async def _keep(self, runner: RunnerClient) -> None:
+    async def _serve_and_replace(self, runner: RunnerClient) -> None:
         try:
             while True:
                 error = await runner.serve()

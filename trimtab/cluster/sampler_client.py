@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVarTuple
 
-from ray.exceptions import RayError
-
+from trimtab.cluster.client_loops import take_all, until_lost
 from trimtab.cluster.slot import Slot, WorkerHandle
 from trimtab.cluster.worker.messages import Call, Report
 from trimtab.cluster.worker.sampler_role import SamplerRole
@@ -13,7 +12,8 @@ from trimtab.cluster.worker.trainer_role import TrainerRole
 
 Arguments = TypeVarTuple("Arguments")
 
-SHORTEST_PAUSE_S, SHORTEST_WAIT_S = 0.01, 0.5
+SHORTEST_PAUSE_S = 0.01
+SHORTEST_WAIT_S = 0.5
 POLLS_PER_S = 500
 """The most polls a second, over all slots. A poll costs the driver far more than the rollouts that it brings."""
 
@@ -31,10 +31,12 @@ def refill_s(slots: int) -> float:
 class SamplerClient:
     def __init__(self, slot: Slot, number: int, attempt: int, hang_timeout_s: float, slots: int) -> None:
         """`number` is the slot's position among the run's slots, by which the scheduler knows it."""
-        self.slot, self.number = slot, number
+        self.slot = slot
+        self.number = number
         self._pause_s = pause_s(slots)
         self._wait_s = min(max(SHORTEST_WAIT_S, 10 * self._pause_s), hang_timeout_s / 2)
-        self._attempt, self._hang_timeout_s = attempt, hang_timeout_s
+        self._attempt = attempt
+        self._hang_timeout_s = hang_timeout_s
         self._orders: asyncio.Queue[Call] = asyncio.Queue()  # admission bounds its size
         self._offload_first = False
 
@@ -49,22 +51,15 @@ class SamplerClient:
     async def serve(self, take_report: Callable[[Report], None]) -> Exception:
         """Send orders and pass on reports until the slot fails, and return its error."""
         polls = [self._poll(worker, take_report) for worker in self.slot.workers]
-        loops = [asyncio.create_task(loop) for loop in (self._send(), *polls)]
-        try:
-            await asyncio.gather(*loops)
-        except (RayError, TimeoutError) as error:
-            return error
-        finally:
-            for loop in loops:
-                loop.cancel()
-        raise AssertionError("the loops never end")
+        return await until_lost(self._send(), *polls)
 
     async def _send(self) -> None:
         """Send the queued orders, one Ray call at a time, because Ray may reorder calls to a threaded actor."""
         while True:
-            orders = [await self._orders.get(), *(self._orders.get_nowait() for _ in range(self._orders.qsize()))]
+            orders = await take_all(self._orders)
             if self._offload_first:
-                self._offload_first, offload = False, Call(TrainerRole.offload)
+                self._offload_first = False
+                offload = Call(TrainerRole.offload)
                 await asyncio.gather(*(rank.call_trainer.remote(self._attempt, offload) for rank in self.slot.ranks))
             await self.slot.sampler.order_sampler.remote(self._attempt, orders)
 

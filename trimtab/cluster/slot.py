@@ -42,7 +42,9 @@ class Slot:
         self.ranks: list[WorkerHandle] = []
         self.workers: list[WorkerHandle] = []
         self.retired = False
-        self._checked, self._serial, self._width = checked, serial, checked.job.cluster.gpus_per_slot
+        self._checked = checked
+        self._serial = serial
+        self._width = checked.job.cluster.gpus_per_slot
         self._gpus = self._width if checked.machine.on_cuda else 0
         self._reservation = placement_group([{"CPU": self._width, "GPU": self._gpus}])
 
@@ -58,9 +60,11 @@ class Slot:
         """Start the engine and the trainer ranks. Ray gives the GPUs to the sampler, and the ranks are told which."""
         if self._checked.policy.batching.lockstep:
             setup = with_fixed_threads(setup, self._checked.limits.slots)
-        job, self.sampler = self._checked.job, self._new_worker(self._gpus)
+        job = self._checked.job
+        self.sampler = self._new_worker(self._gpus)
         node = await self.sampler.prepare.remote(setup, self.name, None, attempt)
-        self.node, engine = node.id, engine_config(self._checked, node.weights, self._serial)
+        self.node = node.id
+        engine = engine_config(self._checked, node.weights, self._serial)
         started = self.sampler.start_engine.remote(job.rollout.engine, engine, lora_of(job))
         if job.rollout.engine == "torch":
             self.ranks = [self.sampler]

@@ -40,14 +40,19 @@ class SlotPool:
         """The most slots to have, while the controller wants fewer than the job allows."""
         self.spare = 0
         """How many slots have been given back and not taken again."""
-        self._checked, self._cluster = checked, checked.job.cluster
-        self._setup, self._faults, self._say = setup, faults, say
+        self._checked = checked
+        self._cluster = checked.job.cluster
+        self._setup = setup
+        self._faults = faults
+        self._say = say
         self._starting: set[Slot] = set()
         self._cant_start: str | None = None
 
     async def take_over(self, earlier: "SlotPool") -> None:
         """Take the running slots of an earlier run of the same job, which may have had another seed."""
-        self.active, self.attempt, self.serial = earlier.active, earlier.attempt, earlier.serial
+        self.active = earlier.active
+        self.attempt = earlier.attempt
+        self.serial = earlier.serial
         await self.reset()
         await asyncio.gather(*(slot.reseed(self._checked) for slot in self.active))
 
@@ -65,11 +70,13 @@ class SlotPool:
         had = len(self.active) + self.spare
         await self.reset()
         needed = self._cluster.min_trainers if self._cluster.address else self.most or self._checked.limits.slots
-        deadline, told = time.monotonic() + self._cluster.timeout_s, False
+        deadline = time.monotonic() + self._cluster.timeout_s
+        told = False
         while True:
             self.active += await self.launch(max(self._missing(), needed - len(self.active)))
             if len(self.active) >= needed:
-                self.active, missing = by_node(self.active), max(0, had - len(self.active))
+                self.active = by_node(self.active)
+                missing = max(0, had - len(self.active))
                 self.spare = missing if self.most else min(self.spare, missing)
                 return
             if self._cant_start:
@@ -100,7 +107,8 @@ class SlotPool:
         self.most = slots if slots < len(self.active) + self.spare else None
 
     def give_back(self, kept: int) -> None:
-        leaving, self.active = self.active[kept:], self.active[:kept]
+        leaving = self.active[kept:]
+        self.active = self.active[:kept]
         for slot in leaving:
             slot.retire()
         self.spare += len(leaving)
@@ -137,7 +145,8 @@ class SlotPool:
     async def _launch(self) -> Slot | None:
         """Start one slot. If a worker dies as it starts, try again a few times."""
         for tries_left in reversed(range(self._cluster.max_recoveries + 1)):
-            self._starting.add(slot := Slot(self._checked, self.serial))
+            slot = Slot(self._checked, self.serial)
+            self._starting.add(slot)
             self.serial += 1
             try:
                 if await slot.reserve(RESERVE_S):
@@ -153,7 +162,8 @@ class SlotPool:
         return None
 
     def _may_try_again(self, slot: Slot, error: Exception, tries_left: int) -> bool:
-        cause, first = error.cause if isinstance(error, RayTaskError) else None, self.attempt == 1 and not self.active
+        cause = error.cause if isinstance(error, RayTaskError) else None
+        first = self.attempt == 1 and not self.active
         what = str(cause) if isinstance(cause, InputError) else f"{slot.name} failed to start: {cause_of(error)}"
         if first and isinstance(cause, InputError):
             raise InputError(what) from None

@@ -50,12 +50,16 @@ class TrainerClient:
     """A Ray reference to the manifest of the newest weights. It is stored once, because every sampler is sent it."""
 
     def __init__(self, slots: SlotPool, job: Job, rendezvous: Rendezvous, say: Callable[[str], None]) -> None:
-        self.micro_batch_tokens, self.broadcasts = job.train.micro_batch_tokens, 0
+        self.micro_batch_tokens = job.train.micro_batch_tokens
+        self.broadcasts = 0
         self.weights_changed = False
         """Whether the last step changed the weights."""
         self.slots_in_use = 0
         """The trainer is lost if one of this many first slots is. A resize depends on the old slots and the new."""
-        self._slots, self._job, self._rendezvous, self._say = slots, job, rendezvous, say
+        self._slots = slots
+        self._job = job
+        self._rendezvous = rendezvous
+        self._say = say
         self._ranks: list[WorkerHandle] = []
         self._size = 0
         self.version: int | None = None
@@ -67,7 +71,9 @@ class TrainerClient:
 
     async def start(self, trainers: int, checkpoint: SavedTensors | None) -> None:
         """Form the trainer on this many slots from the checkpoint, or else from the pretrained weights."""
-        self._ranks, self.slots_in_use, self.version = [], trainers, None
+        self._ranks = []
+        self.slots_in_use = trainers
+        self.version = None
         await self._form(trainers)
         if checkpoint:
             await self._load(checkpoint)
@@ -96,11 +102,13 @@ class TrainerClient:
             started = time.monotonic()
             if stepped := await self._try_step(replace(batch, micro_batch_tokens=self.micro_batch_tokens)):
                 break
-        result, publish_s = stepped[0].result, max(each.publish_s for each in stepped)
+        result = stepped[0].result
+        publish_s = max(each.publish_s for each in stepped)
         train_s = time.monotonic() - started - publish_s
         if before_publishing:
             await before_publishing()
-        self.version, self.weights_changed = batch.version + 1, result.updated
+        self.version = batch.version + 1
+        self.weights_changed = result.updated
         if result.updated:
             self._keep_manifest([each.published for each in stepped if each.published])
         return result, reading_of(result, batch.entropy, train_s, publish_s)
@@ -121,7 +129,8 @@ class TrainerClient:
 
         The result waits for the end, and returns the tensors' checksum. It raises OSError if the disk fails.
         """
-        begun, first = await self._on_every_rank(TrainerRole.begin_checkpoint, str(folder)), self._ranks[0]
+        begun = await self._on_every_rank(TrainerRole.begin_checkpoint, str(folder))
+        first = self._ranks[0]
         written = [rank.trainer_result.remote(later) for rank, later in zip(self._ranks, begun, strict=True)]
         ending = await self._on_rank(first, TrainerRole.end_checkpoint, str(folder), written)
 
@@ -153,9 +162,12 @@ class TrainerClient:
         return rank.call_trainer.remote(self._slots.attempt, Call(method, arguments))
 
     async def _form(self, trainers: int) -> None:
-        ranks, before = [rank for slot in self._slots.active[:trainers] for rank in slot.ranks], len(self._ranks)
+        ranks = [rank for slot in self._slots.active[:trainers] for rank in slot.ranks]
+        before = len(self._ranks)
         await self._on_every_rank(TrainerRole.hand_on, len(ranks))
-        self._size, self._ranks, file = trainers, ranks, self._rendezvous.next_file("trainer")
+        file = self._rendezvous.next_file("trainer")
+        self._size = trainers
+        self._ranks = ranks
         joins = (self._on_rank(rank, TrainerRole.join, file, i, len(ranks), before) for i, rank in enumerate(ranks))
         await asyncio.gather(*joins)
 
@@ -168,7 +180,9 @@ class TrainerClient:
         try:
             checksum, *_ = await self._on_every_rank(TrainerRole.load_checkpoint, str(checkpoint.path))
         except RayTaskError as error:
-            raise Damaged(str(error.cause)) if isinstance(error.cause, ValueError) else error from None
+            if isinstance(error.cause, ValueError):
+                raise Damaged(str(error.cause)) from None
+            raise error from None
         if checksum != checkpoint.checksum:
             raise Damaged("its tensors aren't those that were written")
 

@@ -23,8 +23,11 @@ class WeightSync:
     ) -> None:
         self.last_broadcast_s = 0.0
         """How long the last broadcast held the trainer up."""
-        self._trainer, self._rendezvous, self._say = trainer, rendezvous, say
-        self._enabled, self._timeout_s = cluster.weight_sync == "broadcast", TIMEOUT_SHARE * cluster.hang_timeout_s
+        self._trainer = trainer
+        self._rendezvous = rendezvous
+        self._say = say
+        self._enabled = cluster.weight_sync == "broadcast"
+        self._timeout_s = TIMEOUT_SHARE * cluster.hang_timeout_s
         self._pending: Broadcast | None = None
         self._sent: Awaitable[bool] | None = None
         self._members: list[str] = []
@@ -43,28 +46,36 @@ class WeightSync:
             return
         samplers = sorted(samplers, key=lambda sampler: sampler.slot.name)
         names = [sampler.slot.name for sampler in samplers]
-        if new_group := names != self._members:
-            self._members, self._file = names, self._rendezvous.next_file("broadcast")
+        new_group = names != self._members
+        if new_group:
+            self._file = self._rendezvous.next_file("broadcast")
+            self._members = names
         self._pending = Broadcast(self._file, 0, len(names) + 1, new_group, self._timeout_s)
         for rank, sampler in enumerate(samplers, 1):
             sampler.order(SamplerRole.load_weights, self._trainer.manifest, version, replace(self._pending, rank=rank))
 
     async def send(self) -> None:
         """Start the trainer's broadcast, if `update` has told any samplers to wait for one. `settle` must follow."""
-        sender, self._pending, self.last_broadcast_s, started = self._pending, None, 0.0, time.monotonic()
+        started = time.monotonic()
+        sender, self._pending = self._pending, None
+        self.last_broadcast_s = 0.0
         if sender:
             self._sent = await self._trainer.broadcast(sender)
             self.last_broadcast_s = time.monotonic() - started
 
     async def settle(self) -> None:
         """Wait for the end of the last broadcast, on whose outcome the next `update` depends."""
-        sent, self._sent, started = self._sent, None, time.monotonic()
+        started = time.monotonic()
+        sent, self._sent = self._sent, None
         if sent is None:
             return
-        self._trainer.broadcasts += (worked := await sent)
+        worked = await sent
         self.last_broadcast_s += time.monotonic() - started
-        self._failures = 0 if worked else self._failures + 1
-        if not worked:
+        if worked:
+            self._trainer.broadcasts += 1
+            self._failures = 0
+        else:
+            self._failures += 1
             self.failed()
         if self._failures >= FAILURES_TO_GIVE_UP:
             self._enabled = False

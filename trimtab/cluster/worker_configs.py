@@ -12,7 +12,8 @@ THREADED_PARAMETERS = 30e6
 
 def most_threads(checked: CheckedJob) -> int:
     """A CPU slot may use the cores of the run's other slots while they are idle, unless slots are held to a share."""
-    cluster, shape = checked.job.cluster, checked.model.shape
+    cluster = checked.job.cluster
+    shape = checked.model.shape
     own_cores = not (checked.machine.on_cuda or cluster.cpu_share or cluster.address)
     return checked.limits.slots if own_cores and shape and shape.parameters >= THREADED_PARAMETERS else 1
 
@@ -38,13 +39,21 @@ def engine_config(checked: CheckedJob, weights: str, serial: int) -> EngineConfi
 
 
 def trainer_config(checked: CheckedJob, weights: str) -> TrainerConfig:
-    job, train = checked.job, checked.job.train
-    adam = (train.adam_betas[0], train.adam_betas[1]), train.adam_epsilon
+    job = checked.job
+    train = checked.job.train
+    step = StepConfig(
+        temperature=job.rollout.temperature,
+        micro_batch_tokens=train.micro_batch_tokens,
+        loss=loss_config(job),
+        seed=train.seed,
+        adam_betas=(train.adam_betas[0], train.adam_betas[1]),
+        adam_epsilon=train.adam_epsilon,
+    )
     return TrainerConfig(
         model=weights,
         device=job.cluster.device,
         dtype=job.model.dtype,
-        step=StepConfig(job.rollout.temperature, train.micro_batch_tokens, loss_config(job), train.seed, *adam),
+        step=step,
         max_grad_norm=train.max_grad_norm,
         weight_decay=train.weight_decay,
         timeout_s=job.cluster.timeout_s,

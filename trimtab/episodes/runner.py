@@ -92,8 +92,14 @@ def chat_template_of(job: Job, tokenizer: Any) -> ChatTemplate:
 def host_settings(job: Job) -> EnvironmentSettings:
     environment = job.environment
     assert environment
-    given = environment.tools, environment.factory, environment.timeout_s
-    return EnvironmentSettings(*given, reward_set_of(job), job.reward.timeout_s, environment.max_observation_tokens)
+    return EnvironmentSettings(
+        tools=environment.tools,
+        factory=environment.factory,
+        timeout_s=environment.timeout_s,
+        reward_set=reward_set_of(job),
+        reward_timeout_s=job.reward.timeout_s,
+        max_observation_tokens=environment.max_observation_tokens,
+    )
 
 
 class Runner:
@@ -101,26 +107,31 @@ class Runner:
 
     def __init__(self, job: Job, tokenizer: Any, rules: Rules, hosts: HostPool) -> None:
         assert job.environment
-        self._job, self._limits, self._offers = job, job.environment, rules.offers
+        self._job = job
+        self._limits = job.environment
+        self._offers = rules.offers
         template = chat_template_of(job, tokenizer)
         self.text = ReplyText(tokenizer)
         self.tokens = TurnTokens(template, rules.stop_tokens, job.environment.max_observation_tokens)
         self._parser = ReplyParser(template, rules.response_template) if rules.response_template else None
-        self._hosts, self._groups = hosts, dict[int, Group]()
+        self._hosts = hosts
+        self._groups: dict[int, Group] = {}
 
     async def open(self, number: int, problem: Problem, episodes: int) -> list[list[int]]:
         """Start a group's episodes, and return their prompts."""
         group = self._groups[number] = Group(self._hosts.emptiest())
         group.host.groups.add(number)
         group.environment, observations = await group.host.call(EnvironmentService.open, number, problem.row, episodes)
-        offer, group.template_arguments = self._offers[group.environment], problem.template_arguments
+        offer = self._offers[group.environment]
+        group.template_arguments = problem.template_arguments
         arguments = problem.template_arguments | ({"tools": offer.tools} if offer.tools else {})
         try:
             opening = partial(self.tokens.opening, problem.prompt, arguments, apart=offer.takes_steps)
             prompts = {each: opening(each) for each in set(observations)}
         except InputError as error:
             raise EnvironmentFailed(str(error)) from None
-        if (longest := max(len(each.tokens) for each in prompts.values())) > self._job.data.max_prompt_tokens:
+        longest = max(len(each.tokens) for each in prompts.values())
+        if longest > self._job.data.max_prompt_tokens:
             raise PromptTooLong(
                 f"with its tools and its first observation the prompt has {longest} tokens, which is over "
                 f"data.max_prompt_tokens ({self._job.data.max_prompt_tokens})"
@@ -132,10 +143,14 @@ class Runner:
     async def answer(self, number: int, index: int, reply: list[int]) -> Answer:
         """Give one episode's reply to its tools or to its environment."""
         group = self._groups[number]
-        talk = group.conversations[index]
-        message, calls = self._parsed(reply, talk.before, self.offer_of(number).tools)
-        talk.turns, talk.tokens, talk.messages = talk.turns + 1, talk.tokens + reply, [*talk.messages, message]
-        is_last, observed, answer = talk.turns >= self._limits.max_turns, list[Message](), Answer(None)
+        conversation = group.conversations[index]
+        message, calls = self._parsed(reply, conversation.before, self.offer_of(number).tools)
+        conversation.turns += 1
+        conversation.tokens += reply
+        conversation.messages.append(message)
+        is_last = conversation.turns >= self._limits.max_turns
+        observed: list[Message] = []
+        answer = Answer(None)
         if calls and not is_last:
             observed, errors = await self.use_tools(number, index, calls)
             answer = Answer(None, len(calls), errors)
@@ -148,25 +163,23 @@ class Runner:
                 piece = self.tokens.after(reply, observed, group.template_arguments)
             except InputError as error:
                 raise EnvironmentFailed(str(error)) from None
-            if len(talk.tokens) + len(piece.tokens) < self._job.rollout.max_tokens:
-                talk.before, talk.tokens, talk.messages = (
-                    piece.text,
-                    talk.tokens + piece.tokens,
-                    talk.messages + observed,
-                )
+            if len(conversation.tokens) + len(piece.tokens) < self._job.rollout.max_tokens:
+                conversation.before = piece.text
+                conversation.tokens += piece.tokens
+                conversation.messages += observed
                 return answer._replace(tokens=piece.tokens)
-        opening = [{"role": "environment", "content": talk.opening}] if talk.opening else []
-        messages = [{key: value for key, value in each.items() if key != AS_LIST} for each in talk.messages]
+        opening = [{"role": "environment", "content": conversation.opening}] if conversation.opening else []
+        messages = [{key: value for key, value in each.items() if key != AS_LIST} for each in conversation.messages]
         return answer._replace(out_of_tokens=bool(observed), messages=opening + messages)
 
     async def score(self, number: int, request: Request, arguments: list[str]) -> ScoreReply:
         """Add the episodes' conversations to the request, and score it. `arguments` are those that the rewards take."""
         group = self._groups[number]
-        request = replace(request, conversations=[talk.messages for talk in group.conversations])
+        request = replace(request, conversations=[conversation.messages for conversation in group.conversations])
         if READ_PROMPTS.intersection(arguments):
-            request = replace(request, prompts=[talk.prompt for talk in group.conversations])
+            request = replace(request, prompts=[conversation.prompt for conversation in group.conversations])
         if READ_TRANSCRIPTS.intersection(arguments):
-            request = replace(request, transcripts=[self.text.decode(talk.tokens) for talk in group.conversations])
+            request = replace(request, transcripts=[self.text.decode(each.tokens) for each in group.conversations])
         return await group.host.call(EnvironmentService.score_episodes, number, vars(request), failure=RewardError)
 
     async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
@@ -185,11 +198,11 @@ class Runner:
         return self._offers[self._groups[number].environment]
 
     async def use_tools(self, number: int, index: int, calls: list[Call]) -> tuple[list[Message], tuple[str, ...]]:
-        sound = [{"name": call.name, "arguments": call.arguments} for call in calls if not call.fault]
-        ran = iter(
-            await self._groups[number].host.call(EnvironmentService.use_tools, number, index, sound) if sound else ()
-        )
-        messages, errors = [], []
+        valid = [{"name": call.name, "arguments": call.arguments} for call in calls if not call.fault]
+        host = self._groups[number].host
+        ran = iter(await host.call(EnvironmentService.use_tools, number, index, valid) if valid else ())
+        messages = []
+        errors = []
         for call in calls:
             text, failed, items = (str({"error": call.fault}), True, None) if call.fault else next(ran)
             message = {"role": "tool", "name": call.name, "content": self.tokens.shortened(text)}

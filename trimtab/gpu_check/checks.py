@@ -30,7 +30,9 @@ from trimtab.gpu_check import workload
 from trimtab.gpu_check.padded import PaddedTrainer
 from trimtab.gpu_check.workload import Workload, made_up_groups, response_tokens, sampled_groups, useful_flops
 
-RATE, TIMED_STEPS, ENGINE_SHARE = 1e-4, 2, 0.35
+RATE = 1e-4
+TIMED_STEPS = 2
+ENGINE_SHARE = 0.35
 MEMORY_TOLERANCE = 1.05
 
 
@@ -57,9 +59,14 @@ def run_checks(work: Workload, device: str, scratch: Path) -> Iterator[Line]:
 
 class Checks:
     def __init__(self, work: Workload, device: str, scratch: Path) -> None:
-        self._work, self._device, self._scratch, self._on_cuda = work, device, scratch, device == "cuda"
-        self._dtype, self._rng = "bfloat16" if self._on_cuda else "float32", np.random.default_rng(0)
-        workload.write_model(work.shape, device, model := scratch / "model")
+        self._work = work
+        self._device = device
+        self._scratch = scratch
+        self._on_cuda = device == "cuda"
+        self._dtype = "bfloat16" if self._on_cuda else "float32"
+        self._rng = np.random.default_rng(0)
+        model = scratch / "model"
+        workload.write_model(work.shape, device, model)
         step = StepConfig(micro_batch_tokens=work.pass_tokens)
         self._config = TrainerConfig(str(model), device, self._dtype, step, 1e9, activation_checkpointing=True)
         self._timed = [made_up_groups(work, self._rng) for _ in range(1 + TIMED_STEPS)]
@@ -67,14 +74,11 @@ class Checks:
 
     def both_roles(self) -> Iterator[Line]:
         """Sample, train, lend the device to the engine, update it, and train again, as a run on one GPU does."""
-        work, largest, context = (
-            self._work,
-            LARGEST_GAP[self._dtype],
-            self._work.prompt_tokens + self._work.sampled_tokens,
-        )
+        work = self._work
+        largest = LARGEST_GAP[self._dtype]
         torch.cuda.empty_cache()
-        settings = self._config.model, self._device, self._dtype, 1.0, frozenset[int](), context, 512
-        engine, started = TorchEngine(EngineConfig(*settings, gpu_memory_share=ENGINE_SHARE)), self._now()
+        engine = self._engine()
+        started = self._now()
         groups = sampled_groups(engine, work, self._rng)
         speed = response_tokens(groups) / (self._now() - started)
         yield Line("The torch engine", None, f"{speed:,.0f} tokens/s, for {sum(map(len, groups))} rollouts", speed)
@@ -86,7 +90,9 @@ class Checks:
             yield _within("Both roles' log-probabilities agree", gap, largest)
             yield _within("The gradient is that of a padded step", _gradient_error(rank, expected), largest)
 
-            state, sent, held = _fingerprints(rank), rank.fingerprints(), self._allocated()
+            state = _fingerprints(rank)
+            sent = rank.fingerprints()
+            held = self._allocated()
             buckets = self._staged(rank)
             rank.offload()
             if self._on_cuda:
@@ -105,7 +111,8 @@ class Checks:
             rank.join(str(self._scratch / secrets.token_hex(4)), 0, 1, 1)
             yield Line("It outlives an aborted process group", _fingerprints(rank) == state, "bit for bit")
 
-            (folder := self._scratch / "checkpoint").mkdir()
+            folder = self._scratch / "checkpoint"
+            folder.mkdir()
             snapshot = rank.snapshot()
             rank.before_change = snapshot.detach
             writing = Background(self._device).submit(partial(snapshot.write, str(folder)))
@@ -119,10 +126,15 @@ class Checks:
     def padded_speed(self) -> Iterator[Line]:
         """The trainer is compared with the fastest of these."""
         padded = self._padded()
-        for recompute, cudnn in ((True, False), (False, False), (False, True))[: 3 if self._on_cuda else 2]:
-            (padded.model.gradient_checkpointing_enable if recompute else padded.model.gradient_checkpointing_disable)()
+        variants = [("A padded step, recomputing", True, False), ("A padded step", False, False)]
+        if self._on_cuda:
+            variants.append(("A padded step, with cuDNN", False, True))
+        for what, recompute, cudnn in variants:
+            if recompute:
+                padded.model.gradient_checkpointing_enable()
+            else:
+                padded.model.gradient_checkpointing_disable()
             torch.backends.cuda.enable_cudnn_sdp(cudnn)
-            what = f"A padded step{', recomputing' * recompute}{', with cuDNN' * cudnn}"
             try:
                 seconds = self._time(padded.step)
             except torch.OutOfMemoryError:
@@ -133,8 +145,10 @@ class Checks:
 
     def trainer_speed(self) -> Iterator[Line]:
         """These steps measure gradient noise too, as a run's do."""
-        for recompute, compiled in ((True, False), (False, False), (False, True))[: 2 + self._work.compiles]:
-            what = f"The trainer{', recomputing' * recompute}{', compiled' * compiled}"
+        variants = [("The trainer, recomputing", True, False), ("The trainer", False, False)]
+        if self._work.compiles:
+            variants.append(("The trainer, compiled", False, True))
+        for what, recompute, compiled in variants:
             with self._rank(replace(self._config, activation_checkpointing=recompute, compile=compiled)) as rank:
                 try:
                     seconds = self._time(lambda groups, rank=rank: rank.step(Batch(groups, 0, 0.0)))  # type: ignore[misc]
@@ -142,10 +156,25 @@ class Checks:
                     yield Line(what, False if recompute else None, "it doesn't fit")
                     continue
                 line = self._speed(what, seconds)
-                times = f", {self._padded_s / seconds:.2f} times the best padded step" * (self._padded_s < math.inf)
-                yield line._replace(detail=line.detail + times)
+                if self._padded_s < math.inf:
+                    speedup = self._padded_s / seconds
+                    line = line._replace(detail=f"{line.detail}, {speedup:.2f} times the best padded step")
+                yield line
                 if self._on_cuda:
                     yield self._memory(recompute)
+
+    def _engine(self) -> TorchEngine:
+        config = EngineConfig(
+            model=self._config.model,
+            device=self._device,
+            dtype=self._dtype,
+            temperature=1.0,
+            stop_tokens=frozenset(),
+            max_context_tokens=self._work.prompt_tokens + self._work.sampled_tokens,
+            max_concurrency=512,
+            gpu_memory_share=ENGINE_SHARE,
+        )
+        return TorchEngine(config)
 
     def _padded(self) -> PaddedTrainer:
         padded = PaddedTrainer(self._config.model, self._device, getattr(torch, self._dtype), self._work.pass_tokens)
@@ -180,16 +209,21 @@ class Checks:
 
     def _speed(self, what: str, seconds: float) -> Line:
         groups = [group for batch in self._timed[1:] for group in batch]
-        speed, name = response_tokens(groups) / seconds, torch.cuda.get_device_name() if self._on_cuda else ""
-        flops, known = useful_flops(self._work, groups) / seconds, [each for each in GPUS if each in name]
-        usage = (
-            f"{flops / GPUS[max(known, key=len)].bfloat16_flops:.0%} MFU" if known else f"{flops / 1e12:.3g} TFLOP/s"
-        )
+        speed = response_tokens(groups) / seconds
+        name = torch.cuda.get_device_name() if self._on_cuda else ""
+        flops = useful_flops(self._work, groups) / seconds
+        known = [each for each in GPUS if each in name]
+        if known:
+            peak_flops = GPUS[max(known, key=len)].bfloat16_flops
+            usage = f"{flops / peak_flops:.0%} MFU"
+        else:
+            usage = f"{flops / 1e12:.3g} TFLOP/s"
         return Line(what, None, f"{speed:,.0f} response tokens/s, {usage}", speed)
 
     def _memory(self, recompute: bool) -> Line:
         budget = trainer_budget(self._work.shape, Training(self._work.pass_tokens, checkpointing=recompute), 1)
-        predicted, peak = sum(budget.values()) - budget["sleeping engine"], torch.cuda.max_memory_allocated()
+        predicted = sum(budget.values()) - budget["sleeping engine"]
+        peak = torch.cuda.max_memory_allocated()
         detail = f"{peak / 1e9:.1f} GB, and {predicted / 1e9:.1f} were predicted"
         return Line("  Its memory is within the budget", peak <= MEMORY_TOLERANCE * predicted, detail, peak)
 
@@ -212,7 +246,9 @@ def _fingerprints(rank: TrainerRank) -> dict[str, int]:
 
 def _gradient_error(rank: TrainerRank, expected: dict[str, Tensor]) -> float:
     """The relative error. After one step, Adam's first moment is a known share of the gradient."""
-    state, error, size = rank.export(), 0.0, 0.0
+    state = rank.export()
+    error = 0.0
+    size = 0.0
     for name, gradient in expected.items():
         ours = state[f"exp_avg/{name}"] / (1 - ADAM_BETAS[0])
         error += float((ours - gradient.to(ours.device)).norm()) ** 2

@@ -17,7 +17,9 @@ class PaddedTrainer:
     def __init__(self, folder: str, device: str, dtype: torch.dtype, pass_tokens: int) -> None:
         self.model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model.to(device).train()
-        self._device, self._dtype, self._pass_tokens = device, dtype, pass_tokens
+        self._device = device
+        self._dtype = dtype
+        self._pass_tokens = pass_tokens
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.0, fused=True)
 
     def gradient(self, groups: list[Group]) -> dict[str, Tensor]:

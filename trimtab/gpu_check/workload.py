@@ -12,7 +12,8 @@ from sampler.engine import Engine
 from sampler.rollout import Rollout
 from trainer.batch import Group, Sample
 
-GROUP_SIZE, LENGTH_SIGMA = 8, 0.6
+GROUP_SIZE = 8
+LENGTH_SIGMA = 0.6
 
 
 class Workload(NamedTuple):
@@ -62,9 +63,11 @@ def sampled_groups(engine: Engine, work: Workload, rng: np.random.Generator) -> 
 
 
 def made_up_groups(work: Workload, rng: np.random.Generator) -> list[Group]:
-    vocabulary, groups = work.shape.vocabulary, []
+    vocabulary = work.shape.vocabulary
+    groups = []
     for _ in range(work.groups):
-        prompt, drawn = rng.integers(vocabulary, size=work.prompt_tokens), rng.lognormal(0, LENGTH_SIGMA, GROUP_SIZE)
+        prompt = rng.integers(vocabulary, size=work.prompt_tokens)
+        drawn = rng.lognormal(0, LENGTH_SIGMA, GROUP_SIZE)
         lengths = (work.timed_tokens * drawn).clip(1, work.pass_tokens - work.prompt_tokens).astype(int)
         responses = [rng.integers(vocabulary, size=int(length)) for length in lengths]
         groups.append([_sample([*prompt, *each], [-np.log(vocabulary)] * len(each), 0, rng) for each in responses])
@@ -77,7 +80,8 @@ def response_tokens(groups: list[Group]) -> int:
 
 def useful_flops(work: Workload, groups: list[Group]) -> float:
     """Those of one forward and one backward pass. A group's prompt counts once, and recomputed layers not at all."""
-    shape, prompt = work.shape, work.prompt_tokens
+    shape = work.shape
+    prompt = work.prompt_tokens
     lengths = np.array([len(sample.tokens) for group in groups for sample in group], dtype=float)
     tokens, pairs = (len(groups) * prompt**power + (lengths**power - prompt**power).sum() for power in (1, 2))
     in_layers = shape.layers * (tokens * shape.layer_parameters(1) + pairs * shape.heads * shape.head_dim)
@@ -85,6 +89,8 @@ def useful_flops(work: Workload, groups: list[Group]) -> float:
 
 
 def _sample(tokens: object, logprobs: object, version: int, rng: np.random.Generator) -> Sample:
-    count = len(sampled := np.array(logprobs, np.float32))
-    versions, mask = np.full(count, version, np.int32), np.ones(count, np.bool_)
+    sampled = np.array(logprobs, np.float32)
+    count = len(sampled)
+    versions = np.full(count, version, np.int32)
+    mask = np.ones(count, np.bool_)
     return Sample(np.array(tokens, np.int32), sampled, versions, mask, rng.random())

@@ -43,7 +43,9 @@ class GradientNoise:
             raise InputError(f"every_steps is {every_steps}, but should be 1 or more")
         self.signals: dict[str, float] = {}
         """The last batch's `noise_signal` and `noise_variance`. It is empty if they were not measured."""
-        self._optimizer, self._max_norm, self._every_steps = optimizer, max_grad_norm, every_steps
+        self._optimizer = optimizer
+        self._max_norm = max_grad_norm
+        self._every_steps = every_steps
         self._batches = self._parts = self._done = self._groups = 0
         self._first: dict[Tensor, Tensor] = {}
         self._hooks: list[Any] = []
@@ -53,7 +55,8 @@ class GradientNoise:
 
         `groups` is the size of the whole batch, on all ranks together. With a `GradScaler`, pass its `get_scale()`.
         """
-        self.begin(len(parts := list(micro_batches)), groups, loss_scale)
+        parts = list(micro_batches)
+        self.begin(len(parts), groups, loss_scale)
         for part in parts:
             yield part
             self.part_done()
@@ -61,10 +64,14 @@ class GradientNoise:
     def begin(self, parts: int, groups: int, loss_scale: float = 1.0) -> None:
         """Use this and `part_done` where `over` doesn't fit your loop. The gradients must be zero."""
         self._forget()
-        due, self._batches = self._batches % self._every_steps == 0, self._batches + 1
+        due = self._batches % self._every_steps == 0
+        self._batches += 1
         by_rank = parts == 1 and _ranks() > 1 and not any(isinstance(each, DTensor) for each in self._weights())
         self._parts = parts if due and groups > 1 and (parts > 1 or by_rank) else 0
-        self.signals, self._done, self._groups, self._loss_scale = {}, 0, groups, loss_scale
+        self.signals = {}
+        self._done = 0
+        self._groups = groups
+        self._loss_scale = loss_scale
         if self._parts == 1 and dist.get_rank() < _ranks() // 2:  # a hook sees the gradient before DDP averages it
             self._hooks = [weight.register_hook(partial(self._add_to_first, weight)) for weight in self._weights()]
 
@@ -104,7 +111,8 @@ class GradientNoise:
         return not state or getattr(state.get("exp_avg_sq"), "shape", None) == weight.shape
 
     def _adam_norms(self, clip: float, weight: Tensor) -> Iterator[list[Tensor]]:
-        settings, state = self._optimizer.param_groups[0], self._optimizer.state.get(weight)
+        settings = self._optimizer.param_groups[0]
+        state = self._optimizer.state.get(weight)
         squares = _local(state["exp_avg_sq"]).reshape(-1).split(PIECE) if state else None
         for index, (first, whole) in enumerate(self._halves(weight)):
             square = squares[index].to(whole) if squares else 0.0
@@ -134,7 +142,8 @@ class GradientNoise:
     def _forget(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._first, self._hooks = {}, []
+        self._first = {}
+        self._hooks = []
 
 
 def _ranks() -> int:
@@ -145,19 +154,20 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def _replicas(weight: Tensor) -> int:
+    """How many ranks hold each number of the weight."""
+    if not isinstance(weight, DTensor):
+        return _ranks()
+    shards = [weight.device_mesh.size(i) for i, each in enumerate(weight.placements) if each.is_shard()]
+    return _ranks() // math.prod(shards)
+
+
 def _summed(weights: Sequence[Tensor], rows_of: Any) -> list[float]:
     """Add up each column over all pieces of all weights, in float64. Each rank has only a part of a sharded weight."""
     totals = []
     for weight in weights:
-        holders = 1
-        if _ranks() > 1:
-            shards = (
-                [weight.device_mesh.size(i) for i, each in enumerate(weight.placements) if each.is_shard()]
-                if isinstance(weight, DTensor)
-                else []
-            )
-            holders = _ranks() // math.prod(shards)
-        totals += [torch.stack(row).double() / holders for row in rows_of(weight)]
+        replicas = _replicas(weight)
+        totals += [torch.stack(row).double() / replicas for row in rows_of(weight)]
     total = torch.stack(totals).sum(dim=0)
     if _ranks() > 1:
         dist.all_reduce(total)

@@ -26,9 +26,11 @@ __all__ = ["TrimtabCallback"]
 
 STATE_KEY = "trimtab"
 """Where the controller's state is kept, among the `stateful_callbacks` of TRL's `trainer_state.json`."""
-EVERY_STEP_UNTIL, PROBE_EVERY_STEPS = 12, 3
+EVERY_STEP_UNTIL = 12
+PROBE_EVERY_STEPS = 3
 PROBE_FOR_THE_RECORD_STEPS = 10
-NOISE_EVERY_PARTS, NOISE_AGAIN_PARTS = 20, 4
+NOISE_EVERY_PARTS = 20
+NOISE_AGAIN_PARTS = 4
 
 
 class Settings(NamedTuple):
@@ -69,7 +71,8 @@ class TrimtabCallback(TrainerCallback):
             "host": host,
             "quiet": quiet,
         }
-        self._advise_only, self._is_noisy = advise_only, False
+        self._advise_only = advise_only
+        self._is_noisy = False
         self._trainer: Any = None
         self._signals: StepSignals | None = None
         self._loop: ElasticLoop | None = None
@@ -109,8 +112,10 @@ class TrimtabCallback(TrainerCallback):
         """The scheduler never sees the scaled rate, so no checkpoint has the scale in its schedule."""
         if not self._signals:
             return
-        trainer, step = self._trainer, self._trainer.state.global_step
-        groups, scheduler = trainer.optimizer.param_groups, trainer.lr_scheduler
+        trainer = self._trainer
+        step = self._trainer.state.global_step
+        groups = trainer.optimizer.param_groups
+        scheduler = trainer.lr_scheduler
         self._scheduled = rates = [group["lr"] for group in groups]
         if self._loop:
             rates = [
@@ -158,13 +163,15 @@ class TrimtabCallback(TrainerCallback):
         return method(*arguments, **named)
 
     def _what_can_move(self, signals: StepSignals) -> tuple[dict[str, int], dict[str, int], Policy]:
-        trainer, policy = self._trainer, self._policy
+        trainer = self._trainer
+        policy = self._policy
         accumulation = self._loop.first_accumulation if self._loop else trainer.args.gradient_accumulation_steps
         values = {"batch_groups": max(1, accumulation * signals.part_groups // signals.part_size)}
         late = None if self._loop or self._advise_only else "the callback wasn't given to the trainer's constructor"
         causes = {"batch_groups": _why_not_batch(trainer) or late}
         if _is_async(trainer):
-            values["max_staleness"], causes["max_staleness"] = trainer.args.max_staleness, _why_not_limit(trainer)
+            values["max_staleness"] = trainer.args.max_staleness
+            causes["max_staleness"] = _why_not_limit(trainer)
         if policy.learning_rate.mode == "auto" and (cause := _why_not_rate(trainer)):
             causes["the learning rate, beyond scaling it for the batch"] = cause
             policy = policy.changed({f"learning_rate.{key}": value for key, value in Policy().learning_rate})
@@ -182,7 +189,8 @@ class TrimtabCallback(TrainerCallback):
     def _start_controller(
         self, policy: Policy, knobs: dict[str, int], fixed: dict[str, int], signals: StepSignals
     ) -> None:
-        args, limit = self._trainer.args, knobs.get("max_staleness")
+        args = self._trainer.args
+        limit = knobs.get("max_staleness")
         if self.controller:  # the last call of `train` raised
             self.controller.close()
         self.controller = Controller(
@@ -203,7 +211,9 @@ class TrimtabCallback(TrainerCallback):
 
     def _apply(self) -> None:
         assert self._signals
-        trainer, signals, decided = self._trainer, self._signals, None
+        trainer = self._trainer
+        signals = self._signals
+        decided = None
         if controller := self.controller:
             accumulation = controller.knobs.batch_groups * signals.part_size // signals.part_groups
             decided = Settings(accumulation, controller.learning_rate_scale, controller.knobs.max_staleness)
@@ -257,7 +267,8 @@ def _why_not_at_all(trainer: Any) -> str | None:
 
 
 def _why_not_batch(trainer: Any) -> str | None:
-    args, scheduler = trainer.args, trainer.lr_scheduler
+    args = trainer.args
+    scheduler = trainer.lr_scheduler
     if cause := trl_internals.why_unknown_loop(trainer):
         return cause
     if trainer.is_fsdp_enabled:

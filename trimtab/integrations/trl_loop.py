@@ -24,8 +24,10 @@ class Position:
 class ElasticLoop:
     def __init__(self, trainer: Any, stored_position: Callable[[], Position | None]) -> None:
         """It must be made before `train` is called. `stored_position` gives that of the checkpoint just loaded."""
-        self.position, self.first_accumulation = Position(), trainer.args.gradient_accumulation_steps
-        self._trainer, self._stored_position = trainer, stored_position
+        self.position = Position()
+        self.first_accumulation = trainer.args.gradient_accumulation_steps
+        self._trainer = trainer
+        self._stored_position = stored_position
         self._budget = self._max_steps = self._unsteered_steps = self._epoch_size = self._epoch_steps = 0
         self.steps_done = 0.0
         """The progress before this step, in steps of the first size. The learning rate's schedule goes by it."""
@@ -55,7 +57,8 @@ class ElasticLoop:
 
     def _init_state(self, method: Callable[..., Any], max_steps: int, *arguments: Any, **named: Any) -> tuple[int, int]:
         epoch, in_epoch = method(max_steps, *arguments, **named)
-        args, step = self._trainer.args, self._trainer.state.global_step
+        args = self._trainer.args
+        step = self._trainer.state.global_step
         stored = self._stored_position()
         self._max_steps = max_steps
         self._unsteered_steps = 0 if stored else step
@@ -66,16 +69,20 @@ class ElasticLoop:
 
     def _run_epoch(self, method: Callable[..., Any], **named: Any) -> Any:
         """The epoch ends when its data does, and not after a number of steps."""
-        self._epoch_size, self._epoch_steps = named["steps_in_epoch"], named["num_update_steps_per_epoch"]
+        self._epoch_size = named["steps_in_epoch"]
+        self._epoch_steps = named["num_update_steps_per_epoch"]
         self._budget = self._micro_batches_in(self._max_steps)
         self.position.done = self.position.done or self._micro_batches_in(self._unsteered_steps)
         if named["epoch"] != self.position.epoch:
-            self.position.epoch, self.position.in_epoch = named["epoch"], 0
+            self.position.epoch = named["epoch"]
+            self.position.in_epoch = 0
         return method(**named | {"num_update_steps_per_epoch": 2 * named["steps_in_epoch"] + 2})
 
     def _get_batch(self, method: Callable[..., Any], batches: Iterator[Any], _: int, device: Any) -> Any:
         """The trainer also steps whenever its count divides by the accumulation, so a change makes one step short."""
-        position, state, size = self.position, self._trainer.state, self._trainer.args.gradient_accumulation_steps
+        position = self.position
+        state = self._trainer.state
+        size = self._trainer.args.gradient_accumulation_steps
         epochs, rest = divmod(position.done, self._epoch_size)
         self.steps_done = epochs * self._epoch_steps + rest / self.first_accumulation
         left_in_step = size - position.in_epoch % size

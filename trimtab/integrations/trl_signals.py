@@ -12,19 +12,24 @@ from torch import Tensor
 from trimtab.integrations.torch import GradientNoise
 from trimtab.integrations.trl_internals import CALCULATE_REWARDS, GENERATE_AND_SCORE, training_metrics, wrap
 
-PROBE_ROWS, PROBE_TOKENS = 8, 64
+PROBE_ROWS = 8
+PROBE_TOKENS = 64
 """The KL of a step is measured on the first tokens of this many completions."""
-FLOOR_EVERY_PROBES, LAST_BIT = 4, 2**-7
+FLOOR_EVERY_PROBES = 4
+LAST_BIT = 2**-7
 
 
 class StepSignals:
     """What both trainers give: timings, and the noise between parts of `part_size` micro-batches."""
 
     def __init__(self, trainer: Any, part_size: int, part_groups: int) -> None:
-        self.trainer, self.part_size, self.part_groups = trainer, part_size, part_groups
+        self.trainer = trainer
+        self.part_size = part_size
+        self.part_groups = part_groups
         self.noise: GradientNoise | None = None
         self._began = self._unseen_s = self._sampling_s = 0.0
-        self._micro_batches, self._part_ends = 0, list[float]()
+        self._micro_batches = 0
+        self._part_ends = list[float]()
         wrap(trainer, "get_batch_samples", self._get_batch)
         wrap(trainer, "training_step", self._training_step)
 
@@ -46,7 +51,10 @@ class StepSignals:
         return timings | (self.noise.signals if self.noise else {})
 
     def _get_batch(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        self._began, self._unseen_s, self._micro_batches, self._part_ends = _now(), 0.0, 0, []
+        self._began = _now()
+        self._unseen_s = 0.0
+        self._micro_batches = 0
+        self._part_ends = []
         samples, items = method(*arguments)
         self._sampling_s = _now() - self._began
         if self.noise:
@@ -73,7 +81,8 @@ class GrpoSignals(StepSignals):
         args = trainer.args
         super().__init__(trainer, args.steps_per_generation, args.generation_batch_size // args.num_generations)
         self._rewards: list[float] = []
-        self._equal_groups, self._equal_share = 0, 0.0
+        self._equal_groups = 0
+        self._equal_share = 0.0
         self._newest: dict[str, Tensor] = {}
         self._probed: dict[str, Tensor] = {}
         self._before: Tensor | None = None
@@ -97,7 +106,8 @@ class GrpoSignals(StepSignals):
         if before is not None and len(before):
             entropy = -float((before.exp() * before).nansum(-1).mean())
             self._drift |= {"step_kl": self._kl_from(before), "entropy": entropy}
-        self._probed, self._before = self._newest, None
+        self._probed = self._newest
+        self._before = None
 
     def take(self) -> dict[str, Any]:
         signals = super().take() | self._drift
@@ -105,11 +115,14 @@ class GrpoSignals(StepSignals):
         if self._rewards:  # one generation may serve several steps, or a step may have several
             self._equal_share = self._equal_groups / len(self._rewards)
         signals["equal_groups"] = math.floor(self._equal_share * signals["groups"])
-        self._rewards, self._equal_groups, self._drift = [], 0, {}
+        self._rewards = []
+        self._equal_groups = 0
+        self._drift = {}
         return signals
 
     def _generate(self, method: Callable[..., Any], inputs: Any) -> Any:
-        began, output = _now(), method(inputs)
+        began = _now()
+        output = method(inputs)
         if self.trainer.model.training:
             self._sampling_s += _now() - began
             rows = slice(None, None, max(1, len(output["prompt_ids"]) // PROBE_ROWS))
@@ -141,7 +154,9 @@ class GrpoSignals(StepSignals):
     @torch.no_grad()
     def _log_probabilities(self) -> Tensor:
         """The model's whole distribution at each probed token. It draws no random number, as dropout is off."""
-        began, probed, trainer = _now(), self._probed, self.trainer
+        began = _now()
+        probed = self._probed
+        trainer = self.trainer
         scored = (probed["completion_mask"] * probed.get("tool_mask", 1))[:, :PROBE_TOKENS].bool()
         tokens, mask = (
             torch.cat([probed[f"prompt_{key}"], probed[f"completion_{key}"][:, : scored.shape[1] - 1]], 1)
@@ -169,7 +184,8 @@ class AsyncGrpoSignals(StepSignals):
         self._logged: dict[str, int] = {}
 
     def take(self) -> dict[str, Any]:
-        signals, lags = super().take(), self._new("sample/staleness_mean")
+        signals = super().take()
+        lags = self._new("sample/staleness_mean")
         sync_s = min(sum(self._new("perf/weight_sync_s")), signals["train_s"])
         own = {"train_s": signals["train_s"] - sync_s, "sync_s": sync_s, "rewards": self._new("reward")}
         return signals | own | {"staleness": fmean(lags) if lags else None}

@@ -26,25 +26,28 @@ class Call(NamedTuple):
 
 
 class RunnerActor:
-    async def start(self, job: Job, weights: str, rules: Rules | None, processes: int, log_file: Path) -> list[str]:
+    async def start(self, job: Job, weights: str, rules: Rules | None, hosts: int, log_file: Path) -> list[str]:
         """Load the user's code, and return the names of the arguments that the rewards take."""
         self._log = log = log_file.open("ab", buffering=0)
         log.write(f"This is process {os.getpid()}.\n".encode())
-        self._answers, self._news, self._tasks = dict[int, Any](), asyncio.Event(), set[asyncio.Task[None]]()
-        self._processes: HostPool | RewardPool
-        self._served: Runner | RewardPool
+        self._answers: dict[int, Any] = {}
+        self._news = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._hosts: HostPool | RewardPool
+        self._target: Runner | RewardPool
         if rules is None:
-            self._served = self._processes = RewardPool(reward_set_of(job), processes, job.reward.timeout_s, log)
-            return await self._processes.start()
+            self._target = self._hosts = RewardPool(reward_set_of(job), hosts, job.reward.timeout_s, log)
+            return await self._hosts.start()
         with heavy_imports():
             tokenizer = load_tokenizer(weights if Path(weights).is_dir() else job.model.name)
-        self._processes = HostPool(host_settings(job), processes, log)
-        self._served = Runner(job, tokenizer, rules, self._processes)
-        return await self._processes.start()
+        self._hosts = HostPool(host_settings(job), hosts, log)
+        self._target = Runner(job, tokenizer, rules, self._hosts)
+        return await self._hosts.start()
 
     async def order(self, calls: list[Call]) -> None:
         for call in calls:
-            self._tasks.add(task := asyncio.create_task(self._obey(call)))
+            task = asyncio.create_task(self._obey(call))
+            self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
     async def poll(self, wait_s: float) -> dict[int, Any]:
@@ -56,11 +59,11 @@ class RunnerActor:
         return answers
 
     async def stop(self) -> None:
-        await self._processes.stop()
+        await self._hosts.stop()
 
     async def _obey(self, call: Call) -> None:
         try:
-            answer = await call.method(self._served, *call.arguments)
+            answer = await call.method(self._target, *call.arguments)
         except RewardError as error:
             answer = error
         except Exception as error:

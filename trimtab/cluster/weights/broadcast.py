@@ -1,6 +1,7 @@
 """Sends weights by collective broadcast from the first trainer rank to the samplers, over NCCL on CUDA or else gloo.
 
 The same weights are always in the object store too. If a broadcast fails, a sampler fetches the rest from there.
+vLLM's own weight-transfer engines leave no way to do that during an update, and the torch engine couldn't use them.
 """
 
 import os
@@ -19,7 +20,9 @@ from trainer.internals import set_group_timeout
 from trainer.roll_call import roll_call
 from trimtab.cluster.weights.object_store import Manifest
 
-ERROR_HANDLING, CLEAN_UP_ONLY, TORCH_DEFAULT = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2", "3"
+ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+CLEAN_UP_ONLY = "2"
+TORCH_DEFAULT = "3"
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,8 @@ class Channel:
         self._group = None
 
     def _form(self, member: Broadcast) -> Any:
-        store, deadline = dist.FileStore(member.rendezvous_file, member.members), time.monotonic() + member.timeout_s
+        store = dist.FileStore(member.rendezvous_file, member.members)
+        deadline = time.monotonic() + member.timeout_s
         store.set_timeout(self._timeout)
         roll_call(store, member.rank, member.members, give_up=lambda: time.monotonic() > deadline)
         if self.device != "cuda":
@@ -94,7 +98,8 @@ class Channel:
         options = dist.ProcessGroupNCCL.Options()
         set_group_timeout(options, 2 * self._timeout)  # our own wait gives up first
         # By default NCCL's watchdog ends the process after any error. A group reads this variable when it is made.
-        os.environ[ERROR_HANDLING], usual = CLEAN_UP_ONLY, os.environ.get(ERROR_HANDLING, TORCH_DEFAULT)
+        usual = os.environ.get(ERROR_HANDLING, TORCH_DEFAULT)
+        os.environ[ERROR_HANDLING] = CLEAN_UP_ONLY
         try:
             return dist.ProcessGroupNCCL(store, member.rank, member.members, options)
         finally:

@@ -20,7 +20,8 @@ DITHER_ELEMENTS = 2**20 + 7
 class BaseWeights:
     def __init__(self, folder: str, lora: Lora, device: str) -> None:
         self._model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", use_safetensors=True)
-        self._scale, self._device = lora.alpha / lora.rank, device
+        self._scale = lora.alpha / lora.rank
+        self._device = device
         dither = torch.randint(2**16, (DITHER_ELEMENTS,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
         self._dither = dither.to(device)
 

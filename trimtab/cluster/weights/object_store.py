@@ -1,6 +1,6 @@
 """Publishes weights in Ray's object store, and fetches them from it.
 
-Each rank stores its own rows, so publishing takes no collective, and no host has to hold the whole model.
+Each rank stores its own rows, so publishing takes no collective, and no node has to hold the whole model.
 """
 
 import warnings

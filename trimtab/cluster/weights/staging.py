@@ -1,4 +1,8 @@
-"""Holds a whole copy of the weights in host memory, so that they can travel while the device computes."""
+"""Holds a whole copy of the weights in host memory, so that they can travel while the device computes.
+
+With a copy, the trainer pauses only to gather the weights, and a sampler only to copy them in. Without room for one,
+both wait for the whole broadcast.
+"""
 
 import psutil
 from torch import Tensor
@@ -11,7 +15,8 @@ SHARERS = {"cuda": 16, "cpu": 4}
 
 class Staging:
     def __init__(self, device: str) -> None:
-        self._on_cuda, self._room = device == "cuda", psutil.virtual_memory().available / SHARERS[device]
+        self._on_cuda = device == "cuda"
+        self._room = psutil.virtual_memory().available / SHARERS[device]
 
     def has_room(self, nbytes: int) -> bool:
         return nbytes <= self._room

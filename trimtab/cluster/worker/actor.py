@@ -1,4 +1,4 @@
-"""The Ray actor on a slot. It hosts an engine, a trainer rank or both.
+"""The Ray actor on a slot. It runs an engine, a trainer rank or both.
 
 This module must not import torch, because `prepare` may have to set `CUDA_VISIBLE_DEVICES` first.
 """
@@ -48,7 +48,9 @@ class Worker:
 
     @ray.method
     def prepare(self, setup: Setup, name: str, gpus: str | None, attempt: int) -> NodeInfo:
-        self._pacer, self._hang_timeout_s, self._attempt = Pacer(setup.cpu_share), setup.hang_timeout_s, attempt
+        self._pacer = Pacer(setup.cpu_share)
+        self._hang_timeout_s = setup.hang_timeout_s
+        self._attempt = attempt
         self._most_threads = setup.most_threads
         self._fixed_threads = setup.fixed_threads
         return prepare_process(setup, name, gpus)
@@ -137,7 +139,8 @@ class Worker:
         if self._sampler is None or attempt != self._attempt:
             time.sleep(wait_s)
             return Report()
-        report, since = self._sampler.collect(wait_s), self._sampling_since
+        report = self._sampler.collect(wait_s)
+        since = self._sampling_since
         if since is not None and time.monotonic() - since > self._hang_timeout_s:
             self._failure = TimeoutError(f"its engine has been stuck for {self._hang_timeout_s:g} s")
         if self._failure:

@@ -31,7 +31,8 @@ class Pacer:
 
     def timed(self, work: Callable[[], T]) -> tuple[T, float]:
         """Do the work, and pause until it has taken `cpu time / share`. Return its result and the time taken."""
-        started, cpu_started = time.perf_counter(), time.thread_time()
+        started = time.perf_counter()
+        cpu_started = time.thread_time()
         result = work()
         if self._share:
             due = started + (time.thread_time() - cpu_started) / self._share - self._behind_s

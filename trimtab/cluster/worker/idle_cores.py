@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
-LOOK_EVERY_S = 0.3
+INTERVAL_S = 0.3
 IDLE = 0.65
 """A core counts as free if other processes leave this share of it."""
 
@@ -26,28 +26,36 @@ def fix_threads(threads: int) -> None:
 
 class IdleCores:
     def __init__(self, most_threads: int) -> None:
-        self._most, self._cores = most_threads, os.sched_getaffinity(0)
-        self._looked_at, self._others_s = time.monotonic(), self._used_by_others_s()
+        self._most = most_threads
+        self._cores = os.sched_getaffinity(0)
+        self._read_at = time.monotonic()
+        self._others_s = self._used_by_others_s()
 
     def adjust(self, reserved: int = 0) -> None:
-        """Set the calling thread's threads to the cores that other processes have left free since the last look.
+        """Set the calling thread's threads to the cores that other processes have left free since the last reading.
 
         `reserved` cores are for this process's other threads.
         """
-        if self._most > 1 and (seconds := time.monotonic() - self._looked_at) > LOOK_EVERY_S:
-            before, self._others_s, self._looked_at = self._others_s, self._used_by_others_s(), time.monotonic()
-            free = int(len(self._cores) - (self._others_s - before) / seconds + 1 - IDLE)
-            if (threads := max(1, min(free - reserved, self._most))) != torch.get_num_threads():
-                torch.set_num_threads(threads)
+        seconds = time.monotonic() - self._read_at
+        if self._most <= 1 or seconds <= INTERVAL_S:
+            return
+        before = self._others_s
+        self._others_s = self._used_by_others_s()
+        self._read_at = time.monotonic()
+        busy = (self._others_s - before) / seconds
+        free = int(len(self._cores) - busy + 1 - IDLE)
+        threads = max(1, min(free - reserved, self._most))
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
 
     def during_passes(self, reserved: Callable[[], int]) -> contextlib.AbstractContextManager[None]:
         """Keep adjusting all through the forward and the backward passes, which can take a minute."""
 
-        def seen(saved: Tensor) -> Tensor:
+        def hook(saved: Tensor) -> Tensor:
             self.adjust(reserved())
             return saved.detach()
 
-        return torch.autograd.graph.saved_tensors_hooks(seen, seen) if self._most > 1 else contextlib.nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(hook, hook) if self._most > 1 else contextlib.nullcontext()
 
     def _used_by_others_s(self) -> float:
         cores = (each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores)

@@ -29,7 +29,7 @@ def prepare_process(setup: Setup, name: str, gpus: str | None) -> NodeInfo:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     for variable, value in NCCL_SETTINGS.items():
         os.environ.setdefault(variable, value)
-    # Name gloo's interface. It would go by the host's name, which many machines resolve to loopback.
+    # Give gloo the interface that has the node's Ray address. It would go by the hostname, which often means loopback.
     for interface, own in psutil.net_if_addrs().items():
         if any(each.address == address for each in own):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -57,9 +57,14 @@ class SamplerRole:
         self, engine: Engine, text: ReplyText, base: "BaseWeights | None", pacer: Pacer, cores: IdleCores
     ) -> None:
         """With `base`, the trainer sends only a LoRA adapter, which is merged into those weights."""
-        self.engine, self._text, self._cores = engine, text, cores
-        self._base, self._pacer, self._channel = base, pacer, Channel(engine.config.device)
-        self._staging, self._receiving = Staging(engine.config.device), Background(engine.config.device)
+        self.engine = engine
+        self._text = text
+        self._cores = cores
+        self._base = base
+        self._pacer = pacer
+        self._channel = Channel(engine.config.device)
+        self._staging = Staging(engine.config.device)
+        self._receiving = Background(engine.config.device)
         self._fingerprints: dict[str, int] = {}
         self._report = Report()
         self._lock = threading.Lock()
@@ -86,7 +91,8 @@ class SamplerRole:
             buckets = self._received_while_sampling(published, transport)
             _, seconds = self._pacer.timed(lambda: self._load(published, buckets(), version))
         else:  # the step changed no weight
-            self.engine.version, seconds = version, 0.0
+            self.engine.version = version
+            seconds = 0.0
         with self._lock:
             self._report.load_s = seconds
             self._report.broadcast_failed = transport.collective and not self._channel.working
@@ -104,7 +110,8 @@ class SamplerRole:
     def discard(self) -> None:
         """Drop every training rollout. Those of an evaluation go on."""
         rollouts = self.engine.hand_over()
-        self.generate(kept := [rollout for rollout in rollouts if is_held_out(rollout)])
+        kept = [rollout for rollout in rollouts if is_held_out(rollout)]
+        self.generate(kept)
         with self._lock:
             self._report.discarded += len(rollouts) - len(kept)
             self._news.set()
@@ -114,8 +121,9 @@ class SamplerRole:
         self._cores.adjust()
         step, seconds = self._pacer.timed(self.engine.step)
         reading = DecodeReading(1, step.running, step.kv_tokens, step.prefill_tokens, seconds)
+        bucket = step.running.bit_length()
         with self._lock:
-            earlier = self._report.decode.get(bucket := step.running.bit_length())
+            earlier = self._report.decode.get(bucket)
             self._report.decode[bucket] = earlier.plus(reading) if earlier else reading
             self._report.kv_tokens = step.kv_tokens - sum(rollout.context_tokens for rollout in step.finished)
             if step.finished:
@@ -133,7 +141,7 @@ class SamplerRole:
         return report
 
     def emptied(self) -> "SamplerRole":
-        """Return a new host for the same engine, empty and asleep. A stale poll can't take the new host's reports."""
+        """Return a new role for the same engine, empty and asleep. A stale poll can't take the new role's reports."""
         self.engine.hand_over()
         self._channel.close()
         if not self.engine.asleep:
@@ -154,11 +162,13 @@ class SamplerRole:
     def _load(self, manifest: Manifest, buckets: Buckets, version: int) -> None:
         if self.engine.asleep:
             self.engine.wake()
-        weights, expected = unpacked_on(self.engine.config.device, buckets), manifest.fingerprints
+        weights = unpacked_on(self.engine.config.device, buckets)
+        expected = manifest.fingerprints
         if self._base:
             adapter = dict(weights)
             confirm(adapter.items(), expected)
-            weights = _fingerprinted(self._base.merged(adapter, manifest.dtype), expected := {})
+            expected = {}  # filled as the merged weights pass
+            weights = _fingerprinted(self._base.merged(adapter, manifest.dtype), expected)
         self.engine.load_weights(chain(weights, manifest.stored_buffers()), version)
         confirm(self.engine.read_back_weights(), expected)
         self._fingerprints = manifest.fingerprints

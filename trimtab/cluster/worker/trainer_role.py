@@ -61,11 +61,16 @@ class TrainerRole:
         except IncompleteModel as error:
             raise InputError(f"model.name: {error}") from None
         self.rank.before_change = self._let_readers_finish
-        self._pacer, self._channel, self._staging = pacer, Channel(config.device), Staging(config.device)
+        self._pacer = pacer
+        self._channel = Channel(config.device)
+        self._staging = Staging(config.device)
         self._cores = IdleCores(most_threads)
-        self._storing, self._sending, self._writing = (Background(config.device) for _ in range(3))
+        self._storing = Background(config.device)
+        self._sending = Background(config.device)
+        self._writing = Background(config.device)
         self._under_way: dict[Later, Future[Any]] = {}
-        self._numbers, self._first = count(), False
+        self._numbers = count()
+        self._first = False
         self._stored: Future[Any] | None = None
         self._written: Future[Any] | None = None
         self._snapshot: Snapshot | None = None
@@ -87,17 +92,22 @@ class TrainerRole:
     def reset(self) -> None:
         """A broadcast may be stuck until its time-out, so the next one gets a thread and a channel of its own."""
         self._channel.close()
-        self._channel, self._sending = Channel(self._channel.device), Background(self._channel.device)
+        self._channel = Channel(self._channel.device)
+        self._sending = Background(self._channel.device)
         if self._snapshot:
             self._snapshot.abandon()
-        wait([self._stored] if self._stored else [])
+        if self._stored:
+            wait([self._stored])
         self._stored = self._snapshot = None
         self.rank.leave()
 
     def step(self, stored_batch: "ray.ObjectRef[Batch]") -> Stepped:
-        with self._cores.during_passes(lambda: bool(self._written and not self._written.done())):
+        with self._cores.during_passes(self._cores_for_writing):
             result, _ = self._pacer.timed(lambda: self.rank.step(ray.get(stored_batch)))
-        return Stepped(result, *self._pacer.timed(self.publish)) if result.updated else Stepped(result, None, 0.0)
+        if not result.updated:
+            return Stepped(result, None, 0.0)
+        published, publish_s = self._pacer.timed(self.publish)
+        return Stepped(result, published, publish_s)
 
     def publish(self) -> Published:
         """Start to put this rank's rows of the weights in the object store."""
@@ -110,17 +120,19 @@ class TrainerRole:
     def broadcast(self, sender: Broadcast) -> Later | None:
         """Send the weights from the first rank, whose result says whether that worked. Every rank joins every gather.
 
-        If the host has room for a copy of the weights, this returns once they are gathered.
+        If the node has room for a copy of the weights, this returns once they are gathered.
         """
         if not self._first:
             deque(map(self.rank.gather, self.rank.layouts), maxlen=0)
             return None
-        channel, staged = self._channel, self._staging.has_room(size_of(self.rank.layouts, self.rank.dtype))
+        channel = self._channel
+        staged = self._staging.has_room(size_of(self.rank.layouts, self.rank.dtype))
         sends: list[Future[Any]] = [self._sending.submit(partial(channel.open, sender))]
         for layout in self.rank.layouts:
             parts = self._staging.stage(self.rank.gather(layout)) if staged else self.rank.gather(layout)
             sends.append(self._sending.submit(partial(_send, channel, parts)))
-            wait([] if staged else sends[-1:])
+            if not staged:
+                wait(sends[-1:])
             del parts
         return self._later(self._sending.submit(lambda: all(each.result() for each in sends[1:])))
 
@@ -147,7 +159,8 @@ class TrainerRole:
         from trainer.saving import save_adapter, save_model
         from trimtab.cluster.weights.lora_merge import BaseWeights
 
-        config, weights = self.rank.config, self.rank.full_weights(torch.float32)
+        config = self.rank.config
+        weights = self.rank.full_weights(torch.float32)
         try:
             if not self._first:
                 return
@@ -161,8 +174,12 @@ class TrainerRole:
         finally:
             deque(weights, maxlen=0)  # the other ranks wait for this rank's gathers, even after a full disk
 
+    def _cores_for_writing(self) -> int:
+        return 1 if self._written and not self._written.done() else 0
+
     def _later(self, work: Future[Any]) -> Later:
-        self._under_way[later := Later(next(self._numbers))] = work
+        later = Later(next(self._numbers))
+        self._under_way[later] = work
         return later
 
     def _let_readers_finish(self) -> None:

@@ -1,4 +1,4 @@
-"""Finds the `response_template` that says how a model writes its calls, and mends where it misreads them.
+"""Finds the `response_template` that says how a model writes its calls, and corrects where it misreads them.
 
 A template is usually written from what the chat template renders, but models also use other forms of their family.
 """
@@ -53,7 +53,7 @@ def response_template_of(tokenizer: Any) -> ResponseTemplate:
     return dict(tokenizer.response_template)
 
 
-def mended(template: ResponseTemplate) -> ResponseTemplate:
+def corrected(template: ResponseTemplate) -> ResponseTemplate:
     template = copy.deepcopy(template)
     fields = template.get("fields", {})
     calls = fields.get("tool_calls", {})

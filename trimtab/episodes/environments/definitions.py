@@ -36,7 +36,8 @@ def load_factories(name: str | None) -> dict[str, Function | None]:
 
 def by_name(tools: list[Function]) -> dict[str, Function]:
     names = list(map(name_of, tools))
-    if twice := next((name for name in names if names.count(name) > 1), None):
+    twice = next((name for name in names if names.count(name) > 1), None)
+    if twice:
         raise BadEnvironment(f"two tools are both called {twice!r}")
     return dict(zip(names, tools, strict=True))
 

@@ -46,9 +46,13 @@ class Instance:
 
     def __init__(self, shared_tools: dict[str, Function], lanes: Lanes, timeout_s: float) -> None:
         self.environment: Any = None
-        self.tools, self.takes_steps = shared_tools, False
-        self._lanes, self._timeout_s, self._earned = lanes, timeout_s, 0.0
-        self._thread, self._one_at_a_time = ThreadPoolExecutor(1), asyncio.Lock()
+        self.tools = shared_tools
+        self.takes_steps = False
+        self._lanes = lanes
+        self._timeout_s = timeout_s
+        self._earned = 0.0
+        self._thread = ThreadPoolExecutor(1)
+        self._one_at_a_time = asyncio.Lock()
         self._only_main_thread = False
         self._last_call: tuple[SyncCall[Any], asyncio.Future[Any]] | None = None
 
@@ -70,10 +74,15 @@ class Instance:
             self.tools = by_name([*self.tools.values(), *methods_as_tools(self.environment)])
 
     async def reset(self, row: dict[str, Any]) -> str | None:
+        """Return the first observation, which goes at the end of the prompt's last message.
+
+        In the kind with `step` it follows a blank line. Without a chat template, it is appended as it is.
+        """
         if self.environment is None:
             return None
         reset = partial(self.environment.reset, row) if self.takes_steps else partial(self.environment.reset, **row)
-        if (observation := await self._call(reset)) is not None and _text_of(observation) is None:
+        observation = await self._call(reset)
+        if observation is not None and _text_of(observation) is None:
             raise BadEnvironment(f"reset returned {observation!r:.100}, but should return text or None")
         return _text_of(observation)
 
@@ -92,22 +101,26 @@ class Instance:
     async def step(self, text: str) -> str | None:
         """Return the next observation, or None if the episode is over."""
         result = await self._call(partial(self.environment.step, text))
-        well_formed = isinstance(result, tuple | list) and len(result) == 3 and (reward := numbers_of(result[1:2]))
-        if not (well_formed and reward and result[2] in (True, False) and (result[2] or isinstance(result[0], str))):
+        if not _is_step_result(result):
             raise BadEnvironment(
                 f"step returned {result!r:.200}, but should return the observation's text, a finite reward, and "
                 "whether the episode is done"
             )
-        self._earned += reward[0]
-        return None if result[2] else str(result[0])
+        observation, reward, done = result
+        self._earned += float(reward)
+        return None if done else str(observation)
 
     async def reward(self) -> float | None:
         """The environment's own reward for the episode, if it has one."""
-        if self.takes_steps or not self.gives_reward:
-            return self._earned if self.takes_steps else None
-        if (result := await self._call(self.environment.get_reward)) is None:
+        if self.takes_steps:
+            return self._earned
+        if not self.gives_reward:
             return None
-        if not (reward := numbers_of([result])):
+        result = await self._call(self.environment.get_reward)
+        if result is None:
+            return None
+        reward = numbers_of([result])
+        if not reward:
             raise BadEnvironment(f"get_reward returned {result!r:.100}, but should return a finite number")
         return reward[0]
 
@@ -151,7 +164,8 @@ class Instance:
                         return await self._on_main_thread(call, name, deadline)
                 return await self._on_own_thread(call, name, deadline)
             finally:
-                habits.sets_alarms |= call.set_an_alarm
+                if call.set_an_alarm:
+                    habits.sets_alarms = True
 
     async def _on_main_thread(self, call: SyncCall[Any], name: str, deadline: Deadline) -> Any:
         outcome = self._lanes.main_thread.submit(call.run, name, deadline)
@@ -185,6 +199,13 @@ class Instance:
 
     def _too_long(self, name: str) -> str:
         return f"{name} took longer than environment.timeout_s ({self._timeout_s:g} s)"
+
+
+def _is_step_result(result: Any) -> bool:
+    if not (isinstance(result, tuple | list) and len(result) == 3):
+        return False
+    observation, reward, done = result
+    return bool(numbers_of([reward]) and done in (True, False) and (done or isinstance(observation, str)))
 
 
 def _is_about_the_thread(error: BaseException) -> bool:

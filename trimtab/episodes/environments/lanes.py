@@ -71,7 +71,8 @@ def _code_of(value: Any) -> FunctionType | None:
 
 def _mentions_alarms(start: FunctionType, owner: type | None) -> bool:
     """Search a function, and those that it calls by name."""
-    seen, waiting = {start}, [start]
+    seen = {start}
+    waiting = [start]
     while waiting:
         function = waiting.pop()
         names = set(_names_in(function.__code__))

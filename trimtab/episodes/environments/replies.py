@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from trimtab.data.chat_template import ChatTemplate
 from trimtab.data.prompts import Prompts
 from trimtab.data.reply_text import ReplyText, delimiter_of
-from trimtab.episodes.environments.call_forms import PYTHON_CALLS, ResponseTemplate, mended
+from trimtab.episodes.environments.call_forms import PYTHON_CALLS, ResponseTemplate, corrected
 from trimtab.episodes.environments.python_calls import python_calls
 
 Message = dict[str, Any]
@@ -31,7 +31,9 @@ class Call(NamedTuple):
 
 class ReplyParser:
     def __init__(self, chat: ChatTemplate, template: ResponseTemplate) -> None:
-        self._chat, self._tokenizer, self._template = chat, chat.tokenizer, mended(template)
+        self._chat = chat
+        self._tokenizer = chat.tokenizer
+        self._template = corrected(template)
         self._text = ReplyText(chat.tokenizer)
         field = self._template.get("fields", {}).get("tool_calls", {})
         self._opening = re.compile(delimiter_of(field, "open") or "(?!)", re.DOTALL)
@@ -43,13 +45,14 @@ class ReplyParser:
         try:
             message, calls = self._parsed(text, before, tools)
         except PARSER_ERRORS:
-            message, calls = {"content": self._text.decode(tokens)}, self._parsed_apart(text, before, tools)
+            message = {"content": self._text.decode(tokens)}
+            calls = self._parsed_apart(text, before, tools)
         content = str(message.get("content") or "")
         if not calls and (text.endswith(CALL_ENDINGS) or any(mark in content for mark in CALL_OPENINGS)):
             calls = [Call("unknown", {}, f"{UNREADABLE}: it is not in the form that the instructions give.")]
         message["content"] = self._without_ending(content, tokens)
-        sound = [{"type": "function", "function": {"name": n, "arguments": a}} for n, a, fault in calls if not fault]
-        return {"role": "assistant"} | message | ({"tool_calls": sound} if sound else {}), calls
+        valid = [{"type": "function", "function": {"name": n, "arguments": a}} for n, a, fault in calls if not fault]
+        return {"role": "assistant"} | message | ({"tool_calls": valid} if valid else {}), calls
 
     def _without_ending(self, content: str, tokens: Sequence[int]) -> str:
         """A model may have more stop tokens than its `response_template` knows."""
@@ -68,7 +71,8 @@ class ReplyParser:
 
         The text before a call stays, with the other calls defused, as it tells whether this one is inside the thinking.
         """
-        starts, calls = [match.start() for match in self._opening.finditer(text)], []
+        starts = [match.start() for match in self._opening.finditer(text)]
+        calls = []
         for start, end in zip(starts, [*starts[1:], len(text)], strict=False):
             try:
                 calls += self._parsed(self._opening.sub("", text[:start]) + text[start:end], before, tools)[1]
@@ -90,7 +94,8 @@ def completions_of(
 ) -> list[list[Message]] | None:
     """The replies to a chat as TRL gives them to a reward, if the tokenizer has a `response_template` to parse them."""
     messages, arguments = prompts.dataset.template_input(row)
-    if isinstance(messages, str) or not (parser := _own_parser(prompts.template)):
+    parser = None if isinstance(messages, str) else _own_parser(prompts.template)
+    if parser is None:
         return None
     before = prompts.template.tokenizer.decode(list(prompt))
     return [[parser.parse(reply, before, arguments.get("tools", []))[0]] for reply in replies]
@@ -104,8 +109,9 @@ def _own_parser(chat: ChatTemplate) -> ReplyParser | None:
 
 def _call_of(found: Any) -> Call:
     function = found.get("function", found) if isinstance(found, dict) else None
-    if not (isinstance(function, dict) and isinstance(name := function.get("name"), str)):
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         return Call("unknown", {}, "A tool call needs the tool's name.")
+    name = function["name"]
     try:
         arguments = json.loads(json.dumps(function.get("arguments") or {}))  # as they will reach the tool's process
     except TypeError:

@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from trimtab.config.user_code.errors import EnvironmentFailed, RewardError
@@ -68,9 +69,11 @@ class EnvironmentService(RewardService):
     """Each public coroutine is a call that the runner may make."""
 
     def __init__(self, settings: EnvironmentSettings, main_thread: MainThread) -> None:
-        self._tools, self._factories = load_tools(settings.tools), load_factories(settings.factory)
+        self._tools = load_tools(settings.tools)
+        self._factories = load_factories(settings.factory)
         super().__init__(settings.reward_set, main_thread, OWN_REWARD)
-        self._settings, self._lanes = settings, Lanes(main_thread)
+        self._settings = settings
+        self._lanes = Lanes(main_thread)
         self._groups: dict[int, Group] = {}
         self._idle: dict[str, list[Instance]] = defaultdict(list)  # TRL's kind is made once, and reset often
         self._closing: set[asyncio.Task[None]] = set()
@@ -113,13 +116,14 @@ class EnvironmentService(RewardService):
 
     async def score_episodes(self, group: int, request: dict[str, Any]) -> ScoreReply:
         """`request` has the fields of a `Request`, to which this adds the environments."""
-        instances, rewards = self._groups[group].instances, self._rewards
+        instances = self._groups[group].instances
+        rewards = self._rewards
         earned = await self._together(group, [instance.reward() for instance in instances])
         if instances[0].gives_reward:
             weight = self._settings.reward_set.weights.get(OWN_REWARD, 1.0)
             rewards = [*rewards, Reward(lambda completions: earned, OWN_REWARD, weight)]
         environments = [instance.environment for instance in instances] if self._settings.factory else None
-        scores = await self._score(rewards, Request(**request | {"environments": environments}))
+        scores = await self._score(rewards, replace(Request(**request), environments=environments))
         await self.close(group, clean=True)
         return scores
 
@@ -132,7 +136,8 @@ class EnvironmentService(RewardService):
                 if clean and not instance.takes_steps:
                     self._idle[found.environment].append(instance)
                 else:
-                    self._closing.add(task := asyncio.create_task(instance.close()))
+                    task = asyncio.create_task(instance.close())
+                    self._closing.add(task)
                     task.add_done_callback(self._closing.discard)
 
     async def close_all(self) -> None:
@@ -146,7 +151,8 @@ class EnvironmentService(RewardService):
         return text if len(text) <= 2 * each else f"{text[:each]}{CUT}{text[-each:]}"
 
     async def _gather(self, group: int, name: str, count: int) -> list[Instance]:
-        idle, factory = self._idle[name], self._factories[name]
+        idle = self._idle[name]
+        factory = self._factories[name]
         reused = [idle.pop() for _ in range(min(count, len(idle)))]
         new = [Instance(self._tools, self._lanes, self._settings.timeout_s) for _ in range(count - len(reused))]
         self._groups[group] = Group(name, [*reused, *new], set())
@@ -155,7 +161,8 @@ class EnvironmentService(RewardService):
 
     async def _together(self, group: int, calls: list[Coroutine[Any, Any, Any]]) -> list[Any]:
         """Run some of a group's calls at once. They are cancelled if the group is closed."""
-        under_way, tasks = self._groups[group].calls, list(map(asyncio.create_task, calls))
+        under_way = self._groups[group].calls
+        tasks = list(map(asyncio.create_task, calls))
         for task in tasks:
             under_way.add(task)
             task.add_done_callback(under_way.discard)
@@ -164,7 +171,8 @@ class EnvironmentService(RewardService):
     async def _on_main_thread(self, work: Callable[[], Result]) -> Result:
         """A reward that takes too long is interrupted, so that the other groups of this process can go on."""
         self._loop = asyncio.get_running_loop()
-        call, timeout_s = stand_ins.SyncCall(work), self._settings.reward_timeout_s
+        call = stand_ins.SyncCall(work)
+        timeout_s = self._settings.reward_timeout_s
         try:
             return await self._main_thread.submit(call.run, "a reward", Deadline(timeout_s, call.queued_s))
         except TooLate:

@@ -32,9 +32,12 @@ Result = TypeVar("Result")
 SHORTEST_NAP_S = 0.5
 """Hundreds of timers that looked more often would take the CPU from the calls that they time."""
 
-_real_signal, _real_getsignal = signal.signal, signal.getsignal
-_real_alarm, _real_setitimer = signal.alarm, signal.setitimer
-_real_connect, _real_get_event_loop = sqlite3.connect, asyncio.get_event_loop
+_real_signal = signal.signal
+_real_getsignal = signal.getsignal
+_real_alarm = signal.alarm
+_real_setitimer = signal.setitimer
+_real_connect = sqlite3.connect
+_real_get_event_loop = asyncio.get_event_loop
 
 
 class Abandoned(BaseException):
@@ -63,7 +66,8 @@ class SyncCall(Generic[Result]):
         self._alarm_due: float | None = None
         self._timer: _Timer | None = None
         self._turns: list[threading.Lock] = []
-        self._abandoned, self._changing_turns = False, threading.Lock()
+        self._abandoned = False
+        self._changing_turns = threading.Lock()
         self._queued_since: float | None = None
         self._queued_s = 0.0
 
@@ -89,7 +93,8 @@ class SyncCall(Generic[Result]):
         else:
             self._queued_since = time.monotonic()
             turn.acquire()
-            self._queued_s, self._queued_since = self.queued_s(), None
+            self._queued_s = self.queued_s()
+            self._queued_since = None
         with self._changing_turns:
             if self._abandoned:
                 turn.release()
@@ -111,7 +116,8 @@ class SyncCall(Generic[Result]):
         now = time.monotonic()
         left_s = 0.0 if self._alarm_due is None else self._alarm_due - now
         self._alarm_due = now + seconds if seconds else None
-        self.set_an_alarm |= seconds > 0
+        if seconds > 0:
+            self.set_an_alarm = True
         if seconds and _off_main_thread():
             self._timer = _Timer(seconds, interval_s)
         elif seconds and _real_getsignal(signal.SIGALRM) is signal.SIG_DFL:
@@ -123,11 +129,13 @@ class _Timer:
     """An alarm for the thread that makes it. Other threads' computing doesn't count, as in TRL there would be none."""
 
     def __init__(self, seconds: float, interval_s: float) -> None:
-        self._thread, self._handlers = threading.get_ident(), _here.handlers
+        self._thread = threading.get_ident()
+        self._handlers = _here.handlers
         self._own_clock = time.pthread_getcpuclockid(self._thread)
         self._own_began = time.clock_gettime(self._own_clock)
         self._idle_began = time.monotonic() - time.process_time()
-        self._cancelled, self._ringing = threading.Event(), threading.RLock()
+        self._cancelled = threading.Event()
+        self._ringing = threading.RLock()
         threading.Thread(target=self._wait, args=(seconds, interval_s), daemon=True).start()
 
     def cancel(self) -> None:

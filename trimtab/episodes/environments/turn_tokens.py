@@ -16,7 +16,8 @@ from trimtab.episodes.environments.replies import Message
 from trimtab.episodes.environments.service import CUT
 from trimtab.errors import InputError
 
-REPLY, TRIAL = f"reply{secrets.token_hex(8)}", "trimtab-observation"
+REPLY = f"reply{secrets.token_hex(8)}"
+TRIAL = "trimtab-observation"
 SHOWN = ("role", "name", "content")
 QUESTION = {"role": "user", "content": "?"}
 STANDS_FOR = {"<|eom_id|>": "<|eot_id|>"}
@@ -36,7 +37,9 @@ class TurnTokens:
 
     def __init__(self, template: ChatTemplate, stop_tokens: Collection[int], most_observation_tokens: int) -> None:
         self.tokenizer = template.tokenizer
-        self._template, self._control, self._most_tokens = template, template.control, most_observation_tokens
+        self._template = template
+        self._control = template.control
+        self._most_tokens = most_observation_tokens
         self._stop = any_of(self.tokenizer.decode([each]) for each in stop_tokens)
         self._ending: dict[str, bool] = {}
 
@@ -72,7 +75,8 @@ class TurnTokens:
         if not self._template.applies:
             return Piece(self._control.encode(messages[0]["content"]), messages[0]["content"])
         text = _after_the_reply(self._template, messages, arguments)
-        if not (stop := self._stop.search(text)) or not self._ends_its_turns(messages[0]["role"], arguments):
+        stop = self._stop.search(text)
+        if not stop or not self._ends_its_turns(messages[0]["role"], arguments):
             return Piece(self._control.encode(text), text)
         tokens = self._control.encode(text[stop.start() :])
         has_ended = tokens[0] == reply[-1] or STANDS_FOR.get(self.tokenizer.decode(reply[-1:])) == stop[0]
@@ -80,11 +84,13 @@ class TurnTokens:
 
     def shortened(self, text: str) -> str:
         """Cut the middle out of a long observation. The end of a log is often the part that matters."""
-        text, half = text.encode(errors="replace").decode(), self._most_tokens // 2
+        text = text.encode(errors="replace").decode()
         if len(text.encode()) < self._most_tokens:  # a token has at least one byte
             return text
-        if len(tokens := self._plain(text)) <= self._most_tokens:
+        tokens = self._plain(text)
+        if len(tokens) <= self._most_tokens:
             return text
+        half = self._most_tokens // 2
         kept = max(1, half - len(self._plain(CUT)))
         return str(self.tokenizer.decode(tokens[:half]) + CUT + self.tokenizer.decode(tokens[-kept:]))
 

@@ -21,7 +21,9 @@ def failing_if_a_fork_escapes(work: Callable[[], Result]) -> Callable[[], Result
 
     def end_child(error: BaseException) -> NoReturn:
         if isinstance(error, SystemExit):
-            os._exit(error.code if isinstance(error.code, int) else bool(error.code))
+            if isinstance(error.code, int):
+                os._exit(error.code)
+            os._exit(1 if error.code else 0)
         os.write(replies, reply_line(call_id, error=f"in a process that it forked: {describe(error)}"))
         os._exit(1)
 

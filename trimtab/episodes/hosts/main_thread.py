@@ -29,7 +29,8 @@ class Deadline:
     """The time that a call may take. `excused_s` says how long it has queued behind others, which doesn't count."""
 
     def __init__(self, timeout_s: float, excused_s: Callable[[], float]) -> None:
-        self.timeout_s, self._excused_s = timeout_s, excused_s
+        self.timeout_s = timeout_s
+        self._excused_s = excused_s
 
     async def is_met_by(self, call: asyncio.Future[Any]) -> bool:
         """Wait for a call that has just begun."""

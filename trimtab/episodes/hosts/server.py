@@ -22,7 +22,10 @@ LAST_REPLY_S = 0.1
 
 class Server:
     def __init__(self, service: Service, main_thread: MainThread, replies: BinaryIO, closing_s: float) -> None:
-        self._service, self._main_thread, self._replies, self._closing_s = service, main_thread, replies, closing_s
+        self._service = service
+        self._main_thread = main_thread
+        self._replies = replies
+        self._closing_s = closing_s
         self._answering: set[asyncio.Task[None]] = set()
         self._ending = False
 
@@ -57,7 +60,8 @@ class Server:
         try:
             line = reply_line(call.id, result=await call.method(self._service, *json.loads(call.arguments)))
         except BaseException as error:
-            hung, declined = isinstance(error, Hung), isinstance(error, RewardDeclined)
+            hung = isinstance(error, Hung)
+            declined = isinstance(error, RewardDeclined)
             if self._ending and not hung:
                 return
             line = reply_line(call.id, error=describe(error), hung=hung, declined=declined)
@@ -72,7 +76,8 @@ def _send(replies: BinaryIO, line: bytes) -> None:
 
 def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
     """Return standard input and output, and keep them from the user's code."""
-    calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    calls = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what the user's code prints must not be taken for a reply
     return calls, replies

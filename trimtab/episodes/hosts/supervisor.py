@@ -1,4 +1,8 @@
-"""Starts the hosts that run the user's code, shares groups out among them, and replaces those that fail."""
+"""Starts the hosts that run the user's code, shares groups out among them, and replaces those that fail.
+
+When a host crashes or freezes, its groups are played afresh, and are spread over more hosts from then on. Once a group
+has a host to itself, a crash fails that group alone. A dead host can't close its environments.
+"""
 
 import asyncio
 import contextlib
@@ -16,7 +20,9 @@ from trimtab.config.user_code.errors import EpisodesLost, RewardDeclined, Reward
 from trimtab.episodes.hosts import keeper
 from trimtab.episodes.hosts.protocol import Call, Service, Settings, packed
 
-START_TIMEOUT_S, PING_S, GRACE_S = 300.0, 1.0, 5.0
+START_TIMEOUT_S = 300.0
+PING_S = 1.0
+GRACE_S = 5.0
 SPREAD = 8
 """After a process dies, each takes this many times fewer groups, until a crash costs only the group that caused it."""
 FREE_LOSSES = 3
@@ -34,10 +40,13 @@ class HostProcess:
         """Whether it takes no new group, because it has died or one of its threads is stuck."""
         self.lost_groups = 0
         """How many groups it had when it died."""
-        self._settings, self._log, self._ids = settings, log, count(1)
+        self._settings = settings
+        self._log = log
+        self._ids = count(1)
         self._process: asyncio.subprocess.Process | None = None
         self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {0: asyncio.get_running_loop().create_future()}
-        self._greeting, self._death = self._waiting[0], ""
+        self._greeting = self._waiting[0]
+        self._death = ""
         self._dismissed = asyncio.Event()
         self._life = asyncio.create_task(self._live())
 
@@ -77,7 +86,8 @@ class HostProcess:
         return 0
 
     async def _live(self) -> None:
-        cause, lifeline = "its process died", None
+        cause = "its process died"
+        lifeline = None
         try:
             self._process, lifeline = await self._start()
             await self._serve(self._process)
@@ -88,7 +98,9 @@ class HostProcess:
         except (ValueError, RewardError):
             pass
         finally:
-            self._death, self.retired, self.lost_groups = cause, True, len(self.groups)
+            self._death = cause
+            self.retired = True
+            self.lost_groups = len(self.groups)
             for reply in self._waiting.values():
                 if not reply.done():
                     reply.set_result({})
@@ -157,7 +169,8 @@ class HostProcess:
         if not reply:
             raise self._loss()
         if "error" in reply:
-            self.retired |= reply.get("hung", False)
+            if reply.get("hung"):
+                self.retired = True
             raise (RewardDeclined if reply.get("declined") else failure)(reply["error"])
         return reply["result"]
 
@@ -167,10 +180,13 @@ class HostProcess:
 
 class HostPool:
     def __init__(self, settings: Settings, size: int, log: IO[bytes] | None) -> None:
-        self._settings, self._size, self._log = settings, size, log
+        self._settings = settings
+        self._size = size
+        self._log = log
         self._hosts: list[HostProcess] = []
         self._stopping: set[asyncio.Task[None]] = set()
-        self._most_groups, self._largest = math.inf, 0
+        self._most_groups = math.inf
+        self._largest = 0
 
     async def start(self) -> list[str]:
         self._hosts = [HostProcess(self._settings, self._log) for _ in range(self._size)]
@@ -199,7 +215,8 @@ class HostPool:
                 self._most_groups = min(self._most_groups, max(1, host.lost_groups // SPREAD))
             if not host.groups:
                 self._hosts.remove(host)
-                self._stopping.add(task := asyncio.create_task(host.stop()))
+                task = asyncio.create_task(host.stop())
+                self._stopping.add(task)
                 task.add_done_callback(self._stopping.discard)
 
     def _has_memory(self) -> bool:

@@ -1,1 +1,1 @@
-"""Scores responses. Reward functions run in separate processes, so that one that hangs can be killed."""
+"""Scores responses. Reward functions run in hosts, so that one that hangs can be killed."""

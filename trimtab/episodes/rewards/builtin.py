@@ -24,7 +24,8 @@ def math(response: str, answer: Any, prompt_text: str = "") -> float:
     """
     answers, phrases = _accepted(answer)
     expected = [value for each in answers for value in _readings(each)]
-    if (reply := after_thinking(response, prompt_text)) is None:
+    reply = after_thinking(response, prompt_text)
+    if reply is None:
         return 0.0
     marked = marked_answers(reply)
     if phrases and any(_words(text) in phrases for text in marked or [reply]):
@@ -34,7 +35,10 @@ def math(response: str, answer: Any, prompt_text: str = "") -> float:
 
 
 def _accepted(answer: Any) -> tuple[list[Any], set[str]]:
-    """Returns the mathematical answers and the phrases, any one of which is right. Only a dict can give several."""
+    """Returns the mathematical answers and the phrases, any one of which is right. Only a dict can give several.
+
+    A dict with one field gives that field's value. With Search-R1's `{"target": [...]}`, any one item is right.
+    """
     if isinstance(answer, str) and DICT_AS_TEXT.fullmatch(answer.strip()):
         with contextlib.suppress(ValueError, SyntaxError):
             answer = ast.literal_eval(answer.strip())
@@ -68,9 +72,14 @@ def _readings(answer: Any) -> list[Parsed]:
 
 @lru_cache(maxsize=1024)
 def _expected(answer: str) -> list[Parsed]:
-    """Returns each right reading of an answer cell."""
+    """Returns each right reading of an answer cell.
+
+    A list of equal values gives several forms of one answer. A list of different values gives its parts, and the
+    response must have them all.
+    """
     texts = [(marked_answers(item) or [item])[-1] for item in _items(answer.strip())]
-    if not (values := [read_answer(text) for text in texts if text.strip()]) or not all(values):
+    values = [read_answer(text) for text in texts if text.strip()]
+    if not values or not all(values):
         raise ValueError(f"the math reward can't read the answer {answer!r:.200}")
     if not all(equal(values[0], other) for other in values[1:]):  # the items are parts of one answer
         return [read_answer(", ".join(text.strip().strip("$") for text in texts))]

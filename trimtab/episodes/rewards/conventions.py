@@ -59,7 +59,12 @@ def _conversations(request: Request, lists: bool = False) -> list[list[dict[str,
 
 
 def _verl(request: Request) -> list[Arguments]:
-    row, prefix = request.row, "extra_info."
+    """Without a `data_source` column, that argument is `data.path`.
+
+    `extra_info` gains the two keys that verl adds, and its `num_turns` is 2 without an environment.
+    """
+    row = request.row
+    prefix = "extra_info."
     flattened = {name.removeprefix(prefix): value for name, value in row.items() if name.startswith(prefix)}
     extra_info = row.get("extra_info") or flattened
     shared = {"data_source": row.get("data_source") or request.source, "ground_truth": request.answer}
@@ -77,7 +82,13 @@ def _verl_batch(request: Request) -> list[Arguments]:
 
 
 def _trl(request: Request) -> list[Arguments]:
-    texts, chat = request.responses, isinstance(request.prompt, list) or request.conversations
+    """A completion is a list of messages if the prompt is messages, and text otherwise.
+
+    With a `response_template` the reply is parsed, so its `content` has no thinking. With an environment, `prompts` has
+    the first observation.
+    """
+    texts = request.responses
+    chat = isinstance(request.prompt, list) or request.conversations
 
     def log_metric(name: str, value: Any) -> None:
         request.logged.append((name, value))
@@ -118,7 +129,9 @@ TRL = Convention(_trl, ("prompts", "completions", "completion_ids", "environment
 
 class Reward:
     def __init__(self, function: Function, name: str = "reward", weight: float = 1.0) -> None:
-        self.function, self.name, self.weight = function, name, weight
+        self.function = function
+        self.name = name
+        self.weight = weight
         parameters = inspect.signature(function).parameters.values()
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         self._names = [each.name for each in named]

@@ -69,12 +69,16 @@ def marked_answers(text: str, depth: int = 0) -> list[str]:
 def _boxes(text: str) -> Iterator[Span]:
     """Yields the boxes that are closed, in the order in which they close."""
     starts = {box.end(): box.start() for box in BOX.finditer(text)}
+    if not starts:
+        return
     opened: list[int] = []
-    for brace in BRACE.finditer(text) if starts else ():
+    for brace in BRACE.finditer(text):
         if brace[0] == "{":
             opened.append(brace.start())
-        elif brace[0] == "}" and opened and (opening := opened.pop()) in starts:
-            yield Span(starts[opening], brace.end(), text[opening + 1 : brace.start()])
+        elif brace[0] == "}" and opened:
+            opening = opened.pop()
+            if opening in starts:
+                yield Span(starts[opening], brace.end(), text[opening + 1 : brace.start()])
 
 
 def _answer_lines(text: str, only_bare: bool) -> Iterator[Span]:

@@ -42,12 +42,17 @@ PLAIN_WORD = re.compile(r"(?!(?:abc|abcd|xyz)$)(?=.*[AEIOUaeiouy])[A-Za-z][a-z]{
 
 
 def read_answer(text: str) -> Parsed:
-    """Parses text that is meant to be an answer and nothing else. If it is a sentence after all, that is read too."""
+    """Parses text that is meant to be an answer and nothing else. If it is a sentence after all, that is read too.
+
+    An answer may have a unit, a currency sign or e-notation, and may group its thousands with commas or spaces. A plain
+    word must have its letters in order, while letters such as `mgh` are a product.
+    """
     text = text.translate(TO_ASCII).strip().removesuffix(".")
     if delimited := DELIMITED.fullmatch(text):
         text = delimited[delimited.lastindex or 0].strip()
     text = _without_e_notation(CURRENCY.sub(r"\1", text)).strip()
-    if (unit := AFTER_A_NUMBER.fullmatch(text) or AFTER_A_FORMULA.fullmatch(text)) and not NOT_UNITS.search(text):
+    unit = AFTER_A_NUMBER.fullmatch(text) or AFTER_A_FORMULA.fullmatch(text)
+    if unit and not NOT_UNITS.search(text):
         text = unit[1]
     if SPACED_THOUSANDS.fullmatch(text):  # as LaTeX, 12 345 is 12 + 345
         text = "".join(text.split()).replace(",", ".")

@@ -32,13 +32,13 @@ def reward_set_of(job: Job) -> RewardSet:
 
 
 def rewards_in_words(job: Job) -> str:
-    """Names the keys that say what a scoring process loads, for the start of an error message."""
-    reward, own = job.reward, reward_set_of(job).advantage
-    named = (
-        f"reward.functions ({', '.join(reward.functions)})"
-        if reward.functions
-        else f"reward.function {reward.function!r}"
-    )
+    """Names the keys that say what a host loads, for the start of an error message."""
+    reward = job.reward
+    own = reward_set_of(job).advantage
+    if reward.functions:
+        named = f"reward.functions ({', '.join(reward.functions)})"
+    else:
+        named = f"reward.function {reward.function!r}"
     return f"{named} or algorithm.advantage {own!r}" if own else named
 
 
@@ -53,7 +53,7 @@ class Scorer(ABC):
 
     @property
     def group_s(self) -> float:
-        """The mean time that a worker took for each of the latest groups."""
+        """The mean time that a host took for each of the latest groups."""
         return sum(self._work_s) / max(1, len(self._work_s))
 
     def set_progress(self, step: int, max_steps: int | None, epoch: float) -> None:
@@ -112,13 +112,15 @@ class Scorer(ABC):
 class RewardPool(Scorer):
     """The rewards of a job without an environment. Each host scores one group at a time."""
 
-    def __init__(self, function: str | RewardSet, workers: int, timeout_s: float, log: IO[bytes] | None = None) -> None:
+    def __init__(self, function: str | RewardSet, hosts: int, timeout_s: float, log: IO[bytes] | None = None) -> None:
         super().__init__()
         reward_set = RewardSet({"": function}, {}) if isinstance(function, str) else function
-        self._hosts = HostPool(RewardSettings(reward_set, timeout_s), workers, log)
-        self._idle_hosts, self._numbers = asyncio.Semaphore(workers), count()
+        self._hosts = HostPool(RewardSettings(reward_set, timeout_s), hosts, log)
+        self._idle_hosts = asyncio.Semaphore(hosts)
+        self._numbers = count()
         self._busy: set[asyncio.Task[Any]] = set()
-        self._timeout_s, self._stopped = timeout_s, False
+        self._timeout_s = timeout_s
+        self._stopped = False
 
     async def start(self) -> list[str]:
         """Starts the hosts, and returns the reward's argument names. They include "answer" if it needs answers."""
@@ -154,7 +156,8 @@ class RewardPool(Scorer):
     async def _in_time(self, work: Callable[[HostProcess], Awaitable[Result]]) -> Result:
         if self._stopped:
             raise RewardError("the pool has stopped")
-        host, number = self._hosts.emptiest(), next(self._numbers)
+        host = self._hosts.emptiest()
+        number = next(self._numbers)
         host.groups.add(number)
         try:
             await host.started()

@@ -1,4 +1,4 @@
-"""Says which rewards a scoring process loads, with their names and weights, and the user's own advantage function."""
+"""Says which rewards a host loads, with their names and weights, and the user's own advantage function."""
 
 import difflib
 import inspect
@@ -22,9 +22,11 @@ class RewardSet(NamedTuple):
     def load_rewards(self, *also_weighted: str) -> list[Reward]:
         rewards: dict[str, Reward] = {}
         for given, where in self.functions.items():
-            for function in (functions := load_functions(where)):
+            functions = load_functions(where)
+            for function in functions:
                 name = given if given and len(functions) == 1 else "/".join(filter(None, (given, name_of(function))))
-                name += f"_{len(rewards) + 1}" * (name in rewards)  # a list may have two lambdas
+                if name in rewards:  # a list may have two lambdas
+                    name += f"_{len(rewards) + 1}"
                 rewards[name] = Reward(function, name, self.weights.get(name, self.weights.get(given, 1.0)))
         for name in self.weights.keys() - rewards.keys() - self.functions.keys() - set(also_weighted):
             nearest = difflib.get_close_matches(name, rewards, n=len(rewards), cutoff=0)
@@ -39,7 +41,8 @@ class RewardSet(NamedTuple):
 
         def advantages(rewards: list[float], lengths: list[int]) -> list[float]:
             result: Any = function(list(rewards), **({"lengths": lengths} if takes_lengths else {}))
-            if (found := numbers_of(result)) is None or len(found) != len(rewards):
+            found = numbers_of(result)
+            if found is None or len(found) != len(rewards):
                 raise BadReward(
                     f"algorithm.advantage returned {result!r:.100}, but should return {len(rewards)} finite numbers"
                 )

@@ -66,17 +66,17 @@ def _metrics(
     for reward, some in zip(rewards, results, strict=True):
         for key, value in (item for result in some if isinstance(result, Mapping) for item in result.items()):
             if key != "score":
-                values.setdefault(f"{reward.name}/{key}" if len(rewards) > 1 or key in names else str(key), []).append(
-                    value
-                )
+                name = f"{reward.name}/{key}" if len(rewards) > 1 or key in names else str(key)
+                values.setdefault(name, []).append(value)
     for name, value in logged:
         values.setdefault(f"logged/{name}" if name in names else str(name), []).append(value)
-    numbers = {name: [each for value in some if (each := _finite(value)) is not None] for name, some in values.items()}
+    numbers = {name: [each for each in map(_finite, some) if each is not None] for name, some in values.items()}
     return dict([(name, fmean(some)) for name, some in numbers.items() if some][:MOST_METRICS])
 
 
 def _call(reward: Reward, arguments: dict[str, Any]) -> Any:
-    caller, result = os.getpid(), reward.function(**arguments)
+    caller = os.getpid()
+    result = reward.function(**arguments)
     if os.getpid() != caller:
         raise BadReward("it returned, where it should have called os._exit")
     return result
@@ -116,12 +116,14 @@ def _finite(value: Any) -> float | None:
 
 
 def _number(result: Any) -> float:
-    if (value := _finite(result.get("score") if isinstance(result, Mapping) else result)) is None:
+    value = _finite(result.get("score") if isinstance(result, Mapping) else result)
+    if value is None:
         raise BadReward(f"it returned {result!r:.100}, but a reward is a finite number, or a dict with one as 'score'")
     return value
 
 
 def _total(rewards: list[Reward], parts: tuple[float | None, ...]) -> float:
-    if not (given := [each.weight * part for each, part in zip(rewards, parts, strict=True) if part is not None]):
+    given = [each.weight * part for each, part in zip(rewards, parts, strict=True) if part is not None]
+    if not given:
         raise Declined("it returned None for a response, so the group has no scores to compare")
     return _number(sum(given))

@@ -30,7 +30,8 @@ class RewardSettings(NamedTuple):
 
 class RewardService(Service):
     def __init__(self, reward_set: RewardSet, main_thread: MainThread, *also_weighted: str) -> None:
-        self._rewards, self._advantage = reward_set.load_rewards(*also_weighted), reward_set.load_advantage()
+        self._rewards = reward_set.load_rewards(*also_weighted)
+        self._advantage = reward_set.load_advantage()
         self.arguments = list({argument: None for reward in self._rewards for argument in reward.arguments()})
         self._main_thread = main_thread
         self._own_loop = asyncio.Runner()  # a reward's HTTP client or semaphore is tied to the loop that first used it

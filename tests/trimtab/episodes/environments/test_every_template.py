@@ -1,5 +1,9 @@
 """Every chat template that TRL ships works or is refused with a remedy. The template itself says what is right.
 
+Each template is tried with one call, two calls, thinking and code as an argument, with a made-up tokenizer and no
+model. Of TRL 1.20's 202, 112 work with tools (six hold only one call in a reply), 29 need a `response_template`, and 61
+leave out calls or results. `reset` and `step` work with all but eight, which are for images.
+
 To count each outcome, run `python -m tests.trimtab.episodes.environments.test_every_template`.
 """
 

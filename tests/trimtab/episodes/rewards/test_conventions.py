@@ -20,7 +20,7 @@ def scored(tmp_path):
     """What the reward takes, and its scores for "4" and "five", which a second group must repeat."""
 
     async def scenario(function, row):
-        pool, dataset = RewardPool(function, workers=1, timeout_s=60), Dataset("owner/sums", [row], None, None)
+        pool, dataset = RewardPool(function, hosts=1, timeout_s=60), Dataset("owner/sums", [row], None, None)
         try:
             arguments = await pool.start()
             pool.set_progress(step=5, max_steps=10, epoch=0.25)

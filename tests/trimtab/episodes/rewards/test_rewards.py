@@ -34,7 +34,7 @@ def test_a_fault_fails_the_group_and_the_pool_goes_on(tmp_path, response, cause)
     (tmp_path / "trainer.py").write_text("BONUS = 1")
 
     async def scenario():
-        pool = RewardPool(f"{tmp_path}/reward.py:score", workers=1, timeout_s=1)
+        pool = RewardPool(f"{tmp_path}/reward.py:score", hosts=1, timeout_s=1)
         try:
             assert await pool.start() == ["response", "row"]
             with pytest.raises(RewardError, match=cause):
@@ -52,7 +52,7 @@ def test_a_cancelled_call_leaves_no_reply_for_the_next_and_nothing_outlives_stop
     before = set(psutil.Process().children()), psutil.Process().num_fds()
 
     async def scenario(log):
-        pool = RewardPool(f"{tmp_path}/reward.py", workers=1, timeout_s=600, log=log)
+        pool = RewardPool(f"{tmp_path}/reward.py", hosts=1, timeout_s=600, log=log)
         await pool.start()
         for turns in range(1, 8):
             cancelled = asyncio.create_task(pool.score(DATASET, 0, ["100"]))
