@@ -115,6 +115,3 @@ class StepResult:
     """The share of the tokens whose importance weight was cut to `max_importance_weight`."""
     loss_metrics: dict[str, float] = field(default_factory=dict)
     """The mean over tokens of each further metric that the loss returned."""
-
-
-teaches = has_gradient

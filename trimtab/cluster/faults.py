@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from ray.exceptions import RayTaskError
 
 from trimtab.errors import RunError
-from trimtab.records.run_folder import RunFolder, read_records
+from trimtab.records.reading import read_records
+from trimtab.records.run_folder import RunFolder
 
 
 class TrainerLost(Exception):

@@ -6,7 +6,8 @@ from benchmarks.faults import Fault, survive
 from controller.policy import Policy
 from trimtab.cluster.faults import Faults
 from trimtab.errors import RunError
-from trimtab.records.run_folder import RunFolder, read_records
+from trimtab.records.reading import read_records
+from trimtab.records.run_folder import RunFolder
 
 
 def test_a_run_finishes_whole_through_kills_hangs_and_reward_errors(tmp_path):

@@ -174,6 +174,3 @@ class RewardPool(Scorer):
         self._idle_hosts.release()
         if not task.cancelled():
             task.exception()  # mark any error as retrieved
-
-
-recipe_of = reward_set_of

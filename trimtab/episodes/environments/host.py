@@ -1,3 +1,0 @@
-from trimtab.episodes.environments.service import EnvironmentService as Host
-
-__all__ = ["Host"]
