@@ -18,7 +18,7 @@ from trimtab.errors import InputError, RunError
 from trimtab.records.decision_record import DecisionRecord
 from trimtab.records.files import name_for_a_copy, write_whole
 from trimtab.records.lock import lock
-from trimtab.records.reading import FORMAT_VERSION, parse_record, read_records  # noqa: F401
+from trimtab.records.reading import FORMAT_VERSION, parse_record
 from trimtab.records.step_record import StepRecord
 
 REWOUND = ("steps", "decisions", "samples", "evals", "resumes")
