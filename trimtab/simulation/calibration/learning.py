@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from controller.judge import recorded_progress
-from controller.signals.average import Average
+from controller.signals.learning import LearningSignals
 from trimtab.records.step_record import StepRecord
 from trimtab.simulation.scenario import Scenario
 
@@ -14,13 +14,11 @@ LAG_POWER: float = Scenario.model_fields["ess_lag_power"].default
 
 
 def noise_groups(steps: Sequence[StepRecord]) -> float | None:
-    signal, variance = Average(), Average()
+    """The on-policy gradient noise scale, by the controller's estimator. Old steps count as much as new ones."""
+    signals = LearningSignals()
     for step in steps:
-        if step.noise_variance and step.noise_signal is not None:
-            signal = signal.add(step.noise_signal, 0, 1, step.groups)
-            variance = variance.add(step.noise_variance * (step.ess or 1), 0, 1, step.groups)
-    size = max(signal.mean, signal.standard_error)
-    return variance.mean / size if variance.mean > 0 and 0 < size < math.inf else None
+        signals = signals.with_noise(step.noise_signal, step.noise_variance, step.ess, step.groups, 0, math.inf)
+    return signals.central_noise_groups()
 
 
 def ess_decay(steps: Sequence[StepRecord]) -> float:
