@@ -21,12 +21,14 @@ from trimtab.tuning.warm_start import WarmStart, warm_start_of
 
 TRIALS, FINAL, HELD_OUT = "Trials", "Final", "Held out"
 """The titles of the stages."""
-FINAL_SEEDS, HELD_OUT_SEEDS = 100_000, 200_000
+FINAL_SEEDS = 100_000
+HELD_OUT_SEEDS = 200_000
 """The first seeds of the final round and of the held-out check. The trials' seeds start at 0."""
 LARGE_SEARCH = 40
 """From this many trials on, a search also tries the minor keys, and gets the fuller checks."""
 STARTUP_TRIALS = 5
-RATE_REACH, KNOB_REACH = 4.0, 2.0
+RATE_REACH = 4.0
+KNOB_REACH = 2.0
 """A starting value is searched within this factor of the warm start's."""
 FINAL_ROUNDS = 3
 UNPRUNED_SHARE = 0.5
@@ -83,9 +85,9 @@ class Search:
         self._workload = workload
         self._past_run = past_run
 
-    def run(self, trials: int, jobs: int, try_default: bool, stages: Stages) -> None:
+    def run(self, trials: int, jobs: int, stages: Stages) -> None:
         """Adds `trials` trials. The base policy, the default numbers and the warm start go first, if they are new."""
-        added = self._add_starts(trials, try_default, stages)
+        added = self._add_starts(trials, stages)
         if added == trials:
             return
         study = self._study.optuna
@@ -116,11 +118,9 @@ class Search:
         seeds = range(first, first + effort.held_out_seeds)
         return best, self._scorer.held_out_gain(best, base, seeds, partial(stages.advance, HELD_OUT))
 
-    def _add_starts(self, most: int, try_default: bool, stages: Stages) -> int:
+    def _add_starts(self, most: int, stages: Stages) -> int:
         """Returns how many trials it added. Each policy is made only in its turn, as it depends on those before it."""
-        starts: dict[str, Callable[[], Policy]] = {"base": lambda: self._space.base}
-        if try_default:
-            starts["default"] = self._default_numbers
+        starts: dict[str, Callable[[], Policy]] = {"base": lambda: self._space.base, "default": self._default_numbers}
         if self._past_run:
             starts["warm"] = lambda: self._anchor
         added = 0

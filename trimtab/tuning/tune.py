@@ -52,8 +52,6 @@ class Options:
     address: str | None = None
     trial_s: float = 300.0
     objective: Objective = "reward"
-    try_default: bool = True
-    """Whether the default policy's numbers are tried right after the base policy's."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ def tune(paths: Sequence[Path], out: Path, options: Options) -> dict[str, Any]:
             effort = Effort.of(scorer, trials)
             jobs = processes if scorer.simulated or options.jobs else 1  # real runs would disturb each other's timing
             with progress.shown(effort.stages(options.trials, seeds) if trials else {}) as stages:
-                search.run(options.trials, jobs, options.try_default, stages)
+                search.run(options.trials, jobs, stages)
                 if trials:
                     choice = _after_trials(partial(search.winner, effort, stages), scorer, base, warm)
                 else:
