@@ -41,7 +41,7 @@ def test_a_poor_policy_is_mended_within_its_own_narrowing_and_the_study_goes_on(
     tuned, text = load_policy(result["policy"]), (tmp_path / "tuned.toml").read_text()
     assert tuned.estimation == load_policy(str(base)).estimation
     assert (2 <= tuned.guards.persist_steps <= 4, 0.3 <= tuned.guards.ess_floor <= 0.4) == (True, True)
-    assert all(part in text for part in (str(scenario), "tuned.db", f"{result['held_out_gain']:.3f}", "worth a change"))
+    assert all(part in text for part in (str(scenario), "tuned.db", f"{result['held_out_gain']:.3f}", "a change needs"))
     assert trials_in(result["study"])[0].user_attrs["values"]["guards.min_gain"] == 50
     assert all(key in Path(result["plots"]).read_text() for key in result["importances"])
     assert all(f"{stage}: " in command.stderr for stage in ("Trials", "Final", "Held out"))
