@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.trimtab.advise.logs import Exporter, advise, by_code, true_latency_s
-from tests.trimtab.commands import trimtab
+from tests.trimtab.commands import Command
 from trimtab.advise import words
 from trimtab.advise.sources import Servers
 from trimtab.errors import InputError
@@ -140,7 +140,7 @@ def test_a_password_is_sent_as_utf8_and_no_proxy_is_used(serve, monkeypatch):
 def test_a_password_reaches_the_server_and_is_never_printed(serve):
     good, down = serve(Exporter().scrape_after(0), login=b"me:hunter2/@"), serve(503)
     urls = [url.replace("//", "//me:hunter2%2F@@") + "/metrics?token=hunter2" for url in (good, down)]
-    command = trimtab("advise", *urls, "--seconds=0.1", "--json")
+    command = Command("advise", *urls, "--seconds=0.1", "--json").wait()
     assert (command.status, "no load" in command.json["findings"][0]) == (0, True)
     assert "hunter2" not in command.stdout + command.stderr
 

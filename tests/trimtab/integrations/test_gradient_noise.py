@@ -1,6 +1,5 @@
 """`GradientNoise` against gradients that are computed one group at a time."""
 
-import multiprocessing
 import runpy
 from concurrent.futures import ProcessPoolExecutor
 
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from tests import warm
 from tests.trimtab.commands import ROOT
 from trimtab.integrations.torch import GradientNoise
 
@@ -104,7 +104,7 @@ def on_rank(rank, file):
 
 
 def test_two_ranks(tmp_path):
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(2, warm.processes()) as pool:
         results = list(pool.map(on_rank, range(2), [tmp_path / "rendezvous"] * 2))
     expected = pytest.approx(brute_force(batch(1), GROUPS // 2), rel=1e-4)
     assert results == [dict.fromkeys(("ddp", "by rank", "no_sync", "fsdp"), expected)] * 2

@@ -11,6 +11,7 @@ from tests.trimtab.commands import Command, records, settings, trimtab
 from tests.trimtab.tuning.test_warm_start import JOB
 from trimtab.config.job import load_job
 from trimtab.config.policy_file import load_policy
+from trimtab.records.step_record import StepRecord
 from trimtab.tuning import production
 from trimtab.tuning.estimator import goodput
 from trimtab.tuning.real_trials import RealRuns
@@ -111,7 +112,7 @@ def test_a_run_that_crashed_or_was_disturbed_is_a_failed_trial(tmp_path, ending)
 def test_the_estimator_gives_nothing_for_huge_steps_or_for_lag():
     def score(groups, lag=0.0, ess=1.0):
         steps = 256 // groups
-        return goodput([{"groups": groups, "staleness_mean": lag, "ess": ess, "time_s": 100}] * steps, 16)
+        return goodput([StepRecord(groups=groups, staleness_mean=lag, ess=ess, time_s=100)] * steps, 16)
 
     assert score(256) < score(16) < score(1) < 256 / 16 / 100
     assert score(16, lag=4, ess=0.8) < score(16, lag=4) < score(16)

@@ -1,4 +1,3 @@
-import multiprocessing
 import os
 
 import pytest
@@ -6,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import warm
 from trainer.buckets import fingerprint, layouts_of, pack, part_sizes, pieces, unpack
 from trimtab.cluster.weights.broadcast import Broadcast, Channel
 from trimtab.cluster.weights.object_store import confirm
@@ -49,7 +49,7 @@ def take_part(file, rank, dies_at, results):
 
 
 def test_a_receiver_that_dies_in_mid_broadcast_hangs_nobody_and_corrupts_nothing(tmp_path):
-    context = multiprocessing.get_context("spawn")
+    context = warm.processes()
     results = context.Queue()
     members = [
         context.Process(target=take_part, args=(str(tmp_path / "f"), r, 3 if r == 1 else None, results))
