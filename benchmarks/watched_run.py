@@ -93,11 +93,16 @@ class WatchedRun:
         return []
 
     def workers(self, kind: str = "slot") -> list[psutil.Process]:
-        """Oldest first. A log names a process, but only one that this run started is ever returned."""
-        ours = {process.pid: process for process in self.descendants()}
+        """Oldest first. A log names a process, but only one that still writes to that log is ever returned."""
         logs = sorted(self.out.glob(f"logs/{kind}-*.log"), key=lambda log: int(log.stem.split("-")[1]))
-        named = [pid for log in logs for pid in re.findall(r"This is process (\d+)", log.read_text(errors="replace"))]
-        return [ours[int(pid)] for pid in named if int(pid) in ours]
+        found = []
+        for log in logs:
+            for pid in re.findall(r"This is process (\d+)", log.read_text(errors="replace")):
+                with contextlib.suppress(psutil.Error):
+                    process = psutil.Process(int(pid))
+                    if any(file.path == str(log.resolve()) for file in process.open_files()):
+                        found.append(process)
+        return found
 
     def summary(self) -> dict[str, Any]:
         return dict(json.loads(self.process.communicate()[0] or "{}"))

@@ -45,8 +45,7 @@ class Command(Outcome):
 
     def __init__(self, *arguments, cwd=None, env=None, through=(), cold=False):
         self.mark = uuid.uuid4().hex
-        self.cold = cold or bool(through)
-        if not self.cold:
+        if not cold and not through:
             through = warm.launcher()
             env = warm.environment() | (env or {})
         self.process = subprocess.Popen(
@@ -67,8 +66,10 @@ class Command(Outcome):
         return self
 
     def processes(self):
-        """All that the command started and that still run, found by the mark in their environment."""
-        assert self.cold, "only a cold command has a real process tree"
+        """All that the command started and that still run, found by the mark in their environment.
+
+        A warm process shows as its launcher, which it never outlives.
+        """
         everyone = psutil.process_iter(["environ"])
         return [p for p in everyone if (p.info["environ"] or {}).get("TRIMTAB_TEST_MARK") == self.mark]
 

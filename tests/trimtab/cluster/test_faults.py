@@ -10,6 +10,7 @@ from trimtab.records.reading import read_records
 from trimtab.records.run_folder import RunFolder
 
 
+@pytest.mark.usefixtures("warm_workers")
 def test_a_run_finishes_whole_through_kills_hangs_and_reward_errors(tmp_path):
     faults = [
         Fault("kill", "sync", 2),

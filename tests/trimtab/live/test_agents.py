@@ -1,10 +1,13 @@
 """Real runs with an environment."""
 
 import json
+import os
+from unittest import mock
 
 import pytest
 
 from benchmarks.agent_faults import survive
+from tests import warm
 from tests.trimtab.commands import records, settings, trimtab
 from trimtab.config.shipped import write_example
 from trimtab.report.command import report
@@ -15,7 +18,8 @@ from trimtab.simulation.calibration.run import scenario_of_run
 def run(tmp_path_factory):
     """It moves a slot, lends, and evaluates, all while episodes wait, and it goes through these faults."""
     folder = tmp_path_factory.mktemp("agent")
-    outcome = survive(folder, ["raise", "hang", "die", "runner"], seed=0)
+    with mock.patch.dict(os.environ, warm.environment()):
+        outcome = survive(folder, ["raise", "hang", "die", "runner"], seed=0)
     return folder / "run", outcome, (folder / "terminal.log").read_text()
 
 

@@ -86,7 +86,7 @@ def test_one_slot_outlives_a_poisonous_held_out_prompt_and_saves_its_work_when_t
 
 def test_a_run_whose_raylet_is_killed_leaves_a_summary_that_reports_and_calibrates(job, tmp_path):
     out = tmp_path / "out"
-    command = Command("run", job, f"--out={out}", *settings(cluster__slots=2, train__max_groups=10**6), cold=True)
+    command = Command("run", job, f"--out={out}", *settings(cluster__slots=2, train__max_groups=10**6))
     wait_for_steps(command, out, 12)
     next(process for process in command.processes() if process.name() == "raylet").kill()
     assert (command.wait().status, command.kill_and_find_survivors()) == (1, [])

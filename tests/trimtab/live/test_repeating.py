@@ -42,7 +42,7 @@ def test_a_synchronous_run_repeats_exactly(job, engine):
             (out / "model/model.safetensors").read_bytes(),
         )
 
-    steps, evals, weights = outcome(job.parent / "first", cold=True)  # warm runs would share the seed of `hash`
+    steps, evals, weights = outcome(job.parent / "first", cold=True)  # two warm runs would share the seed of `hash`
     assert (len(steps), len(evals)) == (5, 4)
     assert all(grad_norm > 0 for *_, grad_norm in steps)
     assert outcome(job.parent / "second", cold=False) == (steps, evals, weights)
