@@ -75,7 +75,10 @@ def agreement(gpus: int, response_tokens: int, family: str, steps: int = 250) ->
 
 
 def against_sync(max_tokens: int, batch_groups: int) -> None:
-    """The batch is fixed, as in Applied Compute's talk (Garg and Li, 2025), so step time is all that counts."""
+    """The batch is fixed, as in Applied Compute's talk (Garg and Li, 2025), so step time is all that counts.
+
+    Unlike the talk, this counts the cost of switching roles. The talk also holds the worst lag under the limit.
+    """
     scenario = scenario_with({"response_tokens": 4000}, max_tokens=max_tokens)
     sync_s = min(
         Recorded(scenario, Knobs(64, batch_groups, 0, seats, 1), 15).measure().step_s for seats in (32, 64, 128)

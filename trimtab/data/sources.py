@@ -43,6 +43,7 @@ def source_rows(source: str, subset: str | None, split: str | None) -> Iterator[
 
 
 def _is_hub_name(given: str) -> bool:
+    """A hub name is `OWNER/NAME`. One that ends like a file is a path, so a mistyped file sends the hub no request."""
     ending = Path(given).suffix[1:].lower()
     like_a_file = ending.isalpha() and difflib.get_close_matches(ending, FILE_ENDINGS)
     return bool(HUB_NAME.fullmatch(given)) and not like_a_file
