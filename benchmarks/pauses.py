@@ -5,6 +5,7 @@ interval has beyond its computation is a pause. Each figure is the median of thr
 """
 
 import shutil
+import tempfile
 from pathlib import Path
 from statistics import median
 
@@ -25,8 +26,10 @@ WARM_UP_STEPS = 2
 
 
 def main(folder: Path) -> None:
-    steps = run_once(EXAMPLES / "short-answers/job.toml", folder, KEYS, policy="static").steps[WARM_UP_STEPS:]
-    shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    out = Path(tempfile.mkdtemp(dir=folder)) / "run"
+    steps = run_once(EXAMPLES / "short-answers/job.toml", out, KEYS, policy="static").steps[WARM_UP_STEPS:]
+    shutil.rmtree(out / "checkpoints", ignore_errors=True)
     rows = []
     for name, parity in (("an ordinary step", 0), ("a step after a checkpoint", 1)):
         chosen = [step for step in steps if step.step % 2 == parity]

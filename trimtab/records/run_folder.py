@@ -79,7 +79,7 @@ class RunFolder:
         self.append("decisions", record.to_json())
 
     def append(self, name: str, record: dict[str, Any]) -> None:
-        """Adds a record to `name`.jsonl. NaN and infinity are writtenull, because JSON has neither."""
+        """Adds a record to `name`.jsonl. NaN and infinity are written as null, because JSON has neither."""
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
         with self._writing(name):
             if name not in self._files:

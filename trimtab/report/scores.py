@@ -61,7 +61,7 @@ def _first_reward(run: Run) -> float | None:
         return None
     try:
         return first_reward(run.path)
-    except InputError:  # the first records are damaged, which the warnings say
+    except (InputError, KeyError, TypeError):  # the first records are damaged, which the warnings say
         return None
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from optuna import TrialPruned
 
 from controller.policy import Policy
-from trimtab.tuning.sources import Outcome, Report, Source, behaviour_of
+from trimtab.tuning.sources import Report, Source, TrialScore, behaviour_of
 
 STUDENT_T = {3: 4.303, 4: 3.182, 8: 2.365}
 """Student's t for a mean over this many seeds. Chance alone exceeds it one time in forty."""
@@ -37,7 +37,7 @@ class Scorer:
         self.learns = any(source.learns for source in sources)
         self.score_name = " and ".join(dict.fromkeys(source.score_name for source in sources))
         self._sources = sources
-        self._outcomes: dict[tuple[str, int, int, float], Future[Outcome]] = {}
+        self._outcomes: dict[tuple[str, int, int, float], Future[TrialScore]] = {}
 
     def score(self, policy: Policy, seeds: Sequence[int], report: Report, prunable: bool) -> float:
         """The policy's gain over the default policy, as a geometric mean over the sources and the seeds."""
@@ -96,7 +96,7 @@ class Scorer:
 
     def _outcome(
         self, policy: Policy, index: int, seed: int, length: float = 1, report: Report | None = None
-    ) -> Future[Outcome]:
+    ) -> Future[TrialScore]:
         key = behaviour_of(policy), index, seed, length
         if key not in self._outcomes:
             self._outcomes[key] = self._sources[index].measure(policy, seed, length, report)

@@ -15,7 +15,7 @@ from trimtab.simulation.calibration.learning import noise_groups
 from trimtab.tuning.estimator import goodput
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.reward_curve import RewardCurve, collapsed
-from trimtab.tuning.sources import Outcome, Report, behaviour_of
+from trimtab.tuning.sources import Report, TrialScore, behaviour_of
 from trimtab.tuning.trial_pool import TrialPool
 from trimtab.tuning.trial_process import Ended, Order
 
@@ -51,7 +51,7 @@ class RealRuns:
         self._ended: dict[tuple[str, int, float], Ended] = {}
         self._noise_groups: float | None = None
 
-    def measure(self, policy: Policy, seed: int, length: float = 1, report: Report | None = None) -> Future[Outcome]:
+    def measure(self, policy: Policy, seed: int, length: float = 1, report: Report | None = None) -> Future[TrialScore]:
         """Runs the job in the calling thread, and returns a future that is already done."""
         summary, steps = self._run(policy, seed, length * self._seconds, report)
         if self._objective == "eval":
@@ -62,8 +62,8 @@ class RealRuns:
             value = min(RewardCurve.of(steps).ends)
         else:
             value = self._value(steps, length * self._seconds)
-        done: Future[Outcome] = Future()
-        done.set_result(Outcome(value, collapsed(steps)))
+        done: Future[TrialScore] = Future()
+        done.set_result(TrialScore(value, collapsed(steps)))
         return done
 
     def gain(self, ours: float, theirs: float) -> float:

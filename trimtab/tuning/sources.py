@@ -26,7 +26,7 @@ Report = Callable[[int, float], bool]
 """Takes the number of a stage of a trial and the gain so far, and says whether the trial should be pruned."""
 
 
-class Outcome(NamedTuple):
+class TrialScore(NamedTuple):
     value: float
     """Higher is better. The units are the source's own."""
     collapsed: bool = False
@@ -40,7 +40,7 @@ class Source(Protocol):
     """Whether a model really learns, so that the source can judge a learning rate and the numbers about drift."""
     score_name: str
 
-    def measure(self, policy: Policy, seed: int, length: float = 1, report: Report | None = None) -> Future[Outcome]:
+    def measure(self, policy: Policy, seed: int, length: float = 1, report: Report | None = None) -> Future[TrialScore]:
         """Starts a run. One that is cut off by time lasts `length` times as long, and may raise `TrialPruned`."""
 
     def gain(self, ours: float, theirs: float) -> float:
@@ -73,7 +73,7 @@ class Simulated:
         self.identity = f"{scenario.model_dump_json(exclude_defaults=True)} {self.run is not None}"
         self.learns = scenario.learner is not None
 
-    def measure(self, policy: Policy, seed: int, length: float = 1, report: Report | None = None) -> Future[Outcome]:
+    def measure(self, policy: Policy, seed: int, length: float = 1, report: Report | None = None) -> Future[TrialScore]:
         if self.run:
             return self._submit(simulated_speed, perturbed(self._scenario, seed), self._as_if_run(policy), seed)
         return self._submit(simulated_speed, self._scenario, policy, seed)
@@ -93,9 +93,9 @@ class Simulated:
         return policy.changed({"start.rate_scale": 1.0 if learned and policy.start.rate_scale else None})
 
 
-def simulated_speed(scenario: Scenario, policy: Policy, seed: int) -> Outcome:
+def simulated_speed(scenario: Scenario, policy: Policy, seed: int) -> TrialScore:
     """The inverse of the simulated hours to the scenario's target. The time that a collapse costs is in them."""
-    return Outcome(1 / simulate(scenario, policy, seed)["hours"])
+    return TrialScore(1 / simulate(scenario, policy, seed)["hours"])
 
 
 def _recorded(scenario: Scenario, policy: Policy) -> tuple[dict[str, Any], list[StepRecord]]:

@@ -89,3 +89,10 @@ def test_what_is_not_a_run_folder_is_refused(tmp_path, path, cause):
     write_run(tmp_path / "run")
     with pytest.raises(InputError, match=cause):
         load(tmp_path / path)
+
+
+@pytest.mark.parametrize("line", ['{"step": 5}', '{"step": "5", "comparable": false}'])
+def test_a_damaged_record_of_a_resume_doesnt_stop_the_report(tmp_path, line):
+    folder = write_run(tmp_path / "run")
+    (folder / "resumes.jsonl").write_text(line + "\n")
+    assert reported(tmp_path, folder)[0]["steps"] == 40

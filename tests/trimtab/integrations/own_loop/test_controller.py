@@ -126,6 +126,14 @@ def test_its_metrics_are_served_and_its_folder_is_read_by_report_and_tune(tmp_pa
     assert 1 < again.learning_rate_scale <= controller.learning_rate_scale
 
 
+def test_an_impossible_reading_doesnt_keep_a_run_from_being_tuned(tmp_path):
+    run = tmp_path / "run"
+    with Controller(knobs={"batch_groups": 2}, run_folder=run, quiet=True) as controller:
+        drive(controller, 8)
+        controller.step(step_s=1.0, ess=-1.0, decode=[(0.5, 1, 1, 0, -1.0)])
+    assert (tune := trimtab("tune", run, "--out", tmp_path / "tuned.toml")).status == 0, tune.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
