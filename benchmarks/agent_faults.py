@@ -112,6 +112,8 @@ def survive(folder: Path, kinds: list[str], seed: int) -> Outcome:
             broken += _inject(run, kind)
         wait(run, lambda: run.step() > (len(kinds) + 1) * STEPS_A_FAULT)
         started = run.descendants()
+        for runner in run.workers("runner"):  # in the tests it starts warm, and so is no descendant of the driver
+            started += [runner, *runner.children(recursive=True)]
         wait(run, lambda: False)
         summary = run.summary()
     finally:

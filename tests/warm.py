@@ -127,7 +127,21 @@ def _run(files, arguments, folder, variables, blocked_signals):
     os.environ.update(variables)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked_signals)
     sys.argv = arguments
-    runpy.run_path(arguments[0], run_name="__main__")
+    status = 1
+
+    @atexit.register
+    def exit_without_teardown():
+        """This runs after the program's own handlers. Freeing the libraries' objects would take half a second."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+    try:
+        runpy.run_path(arguments[0], run_name="__main__")
+        status = 0
+    except SystemExit as ending:
+        status = 1 if isinstance(ending.code, str) else ending.code or 0
+        raise
 
 
 def _launch(path, arguments):

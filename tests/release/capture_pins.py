@@ -27,7 +27,7 @@ def pins(copy):
     outputs = {name: surface.key_paths(copy.answer(line)) for name, line in COMMANDS.items()}
     simulated = dict(sorted(record_keys(copy.path / "every-key-run").items()))
     _, simulated_series = copy.interrupted_simulation()
-    summary, live_series = copy.resume_full_run()
+    summary, live_series = copy.resumed_full_run
     failed = copy.failed_run().json
     yield "outputs", outputs | {"run": surface.key_paths(summary), "run that fails": surface.key_paths(failed)}
     live, episodes = live_keys(copy.frozen / "full-run"), live_keys(copy.frozen / "lora-run")

@@ -9,6 +9,7 @@ import signal
 import time
 import tomllib
 from contextlib import chdir, redirect_stdout, suppress
+from functools import cached_property
 from http.client import HTTPException
 from pathlib import Path
 from unittest import mock
@@ -154,8 +155,9 @@ class Copy:
             command.wait()
         return command, series
 
-    def resume_full_run(self):
-        """By the command, and on one trainer rank where the checkpoint has two. Returns the summary and the metrics."""
+    @cached_property
+    def resumed_full_run(self):
+        """By the command, and on one trainer rank where the checkpoint has two. Gives the summary and the metrics."""
         port = free_port()
         overrides = self._prepare_resume("full-run") | {"cluster.min_trainers": 1, "monitor.port": port}
         command = self.start("run", "full-run/job.toml", "--resume", *settings(**overrides))

@@ -31,7 +31,7 @@ WEIGHTS = {"full-run": "model.safetensors", "lora-run": "adapter_model.safetenso
 
 @pytest.fixture(scope="module")
 def full_run(copy):
-    return copy.resume_full_run()
+    return copy.resumed_full_run
 
 
 @pytest.fixture(scope="module")

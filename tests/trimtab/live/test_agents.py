@@ -70,7 +70,7 @@ def example(tmp_path):
 
 @pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.slow])])
 def test_the_example_learns_to_use_its_tool(example, engine):
-    summary = trimtab("run", *example, *settings(rollout__engine=engine)).json
+    summary = trimtab("run", *example, *settings(rollout__engine=engine, train__target_reward=0.8)).json
     assert summary["reward_last"] > summary["reward_first"] + 0.3
 
 
