@@ -1,5 +1,6 @@
 """Real trainer ranks in processes of their own, joined over gloo."""
 
+import gc
 import itertools
 import resource
 from concurrent.futures import ProcessPoolExecutor
@@ -72,7 +73,8 @@ def step_with_little_memory(batch, spare_bytes):
 class Ranks:
     def __init__(self, scratch):
         context = warm.processes()
-        self.processes = [ProcessPoolExecutor(1, context) for _ in range(3)]
+        # Like a worker, a rank freezes what it has imported. The collection at each role move would walk it all.
+        self.processes = [ProcessPoolExecutor(1, context, initializer=gc.freeze) for _ in range(3)]
         self.files = (str(scratch / str(number)) for number in itertools.count())
         self.size = 0
 
