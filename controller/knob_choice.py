@@ -20,7 +20,7 @@ from controller.knobs import KNOBS, Knob, Knobs, clamp, direction
 from controller.logic import BadLogic, Logic, proposal_of
 from controller.model.search import Space
 from controller.observation import Observation
-from controller.planner import Plan, cautious_gain, plan
+from controller.planner import Objectives, Plan, cautious_gain, plan
 from controller.policy import Policy
 from controller.probes import probe
 from controller.reflexes import reflex, scripted_sections
@@ -179,10 +179,11 @@ def _plan(
     explore_every = min(policy.planner.explore_every_steps, step / 2)
     if observation.moved or step - state.explored_at >= explore_every:
         state = replace(state, best=None, explored_at=step)
-    found = plan(policy, observation, estimates, space, start=state.best)
+    objectives = Objectives(estimates, observation)
+    found = plan(policy, observation, objectives, space, start=state.best)
     no_reversals = state.history.without_reversals(space, observation, policy.guards.reverse_after_steps)
     if not found.within(no_reversals):
-        steady = plan(policy, observation, estimates, no_reversals, start=found.moving)
+        steady = plan(policy, observation, objectives, no_reversals, start=found.moving)
         is_urgent = 1 + found.moving_gain > (1 + steady.moving_gain) * (1 + policy.guards.urgent_gain)
         if not is_urgent:
             found = steady
@@ -245,7 +246,7 @@ def _advice(policy: Policy, observation: Observation, estimates: Estimates, stat
     if not advised:
         return None
     space = _space(policy, observation, estimates, state, "auto", "advise")
-    found = plan(policy, observation, estimates, space, start=None)
+    found = plan(policy, observation, Objectives(estimates, observation), space, start=None)
     changes = observation.knobs.differences(found.moving)
     if found.moving_gain >= policy.guards.min_gain and advised.intersection(changes):
         return Proposal(found.moving, predicted_gain=found.moving_gain)

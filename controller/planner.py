@@ -7,7 +7,6 @@ import numpy as np
 
 from controller.knobs import Knobs
 from controller.model.fitting import Array
-from controller.model.goodput import Learning
 from controller.model.pipeline import Settings
 from controller.model.search import Objective, Space, search, settings_of
 from controller.observation import Observation
@@ -37,13 +36,13 @@ class Plan:
 
 
 def goodput(estimates: Estimates, slots: int, settings: Settings) -> Array:
-    return _goodputs(estimates, [estimates.learning], slots, settings)[0]
+    return _goodput_at(estimates, estimates.learning.noise_groups, slots, settings)
 
 
-def _goodputs(estimates: Estimates, learnings: list[Learning], slots: int, settings: Settings) -> Array:
-    """The goodput of each of the settings, in a row for each learning model."""
+def _goodput_at(estimates: Estimates, noise_groups: Array | float, slots: int, settings: Settings) -> Array:
+    """The goodput of each of the settings. A column of noise scales gives a row for each."""
     prediction = estimates.predict(slots, settings)
-    progress = np.array([learning.progress(settings.batch_groups, prediction.lag) for learning in learnings])
+    progress = estimates.learning.progress_at(noise_groups, settings.batch_groups, prediction.lag)
     workable = (settings.trainers < slots) | (settings.lending > 0)
     return np.where(workable, progress / prediction.step_s, 0.0)
 
@@ -60,31 +59,37 @@ def _credited(ratios: Array) -> Array:
 
 
 def _objective(estimates: Estimates, observation: Observation) -> Objective:
-    slots = observation.limits.slots
-    learnings = estimates.learnings
-    today = _goodputs(estimates, learnings, slots, settings_of(observation.knobs))
-    return lambda settings: _credited(_goodputs(estimates, learnings, slots, settings) / today)
+    goodputs = partial(_goodput_at, estimates, estimates.noise_scales, observation.limits.slots)
+    today = goodputs(settings_of(observation.knobs))
+    return lambda settings: _credited(goodputs(settings) / today)
 
 
-def _ratios_at_cost_extremes(estimates: Estimates, observation: Observation, *options: Knobs) -> Array:
-    """The objective, with a column for each option, and a row for each end of the costs' intervals."""
-    ends = [replace(estimates, costs=costs) for costs in estimates.cost_extremes] or [estimates]
-    return np.array([_objective(end, observation)(settings_of(*options)) for end in ends])
+class Objectives:
+    """Goodput relative to today's, at the likely costs and at each end of their intervals. A step's plans share it."""
+
+    def __init__(self, estimates: Estimates, observation: Observation) -> None:
+        self.likely = _objective(estimates, observation)
+        ends = [_objective(replace(estimates, costs=costs), observation) for costs in estimates.cost_extremes]
+        self._ends = ends or [self.likely]
+
+    def at_cost_extremes(self, *options: Knobs) -> Array:
+        """A column for each option, and a row for each end of the costs' intervals."""
+        return np.array([end(settings_of(*options)) for end in self._ends])
 
 
 def cautious_gain(estimates: Estimates, observation: Observation, target: Knobs) -> float:
     """What these knobs should gain. It is positive only if they gain throughout the intervals of the estimates."""
-    return float(_ratios_at_cost_extremes(estimates, observation, target).min()) - 1
+    return float(Objectives(estimates, observation).at_cost_extremes(target).min()) - 1
 
 
-def plan(policy: Policy, observation: Observation, estimates: Estimates, space: Space, start: Knobs | None) -> Plan:
+def plan(policy: Policy, observation: Observation, objectives: Objectives, space: Space, start: Knobs | None) -> Plan:
     """Find the knobs whose gain is highest, among those whose gain holds across the noise scale's interval.
 
     So a clear reading moves the batch all the way, and a vague one hardly at all. The search for a split is near
     `start`, or global if that is None.
     """
     now = observation.knobs
-    objective = _objective(estimates, observation)
+    objective = objectives.likely
     best_in = partial(search, objective, batch_multiple=observation.limits.batch_multiple)
     same_split = {**space, "trainers": (now.trainers, now.trainers)}
     if space["trainers"] == same_split["trainers"]:
@@ -95,11 +100,11 @@ def plan(policy: Policy, observation: Observation, estimates: Estimates, space: 
             low, high = space["concurrency"]
             same_split["concurrency"] = max(low, min(now.concurrency, moving.concurrency)), high
         staying = best_in(same_split, now)
-    staying = _without_negligible_changes(objective, now, staying)
-    moving = _without_negligible_changes(objective, now, moving)
-    staying, moving = _with_lowest_limits(objective, [staying, moving], space, policy.planner.staleness_tolerance)
+    trimmed = {knobs: _without_negligible_changes(objective, now, knobs) for knobs in {staying, moving}}
+    options = [trimmed[staying], trimmed[moving]]
+    staying, moving = _with_lowest_limits(objective, options, space, policy.planner.staleness_tolerance)
 
-    staying_ratios, moving_ratios = _ratios_at_cost_extremes(estimates, observation, staying, moving).T
+    staying_ratios, moving_ratios = objectives.at_cost_extremes(staying, moving).T
     return Plan(
         staying=staying,
         staying_gain=float(staying_ratios.min()) - 1,

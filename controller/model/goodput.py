@@ -33,19 +33,18 @@ class Learning:
     clip_cost: float = 0.0
     """`c` in `exp(-c d)`, the share of progress that is left when the loss has clipped the tokens at a drift of `d`."""
 
-    def ideal_scale(self, batch_groups: Array) -> Array:
-        return self.start_rate_scale * ideal_rate_scale(self.noise_groups, self.start_batch_groups, batch_groups)
-
-    def rate_scale(self, batch_groups: Array) -> Array:
-        return np.clip(self.ideal_scale(batch_groups), *self.rate_scale_bounds)
-
     def progress(self, batch_groups: Array, lag: Array) -> Array:
-        scale = self.rate_scale(batch_groups)
+        return self.progress_at(self.noise_groups, batch_groups, lag)
+
+    def progress_at(self, noise_groups: Array | float, batch_groups: Array, lag: Array) -> Array:
+        """The progress at another noise scale. A column of noise scales gives a row for each."""
+        ideal_scale = self.start_rate_scale * ideal_rate_scale(noise_groups, self.start_batch_groups, batch_groups)
+        scale = np.clip(ideal_scale, *self.rate_scale_bounds)
         drift = lag * scale
         linear, square = self.lag_variance
-        noise = self.noise_groups * (1 + drift * (linear + square * drift))
+        noise = noise_groups * (1 + drift * (linear + square * drift))
         # Progress is a parabola in the learning rate, so it falls when the bounds keep the rate from its ideal.
-        miss = scale / self.ideal_scale(batch_groups) - 1
+        miss = scale / ideal_scale - 1
         rate_efficiency = np.maximum(1 - miss**2, 0.01)
         bias = self.bias_per_lag * lag + self.drift_cost * scale**2 * squared_distance(lag)
         unclipped = np.exp(-np.minimum(self.clip_cost * drift, 50))
@@ -76,7 +75,7 @@ def squared_distance(lag: Number) -> Number:
     return covered
 
 
-def ideal_rate_scale(noise_groups: float, start_batch_groups: int, batch_groups: Number) -> Number:
+def ideal_rate_scale(noise_groups: Number | float, start_batch_groups: int, batch_groups: Number) -> Number:
     """The best multiple of the job's learning rate. Under Adam the best rate goes as `1 / sqrt(1 + phi / B)`."""
     scale: Number = ((1 + noise_groups / start_batch_groups) / (1 + noise_groups / batch_groups)) ** 0.5
     return scale

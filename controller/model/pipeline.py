@@ -96,7 +96,7 @@ class _Flow:
         self.colocated = samplers == 0
         self.spared_share = SPARED_LOAD * samplers / (samplers + SPARING_SAMPLERS)
         self.rollouts = self.batch * work.group_size
-        self.longest_mean = float(lengths.longest.mean())
+        self.longest_mean = lengths.longest_mean
         self.longest_wait_s = float(work.episodes.longest_waits_s.mean()) if work.episodes else 0.0
 
         sequence_tokens = work.prompt_tokens + work.observation_tokens + lengths.mean
@@ -127,6 +127,7 @@ class _Flow:
             queued += RETURNING_QUEUE * np.sqrt(settings.concurrency * work.group_size * (1 - 1 / work.episodes.turns))
         lent_slots = np.where(lends, lent_share * trainers, 0)
         self.seats = (samplers + lent_slots) * (settings.concurrency + queued)
+        self.full_token_s = self.seats * np.maximum(self.sampler_s, 1e-9) / tokens
         paused_s = np.where(self.colocated, self.trainer_s + costs.lend_s + reprefill_s / slots, costs.load_s)
         self.busy_s = variable_s / engines + paused_s  # the time per step in which a straggler gets no token
         self.burst_s = np.where(self.colocated, self.busy_s, np.minimum(self.busy_s, self.sampler_s))
@@ -195,8 +196,7 @@ class _Flow:
 
     def token_s(self, step_s: Array) -> Array:
         """The time per token. Full engines obey Little's law, and throttled ones are faster with smaller batches."""
-        full = self.seats * np.maximum(self.sampler_s, 1e-9) / (self.rollouts * self.work.lengths.mean)
-        return np.minimum(full, self.base_s / np.maximum(1 - self.busy_s / step_s, 1e-6))
+        return np.minimum(self.full_token_s, self.base_s / np.maximum(1 - self.busy_s / step_s, 1e-6))
 
     def step_with_stragglers(self) -> Array:
         """Solve `step = trainer + E[(straggler - limit * step)+]` by bisection. The right side falls as step grows."""
@@ -205,6 +205,7 @@ class _Flow:
         own_s = self._own_group_s(slowest)
         episodes = self.work.episodes
         waits_s = episodes.slowest_of(rivals, STRAGGLER_QUANTILES) if episodes else 0.0
+        ready_after = self._ready_after(slowest, waits_s)
 
         # When the roles are nearly balanced, each sometimes waits for the other, as the queue between them is short.
         slower = np.maximum(self.trainer_s, self.sampler_s)
@@ -215,7 +216,7 @@ class _Flow:
         harmless_s = unhindered_s - self.trainer_s + spare_steps * unhindered_s
 
         def excess(step_s: Array) -> Array:
-            late = self._ready_after(slowest, waits_s, step_s) + own_s - self.limit * step_s
+            late = ready_after(step_s) + own_s - self.limit * step_s
             trainer_waits = self.trainer_s + STRAGGLER_WEIGHTS @ np.maximum(0, late)
             samplers_wait = unhindered_s + STRAGGLER_WEIGHTS @ np.maximum(0, late - harmless_s)
             slowest_s = np.maximum(trainer_waits, samplers_wait)
@@ -235,21 +236,31 @@ class _Flow:
         own_s = OWN_GROUP_FACTOR * (curve.per_sequence_s * sequences + curve.per_kv_token_s * kv_tokens)
         return np.where(self.limit > 0, own_s, SYNC_EXTRA_GROUPS * self.group_s)
 
-    def _ready_after(self, tokens: Array, waits_s: Array | float, step_s: Array) -> Array:
-        """The time until a group of this length is ready, from the end of the step before its admission."""
+    def _ready_after(self, tokens: Array, waits_s: Array | float) -> Callable[[Array], Array]:
+        """The time until a group of this length is ready, as a function of the step time.
+
+        It counts from the end of the step before the group's admission.
+        """
         drain_s = self.work.lengths.mean * self.full_latency_s
         is_sync = self.limit == 0
-        drained_share = np.clip((step_s - self.sampler_s) / drain_s, 0, 1)
-        free_seats = self.seats * np.where(is_sync, 1, drained_share)
-        unseated = np.maximum(0, 1 - free_seats / self.rollouts)
-        queued = np.where(is_sync, SYNC_STRAGGLER_START, STRAGGLER_START) * unseated
-        token_s = self.token_s(step_s)
+        start_share = np.where(is_sync, SYNC_STRAGGLER_START, STRAGGLER_START)
         rarity = np.maximum(0, 1 - self.longest_mean / tokens)
-        spared_s = self.spared_share * rarity * np.maximum(0, token_s - self.base_s)
-        steady = queued * self.sampler_s + tokens * (token_s - spared_s)
-        burst = self.burst_s + queued * (self.sampler_s - self.burst_s) + tokens * self.base_s
-        ready = self._with_waits(np.where(is_sync, burst, np.maximum(steady, burst)), tokens, waits_s)
-        return np.maximum(ready, self.scoring_s) + self.costs.reward_s - np.where(self.colocated, self.trainer_s, 0)
+        spared_share = self.spared_share * rarity
+        unloaded_s = tokens * self.base_s
+        training_s = np.where(self.colocated, self.trainer_s, 0)
+
+        def at(step_s: Array) -> Array:
+            drained_share = ((step_s - self.sampler_s) / drain_s).clip(0.0, 1.0)
+            free_seats = np.where(is_sync, self.seats, self.seats * drained_share)
+            queued = start_share * np.maximum(0, 1 - free_seats / self.rollouts)
+            token_s = self.token_s(step_s)
+            spared_s = spared_share * np.maximum(0, token_s - self.base_s)
+            steady = queued * self.sampler_s + tokens * (token_s - spared_s)
+            burst = self.burst_s + queued * (self.sampler_s - self.burst_s) + unloaded_s
+            ready = self._with_waits(np.where(is_sync, burst, np.maximum(steady, burst)), tokens, waits_s)
+            return np.maximum(ready, self.scoring_s) + self.costs.reward_s - training_s
+
+        return at
 
     def lag(self, step_s: Array) -> Array:
         """The mean lag, up to the limit.
@@ -272,6 +283,8 @@ class _Flow:
 def _root(excess: Callable[[Array], Array], low: Array) -> Array:
     """The step time, from `low` up, at which `excess` is zero. It must fall at least as fast as the time grows."""
     at_low = np.maximum(0, excess(low))
+    if not at_low.any():
+        return low
     high = low + at_low
     at_high = np.minimum(0, excess(high))
     for _ in range(4):

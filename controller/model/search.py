@@ -72,8 +72,8 @@ def _climb(objective: Objective, space: Space, point: Knobs) -> tuple[Knobs, flo
 
 
 def _best(objective: Objective, axes: Axes) -> tuple[Knobs, float]:
-    mesh = np.meshgrid(*(axes[knob] for knob in KNOBS), indexing="ij")
-    grid = np.array(mesh, dtype=float).reshape(len(KNOBS), -1)
+    places = np.indices([len(axes[knob]) for knob in KNOBS]).reshape(len(KNOBS), -1)
+    grid = np.array([np.array(axes[knob], dtype=float)[row] for knob, row in zip(KNOBS, places, strict=True)])
     scores = np.nan_to_num(objective(Settings(*grid)), nan=-np.inf)
     return Knobs(*map(int, grid[:, scores.argmax()])), float(scores.max())
 

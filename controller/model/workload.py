@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
@@ -30,6 +30,10 @@ class Lengths:
     def mean_age(self) -> float:
         """The mean length so far of a running rollout. Long rollouts run for longer, so they count for more."""
         return self.mean_square / (2 * self.mean)
+
+    @cached_property
+    def longest_mean(self) -> float:
+        return float(self.longest.mean())
 
     def slowest_of(self, groups: Array, quantiles: Array) -> Array:
         """Quantiles of the longest response among `groups` groups: a row for each quantile."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from controller.model.costs import Costs
+from controller.model.fitting import Array
 from controller.model.goodput import Learning
 from controller.model.latency import LatencyCurve
 from controller.model.outline import Timings
@@ -48,14 +49,13 @@ class Estimates:
         return predict(self.costs, self.work, slots, settings)
 
     @property
-    def learnings(self) -> list[Learning]:
-        """The learning model at the likely noise scale, and then at each end of its interval."""
+    def noise_scales(self) -> Array:
+        """A column with the likely noise scale, and then each end of its interval."""
         noise = self.noise
         if noise is None:
-            return [self.learning]
+            return np.array([[self.learning.noise_groups]])
         likely = BEYOND_A_BOUND * noise.low if noise.is_lower_bound else noise.groups
-        scales = likely, noise.low, min(noise.high, ENDLESS_GROUPS)
-        return [replace(self.learning, noise_groups=groups) for groups in scales]
+        return np.array([[likely], [noise.low], [min(noise.high, ENDLESS_GROUPS)]])
 
 
 @dataclass(frozen=True)
