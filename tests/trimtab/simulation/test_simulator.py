@@ -19,6 +19,11 @@ def data():
     return folder
 
 
+@pytest.fixture(scope="module")
+def calm():
+    return static(scenario(target_progress=20))
+
+
 def test_an_engine_takes_as_long_as_a_token_by_token_loop():
     curve, lengths, prompt, seats = LatencyCurve(1.0, 0.1, 0.01, 2, 0.5), [7, 3, 12, 1, 9, 4], 5, 3
     waiting, running, expected = list(lengths), [], prompt * 0.2 + 10
@@ -65,8 +70,8 @@ def test_bias_costs_progress_and_shows_in_no_signal():
 @pytest.mark.parametrize(
     "event", [{"gpus": 10}, {"gpus": 5}, {"decode_slowdown": 2}, {"train_slowdown": 3}, {"sync_s": 30}]
 )
-def test_every_event_slows_the_run_and_loses_no_group(event):
-    calm, hit = (static(scenario(event=events, target_progress=20)) for events in ([], [{"at": 0.3, **event}]))
+def test_every_event_slows_the_run_and_loses_no_group(calm, event):
+    hit = static(scenario(event=[{"at": 0.3, **event}], target_progress=20))
     assert hit.hours > 1.15 * calm.hours
     assert hit.summary["groups"]["dropped"] == hit.summary["groups"]["failed"] == 0
     assert max(step["staleness_max"] for step in hit.steps) <= 4

@@ -1,7 +1,9 @@
 """What one run teaches the next. The runs are simulated, some of them with a network that really learns."""
 
 import json
+from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import optuna
@@ -37,6 +39,16 @@ def folder_of(path, workload, policy):
     return folder.close(simulate(workload, policy, 0, [folder]))
 
 
+@cache
+def _default_run(rate, hours):
+    return Run(learning(rate, hours))
+
+
+def default_run(rate, hours):
+    """A learner's run under the default policy. It is simulated once, and each test gets a copy that it may change."""
+    return deepcopy(_default_run(rate, hours))
+
+
 def lessons(workload, **policy):
     run = Run(workload, **policy)
     return warm_start_of(PastRun.of("the run", run.summary, run.records.steps), Policy.model_validate(policy))
@@ -67,7 +79,8 @@ def test_a_run_that_began_well_gives_the_base_policy(tmp_path):
 
 
 def test_a_rate_that_drifted_little_is_raised_and_the_next_run_learns_sooner():
-    run = Run(slow := learning(3e-4, hours=0.15))
+    slow = learning(3e-4, hours=0.15)
+    run = default_run(3e-4, hours=0.15)
     past, plain = PastRun.of("the run", run.summary, run.records.steps), simulate(slow, Policy(), 1)["held_out_reward"]
     taught, for_trials = warm_start_of(past, Policy()), warm_start_of(past, Policy(), checked=True)
     highest = max(step.learning_rate for step in run.records.steps)
@@ -84,7 +97,7 @@ def test_a_rate_that_drifted_little_is_raised_and_the_next_run_learns_sooner():
 @pytest.mark.parametrize("kind", ["solved early", "solved from the start", "too hard"])
 def test_steps_that_trained_nothing_dont_raise_a_warm_start(kind, base):
     """The records are as the last release wrote them: a KL term kept its steps going, at ever higher rates."""
-    run = Run(learning(0.004, hours=0.1))
+    run = default_run(0.004, hours=0.1)
     learnt = run.records.steps if kind == "solved early" else []
     idle = {"reward_mean": float(kind != "too hard"), "learning_rate": 0.4, "kl_by_lag": {2: (99, 1e-9)}}
     steps = [*learnt, *(changed(run.records.steps[-1], **idle, step=len(learnt) + n) for n in range(1, 200))]
@@ -97,7 +110,7 @@ def test_steps_that_trained_nothing_dont_raise_a_warm_start(kind, base):
 
 
 def test_a_warm_start_obeys_the_jobs_highest_rate_and_takes_no_changed_reward_for_learning():
-    run = Run(learning(3e-4, hours=0.15))
+    run = default_run(3e-4, hours=0.15)
     past = PastRun.of("the run", run.summary, run.records.steps)
     assert warm_start_of(replace(past, max_rate_scale=1.2), Policy()).policy.start.rate_scale == 1.2
     shifted = [changed(step, reward_mean=0.1 + 0.01 * (step.step % 2) + (step.step > 20)) for step in run.records.steps]
@@ -106,7 +119,7 @@ def test_a_warm_start_obeys_the_jobs_highest_rate_and_takes_no_changed_reward_fo
 
 
 def test_a_rate_that_collapsed_is_lowered():
-    run = Run(learning(0.004, hours=0.05))
+    run = default_run(0.004, hours=0.05)
     run.records.steps[-1].collapsed = True
     taught = warm_start_of(PastRun.of("the run", run.summary, run.records.steps), Policy())
     assert taught.rate_factor < 0.5
@@ -114,7 +127,7 @@ def test_a_rate_that_collapsed_is_lowered():
 
 
 def test_a_rate_that_collapsed_in_its_warm_up_is_lowered_from_what_the_run_really_had():
-    run = Run(learning(0.004, hours=0.05))
+    run = default_run(0.004, hours=0.05)
     for step in run.records.steps:
         step.schedule_scale = step.step / 89
         step.learning_rate = 0.004 * step.step / 89
@@ -146,9 +159,13 @@ def test_what_the_base_policy_pins_stays_the_jobs():
 
 def test_runs_of_a_study_get_faster_by_bounded_steps_and_each_job_has_its_own(tmp_path):
     url, workload, ends = f"sqlite:///{tmp_path}/study.db", learning(4e-4), []
+    summaries = {}
 
     def train(policy):
-        summary = folder_of(tmp_path / str(len(ends)), workload, policy)
+        key = policy.model_dump_json()
+        if key not in summaries:  # the same policy gives the same run
+            summaries[key] = folder_of(tmp_path / str(len(ends)), workload, policy)
+        summary = summaries[key]
         ends.append((summary["hours"], policy))
         return summary | {"policy_edited": False, "faults": 0}
 
