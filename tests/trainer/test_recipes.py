@@ -41,13 +41,14 @@ def job_of(**algorithm):
 
 def batch_of(job, drift=0.5):
     """Five groups, of which one has equal rewards. Every response token counts, as RLOO in TRL has no other mask."""
+    model = random_llama(0)
     groups = []
     for group in make_groups(0, 5, skipped=(1,), drift=0):
         advantages = ADVANTAGES[job.algorithm.resolved().advantage]([sample.reward for sample in group])
         groups.append([])
         for sample, advantage in zip(group, advantages, strict=True):
             count, rng = len(sample.logprobs), np.random.default_rng(sample.tokens)
-            exact = logprobs_under(random_llama(0), sample).numpy()
+            exact = logprobs_under(model, sample).numpy()
             stale = np.minimum(0, exact + drift * rng.normal(size=count) * rng.choice([0.05, 1, 4])).astype(np.float32)
             changes = {"advantage": advantage, "needs_pass": job.algorithm.needs_every_group}
             groups[-1].append(replace(sample, logprobs=stale, loss_mask=np.ones(count, bool), **changes))
@@ -94,6 +95,7 @@ def trl_gradient(model, groups, tmp_path, preset, **settings):
     prompts = [sample.tokens[: -len(sample.logprobs)].astype(int) for sample in samples]
     responses = [sample.tokens[-len(sample.logprobs) :].astype(int) for sample in samples]
     sampled = padded([sample.logprobs for sample in samples])
+    reference = random_llama(0)
     inputs = {
         "prompt_ids": padded(prompts, "left"),
         "prompt_mask": padded(map(np.ones_like, prompts), "left"),
@@ -102,7 +104,7 @@ def trl_gradient(model, groups, tmp_path, preset, **settings):
         "advantages": torch.tensor([sample.advantage for sample in samples]),
         "sampling_per_token_logps" if corrected else "old_per_token_logps": sampled,
         "old_logps": sampled.sum(dim=1),
-        "ref_per_token_logps": padded([logprobs_under(random_llama(0), sample) for sample in samples]),
+        "ref_per_token_logps": padded([logprobs_under(reference, sample) for sample in samples]),
         "num_items_in_batch": torch.tensor(sum(map(len, responses))),
     }
     trainer.compute_loss(trainer.model, inputs).backward()
