@@ -4,6 +4,8 @@ import signal
 import pytest
 from hypothesis import settings
 
+from trimtab.heavy_imports import heavy_imports
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -14,6 +16,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and transformers. Each sleep of an engine would have their objects walked again."""
+    with heavy_imports():
+        return (yield)
 
 
 def pytest_collection_modifyitems(items):

@@ -93,6 +93,6 @@ def test_it_runs_in_simulate_and_compare(logic, tmp_path):
     )
     simulated = trimtab("simulate", small, "--policy", policy, "--out", tmp_path / "run", "--json")
     assert '"reason": "logic"' in (tmp_path / "run/decisions.jsonl").read_text(), simulated.stderr
-    compared = trimtab("compare", small, "--policy", policy, "--json")
+    compared = trimtab("compare", small, "--policy", policy, "--json", env={"XDG_CACHE_HOME": str(tmp_path)})
     assert compared.status == 0, compared.stderr
     assert str(simulated.json["hours"]) in compared.stdout

@@ -1,7 +1,6 @@
 """For many model families: the sampler and the trainer agree before and after an update, and the saved model is the
 trained one. The models are tiny, and their weights and buffers are random."""
 
-import gc
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -45,15 +44,6 @@ MANY = FAMILIES | {
     "phi3": ATTENTION | {"original_max_position_embeddings": 12, "rope_parameters": LONG_ROPE},
 }
 WITH_LORA = ("llama", "gpt2", "qwen3_moe", "mixtral", "glm4_moe", "deepseek_v3")
-
-
-@pytest.fixture(autouse=True, scope="module")
-def frozen_imports():
-    """Each sleep of an engine collects garbage. Walking the libraries' objects would be most of these tests' time."""
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def write_model(family, folder, **changes):
