@@ -67,6 +67,12 @@ class TrainerReading:
     """What that measurement gives for no update at all, through rounding."""
     taught_groups: int | None = None
     """The groups whose advantages gave this step's update a gradient. It is 0 if no update was applied."""
+    reward_gain: float | None = None
+    """The measured rise in the expected reward for one step. It describes the few steps before this one."""
+    reward_gain_error: float | None = None
+    """The standard error of that."""
+    grad_norm: float | None = None
+    """The gradient's norm, before clipping."""
 
 
 @dataclass(frozen=True)

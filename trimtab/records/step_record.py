@@ -99,6 +99,10 @@ class StepRecord(Record):
     # What the step learnt.
     reward_mean: Number | None = None
     """The mean training reward."""
+    reward_gain: float | None = None
+    """The measured rise in the expected reward for one step. Its sum over a run estimates the run's whole gain."""
+    reward_gain_error: float | None = None
+    """The standard error of that. The steps' errors are independent."""
     rewards: Mapping[str, Entry] = EMPTY
     """The mean of each reward before its weight, of each logged metric, and of each source as `source/NAME`.
 

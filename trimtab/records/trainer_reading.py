@@ -22,4 +22,5 @@ def reading_of(result: StepResult, entropy: float | None, train_s: float, publis
         kl_by_lag={lag: (sums.tokens, sums.kl) for lag, sums in by_lag.items()},
         masked_share=result.masked_share,
         truncated_share=result.truncated_share,
+        grad_norm=result.grad_norm if result.updated else None,
     )

@@ -40,6 +40,8 @@ def step_record(observation: Observation, state: State, learning_rate: float, sh
         staleness_max=batch.staleness_max,
         staleness_counts=batch.staleness_counts,
         deadline_wait_s=observation.deadline_wait_s,
+        reward_gain=trainer.reward_gain,
+        reward_gain_error=trainer.reward_gain_error,
         ess=trainer.ess,
         sequence_ess=trainer.sequence_ess,
         ess_by_lag=trainer.ess_by_lag,
