@@ -39,7 +39,12 @@ def decide(policy: Policy, seen: Observation, state: State, logic: Logic | None 
         decision, state = _with_bottleneck_warning(policy, observation, decision, state)
     if observation.lacking and decision.after == decision.before:
         decision = _with_what_is_lacking(policy, observation, decision)
-    return _with_episodes(policy, observation, decision, state)
+    return _with_episodes(policy, observation, _with_alarm(decision, state), state)
+
+
+def _with_alarm(decision: Decision, state: State) -> Decision:
+    health = state.signals.health
+    return replace(decision, alarm=health.alarm, alarm_cause=health.alarm_cause, plateau=health.plateau)
 
 
 def _roll_back(observation: Observation, state: State) -> Turn:
@@ -51,7 +56,7 @@ def _roll_back(observation: Observation, state: State) -> Turn:
         warning=rollback_warning(observation, health, capped.rate_cap or 1.0),
         roll_back_to=health.healthy_step,
     )
-    return decision, capped
+    return _with_alarm(decision, state), capped
 
 
 def _with_rate(policy: Policy, observation: Observation, decision: Decision, state: State) -> Turn:

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from controller.knobs import Knobs
+
+Alarm = Literal["warning", "collapse"]
+Plateau = Literal["stalled", "solved"]
 
 
 @dataclass(frozen=True)
@@ -68,3 +71,9 @@ class Decision:
     """With an environment, how many episodes may be in flight from now on."""
     slots: int | None = None
     """If set, the run should give slots back or take them again, so as to have this many."""
+    alarm: Alarm | None = None
+    """The watchdog's alarm, for as long as the state lasts."""
+    alarm_cause: str | None = None
+    """What was measured when the alarm was raised."""
+    plateau: Plateau | None = None
+    """Set for as long as the run has stopped learning. It is no alarm."""

@@ -167,6 +167,12 @@ class Observation:
     """Whether the loop keeps its own learning rate, so that a new one is only advice."""
     spare_slots: int | None = None
     """How many slots the run has given back and may take again, or None if it can't change its size."""
+    held_out_reward: float | None = None
+    """A new score on the held-out set. Give each score once."""
+    held_out_error: float | None = None
+    """The standard error of that score."""
+    held_out_step: int | None = None
+    """The step whose weights were scored. The default is this step."""
 
     @property
     def taught(self) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from controller.decision import Alarm, Plateau
 from controller.model.fitting import Array
 from controller.observation import Observation
 from controller.signals.average import Average
@@ -100,6 +101,18 @@ class Health:
     """For how many steps in a row the run has not been near its best."""
     healthy_entropy: float = 0.0
     """The entropy when the run was last near its best."""
+
+    @property
+    def alarm(self) -> Alarm | None:
+        return "collapse" if self.collapse else None
+
+    @property
+    def alarm_cause(self) -> str | None:
+        return self.collapse
+
+    @property
+    def plateau(self) -> Plateau | None:
+        return None
 
     @property
     def is_sound(self) -> bool:

@@ -160,6 +160,12 @@ class StepRecord(Record):
     """The standard error of that change."""
     collapsed: bool | None = None
     """Whether training has collapsed."""
+    alarm: str | None = None
+    """The watchdog's alarm, `warning` or `collapse`, for as long as the state lasts."""
+    alarm_cause: str | None = None
+    """What was measured when the alarm was raised."""
+    plateau: str | None = None
+    """`stalled` or `solved`, for as long as the run has stopped learning."""
     latency_curve: Mapping[str, Entry] | None = None
     """The fitted decode latency, as the fields of a `LatencyCurve`."""
     predicted_goodput: Number | None = None

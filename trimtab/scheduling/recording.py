@@ -112,6 +112,9 @@ def _add_estimates(record: StepRecord, state: State) -> None:
     health = state.signals.health
     record.reward_trend, record.reward_trend_error = health.trend() or (None, None)
     record.collapsed = bool(health.collapse) if health.reward.samples else None
+    record.alarm = health.alarm
+    record.alarm_cause = health.alarm_cause
+    record.plateau = health.plateau
     record.rollbacks = state.rollbacks
 
 
