@@ -73,6 +73,8 @@ class TrainerReading:
     """The standard error of that."""
     grad_norm: float | None = None
     """The gradient's norm, before clipping."""
+    kl_from_start: float | None = None
+    """The KL divergence from the starting weights to those after this step, in nats a token. Few steps have it."""
 
 
 @dataclass(frozen=True)
@@ -99,10 +101,17 @@ class BatchReading:
     """For each prompt whose turn was skipped since the last step, the mean reward of its latest group."""
     in_file_order: bool = False
     """Whether the prompts come unshuffled, so that a step's may be harder than an earlier step's."""
+    stated_tokens_mean: float | None = None
+    """The mean length of a response, from a user's loop that doesn't give each one."""
 
     @property
     def groups(self) -> int:
         return len(self.response_tokens)
+
+    @property
+    def response_tokens_mean(self) -> float | None:
+        rollouts = sum(map(len, self.response_tokens))
+        return sum(map(sum, self.response_tokens)) / rollouts if rollouts else self.stated_tokens_mean
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,9 @@ class StepRecord(Record):
     """The KL divergence from the sampler to the trainer, in nats a token."""
     kl_by_lag: Mapping[int, tuple[int, Entry]] = EMPTY
     """For each token lag, the number of tokens and their KL divergence."""
+    kl_from_start: float | None = None
+    """How far the model has moved: the KL divergence from the starting weights to those after this step, in nats a
+    token, on the run's first responses. It is measured now and then, and in the last step."""
     update_kl: tuple[float, float | None] | None = None
     """The KL of this step's own update, if a user's loop measures it, and what rounding gives for no update."""
     masked_share: Amount | None = None

@@ -1,6 +1,6 @@
 """The public `Controller`. It gives a user's loop the control loop, the records and the metrics of our own runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -57,14 +57,19 @@ class Endless:
     reached = False
     schedule_scale = 1.0
     share: float | None = None
-    _rewards: Sequence[float] = ()
+    _observation: Observation
 
     def account(self, observation: Observation) -> None:
-        self._rewards = observation.batch.rewards
+        self._observation = observation
 
     def add_to(self, record: StepRecord) -> None:
-        if self._rewards:
-            record.reward_mean = fmean(self._rewards)
+        observation = self._observation
+        record.grad_norm = observation.trainer.grad_norm
+        if observation.batch.rewards:
+            record.reward_mean = fmean(observation.batch.rewards)
+        if evaluation := _evaluation(observation):
+            record.eval_reward_mean = evaluation["reward_mean"]
+            record.eval = {"step": evaluation["step"], "reward": evaluation["reward_mean"]}
 
 
 class Controller:
@@ -156,7 +161,8 @@ class Controller:
     def step(self, **signals: Any) -> Decision:
         """Report a step that ran with `knobs` and `learning_rate_scale`, and get the decision for the next.
 
-        Pass whichever signals you have, such as `step_s`, `train_s`, `noise_signal` and `noise_variance`.
+        Pass whichever signals you have, such as `step_s`, `rewards`, `entropy`, `grad_norm` and `held_out_reward`.
+        Each may be left out of any step. The decision's `alarm` is None, "warning" or "collapse".
         """
         readings = Readings.of(signals, self._loop.group_size)
         progress = self._progress
@@ -169,6 +175,8 @@ class Controller:
         self._rule.schedule_scale = 1.0 if readings.schedule_scale is None else max(readings.schedule_scale, 1e-9)
         control.after_step(observation)
         assert control.decision
+        if self._folder and (evaluation := _evaluation(observation)):
+            self._folder.append("evals", evaluation)
         progress.controller = control.state
         progress.knobs = control.decision.after
         progress.last_given = last_given
@@ -277,6 +285,18 @@ class Controller:
     def _say(self, text: str) -> None:
         if not self._quiet:
             self._terminal.say(text)
+
+
+def _evaluation(observation: Observation) -> dict[str, Any] | None:
+    """The record for `evals.jsonl`, if this step brought a held-out score."""
+    if observation.held_out_reward is None:
+        return None
+    return {
+        "step": observation.step if observation.held_out_step is None else observation.held_out_step,
+        "time_s": observation.time_s,
+        "reward_mean": observation.held_out_reward,
+        "reward_error": observation.held_out_error,
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -22,7 +22,17 @@ NEEDS = {
     "learning_rate": ("step_kl", "entropy"),
 }
 """The signals without which each setting holds."""
-NEVER_NEGATIVE = ("staleness", "schedule_scale", "kl_floor", "groups", "equal_groups", "prompt_tokens")
+NEVER_NEGATIVE = (
+    *("staleness", "schedule_scale", "kl_floor", "groups", "equal_groups", "prompt_tokens", "response_tokens_mean"),
+    *("grad_norm", "reward_gain_error", "held_out_error", "held_out_step"),
+)
+GOES_WITH = {
+    "reward_gain": "reward_gain_error",
+    "reward_gain_error": "reward_gain",
+    "held_out_error": "held_out_reward",
+    "held_out_step": "held_out_reward",
+}
+"""For each signal that means nothing alone, the one that it needs."""
 
 
 @dataclass
@@ -46,6 +56,13 @@ class Readings:
     prompt_tokens: float | None = None
     groups: float | None = None
     equal_groups: float | None = None
+    grad_norm: float | None = None
+    response_tokens_mean: float | None = None
+    reward_gain: float | None = None
+    reward_gain_error: float | None = None
+    held_out_reward: float | None = None
+    held_out_error: float | None = None
+    held_out_step: float | None = None
     rewards: Sequence[float] = ()
     response_tokens: Sequence[Sequence[int]] = ()
     decode: Sequence[DecodeReading] = ()
@@ -63,8 +80,13 @@ class Readings:
                 continue
             try:
                 values[name] = _plain(name, value, group_size)
-            except (TypeError, ValueError, AttributeError, RuntimeError) as error:
+            except (TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
                 raise InputError(f"the signal {name} can't be {value!r:.100}: {error}") from None
+        for name, partner in GOES_WITH.items():
+            if values.get(name) is not None and partner not in given:
+                raise InputError(f"the signal {name} means nothing without {partner}; give both or neither")
+            if values.get(partner) is None:
+                values[name] = None
         readings = cls(**values)
         if readings.step_s is not None and (readings.train_s or 0) > 1.01 * readings.step_s:
             raise InputError(
@@ -90,6 +112,9 @@ class Readings:
         lag = self.staleness or 0.0
         if lag and not loop.overlapped:
             raise InputError("staleness is above 0, so give the loop's max_staleness in knobs or in fixed")
+        held_out_step = None if self.held_out_step is None else round(self.held_out_step)
+        if held_out_step and held_out_step > step:
+            raise InputError(f"held_out_step is {held_out_step}, but this is only step {step}")
         groups = round(self.groups or len(self.response_tokens) or knobs.batch_groups) or 1
         lengths = self.response_tokens if len(self.response_tokens) == groups else [()] * groups
         has_engines = set(ENGINE_SIGNALS) <= self.given()
@@ -107,6 +132,18 @@ class Readings:
             update_kl=self.step_kl,
             update_kl_floor=self.kl_floor,
             taught_groups=None if self.equal_groups is None else max(0, groups - round(self.equal_groups)),
+            reward_gain=self.reward_gain,
+            reward_gain_error=self.reward_gain_error,
+            grad_norm=self.grad_norm,
+        )
+        batch = BatchReading(
+            response_tokens=lengths,
+            prompt_tokens_mean=self.prompt_tokens or 0.0,
+            skipped_groups=0,
+            staleness_mean=lag,
+            staleness_max=math.ceil(lag),
+            rewards=self.rewards,
+            stated_tokens_mean=self.response_tokens_mean,
         )
         rest_s = max(0.0, step_s - train_s - sync_s)
         limits = loop.limits
@@ -118,7 +155,7 @@ class Readings:
             knobs=knobs,
             limits=limits,
             trainer=trainer,
-            batch=BatchReading(lengths, self.prompt_tokens or 0.0, 0, lag, math.ceil(lag), rewards=self.rewards),
+            batch=batch,
             samplers=SamplerReading(self.decode, rollouts if self.decode else 0, self.sync_s),
             slot_s={state: seconds * knobs.trainers for state, seconds in slot_s.items()},
             trainer_ranks=knobs.trainers,
@@ -128,6 +165,9 @@ class Readings:
             outline=None if has_engines else Outline(loop.overlapped, self.sample_s, self.fixed_s),
             lacking=lacking,
             only_advises=loop.advise_only,
+            held_out_reward=self.held_out_reward,
+            held_out_error=self.held_out_error,
+            held_out_step=held_out_step,
         )
 
 

@@ -9,6 +9,7 @@ import urllib.request
 
 import numpy as np
 import pytest
+import torch
 
 from tests.trimtab.commands import free_port, records, trimtab
 from trimtab.control import Controller, load_policy
@@ -159,6 +160,12 @@ def test_a_wrong_description_of_the_loop_is_refused(arguments, cause):
         ({"step_s": -1}, "negative"),
         ({"step_s": 1, "train_s": 2}, "it is a part of step_s"),
         ({"step_s": 1, "staleness": 2}, "give the loop's max_staleness"),
+        ({"grad_norm": -0.1}, "grad_norm can't be -0.1: it is negative"),
+        ({"response_tokens_mean": [812, 640]}, r"response_tokens_mean can't be \[812, 640\]"),
+        ({"held_out_reward": "high"}, "held_out_reward can't be 'high'"),
+        ({"held_out_reward": 0.5, "held_out_step": 2}, "this is only step 1"),
+        ({"held_out_error": 0.01}, "means nothing without held_out_reward"),
+        ({"reward_gain": 0.01}, "means nothing without reward_gain_error"),
     ],
 )
 def test_a_wrong_signal_is_refused_and_leaves_no_trace(given, cause):
@@ -177,6 +184,26 @@ def test_numpys_numbers_and_a_flat_list_of_lengths_are_understood(tmp_path):
     assert [step["response_tokens"] for step in steps] == [[[1, 2], [3, 4]]] * 2
     with pytest.raises(InputError, match=r"run_folder .* is not empty"):
         Controller(knobs={"batch_groups": 2}, run_folder=tmp_path).start()
+
+
+def test_the_signals_of_learning_reach_the_records_and_each_may_be_left_out(tmp_path):
+    given = {"entropy": 0.5, "grad_norm": 0.25, "response_tokens_mean": 812}
+    given |= {"reward_gain": -0.125, "reward_gain_error": 0.25}
+    port, run = free_port(), tmp_path / "run"
+    with Controller(knobs={"batch_groups": 4}, run_folder=run, port=port) as controller:
+        controller.step(held_out_reward=0.25, held_out_step=0)
+        controller.step(step_s=1, reward_gain=math.nan, reward_gain_error=0.1, grad_norm=math.inf, held_out_reward=None)
+        for kind in (float, np.float32, lambda value: torch.tensor(float(value), requires_grad=True)):
+            all_given = given | {"step_s": 4.2, "rewards": 0.61, "held_out_reward": 0.75}
+            assert controller.step(**{name: kind(value) for name, value in all_given.items()}).alarm is None
+        metrics = urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
+    steps = records(run / "steps.jsonl")
+    assert [{name: step.get(name) for name in given} for step in steps] == [dict.fromkeys(given)] * 2 + [given] * 3
+    assert [step.get("eval_reward_mean") for step in steps] == [0.25, None, 0.75, 0.75, 0.75]
+    assert "trimtab_gradient_norm 0.25" in metrics
+    assert '"eval"} 0.75' in metrics
+    assert (report := trimtab("report", run, "--out", tmp_path / "page.html")).status == 0, report.stderr
+    assert "On held-out prompts, reward went from 0.250 to 0.750" in (tmp_path / "page.html").read_text()
 
 
 def test_a_floor_under_the_kl_does_not_lower_the_rate_as_a_schedule_decays():
