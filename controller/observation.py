@@ -1,7 +1,7 @@
 """All that the controller sees of a run, live or simulated: one observation a step. `None` means not measured."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import add
 from typing import Any, NamedTuple
 
@@ -71,10 +71,17 @@ class TrainerReading:
     """The measured rise in the expected reward for one step. It describes the few steps before this one."""
     reward_gain_error: float | None = None
     """The standard error of that."""
+    drift_loss: float | None = None
+    """The reward that those steps lost by going beyond where it is linear. It grows with the square of the rate."""
     grad_norm: float | None = None
     """The gradient's norm, before clipping."""
     kl_from_start: float | None = None
     """The KL divergence from the starting weights to those after this step, in nats a token. Few steps have it."""
+
+    def diluted(self, share: float) -> "TrainerReading":
+        """The reading if the trainer had only this share of the prompts, and the rest had equal rewards and no gain."""
+        figures = {name: getattr(self, name) for name in ("reward_gain", "reward_gain_error", "drift_loss")}
+        return replace(self, **{name: share * value for name, value in figures.items() if value is not None})
 
 
 @dataclass(frozen=True)

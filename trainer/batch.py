@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from trainer.advantages import centered
 from trainer.ess import WeightSums
+from trainer.gain import Gain
 from trainer.noise import NoiseEstimate
 
 
@@ -115,3 +116,5 @@ class StepResult:
     """The share of the tokens whose importance weight was cut to `max_importance_weight`."""
     loss_metrics: dict[str, float] = field(default_factory=dict)
     """The mean over tokens of each further metric that the loss returned."""
+    gain: Gain | None = None
+    """What the steps before this one gained, as this batch's stale tokens show it."""

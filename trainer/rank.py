@@ -20,6 +20,7 @@ from trainer.batch import Batch, OutOfMemory, StepResult, has_gradient
 from trainer.buckets import Layout, fingerprint, layouts_of, pack, part_sizes, unpack
 from trainer.config import TrainerConfig
 from trainer.ess import pooled, sequence_ess
+from trainer.gain import Gain, measured_gain
 from trainer.loss import MASKED
 from trainer.moments import moment_factors
 from trainer.noise import NoiseEstimate
@@ -163,7 +164,7 @@ class TrainerRank:
         self._model.zero_grad()
         if not updated:
             return StepResult(False, grad_norm, computed_tokens, {}, None, None, noise if finite else None)
-        return _result(grad_norm, computed_tokens, noise, gradient.drift)
+        return _result(grad_norm, computed_tokens, noise, gradient.drift, len(batch.groups))
 
     def part(self, layout: Layout) -> Tensor:
         """Return this rank's part of a bucket, in the dtype that the passes use."""
@@ -255,7 +256,7 @@ def _naming_lack_of_memory() -> Iterator[None]:
         raise
 
 
-def _result(grad_norm: float, computed_tokens: int, noise: NoiseEstimate | None, own: Drift) -> StepResult:
+def _result(grad_norm: float, computed_tokens: int, noise: NoiseEstimate | None, own: Drift, groups: int) -> StepResult:
     drifts = [own] * dist.get_world_size()
     dist.all_gather_object(drifts, own)
     parts = [part for drift in drifts for part in drift.token_weights]
@@ -277,4 +278,14 @@ def _result(grad_norm: float, computed_tokens: int, noise: NoiseEstimate | None,
         masked_share=metrics.pop(MASKED, 0.0) if tokens else None,
         loss_metrics=metrics,
         truncated_share=sum(drift.truncated_tokens for drift in drifts) / tokens if tokens else None,
+        gain=_gain(drifts, groups),
     )
+
+
+def _gain(drifts: list[Drift], groups: int) -> Gain | None:
+    """A group's responses may be on several ranks."""
+    by_group: dict[int, Any] = {}
+    for drift in drifts:
+        for group, terms in drift.gain_terms.items():
+            by_group[group] = by_group.get(group, 0.0) + terms
+    return measured_gain(by_group.values(), groups)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from trainer.batch import Batch, Group, Sample, advantages, has_gradient
 from trainer.config import StepConfig
 from trainer.ess import WeightSums, sums_by_lag
+from trainer.gain import advantage_weights, gain_terms
 from trainer.logprobs import token_logprobs
 from trainer.loss import LossInputs, token_losses, token_weights
 from trainer.noise import NoiseEstimate, halves_norms, noise_for_adam, random_halves
@@ -35,6 +36,17 @@ class Drift:
     on_policy_tokens: int = 0
     truncated_tokens: int = 0
     metric_sums: Counter[str] = field(default_factory=Counter)
+    gain_terms: dict[int, np.ndarray] = field(default_factory=dict)
+    """For each group, by its place in the batch, the `GainTerms` of this rank's responses."""
+
+
+class Row(NamedTuple):
+    """A sample that has a token in the loss."""
+
+    sample: Sample
+    advantage: float
+    group: int
+    gain_weight: float
 
 
 class GradientPass:
@@ -71,10 +83,10 @@ class GradientPass:
         return norm, noise_for_adam([len(half) for half in halves], sums)
 
     def _accumulate(self, group_indices: list[int]) -> None:
-        groups = [self._batch.groups[index] for index in group_indices]
-        scored = [_scored_rows(group) for group in groups if has_gradient(group)]
+        groups = self._batch.groups
+        scored = [_rows_of(groups[index], index) for index in group_indices if has_gradient(groups[index])]
         rows = [row for group in scored for row in group]
-        lengths = [[len(sample.tokens) for sample, _ in group] for group in scored]
+        lengths = [[len(row.sample.tokens) for row in group] for group in scored]
         budget = self._batch.micro_batch_tokens or self._config.micro_batch_tokens
         plans = plan_micro_batches(lengths, dist.get_world_size(), budget, padded=not takes_trees(self._model))
         for indices in plans[dist.get_rank()]:
@@ -83,12 +95,12 @@ class GradientPass:
             else:
                 self._backward_nothing()
 
-    def _backward(self, rows: list[tuple[Sample, float]]) -> None:
-        samples = [sample for sample, _ in rows]
+    def _backward(self, rows: list[Row]) -> None:
+        samples = [row.sample for row in rows]
         masks = [sample.loss_mask for sample in samples]
         counts = np.array([mask.sum() for mask in masks])
         sampled = np.concatenate([sample.logprobs[sample.loss_mask] for sample in samples])
-        token_advantages = np.repeat(np.array([advantage for _, advantage in rows], dtype=np.float32), counts)
+        token_advantages = np.repeat(np.array([row.advantage for row in rows], dtype=np.float32), counts)
 
         logprobs, reference = self._logprobs([sample.tokens for sample in samples], masks)
         sequences = self._tensor(np.repeat(np.arange(len(rows)), counts))
@@ -114,6 +126,9 @@ class GradientPass:
         self.drift.on_policy_tokens += int(on_policy.sum())
         self.drift.metric_sums.update({name: float(each.detach().sum()) for name, each in metrics.items()})
         self.drift.truncated_tokens += int((log_weights > np.log(self._config.loss.max_importance_weight)).sum())
+        terms = gain_terms(log_weights, lags, counts, np.array([row.gain_weight for row in rows]))
+        for row, own in zip(rows, terms, strict=True):
+            self.drift.gain_terms[row.group] = self.drift.gain_terms.get(row.group, 0.0) + own
 
     def _backward_nothing(self) -> None:
         """Run a dummy pass with zero gradient, so that this rank takes part in the other ranks' collectives."""
@@ -168,10 +183,11 @@ class GradientPass:
         return totals.tolist()
 
 
-def _scored_rows(group: Group) -> list[tuple[Sample, float]]:
-    """Return the samples that have a token in the loss, each with its advantage."""
-    rows = zip(group, advantages(group), strict=True)
-    return [(sample, advantage) for sample, advantage in rows if sample.loss_mask.any()]
+def _rows_of(group: Group, index: int) -> list[Row]:
+    """The gain is in units of the task's own reward, whatever the recipe makes of it for the advantages."""
+    weights = advantage_weights([sample.reward for sample in group])
+    rows = zip(group, advantages(group), weights.tolist(), strict=True)
+    return [Row(sample, advantage, index, weight) for sample, advantage, weight in rows if sample.loss_mask.any()]
 
 
 def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:

@@ -89,6 +89,24 @@ def test_the_update_is_the_same_on_any_ranks_and_across_resizes(ranks, config, s
     assert_same_update(ranks.weights(), expected)
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_gain_is_that_of_whole_responses_in_units_of_the_reward_on_any_ranks(ranks, config, size):
+    groups = make_groups(0, 5, skipped=(1,), drift=0.03)
+    model, gains = random_llama(0), []
+    for group in groups:
+        terms = []
+        for sample in group:
+            split, others = -len(sample.logprobs), [each.reward for each in group if each is not sample]
+            now = plain_logprobs(model, sample.tokens[:split].tolist(), sample.tokens[split:].tolist(), TEMPERATURE)
+            ratio = np.exp((now.detach().numpy() - sample.logprobs)[sample.loss_mask].sum())
+            terms.append((sample.reward - np.mean(others)) * (ratio - 1) / 2)
+        gains.append(np.mean(terms))
+    rescaled = [[replace(each, advantage=9 * (each.reward - group[0].reward)) for each in group] for group in groups]
+    ranks.start(config, size)
+    gain = ranks.step(Batch(rescaled, 2, RATE)).gain
+    assert gain[:2] == pytest.approx((np.mean(gains), np.std(gains, ddof=1) / 5**0.5), rel=1e-3)
+
+
 @pytest.mark.parametrize("size", [1, 2])
 def test_adams_moments_are_adapted_when_the_batch_has_grown(ranks, config, size):
     batches = [make_groups(0, 2), make_groups(1, 2), make_groups(2, 16)]

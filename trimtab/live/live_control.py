@@ -54,5 +54,6 @@ class LiveControlLoop(ControlLoop):
         self._prompts.skipped_rows.clear()
         batch = replace(observation.batch, passed_over_rewards=rewards, in_file_order=self._in_file_order)
         self._step = observation.step
-        knobs = super().after_step(replace(observation, batch=batch))
+        trainer = observation.trainer.diluted(batch.groups / (batch.groups + len(rewards)))
+        knobs = super().after_step(replace(observation, batch=batch, trainer=trainer))
         return None if self.stopped_by_collapse else knobs

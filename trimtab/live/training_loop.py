@@ -90,6 +90,7 @@ class TrainingLoop:
                 reading = replace(reading, taught_groups=batch.groups_with_advantage if had_gradient else 0)
                 if len(groups) < len(order.groups):  # a model whose groups are all replaced still has an entropy
                     reading = replace(reading, entropy=self._batch(order, order.groups).entropy)
+                    reading = reading.diluted(len(groups) / len(order.groups))
                 return result, reading
             except SequenceTooLong as error:
                 trained = self.executor.coordinator.scheduler.ledger.closed["trained"]

@@ -103,6 +103,8 @@ class StepRecord(Record):
     """The measured rise in the expected reward for one step. Its sum over a run estimates the run's whole gain."""
     reward_gain_error: float | None = None
     """The standard error of that. The steps' errors are independent."""
+    drift_loss: float | None = None
+    """The reward that the steps since this batch was sampled lost by going too far. It is part of their gain."""
     rewards: Mapping[str, Entry] = EMPTY
     """The mean of each reward before its weight, of each logged metric, and of each source as `source/NAME`.
 

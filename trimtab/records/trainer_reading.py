@@ -8,6 +8,7 @@ from trainer.ess import pooled
 def reading_of(result: StepResult, entropy: float | None, train_s: float, publish_s: float) -> TrainerReading:
     by_lag = result.token_weights
     overall = pooled(by_lag.values()) if by_lag else None
+    gain = result.gain._asdict() if result.gain else {}
     return TrainerReading(
         train_s=train_s,
         publish_s=publish_s,
@@ -23,4 +24,5 @@ def reading_of(result: StepResult, entropy: float | None, train_s: float, publis
         masked_share=result.masked_share,
         truncated_share=result.truncated_share,
         grad_norm=result.grad_norm if result.updated else None,
+        **gain,
     )

@@ -42,6 +42,7 @@ def step_record(observation: Observation, state: State, learning_rate: float, sh
         deadline_wait_s=observation.deadline_wait_s,
         reward_gain=trainer.reward_gain,
         reward_gain_error=trainer.reward_gain_error,
+        drift_loss=trainer.drift_loss,
         ess=trainer.ess,
         sequence_ess=trainer.sequence_ess,
         ess_by_lag=trainer.ess_by_lag,

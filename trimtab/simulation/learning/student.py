@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from trainer.batch import StepResult
 from trainer.config import LossConfig, TrainerConfig
 from trainer.ess import sums_by_lag
+from trainer.gain import Gain, advantage_weights, gain_terms, measured_gain
 from trainer.noise import NoiseEstimate, halves_norms, noise_for_adam
 from trimtab.simulation.learning.network import Adam, Floats
 from trimtab.simulation.learning.tasks import VOCABULARY, Ints, Task
@@ -70,6 +71,7 @@ class Student:
                 noise=noise,
                 masked_share=float(masked[has_gradient].mean()),
                 truncated_share=float((log_weights[has_gradient] > most).mean()),
+                gain=_gain(log_weights[has_gradient], lags[has_gradient], rewards[has_gradient], len(rewards)),
             )
         self._version += 1
         self._remember(self._version % self._ring)
@@ -115,6 +117,14 @@ class Student:
         adam.step(clip * (first + second), learning_rate, growth)
         self._forward = network.forward(adam.weights)
         return norm, noise_for_adam(sizes, sums) if all(sizes) else None
+
+
+def _gain(log_weights: NDArray[np.float64], lags: Ints, rewards: NDArray[np.float64], groups: int) -> Gain | None:
+    """The arrays cover the groups that have a gradient, by group, rollout and token."""
+    lengths = np.full(rewards.size, lags.shape[2])
+    weights = np.concatenate([advantage_weights(group) for group in rewards])
+    terms = gain_terms(log_weights.ravel(), lags.ravel(), lengths, weights)
+    return measured_gain(terms.reshape(*rewards.shape, -1).sum(axis=1), groups)
 
 
 def _edges_of(logprobs: Floats) -> Floats:

@@ -1,0 +1,114 @@
+"""Measures how much the expected reward has risen, from stale samples that no update has been trained on yet.
+
+Such a response was drawn by old weights. Let `A` be its reward less the mean of the others in its group, and `w` its
+probability now over that under its sampler. Then `mean(A (w - 1))` is the rise in the expected reward since it was
+drawn. The comparison is paired, so the prompts' difficulty cancels.
+
+Two things turn that into the gain of one step, for responses of any length:
+
+- `w - 1` is a sum over tokens, of `r - 1` times the ratio of all the tokens before, where `r` is the token's own ratio.
+  Each term is divided by its token's lag, so a response may span several versions. Tokens at lag 0 show nothing, and
+  are taken to have gained like the others.
+- The ratio of many tokens is so scattered that a batch can't average it. So the product starts again from 1 once it has
+  wandered far. That leaves out how distant tokens gain together, which is small beside what each gains alone.
+
+This module doesn't import torch, so the simulator and other people's loops share it with the trainer.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.ess import MAX_LOG_WEIGHT
+
+STRETCH_VARIANCE = 0.1
+"""The product of ratios starts again each time that their squared logarithms add up to this."""
+LEAST_STALE_SHARE = 0.2
+"""With fewer stale tokens than this share, they can't stand for the rest."""
+
+
+class GainTerms(NamedTuple):
+    """Sums over some responses of one group. Each is weighed by its leave-one-out advantage, or by the size of that."""
+
+    gain: float = 0.0
+    drift_loss: float = 0.0
+    stale_weight: float = 0.0
+    weight: float = 0.0
+
+
+class Gain(NamedTuple):
+    reward_gain: float
+    """The rise in the expected reward for one step, as a mean over the steps since the tokens were sampled."""
+    reward_gain_error: float
+    """Its standard error."""
+    drift_loss: float
+    """The reward that was lost over all those steps because they went beyond where the reward is linear in the logits.
+
+    It grows with the square of the distance, where the rest of the gain grows in proportion to it.
+    """
+
+
+def advantage_weights(rewards: Sequence[float]) -> NDArray[np.float64]:
+    """Each response's leave-one-out advantage, divided by the size of its group."""
+    values = np.asarray(rewards, dtype=np.float64)
+    if len(values) < 2 or values.min() == values.max():
+        return np.zeros(len(values))
+    weights: NDArray[np.float64] = (values - values.mean()) / (len(values) - 1)
+    return weights
+
+
+def gain_terms(
+    log_ratios: NDArray[np.floating],
+    lags: NDArray[np.integer],
+    lengths: NDArray[np.integer],
+    weights: NDArray[np.floating],
+) -> NDArray[np.float64]:
+    """Return a row of `GainTerms` for each response.
+
+    `log_ratios` (the trainer's log-probability less the sampler's) and `lags` cover the responses' tokens, end to end.
+    `lengths` and `weights`, from `advantage_weights`, have a value for each response.
+    """
+    responses = np.repeat(np.arange(len(lengths)), lengths)
+    is_stale = lags > 0
+    logs = np.where(is_stale, np.clip(log_ratios, -MAX_LOG_WEIGHT, MAX_LOG_WEIGHT), 0.0).astype(np.float64)
+
+    opens_response = np.diff(responses, prepend=-1) > 0
+    stretches = np.trunc(_sums_before(logs**2, opens_response) / STRETCH_VARIANCE)
+    opens_stretch = opens_response | (np.diff(stretches, prepend=0) != 0)
+    earlier_ratios = np.exp(_sums_before(logs, opens_stretch))
+    changes = np.expm1(logs)
+
+    def by_response(values: NDArray[np.generic]) -> NDArray[np.float64]:
+        return np.bincount(responses, values, len(lengths)).astype(np.float64)
+
+    gains = by_response(earlier_ratios * changes / np.maximum(lags, 1))
+    losses = by_response(logs - changes)
+    stale_shares = by_response(is_stale) / np.maximum(lengths, 1)
+    sizes = np.abs(weights)
+    return np.stack([weights * gains, weights * losses, sizes * stale_shares, sizes], axis=1)
+
+
+def measured_gain(by_group: Iterable[Sequence[float]], groups: int) -> Gain | None:
+    """Estimate the gain from each group's summed `GainTerms`, or return None if they can't show it.
+
+    `groups` also counts those whose rewards were all equal. Their terms are 0, so they may be left out of `by_group`.
+    """
+    table = np.array(list(by_group), dtype=np.float64).reshape(-1, len(GainTerms._fields))
+    total = GainTerms(*table.sum(axis=0).tolist())
+    if groups < 2 or not np.isfinite(table).all() or total.stale_weight <= LEAST_STALE_SHARE * total.weight:
+        return None
+    gain = total.gain / groups
+    squares = float(table[:, 0] @ table[:, 0])
+    variance = max(0.0, squares - groups * gain**2) / (groups - 1)
+    stale_share = total.stale_weight / total.weight
+    return Gain(gain / stale_share, math.sqrt(variance / groups) / stale_share, total.drift_loss / groups)
+
+
+def _sums_before(values: NDArray[np.float64], opens: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """For each place, the sum of the values before it, back to the latest place that `opens` marks."""
+    before = np.cumsum(values) - values
+    sums: NDArray[np.float64] = before - before[opens][np.cumsum(opens) - 1]
+    return sums
