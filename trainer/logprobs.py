@@ -22,18 +22,31 @@ def token_logprobs(
 ) -> Tensor:
     """The log-probability of each scored token, in order. Each mask in `scored` is aligned with its sequence's end."""
     device = model.device
-    lay_out = _as_tree if takes_trees(model) else _as_rows
-    inputs, paths = lay_out([tokens[:-1] for tokens in sequences], device)
-    pairs = [
-        (path[len(path) - len(mask) :][mask], tokens[len(tokens) - len(mask) :][mask])
-        for path, tokens, mask in zip(paths, sequences, scored, strict=True)
-    ]
+    inputs, scored_places = _laid_out(model, sequences, scored)
+    scored_tokens = [tokens[len(tokens) - len(mask) :][mask] for tokens, mask in zip(sequences, scored, strict=True)]
+    pairs = np.stack([scored_places, np.concatenate(scored_tokens)])
     # In a tree, several sequences may score a token at the same node, or even the same token. Compute each once.
-    (places, chosen), choice_of_token = np.unique(np.concatenate(pairs, axis=1), axis=1, return_inverse=True)
+    (places, chosen), choice_of_token = np.unique(pairs, axis=1, return_inverse=True)
     places, place_of_choice = np.unique(places, return_inverse=True)
     logits = _logits_at(model, inputs, _tensor(places, device))
     logprobs = _ChosenLogprobs.apply(logits, _tensor(place_of_choice, device), _tensor(chosen, device), temperature)
     return logprobs[_tensor(choice_of_token.reshape(-1), device)]
+
+
+def token_logits(model: Any, sequences: Sequence[Tokens], scored: Sequence[NDArray[np.bool_]]) -> Tensor:
+    """The logits that each scored token was drawn from, in order."""
+    inputs, places = _laid_out(model, sequences, scored)
+    return _logits_at(model, inputs, _tensor(places, model.device))
+
+
+def _laid_out(
+    model: Any, sequences: Sequence[Tokens], scored: Sequence[NDArray[np.bool_]]
+) -> tuple[dict[str, Any], Indices]:
+    """The model's inputs, and the place among them that predicts each scored token."""
+    lay_out = _as_tree if takes_trees(model) else _as_rows
+    inputs, paths = lay_out([tokens[:-1] for tokens in sequences], model.device)
+    places = [path[len(path) - len(mask) :][mask] for path, mask in zip(paths, scored, strict=True)]
+    return inputs, np.concatenate(places)
 
 
 def _as_tree(sequences: list[Tokens], device: torch.device) -> tuple[dict[str, Any], list[Indices]]:
@@ -68,7 +81,7 @@ def _tensor(indices: Tokens, device: torch.device) -> Tensor:
     return torch.from_numpy(indices).to(device, torch.int64)
 
 
-def _chunks(logits: Tensor) -> list[slice]:
+def row_chunks(logits: Tensor) -> list[slice]:
     rows = max(1, CHUNK_LOGITS[logits.device.type] // logits.shape[1])
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]
 
@@ -79,7 +92,7 @@ class _ChosenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rows: Tensor, chosen: Tensor, temperature: float) -> Tensor:
         normalisers = logits.new_empty(len(logits), dtype=torch.float32)
-        for chunk in _chunks(logits):
+        for chunk in row_chunks(logits):
             normalisers[chunk] = torch.logsumexp(logits[chunk].float() / temperature, dim=-1)
         logprobs = logits[rows, chosen].float() / temperature - normalisers[rows]
         ctx.save_for_backward(logits, rows, chosen, logprobs)
@@ -92,7 +105,7 @@ class _ChosenLogprobs(torch.autograd.Function):
         scales = upstream / ctx.temperature
         totals = scales.new_zeros(len(logits)).index_add_(0, rows, scales)
         gradient = torch.empty_like(logits)
-        for chunk in _chunks(logits):
+        for chunk in row_chunks(logits):
             gradient[chunk] = torch.softmax(logits[chunk].float() / ctx.temperature, dim=-1).mul_(-totals[chunk, None])
         gradient[rows, chosen] = (scales - logprobs.exp() * totals[rows]).to(gradient.dtype)
         return gradient, None, None, None

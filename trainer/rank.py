@@ -15,10 +15,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from trainer import checkpoint, internals
+from trainer import checkpoint, distance_pass, internals
 from trainer.batch import Batch, OutOfMemory, StepResult, has_gradient
 from trainer.buckets import Layout, fingerprint, layouts_of, pack, part_sizes, unpack
 from trainer.config import TrainerConfig
+from trainer.distance import Start, first_responses
 from trainer.ess import pooled, sequence_ess
 from trainer.gain import Gain, measured_gain
 from trainer.loss import MASKED
@@ -34,7 +35,8 @@ from trainer.tree_attention import use_trees_if_possible
 
 
 class TrainerRank:
-    """All ranks call `join`, `hand_on`, `step`, `gather`, `full_weights` and `load_checkpoint` together."""
+    """All ranks call `join`, `hand_on`, `step`, `mark_start`, `kl_from`, `gather`, `full_weights` and
+    `load_checkpoint` together."""
 
     def __init__(self, config: TrainerConfig) -> None:
         self.config = config
@@ -166,6 +168,21 @@ class TrainerRank:
             return StepResult(False, grad_norm, computed_tokens, {}, None, None, noise if finite else None)
         return _result(grad_norm, computed_tokens, noise, gradient.drift, len(batch.groups))
 
+    def mark_start(self, batch: Batch) -> Start | None:
+        """Call this before the first step, with its batch. It returns None if the batch has no generated token."""
+        responses = first_responses(batch)
+        if not responses:
+            return None
+        step = self.config.step
+        budget_tokens = batch.micro_batch_tokens or step.micro_batch_tokens
+        with self._measuring():
+            return distance_pass.mark_start(self._model, responses, step.temperature, budget_tokens)
+
+    def kl_from(self, start: Start, micro_batch_tokens: int | None = None) -> float | None:
+        """How far the model has moved from the start, in nats a token."""
+        with self._measuring():
+            return distance_pass.kl_from(start, self._model, micro_batch_tokens or self.config.step.micro_batch_tokens)
+
     def part(self, layout: Layout) -> Tensor:
         """Return this rank's part of a bucket, in the dtype that the passes use."""
         self._onload()
@@ -205,6 +222,14 @@ class TrainerRank:
 
     def _onload(self) -> None:
         self._offload.bring_back()
+
+    @contextlib.contextmanager
+    def _measuring(self) -> Iterator[None]:
+        """Compiled layers run eagerly, or they would be compiled again for a rare pass without gradients."""
+        self._onload()
+        eager = torch.compiler.set_stance("force_eager") if self.config.compile else contextlib.nullcontext()
+        with eager, _naming_lack_of_memory():
+            yield
 
     def _drop_model(self) -> None:
         self._model = self._optimizer = self._reference = None

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
 
 from trainer.config import TrainerConfig
 from trainer.pretrained import pretrained
-from trainer.shards import fill_from, local, shard, skeleton_of
+from trainer.shards import fill_from, free_gathered_weights, local, shard, skeleton_of
 
 
 class Reference:
@@ -46,6 +45,4 @@ class Reference:
         finally:
             for adapter in adapters:
                 adapter.set_scale("default", 1.0)
-        for module in self._model.modules():  # no backward pass will come to free the gathered weights
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        free_gathered_weights(self._model)

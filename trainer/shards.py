@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -91,6 +91,13 @@ def shard(skeleton: Any, mesh: DeviceMesh, device: torch.device, dtype: torch.dt
     for name, buffer in skeleton.named_buffers(remove_duplicate=False):
         model.get_buffer(name).copy_(buffer)
     return model
+
+
+def free_gathered_weights(model: nn.Module) -> None:
+    """Call this after a forward pass without gradients, as no backward pass will come to free them."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

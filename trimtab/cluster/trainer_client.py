@@ -1,6 +1,7 @@
 """The driver's connection to the trainer, whose ranks run on the lowest-numbered slots."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -12,14 +13,16 @@ from ray.exceptions import RayError, RayTaskError
 
 from controller.observation import TrainerReading
 from trainer.batch import Batch, OutOfMemory, StepResult, longest_sequence
+from trainer.distance import Start
 from trimtab.cluster.faults import Damaged, TrainerLost, cause_of
 from trimtab.cluster.rendezvous import Rendezvous
 from trimtab.cluster.slot import WorkerHandle
 from trimtab.cluster.slot_pool import SlotPool
+from trimtab.cluster.start_file import StartFile
 from trimtab.cluster.weights.broadcast import Broadcast
 from trimtab.cluster.weights.object_store import Manifest
 from trimtab.cluster.worker.messages import Call
-from trimtab.cluster.worker.trainer_role import Published, Stepped, TrainerRole
+from trimtab.cluster.worker.trainer_role import Published, TrainerRole
 from trimtab.config.job import Job
 from trimtab.errors import RunError
 from trimtab.records.trainer_reading import reading_of
@@ -49,7 +52,15 @@ class TrainerClient:
     manifest: "ray.ObjectRef[Manifest]"
     """A Ray reference to the manifest of the newest weights. It is stored once, because every sampler is sent it."""
 
-    def __init__(self, slots: SlotPool, job: Job, rendezvous: Rendezvous, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        slots: SlotPool,
+        job: Job,
+        rendezvous: Rendezvous,
+        say: Callable[[str], None],
+        run_folder: Path | None = None,
+    ) -> None:
+        """With a `run_folder` to keep the start in, it measures how far the model has moved from there."""
         self.micro_batch_tokens = job.train.micro_batch_tokens
         self.broadcasts = 0
         self.weights_changed = False
@@ -62,6 +73,9 @@ class TrainerClient:
         self._say = say
         self._ranks: list[WorkerHandle] = []
         self._size = 0
+        self._start_file = StartFile(run_folder, say) if run_folder else None
+        self._start: Start | None = None
+        self._has_moved = False
         self.version: int | None = None
         """The step that the trainer's state has reached. It is None while the state is changing, or in doubt."""
 
@@ -79,6 +93,9 @@ class TrainerClient:
             await self._load(checkpoint)
         await self.publish()
         self.version = checkpoint.step if checkpoint else 0
+        self._has_moved = self.version > 0
+        if self._has_moved and self._start_file and not self._start:
+            self._start = self._start_file.read()
 
     async def resize(self, trainers: int) -> None:
         """Move the weights and the optimizer's state to this many slots."""
@@ -91,27 +108,40 @@ class TrainerClient:
         self.version = version
 
     async def step(
-        self, batch: Batch, before_publishing: Callable[[], Awaitable[None]] | None = None
+        self,
+        batch: Batch,
+        before_publishing: Callable[[], Awaitable[None]] | None = None,
+        is_last: Callable[[], bool] = lambda: False,
     ) -> tuple[StepResult, TrainerReading]:
         """Take one optimizer step and publish the new weights. If memory runs out, try again in smaller passes.
 
+        `is_last` is asked after the update, so that the run's last step gets a reading of the distance from the start.
         The caller must report the step before it awaits anything, or a sampler could load the new weights as the old.
         """
         self.version = None
         while True:
+            batch = replace(batch, micro_batch_tokens=self.micro_batch_tokens)
+            if not (self._start or self._has_moved):
+                await self._mark_start(batch)
             started = time.monotonic()
-            if stepped := await self._try_step(replace(batch, micro_batch_tokens=self.micro_batch_tokens)):
+            try:
+                stepped = await self._run_passes(TrainerRole.step, ray.put(batch))
                 break
+            except OutOfMemory as cause:
+                self._shrink_micro_batches(batch, cause)
         result = stepped[0].result
         publish_s = max(each.publish_s for each in stepped)
         train_s = time.monotonic() - started - publish_s
+        kl_from_start = await self._kl_from_start(batch, is_last())
         if before_publishing:
             await before_publishing()
         self.version = batch.version + 1
         self.weights_changed = result.updated
+        self._has_moved |= result.updated
         if result.updated:
             self._keep_manifest([each.published for each in stepped if each.published])
-        return result, reading_of(result, batch.entropy, train_s, publish_s)
+        reading = reading_of(result, batch.entropy, train_s, publish_s)
+        return result, replace(reading, kl_from_start=kl_from_start)
 
     async def publish(self) -> None:
         """Store the weights, and wait until they are in the store."""
@@ -186,9 +216,31 @@ class TrainerClient:
         if checksum != checkpoint.checksum:
             raise Damaged("its tensors aren't those that were written")
 
-    async def _try_step(self, batch: Batch) -> list[Stepped] | None:
+    async def _mark_start(self, batch: Batch) -> None:
+        """If memory runs out, it will in the step too, which then shrinks the passes for another try."""
+        if self._start_file:
+            with contextlib.suppress(OutOfMemory):
+                self._start, *_ = await self._run_passes(TrainerRole.mark_start, ray.put(batch))
+            self._start_file.replace(self._start)
+
+    async def _kl_from_start(self, batch: Batch, is_last: bool) -> float | None:
+        """It is measured within the step, because afterwards the trainer's slots may be lent to sampling."""
+        if not self._start or not (is_last or self._start.is_due(batch)):
+            return None
         try:
-            return await self._on_every_rank(TrainerRole.step, ray.put(batch))
+            kl, *_ = await self._run_passes(TrainerRole.kl_from, ray.put(self._start), self.micro_batch_tokens)
+        except OutOfMemory:
+            self._start = None
+            self._say("warning: the trainer has no memory to measure kl_from_start, so it won't be measured")
+            return None
+        return kl
+
+    async def _run_passes(
+        self, method: Callable[[TrainerRole, *Arguments], Result], *arguments: *Arguments
+    ) -> list[Result]:
+        """If a rank runs out of memory, this forms the group again and raises OutOfMemory."""
+        try:
+            return await self._on_every_rank(method, *arguments)
         except RayTaskError as error:
             if not isinstance(error.cause, OutOfMemory):
                 raise
@@ -198,8 +250,7 @@ class TrainerClient:
             await asyncio.wait_for(self._form(self._size), self._job.cluster.hang_timeout_s)
         except TimeoutError:
             raise TrainerLost("the trainer's ranks didn't reconnect after one ran out of memory") from None
-        self._shrink_micro_batches(batch, cause)
-        return None
+        raise cause
 
     def _shrink_micro_batches(self, batch: Batch, cause: OutOfMemory) -> None:
         longest = max((longest_sequence(group) for group in batch.groups), default=0)

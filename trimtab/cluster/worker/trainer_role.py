@@ -19,6 +19,7 @@ from trainer.background import Background
 from trainer.batch import Batch, StepResult
 from trainer.buckets import size_of
 from trainer.config import TrainerConfig
+from trainer.distance import Start
 from trimtab.cluster.weights.broadcast import Broadcast, Channel
 from trimtab.cluster.weights.object_store import Manifest, as_stored
 from trimtab.cluster.weights.staging import Staging
@@ -108,6 +109,17 @@ class TrainerRole:
             return Stepped(result, None, 0.0)
         published, publish_s = self._pacer.timed(self.publish)
         return Stepped(result, published, publish_s)
+
+    def mark_start(self, stored_batch: "ray.ObjectRef[Batch]") -> Start | None:
+        """Only the first rank returns it."""
+        with self._cores.during_passes(self._cores_for_writing):
+            start, _ = self._pacer.timed(lambda: self.rank.mark_start(ray.get(stored_batch)))
+        return start if self._first else None
+
+    def kl_from(self, stored_start: "ray.ObjectRef[Start]", micro_batch_tokens: int) -> float | None:
+        with self._cores.during_passes(self._cores_for_writing):
+            kl, _ = self._pacer.timed(lambda: self.rank.kl_from(ray.get(stored_start), micro_batch_tokens))
+        return kl
 
     def publish(self) -> Published:
         """Start to put this rank's rows of the weights in the object store."""
