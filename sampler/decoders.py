@@ -77,6 +77,8 @@ class BatchedDecoder:
             for start in range(0, len(alike), rows):
                 some = alike[start : start + rows]
                 self._prefill(some, max(lacking[each] for each in some), known)
+        longest = max((context for context, _ in runs), key=len)
+        self._cache.reserve(self._prefixes[longest][0], len(contexts))
         logits = []
         for context, copies in runs:
             states, last_logits = self._prefixes[context]

@@ -26,15 +26,21 @@ class RollingCache:
     def width(self) -> int:
         return max(self.lengths, default=0)
 
-    def add(self, states: list[Tensor], copies: int) -> None:
-        """Append `copies` identical rows. `states` has one [heads, tokens, dim] tensor for each buffer."""
-        first = len(self.lengths)
+    def reserve(self, states: list[Tensor], rows: int) -> None:
+        """Make room for so many more rows that are no longer than these states, with at most one copy of the cache."""
+        rows += len(self.lengths)
         tokens = states[0].shape[1]
         if not self._buffers:
             self._buffers = [state.new_zeros(0, state.shape[0], 0, state.shape[2]) for state in states]
             self._cache = Cache(layers=[_Layer(self, index) for index in range(len(states) // 2)])
-        if first + copies > self._buffers[0].shape[0] or tokens > self._end:
-            self._reallocate(first + copies, max(tokens, self.width))
+        if rows > self._buffers[0].shape[0] or tokens > self._end:
+            self._reallocate(rows, max(tokens, self.width))
+
+    def add(self, states: list[Tensor], copies: int) -> None:
+        """Append `copies` identical rows. `states` has one [heads, tokens, dim] tensor for each buffer."""
+        self.reserve(states, copies)
+        first = len(self.lengths)
+        tokens = states[0].shape[1]
         for buffer, state in zip(self._buffers, states, strict=True):
             buffer[first : first + copies, :, self._end - tokens : self._end] = state
         self.lengths += [tokens] * copies

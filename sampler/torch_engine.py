@@ -1,6 +1,7 @@
 """The torch engine: continuous batching for any `transformers` causal LM, on CPU or CUDA."""
 
 import gc
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -21,22 +22,30 @@ JOIN_TOKENS = 16384
 
 
 class TorchEngine(Engine):
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, model: Any = None) -> None:
+        """Given another engine's `model`, it computes with those weights, and has its own cache and random draws."""
         super().__init__(config)
         self._device = torch.device(config.device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for every new shape
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            config.model, dtype=config.dtype, use_safetensors=True, **config.overrides
-        )
-        self._model = model.to(self._device).eval().requires_grad_(False)
-        cpu_attention.use_where_faster(self._model)
-        cpu_linear.pack(self._model)
+        self._model = _loaded(config) if model is None else model
         self._shapes = {name: weight.shape for name, weight in self._model.named_parameters()}
         self._decoder = decoder_for(self._model)
         self._rows: list[Rollout] = []
         self._parked = ParkedPrefixes()
         self._generator = torch.Generator(self._device).manual_seed(config.seed)
         self.kv_capacity_tokens = self._kv_budget_bytes() // self._kv_bytes_per_token()
+
+    @property
+    def model(self) -> Any:
+        return self._model
+
+    def withdraw(self, rollouts: Iterable[Rollout]) -> None:
+        """Remove these unfinished rollouts and their KV states. They can be submitted again."""
+        leaving = set(map(id, rollouts))
+        self._waiting = deque(rollout for rollout in self._waiting if id(rollout) not in leaving)
+        for row in reversed(range(len(self._rows))):
+            if id(self._rows[row]) in leaving:
+                self._unseat(row)
 
     def read_back_weights(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._model.named_parameters()
@@ -160,6 +169,16 @@ class TorchEngine(Engine):
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         return int(2 * config.num_hidden_layers * kv_heads * head_dim * self._model.dtype.itemsize)
+
+
+def _loaded(config: EngineConfig) -> Any:
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        config.model, dtype=config.dtype, use_safetensors=True, **config.overrides
+    )
+    model = model.to(config.device).eval().requires_grad_(False)
+    cpu_attention.use_where_faster(model)
+    cpu_linear.pack(model)
+    return model
 
 
 def _padded_tokens(rows: int, longest: int) -> int:

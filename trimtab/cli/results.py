@@ -126,7 +126,7 @@ def _rewards(result: dict[str, Any]) -> list[str]:
     if best in result.get("kept_steps", ()):
         lines.append(f"  best step    {best}; get it with: trimtab export {result['run_folder']} --step best --out DIR")
     if "held_out_reward" in result:
-        missed = "" if result["reached_target"] else ", short of the target"
+        missed = ", short of the target" if result["reached_target"] is False else ""
         lines.append(f"  held out     {result['held_out_reward']:.3f}{missed}")
     return lines
 

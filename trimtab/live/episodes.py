@@ -7,10 +7,8 @@ role moves and lending need no special case for an episode that is under way.
 import asyncio
 import contextlib
 import time
-from array import array
 from collections.abc import AsyncIterator, Callable
 
-from controller.observation import EpisodeReading
 from sampler.rollout import Rollout
 from trimtab.cluster.runner_client import RunnerClient
 from trimtab.cluster.runner_pool import RunnerPool
@@ -18,6 +16,7 @@ from trimtab.config.job import Job
 from trimtab.data.dataset import Dataset
 from trimtab.episodes.rewards.pool import Scorer
 from trimtab.episodes.runner import Problem, Runner
+from trimtab.live.episode import Episode, open_episodes
 from trimtab.live.group_store import GroupStore, Played, StoredGroup
 
 
@@ -27,8 +26,7 @@ class Episodes:
     ) -> None:
         """`turn_ready` is called whenever one of a group's turns needs a sampler."""
         assert job.environment and isinstance(runners, RunnerPool)
-        self._max_tokens = job.rollout.max_tokens
-        self._max_turn_tokens = job.environment.max_turn_tokens
+        self._job = job
         self._runners = runners
         self._dataset = dataset
         self._groups = groups
@@ -49,38 +47,24 @@ class Episodes:
         problem = Problem.of(self._dataset, group.row)
         prompts = await runner.call(Runner.open, number, problem, self._groups.group_size)
         opening_s = time.monotonic() - began
-        group.finished = [Rollout(group.id, i, array("i", each), self._max_tokens) for i, each in enumerate(prompts)]
-        plays = [asyncio.create_task(self._play(runner, group, each, opening_s)) for each in group.finished]
+        episodes = open_episodes(self._job, group, prompts, opening_s)
+        plays = [asyncio.create_task(self._play(runner, group, each)) for each in episodes]
         try:
             group.played = await asyncio.gather(*plays)
         finally:  # a TaskGroup would swallow a cancellation that came just as an episode failed
             for play in plays:
                 play.cancel()
 
-    async def _play(self, runner: RunnerClient, group: StoredGroup, episode: Rollout, opening_s: float) -> Played:
+    async def _play(self, runner: RunnerClient, group: StoredGroup, episode: Episode) -> Played:
         assert group.number is not None
-        waits_s = [opening_s]
-        calls = 0
-        errors: list[str] = []
-        while True:
-            turn = await self._generate(group, episode)
-            episode.add_turn(turn)
+        while not episode.played:
+            turn = await self._generate(group, episode.next_turn())
             began = time.monotonic()
-            answer = await runner.call(Runner.answer, group.number, episode.index, turn.tokens.tolist())
-            waits_s.append(time.monotonic() - began)
-            calls += answer.tool_calls
-            errors += answer.tool_errors
-            if answer.tokens is None:
-                break
-            episode.add_observation(answer.tokens)
-        episode.cut_off |= answer.out_of_tokens
-        reading = EpisodeReading(len(waits_s) - 1, episode.loss_mask.count(0), waits_s, calls, len(errors))
-        return Played(reading, answer.messages or [], errors[-1] if errors else None)
+            answer = await runner.call(Runner.answer, group.number, turn.index, turn.tokens.tolist())
+            episode.add(turn, answer, time.monotonic() - began)
+        return episode.played
 
-    def _generate(self, group: StoredGroup, episode: Rollout) -> asyncio.Future[Rollout]:
-        room = min(self._max_tokens - len(episode.tokens), self._max_turn_tokens or self._max_tokens)
-        context = array("i", episode.prompt) + episode.tokens
-        turn = Rollout(group.id, episode.index, context, room, is_turn=True, prefix_tag=episode.prefix_tag)
+    def _generate(self, group: StoredGroup, turn: Rollout) -> asyncio.Future[Rollout]:
         generated = self._groups.add_turn(turn)
         if group.id in self._groups:  # it may have been removed just now, and this task not yet cancelled
             self._turn_ready(group)

@@ -7,7 +7,7 @@ lost GPUs. It takes no timing from the performance model.
 import heapq
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from controller.observation import DecodeReading, EpisodeReading, TrainerReading
@@ -72,8 +72,7 @@ class SimulatedCluster:
 
     def load_weights(self, slot: int, version: int) -> None:
         if slot not in self._engines:
-            report = partial(self._report, slot)
-            self._engines[slot] = SimulatedEngine(self._events, self._costs, self._readings, report)
+            self._engines[slot] = self._new_engine(partial(self._report, slot))
             self._engines[slot].set_concurrency(self._concurrency)
         seconds = self._costs.load_s
         transfer_s = self._profile.transfer_s
@@ -149,6 +148,9 @@ class SimulatedCluster:
     def _usable_slots(self) -> int:
         return min(self._learner.conditions.slots, self._most_slots)
 
+    def _new_engine(self, report: Callable[[int, list[Group]], None]) -> SimulatedEngine:
+        return SimulatedEngine(self._events, self._costs, self._readings, report)
+
     def _hold(self, slots: int) -> None:
         self._held_s = self.slot_seconds(self._events.now)
         self._held_since = self._events.now
@@ -178,10 +180,7 @@ class SimulatedCluster:
     def _score(self, group: Group, slot: int, episodes: Sequence[EpisodeReading] = ()) -> None:
         now = self._events.now
         scoring_s = self._costs.reward_s
-        wait_s = 0.0
-        if self._scorers_free_at:
-            wait_s = max(0.0, self._scorers_free_at[0] - now)
-            heapq.heapreplace(self._scorers_free_at, now + wait_s + scoring_s)
+        wait_s = self._take_scorer()
         outcome = Outcome(
             oldest_version=group.oldest_version,
             prompt_tokens=group.prompt,
@@ -193,6 +192,15 @@ class SimulatedCluster:
             episodes=episodes,
         )
         self._events.at(now + wait_s + scoring_s, self._scored, (group.id, outcome))
+
+    def _take_scorer(self) -> float:
+        """Book a reward worker for one group, and return how long the group waits for it."""
+        if not self._scorers_free_at:
+            return 0.0
+        now = self._events.now
+        wait_s = max(0.0, self._scorers_free_at[0] - now)
+        heapq.heapreplace(self._scorers_free_at, now + wait_s + self._costs.reward_s)
+        return wait_s
 
     def _scored(self, scored: tuple[int, Outcome]) -> None:
         group_id, outcome = scored

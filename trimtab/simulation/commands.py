@@ -21,13 +21,14 @@ from trimtab.monitoring.terminal import Terminal
 from trimtab.records.files import check_replaceable, write_sealed
 from trimtab.records.run_folder import RunFolder, choose_folder
 from trimtab.records.step_record import StepRecord
+from trimtab.scheduling.control_loop import Listener
 from trimtab.scheduling.ledger import Ledger
 from trimtab.simulation import compare as comparing
 from trimtab.simulation import simulate as simulating
 from trimtab.simulation.calibration.run import scenario_of_run
 from trimtab.simulation.calibration.table import curve_of_table
 from trimtab.simulation.planning.cluster_size import Constraints, at_best_width, whole_plan
-from trimtab.simulation.scenario import Scenario, is_job, load_scenario, scenario_from
+from trimtab.simulation.scenario import ProvingScenario, Scenario, is_job, load_scenario, scenario_from
 
 MOST_EQUAL_SHARE = 0.9
 """Beyond this, a run that replaces equal groups stops waiting for a full batch."""
@@ -70,7 +71,7 @@ def plan(
             print(f"Note: {note}.", file=sys.stderr)
         scenario = scenario_from(with_overrides(fitted.model_dump(), overrides), str(source))
     else:
-        scenario = load_scenario(source, overrides)
+        scenario = _with_known_lengths(source, overrides, "plan")
     return whole_plan(scenario, constraints, keeps_slots=not any(constraints))
 
 
@@ -109,7 +110,7 @@ def simulate(
         speed = SPEED_WHEN_SERVING
     terminal = Terminal(every_step=speed is not None)
     policy, notes = adapted(policy, scenario.setting(), scenario.limits())
-    for warning in (*policy_warnings(policy, scenario.limits()), *notes):
+    for warning in (*policy_warnings(policy, scenario.limits()), *notes, *simulating.check_job(scenario)):
         terminal.say(f"warning: {warning}")
     if start := starting_values(policy, scenario.learning_rate):
         terminal.say(start)
@@ -119,7 +120,8 @@ def simulate(
         monitors.start(folder.path, scenario.model_dump())
         try:
             with terminal:
-                summary = simulating.simulate(scenario, policy, seed, [playback, folder, terminal, monitors])
+                listeners: list[Listener] = [playback, folder, terminal, monitors]
+                summary = simulating.simulate(scenario, policy, seed, listeners, terminal.say)
         except KeyboardInterrupt:
             summary = _interrupted(playback.last_step, scenario, seed)
     return folder.close({"updates": summary["steps"], "rollbacks": 0} | summary | {"warnings": terminal.warnings})
@@ -140,7 +142,7 @@ def _interrupted(last_step: StepRecord | None, scenario: Scenario, seed: int) ->
 
 
 def compare(path: Path, overrides: Iterable[str], policy_name: str, seed: int) -> dict[str, Any]:
-    scenario = load_scenario(path, overrides)
+    scenario = _with_known_lengths(path, overrides, "compare")
     policy = load_policy(policy_name)
     jobs = min(len(os.sched_getaffinity(0)), MOST_JOBS)
     result = comparing.compare(scenario, policy, seed, Terminal().say, jobs)
@@ -149,6 +151,16 @@ def compare(path: Path, overrides: Iterable[str], policy_name: str, seed: int) -
         return result | {"wider": None}
     run = simulating.simulate(wider, policy, seed)
     return result | {"wider": {key: run[key] for key in ("gpus_per_slot", "hours", "gpu_hours")}}
+
+
+def _with_known_lengths(path: Path, overrides: Iterable[str], command: str) -> Scenario:
+    scenario = load_scenario(path, overrides)
+    if isinstance(scenario, ProvingScenario):
+        raise InputError(
+            f"{path} names a job, whose lengths only a run can show; run `trimtab simulate` on it, make a scenario "
+            f"from that run with `trimtab calibrate`, and give that to `trimtab {command}`"
+        )
+    return scenario
 
 
 def _counts_slots(policy: Policy) -> bool:

@@ -29,24 +29,12 @@ class Episode:
     """That engine's traffic when the last turn ended."""
 
 
-class EpisodeCluster(SimulatedCluster):
+class TurnCluster(SimulatedCluster):
     """A waiting episode's context stays cached until its engine's traffic has filled the cache's free part once."""
 
     def __init__(self, scenario: Scenario, seed: int, events: Events, learner: Learner, free_moves: bool) -> None:
         super().__init__(scenario, seed, events, learner, free_moves)
-        assert scenario.environment
-        self._environment = scenario.environment
-        self._max_tokens = scenario.max_tokens
-        self._rng = np.random.default_rng([seed, 2])
-        self._readings_of: dict[int, list[EpisodeReading]] = {}
         self._traffic: Counter[int] = Counter()  # the tokens that have entered each engine's cache
-
-    def open(self, ticket: Ticket) -> None:
-        group = self._groups[ticket.id] = self._prompts.take(ticket.id, self._learner.conditions.phase)
-        calls = draw_calls(self._environment, len(group.lengths), self._rng)
-        episodes = [self._episode(group, *each) for each in zip(group.lengths, calls, strict=True)]
-        self._readings_of[group.id] = [episode.reading for episode in episodes]
-        self._events.at(self._events.now + self._environment.reset_s, self._ready, episodes)
 
     def generate(self, slot: int, ticket: Ticket) -> None:
         engine = self._engines[slot]
@@ -63,6 +51,23 @@ class EpisodeCluster(SimulatedCluster):
     def release(self, slot: int) -> None:
         self._traffic[slot] += int(self._costs.kv_capacity_tokens)
         super().release(slot)
+
+
+class EpisodeCluster(TurnCluster):
+    def __init__(self, scenario: Scenario, seed: int, events: Events, learner: Learner, free_moves: bool) -> None:
+        super().__init__(scenario, seed, events, learner, free_moves)
+        assert scenario.environment
+        self._environment = scenario.environment
+        self._max_tokens = scenario.max_tokens
+        self._rng = np.random.default_rng([seed, 2])
+        self._readings_of: dict[int, list[EpisodeReading]] = {}
+
+    def open(self, ticket: Ticket) -> None:
+        group = self._groups[ticket.id] = self._prompts.take(ticket.id, self._learner.conditions.phase)
+        calls = draw_calls(self._environment, len(group.lengths), self._rng)
+        episodes = [self._episode(group, *each) for each in zip(group.lengths, calls, strict=True)]
+        self._readings_of[group.id] = [episode.reading for episode in episodes]
+        self._events.at(self._events.now + self._environment.reset_s, self._ready, episodes)
 
     def _episode(self, group: Group, length: int, calls_s: list[float]) -> Episode:
         """An episode ends early if its tokens would run out."""

@@ -13,12 +13,16 @@ SAMPLED_CALLS = 2**18
 def draw_calls(environment: SimulatedEnvironment, episodes: int, rng: np.random.Generator) -> list[list[float]]:
     """Return the times of each episode's calls. It has one call fewer than turns, and their number is binomial."""
     most = environment.max_turns - 1
-    sigma = environment.wait_sigma
     counts = rng.binomial(most, (environment.turns - 1) / max(most, 1), episodes)
-    ordinary_s = environment.wait_s * rng.lognormal(-(sigma**2) / 2, sigma, counts.sum())
-    is_slow = rng.random(counts.sum()) < environment.slow_share
-    calls_s = np.where(is_slow, environment.slow_wait_s, ordinary_s).tolist()
+    calls_s = draw_waits(environment, counts.sum(), rng)
     return [calls_s[end - count : end] for count, end in zip(counts.tolist(), counts.cumsum().tolist(), strict=True)]
+
+
+def draw_waits(environment: SimulatedEnvironment, calls: int, rng: np.random.Generator) -> list[float]:
+    sigma = environment.wait_sigma
+    ordinary_s = environment.wait_s * rng.lognormal(-(sigma**2) / 2, sigma, calls)
+    is_slow = rng.random(calls) < environment.slow_share
+    return np.where(is_slow, environment.slow_wait_s, ordinary_s).tolist()
 
 
 @lru_cache(maxsize=16)

@@ -10,7 +10,9 @@ from typing import Any
 class Events:
     """Runs events in time order. Ties run in the order they were scheduled, so a seed determines the whole run."""
 
-    def __init__(self) -> None:
+    def __init__(self, collects_garbage: bool = False) -> None:
+        """A plain simulation makes millions of tuples but no reference cycles, so collecting only costs it time."""
+        self._collects_garbage = collects_garbage
         self.now = 0.0
         self.queue: list[tuple[float, int, Callable[[Any], None], Any]] = []
         self.order = count()
@@ -27,7 +29,8 @@ class Events:
         queue = self.queue
         pop = heapq.heappop
         collecting = gc.isenabled()
-        gc.disable()  # a run makes millions of tuples but no reference cycles, so collecting only costs time
+        if not self._collects_garbage:
+            gc.disable()
         try:
             while queue and self._running:
                 self.now, _, action, argument = pop(queue)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,11 +15,12 @@ from controller.model.memory import ENGINE_SHARE, Training, fewest_ranks, sample
 from controller.section import Section
 from controller.setting import Setting
 from controller.signals.estimates import Estimates
-from trimtab.config.job import Start
+from trimtab.config.job import Job, Start
 from trimtab.config.profile import Profile, load_profile, profile_from
 from trimtab.config.settings import read_settings, validated
 from trimtab.errors import InputError
 from trimtab.simulation.first_principles import ModelOnGpu, derive_profile, with_overlap
+from trimtab.simulation.job_learning import JobLearning, with_job_keys
 from trimtab.simulation.learning.tasks import TaskName
 from trimtab.simulation.widths import widened, widths_of
 
@@ -174,13 +177,16 @@ class Scenario(Section):
         memory = self.profile.memory
         width = self.profile.gpus_per_slot
         return Setting(
-            model=f"the simulated task {self.learner.task}" if self.learner else "the simulator's formula",
+            model=self._model_in_words(),
             architecture=f"{memory.layers} layers of {memory.hidden}" if memory else None,
             hardware=f"simulated slots of {width} x {memory.gpu_gb:g} GB" if memory else None,
             slots=self.limits().slots,
             learning_rate=self.learning_rate,
             batch_groups=min(self.start.batch_groups, 2**20),
         )
+
+    def _model_in_words(self) -> str:
+        return f"the simulated task {self.learner.task}" if self.learner else "the simulator's formula"
 
     def training(self) -> Training:
         longest = math.ceil(self._longest_sequence_tokens())
@@ -223,6 +229,28 @@ class Scenario(Section):
         return self.start.knobs(self.limits())
 
 
+class ProvingScenario(Scenario):
+    """A scenario whose learner is a job. A real model is trained, and its own tokens set the lengths."""
+
+    learner: JobLearning  # type: ignore[assignment]
+    phase: list[Phase] = Field(min_length=1, exclude=True)
+    """A stand-in, which only bounds the longest sequence."""
+
+    def job(self) -> Job:
+        return self.learner.load()
+
+    def limits(self) -> Limits:
+        return replace(super().limits(), replaces_equal=self._replaces_equal)
+
+    @cached_property
+    def _replaces_equal(self) -> bool:
+        return self.job().algorithm.resolved().equal_rewards == "replace"
+
+    def _model_in_words(self) -> str:
+        job = Path(self.learner.job)
+        return f"the job {job.parent.name}/{job.name} under a simulated clock"
+
+
 def _check_order(name: str, times: list[float]) -> None:
     for number, (earlier, later) in enumerate(pairwise(times), 2):
         if later < earlier:
@@ -242,15 +270,17 @@ def load_scenario(path: Path, overrides: Iterable[str] = ()) -> Scenario:
 
 def scenario_from(values: dict[str, Any], source: str, base: Path = Path()) -> Scenario:
     """A value of the wrong type is passed on as it is, so that the schema's own message names it."""
-    values = dict(values)
+    names_a_job = isinstance(values.get("learner"), dict) and "job" in values["learner"]
+    schema = ProvingScenario if names_a_job else Scenario
+    values = with_job_keys(values, source, base) if names_a_job else dict(values)
     values["profile"] = _given_profile(values.get("profile"), source, base)
     if isinstance(values["profile"], Profile):
         values["profile"] = _scaled_profile(values["profile"], values, source)
     phases = values.get("phase")
     if isinstance(phases, list) and all(isinstance(phase, dict) for phase in phases):
         values["phase"] = _with_inherited_keys(phases)
-    values["profile"] = _fitting_profile(validated(Scenario, values, source), source)
-    return validated(Scenario, values, source)
+    values["profile"] = _fitting_profile(validated(schema, values, source), source)
+    return validated(schema, values, source)
 
 
 def _given_profile(given: Any, source: str, base: Path) -> Any:

@@ -1,6 +1,6 @@
 """Runs one simulation, with the same coordinator and controller as a live run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from trimtab.simulation.episode_cluster import EpisodeCluster
 from trimtab.simulation.events import Events
 from trimtab.simulation.learner import Learner
 from trimtab.simulation.real_learner import learner_for
-from trimtab.simulation.scenario import Scenario
+from trimtab.simulation.scenario import ProvingScenario, Scenario
 
 
 class SimulatedControlLoop(ControlLoop):
@@ -41,19 +41,43 @@ class SimulatedControlLoop(ControlLoop):
         return None if self._learner.reached else observation.knobs
 
 
-def simulate(scenario: Scenario, policy: Policy, seed: int, listeners: Sequence[Listener] = ()) -> dict[str, Any]:
-    """Simulate the scenario under a policy, and return the run's summary."""
-    limits = scenario.limits()
+def simulate(
+    scenario: Scenario,
+    policy: Policy,
+    seed: int,
+    listeners: Sequence[Listener] = (),
+    say: Callable[[str], None] = lambda _: None,
+) -> dict[str, Any]:
+    """Simulate the scenario under a policy, and return the run's summary. `say` takes a job's warnings."""
+    if isinstance(scenario, ProvingScenario):
+        from trimtab.proving.run import prove  # imports torch
+
+        return prove(scenario, policy, seed, listeners, say)
     learner = learner_for(scenario, seed)
+    policy, start, state = starting_point(scenario, policy)
+    control = SimulatedControlLoop(policy, state, learner, listeners)
+    summary = run_events(scenario, seed, learner, Scheduler(start, scenario.group_size), control)
+    return summary | {"bubble_ratio": control.bubble_ratio, "rollbacks": control.state.rollbacks, "seed": seed}
+
+
+def check_job(scenario: Scenario) -> list[str]:
+    """If the scenario names a job, check that as `trimtab run` would, and return its warnings."""
+    if not isinstance(scenario, ProvingScenario):
+        return []
+    from trimtab.proving.checks import checked_job  # imports torch
+
+    return checked_job(scenario, seed=0).warnings
+
+
+def starting_point(scenario: Scenario, policy: Policy) -> tuple[Policy, Knobs, State]:
+    """The policy as it is adapted to the scenario, and the knobs and the state with which it starts."""
+    limits = scenario.limits()
     check_policy(policy, limits)
     policy, _ = adapted(policy, scenario.setting(), limits)
     start = policy.starting_knobs(scenario.starting_knobs(), limits)
     profile = scenario.profile.costs() if scenario.controller_has_profile else None
     state = initial_state(policy, scenario.start.batch_groups, start, profile, warm=True)
-    state = replace(state, episodes=starting_episodes(policy, scenario.start.episodes, start, limits))
-    control = SimulatedControlLoop(policy, state, learner, listeners)
-    summary = run_events(scenario, seed, learner, Scheduler(start, scenario.group_size), control)
-    return summary | {"bubble_ratio": control.bubble_ratio, "rollbacks": control.state.rollbacks, "seed": seed}
+    return policy, start, replace(state, episodes=starting_episodes(policy, scenario.start.episodes, start, limits))
 
 
 def run_events(
@@ -67,6 +91,12 @@ def run_events(
     coordinator.start()
     if not events.run():
         raise RunError(f"the simulation stalled: step {scheduler.version + 1} waits for {coordinator.waiting_for()}")
+    return summary_of(scenario, events, cluster, learner)
+
+
+def summary_of(scenario: Scenario, events: Events, cluster: SimulatedCluster, learner: Learner) -> dict[str, Any]:
+    coordinator = cluster.coordinator
+    scheduler = coordinator.scheduler
     return {
         "status": "finished",
         "simulated": True,
