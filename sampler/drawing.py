@@ -15,13 +15,12 @@ def draw_tokens(logits: Tensor, temperature: float, generator: torch.Generator) 
     if temperature == 0:
         return logits.argmax(dim=-1).tolist(), [0.0] * len(logits)
     chances = torch.softmax(logits if temperature == 1 else logits.float() / temperature, -1, dtype=torch.float32)
-    width = min(BLOCK_TOKENS, chances.shape[1])
-    if spare := -chances.shape[1] % width:
+    if spare := -chances.shape[1] % BLOCK_TOKENS:
         chances = pad(chances, (0, spare))
     rows = torch.arange(len(logits), device=logits.device)
-    blocks = chances.unflatten(1, (-1, width))
+    blocks = chances.unflatten(1, (-1, BLOCK_TOKENS))
     block = _draw(blocks.sum(dim=-1), generator)
-    tokens = block * width + _draw(blocks[rows, block], generator)
+    tokens = block * BLOCK_TOKENS + _draw(blocks[rows, block], generator)
     return tokens.tolist(), chances[rows, tokens].log().tolist()
 
 
