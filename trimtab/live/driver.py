@@ -79,7 +79,7 @@ class Driver:
         resume = resume or Resume(None, Changes(checked))
         latest = resume.collapsed or resume.progress
         self.slots = SlotPool(checked, setup, self._faults, latest.slots_started if latest else 0, say)
-        self._trainer = TrainerClient(self.slots, job, self._rendezvous, say)
+        self._trainer = TrainerClient(self.slots, job, self._rendezvous, say, folder.path)
         self._on_runners = bool(job.environment or reward.on_workers)
         self._pool = (
             RunnerPool(checked, weights, logs, self.slots, self._faults)

@@ -65,16 +65,26 @@ class LiveStopRule:
             record.eval = figures_of(self._evaluation)
             self._evaluation = None
 
+    def would_end(self, step: int, groups: list[StoredGroup], time_s: float) -> bool:
+        """Whether a step that hasn't been counted yet reaches one of the job's limits."""
+        recent = self._last_rewards.copy()
+        recent += _mean_rewards(groups)
+        return self._is_on_target(recent) or (self._share(step, self._trained + len(groups), time_s) or 0) >= 1
+
     def _check(self, step: int, time_s: float) -> None:
-        settings = self._settings
-        recent = self._last_rewards
         self.time_s = time_s
-        budgets = ((step, settings.steps), (self._trained, settings.max_groups), (time_s, settings.max_time_s))
-        self.share = max((spent / budget for spent, budget in budgets if budget), default=None)
-        self.schedule_scale = schedule_scale(settings, step, self.share)
-        target = settings.target_reward
-        on_target = target is not None and len(recent) == recent.maxlen and fmean(recent) >= target
-        self.reached = on_target or (self.share or 0) >= 1
+        self.share = self._share(step, self._trained, time_s)
+        self.schedule_scale = schedule_scale(self._settings, step, self.share)
+        self.reached = self._is_on_target(self._last_rewards) or (self.share or 0) >= 1
+
+    def _share(self, step: int, groups: int, time_s: float) -> float | None:
+        settings = self._settings
+        budgets = ((step, settings.steps), (groups, settings.max_groups), (time_s, settings.max_time_s))
+        return max((spent / budget for spent, budget in budgets if budget), default=None)
+
+    def _is_on_target(self, recent: deque[float]) -> bool:
+        target = self._settings.target_reward
+        return target is not None and len(recent) == recent.maxlen and fmean(recent) >= target
 
     def rewards(self) -> Rewards:
         return Rewards(last=tuple(self._last_rewards), equal=tuple(self.equal_rewards.items()))

@@ -85,7 +85,7 @@ class TrainingLoop:
         while True:
             try:
                 batch = self._batch(order, groups)
-                result, reading = await self.trainer.step(batch, self.weight_sync.settle)
+                result, reading = await self.trainer.step(batch, self.weight_sync.settle, lambda: self._is_last(order))
                 had_gradient = result.updated and result.grad_norm > 0
                 reading = replace(reading, taught_groups=batch.groups_with_advantage if had_gradient else 0)
                 if len(groups) < len(order.groups):  # a model whose groups are all replaced still has an entropy
@@ -99,6 +99,10 @@ class TrainingLoop:
                 longest = max(groups, key=lambda group: longest_sequence(group.samples))
                 groups = [group for group in groups if group is not longest]
                 suspects.leave_out(longest.row, str(error))
+
+    def _is_last(self, order: Step) -> bool:
+        ends = self.stop_rule.would_end(order.version + 1, order.groups, self.executor.now())
+        return ends or self.executor.coordinator.stopping
 
     def _batch(self, order: Step, groups: list[StoredGroup]) -> Batch:
         return Batch(

@@ -77,6 +77,13 @@ def test_it_learns(run):
     assert run.steps[-1]["response_tokens_mean"] > run.steps[0]["response_tokens_mean"]
 
 
+def test_the_distance_from_the_start_is_measured_now_and_then_and_in_the_last_step(run):
+    readings = {step["step"]: step["kl_from_start"] for step in run.steps if step.get("kl_from_start") is not None}
+    assert max(readings) == len(run.steps)
+    assert len(readings) <= 1 + len(run.steps) / 20
+    assert min(readings.values()) > 1e-3
+
+
 def test_the_summary_balances_and_each_prompt_is_trained_once(run):
     summary = run.command.json
     assert summary == json.loads((run.out / "summary.json").read_text())

@@ -50,6 +50,7 @@ def story(tmp_path_factory):
     told.rival = trimtab(*told.arguments)
     wait_for_steps(first, out, 13)  # checkpoint 9 is whole before checkpoint 12 begins
     told.survivors = first.kill_and_find_survivors()
+    told.start = (out / "start.npz").read_bytes()
 
     *_, whole, corrupt, torn = sorted((out / "checkpoints").glob("step-??????"))
     told.whole = int(whole.name.removeprefix("step-"))
@@ -104,6 +105,11 @@ def test_each_step_is_recorded_once_and_each_prompt_is_trained_once_an_epoch(sto
     assert story.last.json["groups"] == {"issued": 300, "trained": 300, "dropped": 0, "failed": 0, "outstanding": 0}
     assert {step["trainers"] + step["samplers"] for step in story.steps} == {1, 2, 3}
     assert [step["time_s"] for step in story.steps] == sorted(step["time_s"] for step in story.steps)
+
+
+def test_the_distance_is_still_measured_from_the_first_start(story):
+    assert (story.out / "start.npz").read_bytes() == story.start
+    assert story.steps[-1]["kl_from_start"] > 1e-3
 
 
 def test_staleness_and_the_controller_carry_on_from_where_they_were(story):
