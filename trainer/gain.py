@@ -45,7 +45,7 @@ class Gain(NamedTuple):
     reward_gain_error: float
     """Its standard error."""
     drift_loss: float
-    """The reward that was lost over all those steps because they went beyond where the reward is linear in the logits.
+    """The reward that was lost over all those steps because they went beyond where it is linear in the log-ratios.
 
     It grows with the square of the distance, where the rest of the gain grows in proportion to it.
     """
@@ -78,13 +78,12 @@ def gain_terms(
     opens_response = np.diff(responses, prepend=-1) > 0
     stretches = np.trunc(_sums_before(logs**2, opens_response) / STRETCH_VARIANCE)
     opens_stretch = opens_response | (np.diff(stretches, prepend=0) != 0)
-    earlier_ratios = np.exp(_sums_before(logs, opens_stretch))
-    changes = np.expm1(logs)
+    changes = np.exp(_sums_before(logs, opens_stretch)) * np.expm1(logs)
 
     def by_response(values: NDArray[np.generic]) -> NDArray[np.float64]:
         return np.bincount(responses, values, len(lengths)).astype(np.float64)
 
-    gains = by_response(earlier_ratios * changes / np.maximum(lags, 1))
+    gains = by_response(changes / np.maximum(lags, 1))
     losses = by_response(logs - changes)
     stale_shares = by_response(is_stale) / np.maximum(lengths, 1)
     sizes = np.abs(weights)
