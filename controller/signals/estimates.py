@@ -18,6 +18,7 @@ from controller.signals.average import Average
 from controller.signals.costs import CostSignals
 from controller.signals.drift import DriftSignals
 from controller.signals.episodes import EpisodeSignals
+from controller.signals.gain_sum import GainSum
 from controller.signals.health import Health
 from controller.signals.learning import LearningSignals, Noise
 from controller.signals.lengths import LengthSignals
@@ -75,6 +76,7 @@ class Signals:
     """The share of the time in which the trainer takes no step. Unlike `starved_share`, it includes time spent lent."""
     outline: OutlineSignals = field(default_factory=OutlineSignals)
     strain: Strain = field(default_factory=Strain)
+    gain_sum: GainSum = field(default_factory=GainSum)
 
     def observe(self, observation: Observation, settings: Estimation, rate_scale: float) -> "Signals":
         """`rate_scale` is the multiple of the job's learning rate that the step used."""
@@ -103,6 +105,7 @@ class Signals:
             idle_share=with_share(self.idle_share, idle_s),
             outline=self.outline.observe(observation, settings),
             strain=self.strain.observe(observation),
+            gain_sum=self.gain_sum.observe(observation.trainer),
         )
 
     def missing(self, step: int, settings: Estimation, outline: Outline | None = None) -> list[str]:

@@ -31,6 +31,37 @@ groups:
           summary: "Training has collapsed on {{ $labels.instance }}."
           description: The run's warnings say what fell. Unless it rolled back, resume from a checkpoint at a lower rate.
 
+      - alert: TrimtabWarned
+        expr: trimtab_alarm{level="warning"} == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: "The watchdog warns of {{ $labels.instance }}: {{ $labels.cause }}."
+          description: Read the latest samples. If they have got worse, resume from a checkpoint at a lower rate.
+
+      - alert: TrimtabStoppedLearning
+        expr: trimtab_plateau == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has stopped learning: it is {{ $labels.kind }}."
+          description: End the run, or set collapse.stop_after_plateau_steps in its policy.toml.
+
+      # The steps' errors are independent, so the variance of the sum's change is the change of its variance.
+      # A rollback lowers the sum too, but it also lowers the count of steps.
+      - alert: TrimtabLosingReward
+        expr: |
+          trimtab_run_reward_gain - trimtab_run_reward_gain offset 30m
+            < -4 * sqrt(trimtab_run_reward_gain_error ^ 2 - (trimtab_run_reward_gain_error offset 30m) ^ 2)
+          unless resets(trimtab_run_reward_gain_steps[31m]) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: 'The measured gain of {{ $labels.instance }} was {{ $value | printf "%.3f" }} over 30 minutes.'
+          description: The updates are making the model worse. Lower the learning rate.
+
       - alert: TrimtabRoleStarved
         expr: |
           rate(trimtab_slot_seconds_total{state="starved"}[15m])
@@ -67,7 +98,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} keeps moving {{ $labels.knob }} up and down."
-          description: Raise guards.persist_steps or guards.cooldown_steps in the run's policy.toml, or pin the knob.
+          description: Raise guards.change_cost_steps in the run's policy.toml, or pin the knob.
 
       - alert: TrimtabRewardsFailing
         expr: |

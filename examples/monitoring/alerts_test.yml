@@ -56,6 +56,51 @@ tests:
               summary: Training has collapsed on rolled-back.
               description: *collapsed
 
+  - name: watchdog
+    interval: 1m
+    input_series:
+      - {series: 'trimtab_alarm{instance="hot",level="warning",cause="the entropy has tripled"}', values: _x9 1x20}
+      - {series: 'trimtab_alarm{instance="calm",level="warning"}', values: 0x30}
+      - {series: 'trimtab_plateau{instance="done",kind="solved"}', values: 0x9 1x20}
+      - {series: 'trimtab_plateau{instance="paused",kind="stalled"}', values: 0x9 1x5 0x15}
+    alert_rule_test:
+      - {alertname: TrimtabWarned, eval_time: 5m, exp_alerts: []}
+      - alertname: TrimtabWarned
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {instance: hot, level: warning, cause: the entropy has tripled, severity: warning}
+            exp_annotations:
+              summary: "The watchdog warns of hot: the entropy has tripled."
+              description: Read the latest samples. If they have got worse, resume from a checkpoint at a lower rate.
+      - alertname: TrimtabStoppedLearning
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: {instance: done, kind: solved, severity: warning}
+            exp_annotations:
+              summary: "done has stopped learning: it is solved."
+              description: End the run, or set collapse.stop_after_plateau_steps in its policy.toml.
+
+  - name: losing reward
+    interval: 1m
+    input_series:
+      - {series: 'trimtab_run_reward_gain{instance="losing"}', values: 0.5-0.01x40}
+      - {series: 'trimtab_run_reward_gain_error{instance="losing"}', values: 0.01+0.001x40}
+      - {series: 'trimtab_run_reward_gain_steps{instance="losing"}', values: 10+1x40}
+      - {series: 'trimtab_run_reward_gain{instance="noisy"}', values: 0.5-0.01x40}
+      - {series: 'trimtab_run_reward_gain_error{instance="noisy"}', values: 0.1+0.01x40}
+      - {series: 'trimtab_run_reward_gain_steps{instance="noisy"}', values: 10+1x40}
+      - {series: 'trimtab_run_reward_gain{instance="rolled-back"}', values: 0.5x19 0.2x20}
+      - {series: 'trimtab_run_reward_gain_error{instance="rolled-back"}', values: 0.01+0.001x40}
+      - {series: 'trimtab_run_reward_gain_steps{instance="rolled-back"}', values: 10+1x19 5+2x20}
+    alert_rule_test:
+      - alertname: TrimtabLosingReward
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {instance: losing, severity: warning}
+            exp_annotations:
+              summary: The measured gain of losing was -0.300 over 30 minutes.
+              description: The updates are making the model worse. Lower the learning rate.
+
   - name: ESS collapse
     interval: 1m
     input_series:
@@ -118,7 +163,7 @@ tests:
             exp_annotations:
               summary: a keeps moving trainers up and down.
               description: &thrashing >-
-                Raise guards.persist_steps or guards.cooldown_steps in the run's policy.toml, or pin the knob.
+                Raise guards.change_cost_steps in the run's policy.toml, or pin the knob.
           - exp_labels: {instance: b, knob: concurrency, severity: warning}
             exp_annotations:
               summary: b keeps moving concurrency up and down.

@@ -338,6 +338,9 @@ class Cluster(Section):
 
 
 class Monitor(Section):
+    line_every_s: float | None = Field(
+        None, ge=0, description="The least time between two steps' lines; by default 5 on a terminal, and else 0"
+    )
     port: int | None = Field(None, ge=1, le=65535, description="Serve `/metrics` on this port")
     host: str = Field(LOOPBACK, min_length=1, description="The address to serve on; `0.0.0.0` is every interface")
     tensorboard: bool = Field(False, description="Log steps to the run's `tensorboard/`")

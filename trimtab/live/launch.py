@@ -68,8 +68,8 @@ class Launch:
         false_alarm: bool = False,
     ) -> None:
         name = job_file.resolve().parent.name if job_file.stem == "job" else job_file.stem
-        self.terminal = Terminal()
         self.job = load_job(job_file, overrides)
+        self.terminal = Terminal(line_every_s=self.job.monitor.line_every_s)
         resumed = folder_to_resume(job_file, out, name) if resume else None
         if false_alarm and not resumed:
             raise InputError("--false-alarm is for a run that has collapsed; add --resume, and name it with --out")

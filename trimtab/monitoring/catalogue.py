@@ -69,6 +69,14 @@ GAUGES = (
         truncated="truncated_share",
     ),
     _single("reward_trend", "reward_trend", "The change in the reward for each step, over the last 30 steps"),
+    _single("reward_gain", "reward_gain", "The measured rise in the expected reward for the last step"),
+    _single("reward_gain_error", "reward_gain_error", "The standard error of that rise"),
+    _single("run_reward_gain", "reward_gain_sum", "The measured gain, summed over the run; a rollback takes it back"),
+    _single("run_reward_gain_error", "reward_gain_sum_error", "The standard error of that sum"),
+    _single("run_reward_gain_steps", "reward_gain_steps", "The steps that the sum covers"),
+    _single("kl_from_start_nats", "kl_from_start", "The KL divergence from the starting model, for each token"),
+    _single("cut_off_ratio", "cut_off_share", "The share of the last step's responses that reached max_tokens"),
+    _by("kind", "plateau", "1 while the run has stopped learning", stalled="plateau/stalled", solved="plateau/solved"),
     _single("collapsed", "collapsed", "1 while the reward or the entropy has collapsed"),
     _single("rollbacks", "rollbacks", "The collapses that the run has undone"),
     _single("gradient_norm", "grad_norm", "The gradient's norm, before clipping"),
@@ -95,6 +103,9 @@ GAUGES = (
         **{state: f"ledger/{state}" for state in ("trained", "dropped", "failed", "outstanding")},
     ),
 )
+
+NEVER_HELD = ("reward_gain", "reward_gain_error", "reward_gain_sum", "reward_gain_sum_error")
+"""The readings whose gauges are absent after a step that lacks them, since an earlier step's would mislead."""
 
 ENVIRONMENT_GAUGES = (
     _knob("episodes", "episodes", "peak_episodes", "The episodes that may be in flight, and the last step's peak"),

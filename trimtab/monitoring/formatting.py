@@ -1,5 +1,7 @@
 """Formats the figures that several commands show."""
 
+NORMAL_QUANTILE_95 = 1.96
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -9,6 +11,13 @@ def duration(seconds: float) -> str:
     if seconds < 600:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.2f} h"
+
+
+def summed_gain(total: float, error: float, covered_steps: int, steps: int) -> str:
+    """A sum of the measured gain, with its 95% interval and the steps that it covers."""
+    margin = NORMAL_QUANTILE_95 * error
+    interval = f"{total - margin:+.3f} to {total + margin:+.3f}"
+    return f"{total:+.3f} ({interval}) over {covered_steps:,} of {counted(steps, 'step')}"
 
 
 def latency_formula(decode: dict[str, float]) -> str:

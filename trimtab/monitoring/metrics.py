@@ -1,7 +1,7 @@
 """Turns a run's records into Prometheus metrics.
 
 A scrape sees only whole steps, so the ledger balances in every scrape. A gauge is absent until its first reading, and
-then keeps its latest value. Counters count this process's work, and never decrease.
+then keeps its latest value, unless it is a measured gain. Counters count this process's work, and never decrease.
 """
 
 import threading
@@ -14,9 +14,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from controller.knobs import KNOBS
 from trimtab import __version__
-from trimtab.monitoring.catalogue import ENVIRONMENT_GAUGES, GAUGES, NAMED_BY_THE_JOB, SUMS, TOTALS, Family
+from trimtab.monitoring.catalogue import ENVIRONMENT_GAUGES, GAUGES, NAMED_BY_THE_JOB, NEVER_HELD, SUMS, TOTALS, Family
 from trimtab.monitoring.histogram import Histogram
-from trimtab.monitoring.readings import readings
+from trimtab.monitoring.readings import ALARMS, readings
 from trimtab.records.bottleneck import CODES, RECENT_STEPS, bottleneck
 from trimtab.records.decision_record import DecisionRecord
 from trimtab.records.step_record import StepRecord
@@ -61,6 +61,8 @@ class Metrics:
         found = readings(record)
         with self._lock:
             self._count(found)
+            for name in NEVER_HELD:
+                self._latest.pop(name, None)
             self._latest |= found
             self._steps += 1
             self._stepped_at = self._clock()
@@ -80,6 +82,7 @@ class Metrics:
             families = [*self._catalogued(), *self._named_by_the_job(), *self._of_the_run(), *self._of_the_controller()]
             histograms = self._durations, self._decode, self._lengths, self._staleness, self._calls
             families += [each.family() for each in histograms]
+            families.append(self._alarm())
             recent = list(self._recent)
         code, _ = bottleneck(recent)
         causes: dict[tuple[str, ...], float] = {(cause,): cause == code for cause in CODES}
@@ -121,6 +124,15 @@ class Metrics:
         yield GaugeMetricFamily("trimtab_start_time_seconds", "When the run started, in Unix time", self._started_at)
         yield GaugeMetricFamily("trimtab_last_step_timestamp_seconds", "When the last step ended", self._stepped_at)
         yield CounterMetricFamily("trimtab_steps_total", "Steps taken, with those redone after a recovery", self._steps)
+
+    def _alarm(self) -> Metric:
+        levels: dict[tuple[str, ...], float] = {}
+        for level in ALARMS:
+            raised = self._latest.get(f"alarm/{level}")
+            if raised is not None:
+                cause = self._recent[-1].alarm_cause if raised else None
+                levels[level, cause or ""] = raised
+        return _family(GaugeMetricFamily, "alarm", "1 while the watchdog's alarm lasts", ["level", "cause"], levels)
 
     def _of_the_controller(self) -> Iterator[Metric]:
         for name, help, labels, counts in (

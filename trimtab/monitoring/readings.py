@@ -9,6 +9,8 @@ from trimtab.records.decision_record import DecisionRecord
 from trimtab.records.step_record import StepRecord
 
 LEFT_OUT = {"too_long": "too long", "unusable": "unusable", "failed": "failed"}
+ALARMS = ("warning", "collapse")
+PLATEAUS = ("stalled", "solved")
 
 
 def readings(record: StepRecord) -> dict[str, float]:
@@ -19,6 +21,9 @@ def readings(record: StepRecord) -> dict[str, float]:
             values |= {f"{field}/{name}": value for name, value in table.items()}
     values |= {f"kl_by_lag/{lag}": kl for lag, (_, kl) in record.kl_by_lag.items()}
     values |= _decode(record)
+    if record.alarm or record.collapsed is not None:  # or else the watchdog has had nothing to watch
+        values |= {f"alarm/{level}": record.alarm == level for level in ALARMS}
+        values |= {f"plateau/{kind}": record.plateau == kind for kind in PLATEAUS}
     return {key: float(v) for key, v in values.items() if isinstance(v, int | float) and math.isfinite(v)}
 
 
@@ -60,14 +65,25 @@ def describe_coverage(evaluation: Mapping[str, Any]) -> str:
     return "; ".join(clauses)
 
 
-def value_in_words(value: float) -> str:
-    return str(value) if isinstance(value, int) else f"{value:.2g}"
+def describe_alarm(record: StepRecord) -> str | None:
+    """The watchdog's alarm with its cause, or None if there is none."""
+    if not record.alarm:
+        return None
+    return f"{record.alarm}: {record.alarm_cause}" if record.alarm_cause else record.alarm
+
+
+def values_in_words(before: float, after: float) -> tuple[str, str]:
+    """A setting before and after a change, with enough digits to tell the two apart."""
+    if isinstance(before, int) and isinstance(after, int):
+        return str(before), str(after)
+    digits = next((digits for digits in range(2, 6) if f"{before:.{digits}g}" != f"{after:.{digits}g}"), 6)
+    return f"{before:.{digits}g}", f"{after:.{digits}g}"
 
 
 def describe_change(decision: DecisionRecord) -> str | None:
     """Says what a decision changed and why, using the job file's names. Returns None for a hold."""
     settings = decision.changes.items()
-    changes = ", ".join(f"{name} {' -> '.join(map(value_in_words, values))}" for name, values in settings)
+    changes = ", ".join(f"{name} {' -> '.join(values_in_words(*values))}" for name, values in settings)
     gain = decision.predicted_gain
     predicted = "" if gain is None else f"; predicted gain {gain:+.0%}"
     return f"{changes}: {decision.evidence}{predicted} [{decision.reason}]" if changes else None

@@ -8,8 +8,8 @@ from copy import copy
 
 from rich.text import Text
 
-from trimtab.monitoring.formatting import duration
-from trimtab.monitoring.readings import value_in_words
+from trimtab.monitoring.formatting import duration, summed_gain
+from trimtab.monitoring.readings import describe_alarm, values_in_words
 from trimtab.records.bottleneck import RECENT_STEPS, bottleneck
 from trimtab.records.decision_record import DecisionRecord
 from trimtab.records.step_record import StepRecord
@@ -29,12 +29,8 @@ KNOB_WORDS = {
     "learning_rate": "learning rate",
 }
 GUARD_WORDS = {
-    "min_gain": "the gain is too small",
-    "persistence": "the gain has to persist for longer",
-    "cooldown": "the last change was too recent",
-    "payback": "the move would not yet pay for itself",
+    "payback": "the gain forgone so far doesn't cover the cost of a change",
     "undone_recently": "such a move was just undone",
-    "reversal": "that would take back a recent change",
     "bounds": "the policy's pins or bounds forbid it",
     "advise": "the policy only advises",
 }
@@ -49,10 +45,16 @@ class Status:
         self._steps: tuple[StepRecord, ...] = ()
         self._changes: tuple[DecisionRecord, ...] = ()
         self._hold: DecisionRecord | None = None
+        self._with_distance: StepRecord | None = None
+        """The latest step that measured how far the model has moved. Most steps don't."""
 
     def step(self, record: StepRecord) -> None:
         self._steps = (*self._steps, record)[-RECENT_STEPS:]
         self._stepped_at = self._clock()
+        if record.kl_from_start is not None:
+            self._with_distance = record
+        elif self._with_distance and self._with_distance.step >= record.step:  # the run has gone back
+            self._with_distance = None
 
     def decision(self, record: DecisionRecord) -> None:
         if record.changes:
@@ -88,8 +90,14 @@ class Status:
         yield "bottleneck", bottleneck(steps)[1]
         if goodput := _goodput(steps):
             yield "goodput", goodput
+        if alarm := describe_alarm(steps[-1]):
+            yield "ALARM", alarm
+        if gain := _gain(steps[-1]):
+            yield "gain", gain
         if learning := _learning(steps[-1]):
             yield "learning", learning
+        if distance := self._with_distance:
+            yield "moved", f"a KL of {distance.kl_from_start:.2g} nats a token from the start, at step {distance.step}"
         if steps[-1].turns_mean:
             yield "episodes", _episodes(steps[-1])
         if hold:
@@ -148,8 +156,14 @@ def _goodput(steps: Sequence[StepRecord]) -> str | None:
     return f"{3600 * measured / wall_s:,.1f} noise-free steps an hour, {measured / predicted:.0%} of the prediction"
 
 
+def _gain(step: StepRecord) -> str | None:
+    if step.reward_gain_sum is None or step.reward_gain_sum_error is None:
+        return None
+    return summed_gain(step.reward_gain_sum, step.reward_gain_sum_error, step.reward_gain_steps or 0, step.step)
+
+
 def _learning(step: StepRecord) -> str:
-    parts = ["COLLAPSED"] if step.collapsed else []
+    parts = [step.plateau.upper()] if step.plateau else []
     if step.reward_trend is not None:
         parts.append(f"reward {step.reward_trend:+.2g} a step (give or take {step.reward_trend_error:.1g})")
     if step.entropy is not None:
@@ -160,6 +174,8 @@ def _learning(step: StepRecord) -> str:
         parts.append(f"{step.masked_share:.1%} of tokens masked")
     if step.truncated_share is not None:
         parts.append(f"{step.truncated_share:.1%} truncated")
+    if step.cut_off_share:
+        parts.append(f"{step.cut_off_share:.0%} of responses cut off")
     return ", ".join(parts)
 
 
@@ -185,6 +201,6 @@ def _what_changed(decision: DecisionRecord) -> str:
         if knob == "lending":
             words.append(f"lending {'on' if after else 'off'}")
         else:
-            words.append(f"{KNOB_WORDS[knob]} {value_in_words(before)} to {value_in_words(after)}")
+            words.append(f"{KNOB_WORDS[knob]} {' to '.join(values_in_words(before, after))}")
     gain = decision.predicted_gain
     return ", ".join(words) + ("" if gain is None else f" ({gain:+.0%} predicted)")

@@ -1,4 +1,4 @@
-"""Prints a line for each step and each change, and on a terminal keeps a live view below them.
+"""Prints lines for the steps and for each change, and on a terminal keeps a live view below them.
 
 Everything goes to standard error, so that standard output has only the result of `--json`.
 """
@@ -6,6 +6,7 @@ Everything goes to standard error, so that standard output has only the result o
 import errno
 import os
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any, Self, TextIO, cast
 
@@ -33,9 +34,16 @@ COLUMNS = (
     ("concurrency", "concur", 6, "d"),
     ("ess", "ESS", 5, ".3f"),
     ("noise_scale_groups", "noise", 5, ".0f"),
+    ("reward_gain", "gain", 7, "+.4f"),
+    ("reward_gain_error", "error", 6, ".4f"),
 )
-"""The key, title, width and format of each column. Without an environment they fit in 80 characters."""
+"""The key, title, width and format of each column. They fit in 100 characters."""
 HEADER_EVERY_LINES = 30
+LINE_EVERY_S = 5.0
+"""On a terminal, steps that end sooner than this after the last line get none, so that changes don't scroll away."""
+FIRST_LINES = 3
+"""So many steps get a line however fast they are."""
+WIDEST = 120
 WARNING = "warning: "
 MOST_WARNINGS = 100
 
@@ -63,14 +71,17 @@ class _Forgiving:
 
 
 class Terminal:
-    def __init__(self, every_step: bool = True) -> None:
-        """Without `every_step`, only the changes are shown."""
+    def __init__(self, every_step: bool = True, line_every_s: float | None = None) -> None:
+        """Without `every_step`, only the changes are shown. `line_every_s` is the job's `monitor.line_every_s`."""
         self._every_step = every_step
+        self._line_every_s = line_every_s
         stream = cast(TextIO, _Forgiving(sys.stderr))
         self._console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._status = Status()
         self._view: LiveView | None = None
         self._lines = 0
+        self._printed_at_s = 0.0
+        self._unprinted: StepRecord | None = None
         self.warnings: list[str] = []
         """The first warnings that were said, as sentences for the run's summary."""
 
@@ -78,9 +89,13 @@ class Terminal:
         # With FORCE_COLOR, rich mistakes a log file for a terminal, so check `isatty` too.
         if self._console.is_interactive and self._console.file.isatty():
             self._view = LiveView(self._console, self._status)
+            if self._line_every_s is None:
+                self._line_every_s = LINE_EVERY_S
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._unprinted:
+            self._print_step(self._unprinted)
         view = self._view
         self._view = None
         if view:
@@ -106,11 +121,10 @@ class Terminal:
         self._status.step(record)
         if not self._every_step:
             return
-        columns = [column for column in COLUMNS if record.has(column[0])]
-        if self._lines % HEADER_EVERY_LINES == 0:
-            self.say(" ".join(title.rjust(width) for _, title, width, _ in columns), "bold")
-        self._lines += 1
-        self.say(" ".join(_cell(record, key, spec).rjust(width) for key, _, width, spec in columns))
+        self._unprinted = record
+        too_soon = 0 <= record.time_s - self._printed_at_s < (self._line_every_s or 0)  # a recovery sets the time back
+        if self._lines < FIRST_LINES or not too_soon:
+            self._print_step(record)
         if record.eval or record.eval_reward_mean is not None:
             self._evaluation(record.eval_reward_mean, {"step": record.step, **record.eval})
 
@@ -118,11 +132,20 @@ class Terminal:
         self._status.decision(record)
         check = record.check
         if check and check.measured_gain is not None and record.reason != "undo":
-            self.say(f"  -- step {record.step}: {check.message}", "dim")
+            self.say(_wrapped(f"  -- step {record.step}: {check.message}"), "dim")
         if change := describe_change(record):
-            self.say(f"  >> step {record.step}: {change}", "cyan")
+            self.say(_wrapped(f"  >> step {record.step}: {change}"), "cyan")
         if record.warning:
             self.say(f"{WARNING}{record.warning}", "yellow")
+
+    def _print_step(self, record: StepRecord) -> None:
+        columns = [column for column in COLUMNS if record.has(column[0])]
+        if self._lines % HEADER_EVERY_LINES == 0:
+            self.say(" ".join(title.rjust(width) for _, title, width, _ in columns), "bold")
+        self.say(" ".join(_cell(record, key, spec).rjust(width) for key, _, width, spec in columns))
+        self._lines += 1
+        self._printed_at_s = record.time_s
+        self._unprinted = None
 
     def _evaluation(self, reward: float | None, figures: dict[str, Any]) -> None:
         scores = [f"held-out reward {reward:.3f}" if reward is not None else "no held-out reward"]
@@ -142,6 +165,10 @@ class Terminal:
             sentence += "."
         if sentence not in self.warnings and len(self.warnings) < MOST_WARNINGS:
             self.warnings.append(sentence)
+
+
+def _wrapped(line: str) -> str:
+    return textwrap.fill(line, WIDEST, subsequent_indent=" " * 5, break_on_hyphens=False)
 
 
 def _cell(record: StepRecord, field: str, spec: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.monitoring.public_settings import public_settings
-from trimtab.monitoring.readings import describe_change, readings
+from trimtab.monitoring.readings import describe_alarm, describe_change, readings
 from trimtab.records.decision_record import DecisionRecord
 from trimtab.records.step_record import StepRecord
 
@@ -52,9 +52,14 @@ class WandbLog:
         # W&B drops rows whose step decreases, as ours does after a recovery. So log ours as a column, used as x axis.
         self._run.define_metric("*", step_metric="step")
         self.place = str(folder / "wandb") if self._run.offline else str(self._run.url)
+        self._alarm: str | None = None
 
     def step(self, record: StepRecord) -> None:
         self._run.log(readings(record))
+        alarm = describe_alarm(record)
+        if alarm and alarm != self._alarm:
+            self._run.log({"step": record.step, "alarm_cause": alarm})
+        self._alarm = alarm
 
     def decision(self, record: DecisionRecord) -> None:
         if change := describe_change(record):

@@ -21,7 +21,7 @@ OUTLINE = (
     *("step", "time_s", "interval_s", "samplers", "kv_capacity_tokens", "collapsed", "rollbacks"),
     *("groups", "skipped_groups", "taught_groups", "updated", "grad_norm", "reward_mean"),
     *("learning_rate", "schedule_scale", "entropy", "kl_by_lag", "update_kl", "staleness_mean"),
-    *("ess", "noise_signal", "noise_variance"),
+    *("ess", "noise_signal", "noise_variance", "reward_gain", "reward_gain_error", "kl_from_start"),
 )
 """The fields that every step keeps: its knobs, and what it learnt."""
 

@@ -25,6 +25,8 @@ REWOUND = ("steps", "decisions", "samples", "evals", "resumes")
 ENDINGS = ("summary.json", "error.txt")
 """The files that say how a run ended, which a run that goes on must not have."""
 UPDATED = b'"updated": true'
+LEARNING_FIGURES = ("reward_gain_sum", "reward_gain_sum_error", "reward_gain_steps", "kl_from_start")
+"""The fields of the last step that every summary repeats."""
 
 
 def choose_folder(out: Path | None, name: str) -> Path:
@@ -198,12 +200,22 @@ def close_abandoned(path: Path, error: str) -> None:
 
 
 def _write_summary(path: Path, summary: dict[str, Any]) -> dict[str, Any]:
-    summary = {"format_version": FORMAT_VERSION, **summary, "run_folder": str(path)}
+    summary = {"format_version": FORMAT_VERSION, **summary, **_learning_figures(path), "run_folder": str(path)}
     try:
         write_whole(path / "summary.json", f"{json.dumps(summary, indent=2)}\n".encode())
     except OSError as error:
         return {"error": f"can't write summary.json in {path}: {error.strerror}", **summary, "status": "failed"}
     return summary
+
+
+def _learning_figures(path: Path) -> dict[str, Any]:
+    """The summed gain, and how far the model has moved, at the last step. A figure that it lacks is None."""
+    last = None
+    with contextlib.suppress(OSError), (path / "steps.jsonl").open("rb") as file:
+        if end := _end_of_records(file, None):
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                last = parse_record(content[content.rfind(b"\n", 0, end - 1) + 1 : end])
+    return {field: (last or {}).get(field) for field in LEARNING_FIGURES}
 
 
 def _end_of_records(file: BinaryIO, size: int | None) -> int:

@@ -89,6 +89,8 @@ class StepRecord(Record):
     """The mean length of a response. Lengths count only generated tokens, and no observations."""
     response_tokens: Sequence[Sequence[int]]
     """For each group, the length of each response. It is empty if a user's loop doesn't give them."""
+    cut_off_share: float | None = None
+    """The responses that reached `max_tokens`."""
     staleness_mean: Amount
     """The groups' mean lag: the steps taken since the weights that sampled a group's first token."""
     staleness_max: Amount
@@ -236,6 +238,12 @@ class StepRecord(Record):
 
     `passed_over` counts the prompts that were skipped, for which no group is issued.
     """
+    reward_gain_sum: float | None = None
+    """The sum of `reward_gain` over the steps that made these weights, since the reward last changed its meaning."""
+    reward_gain_sum_error: float | None = None
+    """The standard error of that."""
+    reward_gain_steps: Count | None = None
+    """How many steps the sum covers. It leaves out those whose gain is missing."""
     role_moves: int | None = None
     """The changes of the split between trainers and samplers."""
     rollbacks: int | None = None

@@ -1,9 +1,11 @@
 """Makes the records of a step and of its decision, from what the controller saw and answered."""
 
+import math
 from statistics import fmean
 
 from controller.decision import Decision
 from controller.observation import Observation
+from controller.section import LARGEST
 from controller.state import State
 from trimtab.records.decision_record import DecisionRecord
 from trimtab.records.step_record import StepRecord
@@ -36,6 +38,7 @@ def step_record(observation: Observation, state: State, learning_rate: float, sh
         prompt_tokens_mean=batch.prompt_tokens_mean,
         response_tokens_mean=batch.response_tokens_mean,
         response_tokens=batch.response_tokens if rollouts else [],
+        cut_off_share=_cut_off_share(observation),
         staleness_mean=batch.staleness_mean,
         staleness_max=batch.staleness_max,
         staleness_counts=batch.staleness_counts,
@@ -105,6 +108,15 @@ def decision_record(observation: Observation, decision: Decision, job_learning_r
     )
 
 
+def _cut_off_share(observation: Observation) -> float | None:
+    """Lengths can't show it for episodes, which also end when an observation doesn't fit, nor without a limit."""
+    lengths = [length for group in observation.batch.response_tokens for length in group]
+    max_tokens = observation.limits.max_tokens
+    if not lengths or observation.batch.episodes or max_tokens >= LARGEST:
+        return None
+    return fmean(length >= max_tokens for length in lengths)
+
+
 def _add_estimates(record: StepRecord, state: State) -> None:
     noise = state.signals.learning.measured_noise()
     record.noise_scale_groups = noise.groups if noise else None
@@ -118,6 +130,10 @@ def _add_estimates(record: StepRecord, state: State) -> None:
     record.alarm_cause = health.alarm_cause
     record.plateau = health.plateau
     record.rollbacks = state.rollbacks
+    gains = state.signals.gain_sum
+    record.reward_gain_sum = gains.total if gains.steps else None
+    record.reward_gain_sum_error = math.sqrt(gains.variance) if gains.steps else None
+    record.reward_gain_steps = gains.steps
 
 
 def _add_episodes(record: StepRecord, observation: Observation) -> None:

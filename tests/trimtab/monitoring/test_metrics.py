@@ -52,7 +52,29 @@ def test_a_simulation_feeds_every_gauge_but_those_of_real_training(simulated):
     served = {family.name for family in replay(simulated, Metrics()).collect()}
     of_learning = {"reward_mean", "reward_trend", "gradient_norm", "collapsed", "entropy_nats", "clipped_tokens_ratio"}
     missing = {each.name for each in GAUGES if f"trimtab_{each.name}" not in served}
-    assert missing == of_learning | {"kl_nats", "kl_by_lag_nats"}
+    of_gain = {"reward_gain", "reward_gain_error", "run_reward_gain", "run_reward_gain_error"}
+    assert missing == of_learning | of_gain | {"kl_nats", "kl_by_lag_nats", "kl_from_start_nats", "plateau"}
+
+
+def test_a_gain_that_is_missing_is_absent_and_the_distance_keeps_its_last_reading(simulated):
+    metrics, step = Metrics(), simulated.records.steps[0]
+    total = {"reward_gain_sum": 0.25, "reward_gain_sum_error": 0.5, "reward_gain_steps": 3}
+    metrics.step(changed(step, reward_gain=-0.125, reward_gain_error=0.25, kl_from_start=0.75, **total))
+    assert by_name(metrics.collect())["reward_gain"] == -0.125
+    metrics.step(changed(step, **total))
+    found = by_name(metrics.collect())
+    assert not found.keys() & {"reward_gain", "reward_gain_error"}
+    assert (found["run_reward_gain"], found["run_reward_gain_steps"], found["kl_from_start_nats"]) == (0.25, 3, 0.75)
+
+
+def test_an_alarm_has_its_cause_for_as_long_as_it_lasts(simulated):
+    metrics, step = Metrics(), changed(simulated.records.steps[0], collapsed=False)
+    metrics.step(changed(step, alarm="warning", alarm_cause="the entropy rose"))
+    assert under(by_name(metrics.collect()), "alarm/") == {"the entropy rose/warning": 1, "/collapse": 0}
+    metrics.step(changed(step, plateau="solved"))
+    found = by_name(metrics.collect())
+    assert under(found, "alarm/") == {"/warning": 0, "/collapse": 0}
+    assert under(found, "plateau/") == {"stalled": 0, "solved": 1}
 
 
 def test_a_gauge_is_absent_until_measured_and_then_keeps_its_last_reading(simulated):
@@ -91,7 +113,7 @@ def test_a_resumed_run_does_not_count_earlier_work_as_a_burst(simulated):
 def test_the_manual_names_every_metric(simulated):
     metrics, manual = replay(simulated, Metrics()), (ROOT / "docs" / "monitoring.md").read_text()
     metrics.run = "first"
-    metrics.step(changed(simulated.records.steps[-1], reward_mean=1.0, grad_norm=1.0))
+    metrics.step(changed(simulated.records.steps[-1], reward_mean=1.0, grad_norm=1.0, collapsed=False))
     names = [each.name.removeprefix("trimtab_") + "_total" * (each.type == "counter") for each in metrics.collect()]
     names += [gauge.name for gauge in GAUGES + ENVIRONMENT_GAUGES]
     assert [name for name in names if f"`{name}`" not in manual] == []

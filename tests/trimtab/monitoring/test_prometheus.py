@@ -18,7 +18,7 @@ from trimtab.config.shipped import write_example
 
 EXAMPLES = ROOT / "examples" / "monitoring"
 DASHBOARD = json.loads((EXAMPLES / "dashboard.json").read_text())
-STEPS = 20
+STEPS = 30
 POLICY = "script = [{ step = 6, trainers = 2 }]"
 
 

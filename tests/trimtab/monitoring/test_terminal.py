@@ -8,9 +8,12 @@ import pytest
 
 from tests.scenarios import changed
 from tests.trimtab.monitoring.scraping import replay
+from trimtab.monitoring.readings import values_in_words
 from trimtab.monitoring.status import Status
 from trimtab.monitoring.terminal import Terminal
 from trimtab.records.bottleneck import RECENT_STEPS, bottleneck
+from trimtab.records.decision_record import DecisionRecord
+from trimtab.records.step_record import StepRecord
 
 
 def shown(status, width=200, **options):
@@ -31,10 +34,10 @@ def test_the_view_shows_progress_roles_the_bottleneck_and_the_last_changes(simul
 
 
 def test_a_proposal_that_a_guard_holds_back_is_put_in_words(simulated):
-    status, held = Status(), next(each for each in simulated.records.decisions if each.guard == "persistence")
+    status, held = Status(), next(each for each in simulated.records.decisions if each.guard == "payback")
     status.step(simulated.records.steps[0])
     status.decision(held)
-    assert re.search(r"holding +considering .* to \d+.*predicted\), but the gain has to persist", shown(status))
+    assert re.search(r"holding +considering .* to \d+.*predicted\), but the gain forgone so far", shown(status))
 
 
 def test_the_view_tells_of_start_up_silence_and_a_run_with_no_known_end(simulated):
@@ -68,11 +71,45 @@ def test_output_that_is_no_terminal_gets_plain_lines_and_text_stays_text(simulat
     assert err.endswith("[bold]reward[/nothing] :smile:\n")
 
 
+def test_the_view_shows_the_summed_gain_an_alarm_and_the_latest_distance(simulated):
+    status, step = Status(), simulated.records.steps[0]
+    status.step(changed(step, step=20, kl_from_start=0.031))
+    assert not re.search("gain  |ALARM", shown(status))
+    total = {"reward_gain_sum": 0.3, "reward_gain_sum_error": 0.05, "reward_gain_steps": 18}
+    status.step(changed(step, step=21, alarm="warning", alarm_cause="the entropy rose", **total))
+    assert "+0.300 (+0.202 to +0.398) over 18 of 21 steps" in shown(status)
+    assert "warning: the entropy rose" in shown(status)
+    assert "0.031 nats a token from the start, at step 20" in shown(status)
+    status.step(changed(step, step=11))
+    assert "from the start" not in shown(status)
+
+
+def test_fast_steps_share_a_line_but_every_change_warning_and_score_is_printed(capsys):
+    with Terminal(line_every_s=10) as terminal:
+        for step in range(1, 31):
+            gain = None if step == 1 else 0.002
+            score = 0.5 if step == 7 else None
+            terminal.step(StepRecord(step=step, time_s=float(step), reward_gain=gain, eval_reward_mean=score))
+            if step == 5:
+                knobs = {"before": {"trainers": 2}, "after": {"trainers": 1}}
+                terminal.decision(DecisionRecord(step=5, reason="r", message="why " * 60, warning="look out", **knobs))
+    err = capsys.readouterr().err
+    lines = re.findall(r"^ +(\d+) +[\d.]+ +(\S+)$", err, re.M)
+    assert lines == [("1", "-"), *((step, "+0.0020") for step in ("2", "3", "13", "23", "30"))]
+    assert all(text in err for text in (">> step 5: trainers 2 -> 1", "warning: look out", "step 7: held-out reward"))
+    assert (err.count("why"), max(map(len, err.splitlines())) <= 120) == (60, True)
+
+
+def test_a_small_change_gets_the_digits_that_show_it():
+    assert values_in_words(1.21e-6, 1.24e-6) == ("1.21e-06", "1.24e-06")
+    assert values_in_words(1.21e-6, 2.4e-6) == ("1.2e-06", "2.4e-06")
+
+
 ON_A_TERMINAL = """
 import sys
 from trimtab.monitoring.terminal import Terminal
 from trimtab.records.step_record import StepRecord
-with Terminal() as terminal:
+with Terminal(line_every_s=0) as terminal:
     for step in range(1, 301):
         record = StepRecord(step=step, time_s=step / 2, trainers=1, samplers=3, wanted_trainers=1, lending=0)
         record.share = step / 600

@@ -56,6 +56,19 @@ def test_tensorboard_forgets_the_steps_lost_to_a_recovery_or_a_crash(board, tmp_
     assert [(each.step, each.value) for each in board().Scalars("faults")] == [(1, 1), (2, 2), (3, 2), (4, 3), (5, 3)]
 
 
+def test_tensorboard_gets_the_gain_only_where_it_was_measured_and_each_alarm_once(board, tmp_path):
+    with started(tmp_path, [], tensorboard=True) as monitors:
+        monitors.step(StepRecord(step=1, reward_gain=None, collapsed=False))
+        for step in (2, 3):
+            monitors.step(StepRecord(step=step, reward_gain=0.5, alarm="warning", alarm_cause="the entropy rose"))
+    events = board()
+    assert [each.step for each in events.Scalars("reward_gain")] == [2, 3]
+    assert [each.value for each in events.Scalars("alarm/warning")] == [0, 1, 1]
+    assert [each.tensor_proto.string_val[0].strip() for each in events.Tensors("alarms")] == [
+        b"warning: the entropy rose"
+    ]
+
+
 def test_a_log_that_cannot_be_opened_warns_once(simulated, board, tmp_path):
     (tmp_path / "tensorboard").write_text("a file, where the folder should go")
     with started(tmp_path, said := [], tensorboard=True) as monitors:

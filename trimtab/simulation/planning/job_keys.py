@@ -45,7 +45,7 @@ IRRELEVANT = _keys(
     "warmup_steps schedule final_rate_share adam_betas adam_epsilon keep_best",
     start="episodes",
     cluster="address device cpu_share timeout_s hang_timeout_s max_recoveries",
-    monitor="port host tensorboard wandb",
+    monitor="line_every_s port host tensorboard wandb",
 )
 """These change neither the time nor the memory of a step on GPUs. A job with an `[environment]` isn't planned."""
 
