@@ -1,12 +1,16 @@
 """Formats each command's result for the terminal."""
 
+import textwrap
+from pathlib import Path
 from typing import Any
 
-from trimtab.monitoring.formatting import duration, latency_formula
+from trimtab.errors import InputError
+from trimtab.monitoring.formatting import duration, latency_formula, summed_gain
 
 SHOWN_ENDS = 1500
 """A long text is shown as this many characters from each of its ends."""
 SHOWN_KEYS = 6
+WIDEST = 120
 
 Table = list[tuple[str, ...]]
 
@@ -98,7 +102,8 @@ def summary(result: dict[str, Any]) -> str:
     ]
     if result.get("bubble_ratio") is not None:
         lines.append(f"  idle seats   {result['bubble_ratio']:.0%} (the bubble ratio)")
-    lines += [*_rewards(result), *_mishaps(result), *_outputs(result), *_warnings(result["warnings"])]
+    lines += [*_rewards(result), *_learning(result), *_did_it_help(result), *_mishaps(result), *_outputs(result)]
+    lines += _warnings(result["warnings"])
     return "\n".join(lines)
 
 
@@ -129,6 +134,31 @@ def _rewards(result: dict[str, Any]) -> list[str]:
         missed = ", short of the target" if result["reached_target"] is False else ""
         lines.append(f"  held out     {result['held_out_reward']:.3f}{missed}")
     return lines
+
+
+def _learning(result: dict[str, Any]) -> list[str]:
+    lines = []
+    if result.get("reward_gain_sum") is not None:
+        figures = (result[key] for key in ("reward_gain_sum", "reward_gain_sum_error", "reward_gain_steps", "steps"))
+        lines.append(f"  gain         {summed_gain(*figures)}")
+    if result.get("kl_from_start") is not None:
+        lines.append(f"  moved        a KL of {result['kl_from_start']:.2g} nats a token from the starting model")
+    if state := result.get("alarm") or result.get("plateau"):
+        lines.append(f"  watchdog     {state}{', which ended the run' if result.get('ended_by') else ''}")
+    return lines
+
+
+def _did_it_help(result: dict[str, Any]) -> list[str]:
+    """It reads all of the run's records, so a run that was stopped or has failed doesn't wait for it."""
+    if result["status"] != "finished":
+        return []
+    from trimtab.report.did_it_help import answer_for
+
+    try:
+        answer = " ".join(answer_for(Path(result["run_folder"])))
+    except InputError:  # the run itself has succeeded, even if its folder can't be read any more
+        return []
+    return textwrap.wrap(answer, WIDEST, initial_indent="  did it help? ", subsequent_indent=" " * 15)
 
 
 def _mishaps(result: dict[str, Any]) -> list[str]:

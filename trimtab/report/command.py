@@ -5,14 +5,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from controller.judge import Measurement
 from trimtab.errors import InputError
 from trimtab.records.files import write_whole
 from trimtab.report.comparison import races_of
 from trimtab.report.effects import Effect
 from trimtab.report.findings import recent_bottleneck
+from trimtab.report.overall import Overall
 from trimtab.report.page import render
 from trimtab.report.panel import Budget, Panel, panel_of
-from trimtab.report.run import load_runs
+from trimtab.report.run import Run, load_runs
 
 
 def report(folders: Sequence[Path], out: Path) -> dict[str, Any]:
@@ -56,6 +58,9 @@ def _run_result(panel: Panel) -> dict[str, Any]:
         "bottleneck": recent_bottleneck(run)[0],
         "findings": dict(panel.findings),
         "warnings": run.warnings,
+        "reward_gain": _summed_gain(run),
+        "alarms": [spell._asdict() for spell in run.steps.spells],
+        "overall": _overall_result(panel.overall),
         "effects": [_effect_result(effect) for effect in panel.effects],
     }
 
@@ -64,6 +69,29 @@ def _effect_result(effect: Effect) -> dict[str, Any]:
     return {
         "steps": [change.step for change in effect.changes],
         "predicted_gain": effect.predicted_gain,
-        "measured": asdict(effect.measured) if effect.measured else None,
+        "predicted": [change.inputs.get("predicted") for change in effect.changes],
+        "measure": effect.measure,
+        "measured": _measurement(effect.measured),
+        "pace": _measurement(effect.pace),
         "verdict": effect.verdict,
     }
+
+
+def _overall_result(overall: Overall) -> dict[str, Any]:
+    return {
+        "verdict": overall.verdict,
+        "measured": _measurement(overall.measured),
+        "pace": _measurement(overall.pace),
+        "why_not": overall.why_not,
+    }
+
+
+def _measurement(found: Measurement | None) -> dict[str, float] | None:
+    return asdict(found) if found else None
+
+
+def _summed_gain(run: Run) -> dict[str, Any] | None:
+    last = run.steps.latest[-1] if run.steps else None
+    if last is None or last.reward_gain_sum is None:
+        return None
+    return {"sum": last.reward_gain_sum, "error": last.reward_gain_sum_error, "steps": last.reward_gain_steps}

@@ -1,34 +1,46 @@
-"""Picks the steps before and after each of a run's changes, for the judge that the controller's review uses too.
-
-Both sides use the same gradient noise scale. If each step used its own estimate, any drift of the estimate would be
-credited to the change.
-"""
+"""Picks the steps before and after each of a run's changes, for the judge that the controller's review uses too."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from controller.judge import Measurement, Side, Verdict, judge, recorded_progress
-from controller.model.fitting import Array
-from controller.model.goodput import unclipped_share
+from controller.judge import Measurement, Steps, Verdict, judge_gain, judge_pace
+from trimtab.monitoring.formatting import NORMAL_QUANTILE_95
 from trimtab.records.decision_record import DecisionRecord
 from trimtab.report.resumes import changes_the_steps
 from trimtab.report.run import Run
 
+LEARNING_SETTINGS = {"batch_groups": "batch", "max_staleness": "staleness limit", "learning_rate": "learning rate"}
+"""The settings that change what a group teaches, with their names in a sentence."""
 WINDOW_STEPS = 20
 FEWEST_STEPS = 5
-"""The fewest steps on each side of a change. Over fewer, draining the queue of ready groups looks like a gain."""
-NORMAL_QUANTILE_95 = 1.96
+"""The fewest steps after a change. Over fewer, draining the queue of ready groups looks like a gain."""
+SAME_WORK_FACTOR = 2.0
+"""Beyond this change in the share of groups with a gradient, two sides don't do the same work, and no pace is given."""
+
+Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
 class Effect:
     changes: list[DecisionRecord]
     """The changes that are judged together. There are several if they were too close to be told apart."""
-    measured: Measurement | None
+    pace: Measurement | None
+    """Of the work done a second."""
+    gain: Measurement | None
+    """Of the measured gain a second."""
+
+    @property
+    def measure(self) -> Literal["pace", "gain"]:
+        """Which of the two gives the verdict."""
+        return "gain" if touches_learning(self.changes) else "pace"
+
+    @property
+    def measured(self) -> Measurement | None:
+        return self.gain if self.measure == "gain" else self.pace
 
     @property
     def verdict(self) -> Verdict | Literal["unmeasured"]:
@@ -40,77 +52,113 @@ class Effect:
         return self.changes[0].predicted_gain if len(self.changes) == 1 else None
 
 
+def touches_learning(changes: list[DecisionRecord]) -> bool:
+    return any(setting in LEARNING_SETTINGS for change in changes for setting in change.changes)
+
+
+def touches_pace(change: DecisionRecord) -> bool:
+    return change.changes.keys() != {"learning_rate"}
+
+
 def effects_of(run: Run) -> list[Effect]:
-    steps = _Steps(run)
+    """Changes of the rate alone are grouped apart, so that they don't cut short the timing of other changes."""
+    timeline = Timeline(run)
+    of_pace = [change for change in run.changes if touches_pace(change)]
+    of_rate = [change for change in run.changes if not touches_pace(change)]
+    pace_steps = [change.step for change in of_pace]
+    all_steps = [change.step for change in run.changes]
+    effects = []
+    for burst in (*_bursts(of_pace, timeline), *_bursts(of_rate, timeline)):
+        pace = timeline.pace_around(burst, pace_steps) if touches_pace(burst[0]) else None
+        gain = timeline.gain_around(burst, all_steps) if touches_learning(burst) else None
+        effects.append(Effect(burst, pace, gain))
+    return sorted(effects, key=lambda effect: effect.changes[0].step)
+
+
+def _bursts(changes: list[DecisionRecord], timeline: "Timeline") -> list[list[DecisionRecord]]:
     bursts: list[list[DecisionRecord]] = []
-    of_the_rate = []  # goodput doesn't show what a learning rate earns
-    for change in run.changes:
-        if change.changes.keys() == {"learning_rate"}:
-            of_the_rate.append(Effect([change], None))
-        elif bursts and len(steps.between(bursts[-1][-1].step, change.step)) < FEWEST_STEPS:
+    for change in changes:
+        if bursts and len(timeline.settled(bursts[-1][-1].step, change.step)) < FEWEST_STEPS:
             bursts[-1].append(change)
         else:
             bursts.append([change])
-    edges = [0, *(change.step for burst in bursts for change in (burst[0], burst[-1])), run.last_step]
-    quiet = [steps.between(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)]
-    effects = [
-        Effect(burst, steps.compare(burst[0].step, before[-WINDOW_STEPS:], after[:WINDOW_STEPS]))
-        for burst, (before, after) in zip(bursts, pairwise(quiet), strict=True)
-    ]
-    return sorted(effects + of_the_rate, key=lambda effect: effect.changes[0].step)
+    return bursts
 
 
-class _Steps:
+class Timeline:
+    """Knows which of a run's steps may be compared. Steps are given by their indices in the run's columns."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         numbers = run.column("step")
         self._numbers = numbers.tolist()
-        self._resumed_at = sorted(resume.step for resume in run.resumes if resume.step is not None)
-        self._resumed_somewhere = any(resume.step is None and changes_the_steps(resume) for resume in run.resumes)
-        self._resumes_before = np.searchsorted(self._resumed_at, numbers)
+        resumed_at = sorted(resume.step for resume in run.resumes if resume.step is not None)
+        rolled_back = np.diff(np.nan_to_num(run.column("rollbacks")), prepend=0) > 0
         disturbed = [fault.step + later for fault in run.faults for later in (0, 1)]
-        disturbed += [step + 1 for step in self._resumed_at]
-        timed = (run.interval_s > 0) & (run.groups > 0)
-        self._settled = timed & (run.column("moved") != 1) & ~np.isin(numbers, disturbed)
-        self._ess = np.clip(np.nan_to_num(run.column("ess"), nan=1.0), 0.01, 1.0)
-        self._slots = np.nan_to_num(run.column("trainers") + run.column("samplers"))
-        self._simulated_progress = np.diff(run.column("progress"), prepend=0)
+        disturbed += [step + 1 for step in resumed_at]
+        self.timed = (run.interval_s > 0) & (run.groups > 0) & ~np.isin(numbers, disturbed) & ~rolled_back
+        """Whether each step's time is known, and has no fault, resume or rollback in it."""
+        self.slots = np.nan_to_num(run.column("trainers") + run.column("samplers"))
+        self._settled = self.timed & (run.column("moved") != 1)
+        self._attempts = np.searchsorted(resumed_at, numbers) + np.cumsum(rolled_back)
+        self._resumed_somewhere = any(resume.step is None and changes_the_steps(resume) for resume in run.resumes)
+        self._taught_share = run.column("taught_groups") / np.maximum(run.groups, 1)
 
-    def between(self, start: int, end: int) -> list[int]:
-        """The settled steps in `(start + 1, end]`. The first step after a change fills or drains the pipeline."""
-        indices = range(bisect_right(self._numbers, start + 1), bisect_right(self._numbers, end))
-        return [index for index in indices if self._settled[index]]
+    def settled(self, start: int, end: int) -> Indices:
+        """The undisturbed steps in `(start + 1, end]`. The first step after a change fills or drains the pipeline."""
+        indices = np.arange(bisect_right(self._numbers, start + 1), bisect_right(self._numbers, end))
+        return indices[self._settled[indices]]
 
-    def compare(self, step: int, before: list[int], after: list[int]) -> Measurement | None:
-        """Measures the change at this step, over the steps that have its cluster size and no resume between."""
-        if not before or not after or self._resumed_somewhere:
-            return None
-        slots = self._slots[before[-1]]
-        resumes = np.searchsorted(self._resumed_at, step)
-        before = [index for index in before if self._slots[index] == slots and self._resumes_before[index] == resumes]
-        after = [index for index in after if self._slots[index] == slots and self._resumes_before[index] == resumes]
-        progress = self._progress(before + after)
-        if progress is None:
-            return None
-        old = self._side(before, progress[: len(before)])
-        new = self._side(after, progress[len(before) :])
-        return judge(old, new, FEWEST_STEPS, NORMAL_QUANTILE_95)
-
-    def _side(self, indices: list[int], progress: Array) -> Side:
+    def steps(self, indices: Indices) -> Steps:
         run = self._run
-        taught_share = run.column("taught_groups")[indices] / run.groups[indices]
-        return Side(progress, run.interval_s[indices], run.column("response_tokens_mean")[indices], taught_share)
+        return Steps(
+            seconds=run.interval_s[indices],
+            groups=run.groups[indices],
+            response_tokens=run.column("response_tokens_mean")[indices],
+            taught_share=self._taught_share[indices],
+            gain=run.column("reward_gain")[indices],
+            gain_error=run.column("reward_gain_error")[indices],
+        )
 
-    def _progress(self, indices: list[int]) -> Array | None:
-        run = self._run
-        if (self._simulated_progress[indices] > 0).all():
-            return self._simulated_progress[indices]
-        ess = self._ess[indices]
-        unclipped = unclipped_share(np.nan_to_num(run.column("masked_share")[indices]))
-        noise = run.column("noise_scale_groups")[indices]
-        if (noise > 0).any():
-            on_policy = float(np.median((noise * ess)[noise > 0]))
-            progress: Array = recorded_progress(run.groups[indices], ess, on_policy)
-            return progress * unclipped
-        same_batch = len(np.unique(run.column("batch_groups")[indices])) == 1
-        return unclipped if same_batch else None
+    def pace(self, before: Indices, after: Indices) -> Measurement | None:
+        found = judge_pace(self.steps(before), self.steps(after), NORMAL_QUANTILE_95)
+        same_work = found and 1 / SAME_WORK_FACTOR < 1 + found.taught_change < SAME_WORK_FACTOR
+        return found if same_work else None
+
+    def pace_around(self, burst: list[DecisionRecord], changed_at: list[int]) -> Measurement | None:
+        before, after = self._around(burst, changed_at, by_lag=False)
+        if len(after) < FEWEST_STEPS:
+            return None
+        return self.pace(before, after)
+
+    def gain_around(self, burst: list[DecisionRecord], changed_at: list[int]) -> Measurement | None:
+        before, after = self._around(burst, changed_at, by_lag=True)
+        if min(len(before), len(after)) < FEWEST_STEPS:
+            return None
+        return judge_gain(self.steps(before), self.steps(after), NORMAL_QUANTILE_95)
+
+    def _around(self, burst: list[DecisionRecord], changed_at: list[int], by_lag: bool) -> tuple[Indices, Indices]:
+        """The steps on each side, as far as the next change, on a cluster of one size and with no resume between."""
+        first = burst[0].step
+        last = burst[-1].step
+        earlier = bisect_right(changed_at, first - 1)
+        later = bisect_right(changed_at, last)
+        start = changed_at[earlier - 1] if earlier else 0
+        end = changed_at[later] if later < len(changed_at) else self._run.last_step
+        before = self._made_by_their_settings(start, first, by_lag)[-WINDOW_STEPS:]
+        after = self._made_by_their_settings(last, end, by_lag)[:WINDOW_STEPS]
+        if not len(before) or self._resumed_somewhere:
+            return before[:0], after[:0]
+        slots = self.slots[before[-1]]
+        attempt = self._attempts[max(0, bisect_right(self._numbers, first) - 1)]
+        before = before[(self.slots[before] == slots) & (self._attempts[before] == attempt)]
+        after = after[(self.slots[after] == slots) & (self._attempts[after] == attempt)]
+        return before, after
+
+    def _made_by_their_settings(self, start: int, end: int, by_lag: bool) -> Indices:
+        """A step's gain describes as many earlier steps as its lag, so with `by_lag` those must come after `start`."""
+        indices = self.settled(start, end)
+        if not by_lag:
+            return indices
+        lags = np.nan_to_num(self._run.column("staleness_mean")[indices])
+        return indices[self._run.column("step")[indices] - lags > start]

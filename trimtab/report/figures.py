@@ -88,6 +88,11 @@ def dots(name: str, x: list[float | None], y: Iterable[float], **marker: Any) ->
     return {"type": "scatter", "mode": "markers", "name": label(name), "x": x, "y": numbers(y, 5), "marker": marker}
 
 
+def filled_to_previous(colour: str) -> Json:
+    """Makes a line the upper edge of a band, whose lower edge is the line before it."""
+    return {"fill": "tonexty", "fillcolor": faded(colour, 0.18)}
+
+
 def ess_range(values: Iterable[float]) -> list[float]:
     """The range of an ESS axis. It spans at least 0.1, or an ESS of 0.9998 would look like a collapse."""
     lowest = min(0.9, min(values, default=1.0) - 0.02)

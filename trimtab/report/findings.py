@@ -10,14 +10,16 @@ import numpy as np
 from trimtab.monitoring.formatting import counted, duration
 from trimtab.records.bottleneck import RECENT_STEPS, bottleneck
 from trimtab.records.decision_record import Setting
+from trimtab.report.did_it_help import did_it_help
 from trimtab.report.effects import Effect
+from trimtab.report.overall import NOTABLE_DRIFT, Overall
 from trimtab.report.run import Run
-from trimtab.report.scores import held_out_reward, training_reward
+from trimtab.report.scores import held_out_reward, measured_gain, training_reward
 from trimtab.report.series import ends
-from trimtab.report.words import figure, listed, percent, shortened, steps_of
+from trimtab.report.words import figure, listed, shortened
 
 LOW_ESS = 0.5
-NOTABLE_DRIFT = 1.25
+MANY_CUT_OFF = 0.2
 MOST_QUOTED = 5
 STATUS_SENTENCES = {
     "live": "Still running, after {}.",
@@ -33,13 +35,14 @@ class Finding(NamedTuple):
     text: str
 
 
-def findings_of(run: Run, effects: Sequence[Effect]) -> list[Finding]:
+def findings_of(run: Run, overall: Overall, effects: Sequence[Effect]) -> list[Finding]:
     topics = {
         "Outcome": _outcome(run),
         "Resumes": _resumes(run),
         "Bottleneck": _bottleneck(run),
         "Controller": _controller(run),
-        "Did it help?": _help(run, effects),
+        "Did it help?": did_it_help(run, overall, effects),
+        "Watchdog": _watchdog(run),
         "Warnings": _warnings(run),
     }
     return [Finding(topic, text) for topic, sentences in topics.items() if (text := " ".join(sentences))]
@@ -54,6 +57,8 @@ def _outcome(run: Run) -> Iterator[str]:
     collapsed = run.status == "failed" and run.summary and run.summary.collapsed
     ending = "Collapsed after {}." if collapsed else STATUS_SENTENCES.get(run.status, "Ended after {}.")
     yield ending.format(span + (" (simulated)" if run.simulated else ""))
+    if run.summary and run.summary.ended_by:
+        yield f"It ended early, as the watchdog found it {shortened(run.summary.ended_by, 40)}."
     if run.summary and run.summary.error:
         yield f"The error: {shortened(run.summary.error, 400).rstrip('.')}."
     yield from _saved_model(run)
@@ -61,6 +66,9 @@ def _outcome(run: Run) -> Iterator[str]:
     if not run.has("reward_mean") and (progress := ends(run.column("progress"))):
         yield f"It made {figure(progress[1])} noise-free steps of progress."
     yield from held_out_reward(run)
+    yield from measured_gain(run)
+    if distance := ends(run.column("kl_from_start")):
+        yield f"The model moved {distance[1]:.2g} nats a token (KL) from where it began."
     lengths = run.column("response_tokens_mean")
     lengths = lengths[lengths > 0]
     if len(lengths):
@@ -146,36 +154,20 @@ def _controller(run: Run) -> Iterator[str]:
         yield "It changed nothing."
     reasons = Counter(change.reason for change in run.changes)
     if reasons["undo"]:
-        yield f"It undid {counted(reasons['undo'], 'change')} that lost goodput."
+        yield f"It undid {counted(reasons['undo'], 'change')} that had made the run slower."
     if stopped := [each for each in run.holds if each.guard]:
         ((guard, _),) = Counter(each.guard for each in stopped).most_common(1)
         yield f"Guards stopped {counted(len(stopped), 'proposal')}; the most frequent guard was {guard}."
 
 
-def _help(run: Run, effects: Sequence[Effect]) -> Iterator[str]:
-    if not effects:
-        return
-    measured = [(effect, effect.measured) for effect in effects if effect.measured]
-    if not measured:
-        yield "The run can't show that: no change has enough comparable steps that trained, before and after it."
-        return
-    verdicts = Counter[str](effect.verdict for effect, _ in measured)
-    phrases = {"helped": "showed a gain", "hurt": "showed a loss", "unclear": "stayed within noise or drift"}
-    tally = listed([f"{verdicts[key]:,} {phrase}" for key, phrase in phrases.items() if verdicts[key]])
-    what = "simulated goodput" if run.simulated else "measured goodput"
-    if verdicts["unclear"] == len(measured):
-        margin = median((found.high - found.low) / 2 for _, found in measured)
-        typical = percent(median(found.gain for _, found in measured))
-        yield f"No change moved {what} beyond noise or drift: the median was {typical}, give or take {margin:.0%}."
-        yield "To judge the changes together, report this run beside one with --policy static."
-        return
-    yield f"Of {counted(len(measured), 'comparison')} of {what} before and after, {tally}."
-    for verdict, title, pick in (("helped", "gain", max), ("hurt", "loss", min)):
-        if clear := [pair for pair in measured if pair[0].verdict == verdict]:
-            effect, found = pick(clear, key=lambda pair: pair[1].gain)
-            predicted = "" if effect.predicted_gain is None else f", against {percent(effect.predicted_gain)} predicted"
-            largest = "largest " if len(clear) > 1 else ""
-            yield f"The {largest}{title} was {percent(found.gain)}, at {steps_of(effect.changes)}{predicted}."
+def _watchdog(run: Run) -> Iterator[str]:
+    spells = run.steps.spells
+    if len(spells) > MOST_QUOTED:
+        yield f"It spoke {len(spells)} times, and these are the last."
+    for spell in spells[-MOST_QUOTED:]:
+        end = "the last step" if spell.last_step == run.last_step else f"step {spell.last_step}"
+        cause = f": {shortened(spell.cause, 300)}" if spell.cause else ""
+        yield f"{shortened(spell.state, 40).capitalize()} from step {spell.first_step} to {end}{cause}."
 
 
 def _warnings(run: Run) -> Iterator[str]:
@@ -185,6 +177,10 @@ def _warnings(run: Run) -> Iterator[str]:
         yield f"The run gave {counted(len(run.warnings) - MOST_QUOTED, 'more warning')}, listed at the page's end."
     if untaught := int((run.column("taught_groups") == 0).sum()):
         yield f"{untaught:,} of the {counted(len(steps), 'step')} trained nothing."
+    cut_off = run.column("cut_off_share")[-RECENT_STEPS:]
+    cut_off = cut_off[np.isfinite(cut_off)]
+    if len(cut_off) and cut_off.mean() > MANY_CUT_OFF:
+        yield f"In the last {counted(len(cut_off), 'step')}, {cut_off.mean():.0%} of the responses reached max_tokens."
     collapsed = run.column("collapsed") == 1
     if collapsed.any():
         ending = "had not recovered by the last step" if collapsed[-1] else "later recovered"

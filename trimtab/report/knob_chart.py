@@ -81,6 +81,7 @@ def _marks(run: Run, knob: str, clock: Clock, changes: Sequence[Explained]) -> J
 def _explanation(change: DecisionRecord, effect: Effect) -> str:
     gains = [] if change.predicted_gain is None else [f"Predicted {percent(change.predicted_gain)}."]
     if effect.measured:
-        gains.append(f"After {steps_of(effect.changes)}: {percent(effect.measured.gain)}, {effect.verdict}.")
+        what = "the pace" if effect.measure == "pace" else "the gain a second"
+        gains.append(f"After {steps_of(effect.changes)}, {what}: {percent(effect.measured.gain)}, {effect.verdict}.")
     heading = label(f"Step {change.step}: {', '.join(differences(change))}")
     return f"<b>{heading}</b><br>{label(f'{change.message or change.reason:.400}', ' '.join(gains))}"

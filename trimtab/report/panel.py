@@ -14,6 +14,7 @@ from trimtab.report.effects import Effect, effects_of
 from trimtab.report.figures import Chart
 from trimtab.report.findings import Finding, findings_of, recent_bottleneck
 from trimtab.report.knob_chart import Explained, knob_chart
+from trimtab.report.overall import Overall, overall_of
 from trimtab.report.rollouts import Rollout, chosen_rollouts
 from trimtab.report.run import MOST_SAMPLE_STEPS, Run
 from trimtab.report.scores import last_reward
@@ -39,6 +40,7 @@ class Panel:
     run: Run
     findings: list[Finding]
     figures: dict[str, str]
+    overall: Overall
     effects: list[Effect]
     rows: list[tuple[Effect, list[DecisionRecord]]]
     """The changes to list, grouped under the effect that they share."""
@@ -50,12 +52,14 @@ class Panel:
 
 def panel_of(run: Run, budget: Budget) -> Panel:
     effects = effects_of(run)
+    overall = overall_of(run, effects)
     shown = _most_telling(effects, budget.changes)
     bursts = (list(burst) for _, burst in groupby(shown, key=lambda pair: id(pair[1])))
     return Panel(
         run=run,
-        findings=findings_of(run, effects),
+        findings=findings_of(run, overall, effects),
         figures=_figures(run) if run.steps else {},
+        overall=overall,
         effects=effects,
         rows=[(burst[0][1], [change for change, _ in burst]) for burst in bursts],
         holds=Counter(each.guard or each.reason for each in run.holds).most_common(20),
@@ -99,7 +103,9 @@ def _charts(run: Run, changes: list[Explained], points: int) -> dict[str, list[C
     sections = {
         "overview": [
             over_time.learning(),
+            over_time.gain(),
             over_time.lengths(),
+            over_time.distance(),
             over_time.turns(),
             over_time.waits(),
             over_time.slots(),

@@ -25,12 +25,36 @@ def step_from(values: Any) -> StepRecord:
 def decision_from(values: Any) -> DecisionRecord:
     """A report shows the learning rate as one more knob."""
     decision = DecisionRecord.from_json(values, DECISION_FIELDS, needed=("step", "reason", "before", "after"))
+    decision.inputs = _prediction_in(values.get("inputs"))
     if rate := decision.rate_change:
         decision.before["learning_rate"] = float(f"{rate.before:.3g}")
         decision.after["learning_rate"] = float(f"{rate.after:.3g}")
         decision.message = decision.evidence
         decision.rate_change = None
     return decision
+
+
+class Forecast(BaseModel):
+    """What the controller predicted for one choice of settings."""
+
+    step_s: Number
+    lag: Number
+    progress: Number
+
+
+class Prediction(BaseModel):
+    before: Forecast
+    after: Forecast
+
+
+def _prediction_in(inputs: Any) -> dict[str, Any]:
+    """A report keeps only this of a decision's inputs. Earlier releases, scripts and users' logic give none."""
+    if not isinstance(inputs, dict) or "predicted" not in inputs:
+        return {}
+    try:
+        return {"predicted": Prediction.model_validate(inputs["predicted"]).model_dump()}
+    except ValidationError:
+        return {}
 
 
 class Sample(BaseModel):
@@ -92,6 +116,7 @@ class Summary(BaseModel):
     reward_last: Number | None = None
     model_step: Count | None = None
     collapsed: bool | None = None
+    ended_by: str | None = None
     warnings: list[str] = []
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trimtab.errors import InputError
+from trimtab.monitoring.formatting import summed_gain
 from trimtab.monitoring.readings import describe_coverage
 from trimtab.records.comparable_scores import first_reward
 from trimtab.report.records import Evaluation
@@ -25,7 +26,7 @@ def training_reward(run: Run) -> Iterator[str]:
     last = last_reward(run)
     if last is None:
         return
-    first = _first_reward(run)
+    first = starting_reward(run)
     if first is None:
         yield f"Reward ended at {last:.3f}."
     elif run.reward_changes:
@@ -36,7 +37,7 @@ def training_reward(run: Run) -> Iterator[str]:
 
 def held_out_reward(run: Run) -> Iterator[str]:
     """A partial score is of other prompts than a whole one, so it is quoted but never compared."""
-    scored = [each for each in _comparable_evaluations(run) if each.reward_mean is not None]
+    scored = [each for each in comparable_evaluations(run) if each.reward_mean is not None]
     whole = [each for each in scored if not each.partial]
     if whole:
         first, last = whole[0], whole[-1]
@@ -52,11 +53,21 @@ def held_out_reward(run: Run) -> Iterator[str]:
         yield f"The held-out reward of step {last.step} was {last.reward_mean:.3f} ({coverage(last)})."
 
 
+def measured_gain(run: Run) -> Iterator[str]:
+    if not run.steps:
+        return
+    total, error, steps = (run.column(f"reward_gain_{name}")[-1] for name in ("sum", "sum_error", "steps"))
+    if np.isfinite(total + error + steps):
+        yield f"The measured gain sums to {summed_gain(total, error, int(steps), run.last_step)}."
+    elif steps == 0 and run.has("reward_mean"):
+        yield "The gain could not be measured in any step."
+
+
 def coverage(evaluation: Evaluation) -> str:
     return describe_coverage(evaluation.model_dump())
 
 
-def _first_reward(run: Run) -> float | None:
+def starting_reward(run: Run) -> float | None:
     if any(resume.step is None and resume.changes_the_reward for resume in run.resumes):
         return None
     try:
@@ -65,7 +76,7 @@ def _first_reward(run: Run) -> float | None:
         return None
 
 
-def _comparable_evaluations(run: Run) -> list[Evaluation]:
+def comparable_evaluations(run: Run) -> list[Evaluation]:
     breaks = [resume for resume in run.resumes if resume.changes_held_out_scores]
     if any(resume.step is None for resume in breaks):
         return run.evaluations[-1:]

@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,10 +20,21 @@ NUMBERS = (
     *("learning_rate", "groups", "taught_groups", "response_tokens_mean", "staleness_mean", "staleness_max"),
     *("ess", "sequence_ess", "noise_scale_groups", "noise_is_lower_bound", "entropy", "kl"),
     *("masked_share", "truncated_share", "collapsed", "reward_mean"),
-    *("progress", "predicted_goodput", "measured_goodput", "moved"),
+    *("progress", "predicted_goodput", "measured_goodput", "moved", "move_s", "wanted_trainers", "rollbacks"),
+    *("reward_gain", "reward_gain_error", "reward_gain_sum", "reward_gain_sum_error", "reward_gain_steps"),
+    *("held_out_reward", "kl_from_start", "cut_off_share"),
 )
 """The fields of `StepRecord` that a report draws or sums over the whole run."""
 COLUMNS = (*NUMBERS, *(f"slot_s/{state}" for state in SLOT_STATES))
+
+
+class Spell(NamedTuple):
+    """Steps in a row in which the watchdog gave one alarm, or saw one kind of plateau."""
+
+    state: str
+    cause: str | None
+    first_step: int
+    last_step: int
 
 
 class Rows:
@@ -58,6 +70,7 @@ class StepTable:
         self.earliest: list[StepRecord] = []
         self.latest: deque[StepRecord] = deque(maxlen=RECENT_STEPS)
         """The whole records at the two ends, from which the bottleneck is judged."""
+        self.spells: list[Spell] = []
         self._numbers = Rows(len(COLUMNS))
 
     def __len__(self) -> int:
@@ -74,11 +87,24 @@ class StepTable:
             self.decode.add([step.step, *reading])
         for lag, (tokens, ess) in step.ess_by_lag.items():
             self.lags.add([step.step, lag, tokens, ess])
+        self._add_to_spells(step)
         self.latest.append(step)
         if len(self.earliest) <= RECENT_STEPS:
             self.earliest.append(step)
 
+    def _add_to_spells(self, step: StepRecord) -> None:
+        state = step.alarm or step.plateau
+        if not state:
+            return
+        last = self.spells[-1] if self.spells else None
+        if last and last.state == state and last.last_step == step.step - 1:
+            self.spells[-1] = last._replace(last_step=step.step)
+        else:
+            self.spells.append(Spell(state, step.alarm_cause if step.alarm else None, step.step, step.step))
+
     def _drop_from(self, step: int) -> None:
+        begun = [spell for spell in self.spells if spell.first_step < step]
+        self.spells = [spell._replace(last_step=min(spell.last_step, step - 1)) for spell in begun]
         for rows in (self._numbers, self.decode, self.lags):
             rows.drop_from(step)
         for records in (self.earliest, self.latest):

@@ -3,10 +3,11 @@
 import numpy as np
 
 from controller.model.fitting import Array
+from trimtab.monitoring.formatting import NORMAL_QUANTILE_95
 from trimtab.report import figures
 from trimtab.report.figures import AMBER, BLUE, GREY, RED, TEAL, VIOLET, Chart, Clock, Json, faded, label, line
 from trimtab.report.run import Run
-from trimtab.report.scores import coverage
+from trimtab.report.scores import comparable_evaluations, coverage, starting_reward
 from trimtab.report.series import Bins, smoothed_reward, window_groups
 from trimtab.report.spacing import spaced
 from trimtab.report.step_table import SLOT_STATES
@@ -48,9 +49,46 @@ class TimeCharts:
         caption = "In noise-free steps. A simulation has no reward."
         return Chart("Simulated progress", caption, traces, self.clock.layout()) if run.has("progress") else None
 
+    def gain(self) -> Chart | None:
+        """Where a resume changed the reward, the chart starts from there."""
+        run = self._run
+        if not run.has("reward_gain_sum"):
+            return None
+        comparable = np.where(run.column("step") > max(run.reward_changes, default=0), 1, np.nan)
+        total = self._bins.last(run.column("reward_gain_sum") * comparable)
+        margin = NORMAL_QUANTILE_95 * self._bins.last(run.column("reward_gain_sum_error"))
+        edge = {"showlegend": False, "hoverinfo": "skip", "mode": "lines"}
+        traces = [
+            line("low", self._x, total - margin, TEAL, width=0) | edge,
+            line("high", self._x, total + margin, TEAL, width=0) | edge | figures.filled_to_previous(TEAL),
+            line("summed gain", self._x, total, TEAL, width=2.5),
+        ]
+        if (first := starting_reward(run)) is not None:
+            rise = smoothed_reward(run, window_groups(run)) * comparable - first
+            traces.append(line("training", self._x, self._bins.last(rise), BLUE, width=1.5))
+        covered = int(np.nan_to_num(run.column("reward_gain_steps")[-1]))
+        caption = f"Rises since the start. The sum covers {covered:,} of {run.last_step:,} steps, with a 95% band."
+        layout = self._with_events(self.clock.layout(rangemode="tozero"))
+        return Chart("Measured gain", caption, traces + self._held_out_rise(), layout)
+
+    def distance(self) -> Chart | None:
+        run = self._run
+        known = np.flatnonzero(np.isfinite(run.column("kl_from_start")))
+        if not len(known):
+            return None
+        known = known[spaced(len(known), self._points)]
+        x = self.clock.x([0.0, *run.time_s[known]])
+        trace = line("KL", x, np.array([0.0, *run.column("kl_from_start")[known]]), VIOLET) | {"mode": "lines+markers"}
+        caption = "The KL from the starting model, in nats a token."
+        return self._chart("Distance from the start", caption, [trace], rangemode="tozero")
+
     def lengths(self) -> Chart | None:
         traces = self._mean("response_tokens_mean", "tokens", TEAL)
-        return self._chart("Response length", "The mean of each step, in tokens.", traces, rangemode="tozero")
+        cut_off = self._run.column("cut_off_share")
+        caption = "The mean of each step, in tokens."
+        if (cut_off > 0).any():
+            caption += f" On average, {np.nanmean(cut_off):.1%} of a step's responses reached max_tokens."
+        return self._chart("Response length", caption, traces, rangemode="tozero")
 
     def turns(self) -> Chart | None:
         run = self._run
@@ -101,7 +139,9 @@ class TimeCharts:
             name = "simulated" if run.simulated else "measured"
             traces.append(line(name, self._x, self._bins.mean(earned), BLUE, width=1.5))
         traces += self._mean("predicted_goodput", "predicted", AMBER)
-        return self._chart("Goodput", "Learning progress, in noise-free steps a second.", traces, rangemode="tozero")
+        return self._chart(
+            "Goodput", "The controller's own estimate, in noise-free steps a second.", traces, rangemode="tozero"
+        )
 
     def staleness(self) -> Chart | None:
         traces = [
@@ -133,7 +173,7 @@ class TimeCharts:
         return self._chart("Gradient noise against the batch", caption, traces, rangemode="tozero")
 
     def entropy(self) -> Chart | None:
-        caption = "The sampler's, in nats a token. If it falls and the reward doesn't rise, the model is collapsing."
+        caption = "The sampler's, in nats a token. A steep rise or fall with no gain in reward is a sign of collapse."
         return self._chart("Entropy", caption, self._mean("entropy", "entropy", VIOLET), rangemode="tozero")
 
     def drift(self) -> Chart | None:
@@ -169,10 +209,27 @@ class TimeCharts:
                 traces.append(trace | {"cliponaxis": False, "text": [label(coverage(each)) for each in shown]})
         return traces
 
+    def _held_out_rise(self) -> list[Json]:
+        run = self._run
+        if run.has("held_out_reward"):  # a simulated learner is scored after every step
+            rewards = run.column("held_out_reward")
+            return [line("held out", self._x, self._bins.last(rewards - rewards[0]), AMBER, width=1.5)]
+        whole = [each for each in comparable_evaluations(run) if each.reward_mean is not None and not each.partial]
+        if not whole or whole[0].step != max(run.reward_changes, default=0):
+            return []
+        shown = [whole[index] for index in spaced(len(whole), self._points)]
+        rewards = np.array([each.reward_mean for each in shown], dtype=float)
+        x = self.clock.x(each.time_s for each in shown)
+        return [figures.dots("held out", x, rewards - rewards[0], color=AMBER, size=8, symbol="diamond")]
+
     def _with_events(self, layout: Json) -> Json:
-        """Marks the faults, and the resumes that changed something."""
+        """Marks the faults, the watchdog's findings, and the resumes that changed something."""
         run = self._run
         events = [(fault.time_s, f"Fault: {fault.what:.300}", RED) for fault in run.faults]
+        for spell in run.steps.spells:
+            time_s = float(np.interp(spell.first_step, run.column("step"), run.time_s))
+            text = f"{spell.state:.40}: {spell.cause:.300}" if spell.cause else f"{spell.state:.40}"
+            events.append((time_s, f"Watchdog: {text}", RED if spell.state == "collapse" else AMBER))
         for resume in run.resumes:
             if resume.changed and resume.step is not None:
                 time_s = float(np.interp(resume.step, run.column("step"), run.time_s))

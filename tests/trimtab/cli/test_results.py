@@ -16,3 +16,9 @@ def test_scores_say_since_when_they_count_and_whether_they_are_partial():
     scores = {"reward_first": 0.1, "reward_last": 0.2, "eval_reward_first": 0.3, "eval_reward_last": 0.4}
     said = results.summary(ENDED | scores | {"scores_since_step": 20, "eval_partial": True})
     assert "0.100 -> 0.200, since step 20" in said and "0.300 -> 0.400, since step 20 (partial" in said
+
+
+def test_the_summed_gain_says_how_many_steps_it_covers_and_a_missing_one_is_left_out():
+    gain = {"reward_gain_sum": 0.5, "reward_gain_sum_error": 0.1, "reward_gain_steps": 31}
+    assert "+0.500 (+0.304 to +0.696) over 31 of 40 steps" in results.summary(ENDED | gain)
+    assert "gain" not in results.summary(ENDED | {"reward_gain_sum": None, "reward_gain_steps": 0})

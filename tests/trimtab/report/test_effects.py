@@ -3,11 +3,7 @@
 import numpy as np
 import pytest
 
-from controller.knobs import Knobs
-from controller.model.goodput import Learning
-from controller.policy import Guards
-from controller.review import Review, Step
-from tests.trimtab.report.folders import KNOBS, change, steps, write_run
+from tests.trimtab.report.folders import change, steps, write_run
 from trimtab.report.effects import effects_of
 from trimtab.report.run import load_runs
 
@@ -31,29 +27,47 @@ def test_the_gain_is_the_change_in_speed(effects, after_s, verdict):
     assert (effect.measured.gain, effect.verdict) == (pytest.approx(1 / after_s - 1), verdict)
 
 
-def test_a_larger_batch_gets_only_the_progress_that_the_noise_allows(effects):
-    (effect,) = effects(steps([1.0] * 20 + [2.0] * 20, batch_groups=switch(16, 48)))
-    assert effect.measured.gain == pytest.approx((48 / 64 / 2) / (16 / 32) - 1)
+def gains(before, after, error=0.0005):
+    """The fields of a run whose measured gain a step changes at step 20, and shows that after a lag of 2."""
+    noise = np.random.default_rng(0).normal(0, error, 41)
+    return {
+        "reward_gain": lambda step: (before if step <= 21 else after) + noise[step],
+        "reward_gain_error": error,
+        "staleness_mean": 2,
+    }
 
 
-def test_speed_bought_with_lag_pays_for_its_ess(effects):
-    (effect,) = effects(steps([1.0] * 40, ess=switch(1.0, 0.5), noise_scale_groups=switch(16, 32)))
-    assert effect.measured.gain == pytest.approx((16 / 48) / (16 / 32) - 1)
+@pytest.mark.parametrize("setting", [{"batch_groups": 48}, {"max_staleness": 8}])
+@pytest.mark.parametrize(("gain_after", "verdict"), [(0.02, "helped"), (0.005, "unclear"), (0.001, "hurt")])
+def test_a_change_of_learning_is_judged_by_the_measured_gain_a_second(effects, setting, gain_after, verdict):
+    (effect,) = effects(steps([1.0] * 20 + [0.5] * 20, **gains(0.01, gain_after)), [change(20, **setting)])
+    assert (effect.pace.verdict, effect.verdict) == ("helped", verdict)
+    assert effect.measured.low < 2 * gain_after / 0.01 - 1 < effect.measured.high
 
 
-def test_speed_bought_with_lag_pays_for_the_tokens_that_the_loss_drops(effects):
-    (effect,) = effects(steps([1.0] * 20 + [0.8] * 20, masked_share=switch(0.0, 0.25)))
-    assert (effect.measured.gain, effect.verdict) == (pytest.approx(0.5 / 0.8 - 1), "hurt")
+def test_a_change_of_the_rate_is_judged_by_the_gain_and_does_not_cut_short_the_timing_of_another(effects):
+    rate = change(20) | {"rate_change": {"before": 1e-6, "after": 2e-6, "message": "room to rise"}}
+    concurrency, of_rate = effects(steps([1.0] * 40, **gains(0.01, 0.02)), [change(8, concurrency=64), rate])
+    assert (of_rate.verdict, of_rate.pace, concurrency.verdict) == ("helped", None, "unclear")
 
 
-def test_a_drift_in_the_noise_estimate_is_not_a_gain(effects):
-    (effect,) = effects(steps([1.0] * 40, noise_scale_groups=switch(64, 4)))
-    assert effect.measured.gain == pytest.approx(0)
+@pytest.mark.parametrize("fields", [{}, gains(0.0, 0.01), {"progress": lambda step: step**2}])
+def test_without_a_clear_gain_before_no_formula_stands_in_for_it(effects, fields):
+    (effect,) = effects(steps([1.0] * 40, batch_groups=switch(16, 48), **fields), [change(20, batch_groups=48)])
+    assert (effect.verdict, effect.pace.gain) == ("unmeasured", pytest.approx(2))
+
+
+@pytest.mark.parametrize("slope", [-0.0004, 0.0004])
+def test_a_gain_that_rises_or_falls_by_itself_is_not_the_changes_doing(effects, slope):
+    records = steps([1.0] * 40, reward_gain=lambda step: 0.01 + slope * (step - 20), reward_gain_error=0.0002)
+    (effect,) = effects(records, [change(20, max_staleness=8)])
+    assert (abs(effect.measured.gain) > 0.5, effect.verdict) == (True, "unclear")
 
 
 @pytest.mark.parametrize("stretch", [0.6, 1.5])
-def test_a_change_in_length_is_not_the_controllers_doing(effects, stretch):
-    (effect,) = effects(steps([1.0] * 20 + [stretch] * 20, response_tokens_mean=switch(100, 100 * stretch)))
+@pytest.mark.parametrize("power", [0, 1, 1.5])
+def test_a_change_in_length_is_not_the_controllers_doing(effects, stretch, power):
+    (effect,) = effects(steps([1.0] * 20 + [stretch**power] * 20, response_tokens_mean=switch(100, 100 * stretch)))
     assert (effect.measured.length_change, effect.verdict) == (pytest.approx(stretch - 1), "unclear")
 
 
@@ -64,9 +78,7 @@ def test_the_steps_of_a_move_or_a_fault_are_left_out(effects):
     assert effect.measured.gain == pytest.approx(0)
 
 
-@pytest.mark.parametrize(
-    "fields", [{"samplers": switch(3, 2)}, {"noise_scale_groups": None, "batch_groups": switch(16, 32)}]
-)
+@pytest.mark.parametrize("fields", [{"samplers": switch(3, 2)}, {"rollbacks": switch(0, 1)}])
 def test_what_cannot_be_compared_is_unmeasured(effects, fields):
     assert effects(steps([1.0] * 20 + [2.0] * 20, **fields))[0].verdict == "unmeasured"
 
@@ -116,15 +128,3 @@ def test_no_change_is_measured_across_a_resume(effects, resumed_at):
     seconds = [1.0] * resumed_at + [0.5] * (40 - resumed_at)
     resumes = [{"step": resumed_at, "changed": {"train.learning_rate": [1e-6, 1e-5]}, "comparable": True}]
     assert effects(steps(seconds), resumes=resumes)[0].verdict == "unmeasured"
-
-
-def test_the_report_and_the_controllers_review_measure_the_same_gain(effects):
-    seconds = np.random.default_rng(0).lognormal(0, 0.2, 41) * ([1.0] * 20 + [4.0] * 21)
-    records = steps(seconds.tolist(), batch_groups=switch(16, 32), staleness_mean=0)[:40]
-    (effect,) = effects(records)
-    before = tuple(Step(16, 1600, each) for each in seconds[1:20])
-    after = tuple(Step(32, 3200, each) for each in seconds[21:40])
-    review = Review(4, after, before, origin=Knobs(**KNOBS))
-    check, undo, _ = review.verdict(Learning(16, 16, rate_scale_bounds=(0.1, 10)), Guards(verify_steps=19))
-    assert check.measured_gain == pytest.approx(effect.measured.gain)
-    assert (undo.reason, effect.verdict) == ("undo", "hurt")

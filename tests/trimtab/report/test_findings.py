@@ -157,3 +157,38 @@ def test_a_step_and_its_decision_and_samples_take_under_two_kilobytes(simulated,
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak_bytes < 2000 * len(run.steps) == 2e6
+
+
+def test_the_summed_gain_is_drawn_with_its_band_beside_the_rewards(tmp_path):
+    records = steps(
+        [1.0] * 40,
+        staleness_mean=0,
+        reward_gain_sum=lambda step: None if step < 3 else (step - 2) / 100,
+        reward_gain_sum_error=lambda step: None if step < 3 else 0.05,
+        reward_gain_steps=lambda step: max(0, step - 2),
+        kl_from_start=lambda step: None if step % 20 else step / 100,
+    )
+    folder = write_run(tmp_path / "run", steps=records, evals=[scored(0, 0.1), scored(40, 0.5)])
+    run, _, page = reported(tmp_path, folder)
+    assert "sums to +0.380 (+0.282 to +0.478) over 38 of 40 steps." in run["findings"]["Outcome"]
+    assert run["reward_gain"] == {"sum": 0.38, "error": 0.05, "steps": 38}
+    assert page.trace("Measured gain", "summed gain")["y"][:3] == [None, None, 0.01]
+    assert [page.trace("Measured gain", name)["y"][-1] for name in ("low", "high", "held out")] == [0.282, 0.478, 0.4]
+    assert page.trace("Measured gain", "training")["y"][-1] == pytest.approx(0.375)
+    assert page.trace("Distance from the start", "KL")["y"] == [0, 0.2, 0.4]
+
+
+def test_each_alarm_is_given_once_with_its_cause_and_a_redone_step_forgets_its_own(tmp_path):
+    records = steps(
+        [1.0] * 40,
+        alarm=lambda step: "warning" if 10 <= step < 15 else None,
+        alarm_cause=lambda step: "the entropy rose" if 10 <= step < 15 else None,
+        plateau=lambda step: "solved" if step >= 35 else None,
+    )
+    lost = steps([1.0] * 25, alarm="collapse")[20:]
+    folder = write_run(tmp_path / "run", steps=[*records[:20], *lost, *records[20:]])
+    run = reported(tmp_path, folder)[0]
+    assert run["findings"]["Watchdog"] == (
+        "Warning from step 10 to step 14: the entropy rose. Solved from step 35 to the last step."
+    )
+    assert (len(run["alarms"]), run["reward_gain"]) == (2, None)

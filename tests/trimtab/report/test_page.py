@@ -48,7 +48,7 @@ def test_the_command_reports_on_a_simulated_run(simulated, tmp_path):
     assert run["bottleneck"] == code
     assert sentence in page.text
     assert "(simulated)" in run["findings"]["Outcome"]
-    assert "simulated goodput" in run["findings"]["Did it help?"]
+    assert "can't tell whether the run learnt faster" in run["findings"]["Did it help?"]
     assert {"Simulated progress", "Decode latency", "Lag", "Gradient noise against the batch"} <= page.charts.keys()
     assert "Reward" not in page.charts
 
