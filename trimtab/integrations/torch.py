@@ -1,4 +1,4 @@
-"""Measures the gradient noise in any torch loop that accumulates gradients or has several ranks."""
+"""The measurements for any torch loop: `RewardGain`, and here `GradientNoise`."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from trimtab.errors import InputError
+from trimtab.integrations.reward_gain import RewardGain
 from trimtab.own_packages import own_package
 
 with own_package("trainer", __name__):
     from trainer.noise import estimate_noise, halves_norms, noise_for_adam
 
-__all__ = ["GradientNoise"]
+__all__ = ["GradientNoise", "RewardGain"]
 
 Part = TypeVar("Part")
 PIECE = 2**22

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from accelerate.utils import broadcast_object_list
@@ -31,6 +32,8 @@ PROBE_EVERY_STEPS = 3
 PROBE_FOR_THE_RECORD_STEPS = 10
 NOISE_EVERY_PARTS = 20
 NOISE_AGAIN_PARTS = 4
+ALARM_LEVELS = {None: 0.0, "warning": 1.0, "collapse": 2.0}
+"""The values of `trimtab/alarm` in TRL's log."""
 
 
 class Settings(NamedTuple):
@@ -63,6 +66,7 @@ class TrimtabCallback(TrainerCallback):
         self.controller: Controller | None = None
         """While the trainer trains, this is the main process's controller."""
         self.decision: Decision | None = None
+        """The main process's latest decision, with its `alarm`."""
         self._policy = policy if isinstance(policy, Policy) else load_policy(str(policy))
         self._options: dict[str, Any] = {
             "max_learning_rate": max_learning_rate,
@@ -77,6 +81,8 @@ class TrimtabCallback(TrainerCallback):
         self._signals: StepSignals | None = None
         self._loop: ElasticLoop | None = None
         self._position: dict[str, int] | None = None
+        self._held_out: list[float] = []
+        """The reward on each evaluation set, if the present weights have been scored."""
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
         self._trainer = trainer = _calling_trainer()
@@ -87,10 +93,7 @@ class TrimtabCallback(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._trainer = trainer = self._trainer or _calling_trainer()
-        cause = _why_not_at_all(trainer)
-        if not cause and _is_async(trainer):
-            cause = trl_internals.why_no_metrics(trainer)
-        if cause:
+        if cause := _why_not_at_all(trainer) or trl_internals.why_no_metrics(trainer):
             warnings.warn(f"Trimtab steers nothing, because {cause}.", stacklevel=1)
             return
         handler = trainer.callback_handler  # go last, so that a step's time includes the weight sync of TRL's callback
@@ -102,6 +105,7 @@ class TrimtabCallback(TrainerCallback):
         knobs, fixed, policy = self._what_can_move(signals)
         if "batch_groups" in knobs:
             signals.noise = GradientNoise(trainer.optimizer, max_grad_norm=trainer.args.max_grad_norm)
+        self._held_out = self._stored().get("held_out", [])
         self._probes_often = policy.learning_rate.mode == "auto"
         self._needs_noise = "batch_groups" in knobs and policy.mode("batch_groups") == "auto"
         if trainer.accelerator.is_main_process:
@@ -144,8 +148,18 @@ class TrimtabCallback(TrainerCallback):
         if "noise_signal" in signals:
             self._is_noisy = signals["noise_variance"] > signals["noise_signal"] * 2 * signals["groups"]
         if self.controller:
+            if self._held_out:
+                signals |= {"held_out_reward": fmean(self._held_out), "held_out_step": self.controller.steps}
             self.decision = self.controller.step(**signals, schedule_scale=self._schedule_scale)
+            trl_internals.log_metric(self._trainer, "trimtab/alarm", ALARM_LEVELS[self.decision.alarm])
+        self._held_out = []
         self._apply()
+
+    def on_log(self, *_: Any, **named: Any) -> None:
+        """TRL evaluates after a step has ended, so the score goes to the controller with the next."""
+        reward = (named.get("logs") or {}).get("eval_reward")
+        if reward is not None:
+            self._held_out.append(reward)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self.controller:
@@ -158,7 +172,11 @@ class TrimtabCallback(TrainerCallback):
 
     def _save(self, method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         if self.controller:
-            stored = {"controller": self.controller.state_dict(), "position": self._position}
+            stored = {
+                "controller": self.controller.state_dict(),
+                "position": self._position,
+                "held_out": self._held_out,
+            }
             self._trainer.state.stateful_callbacks[STATE_KEY] = json.dumps(stored)
         return method(*arguments, **named)
 

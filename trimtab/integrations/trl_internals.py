@@ -16,6 +16,9 @@ RUN_EPOCH = "_run_epoch"
 SAVE_CHECKPOINT = "_save_checkpoint"
 GENERATE_AND_SCORE = "_generate_and_score_completions"
 CALCULATE_REWARDS = "_calculate_rewards"
+TOKEN_LOGPROBS = "_get_per_token_logps_and_entropies"
+OLD_LOGPROBS = "old_per_token_logps"
+"""A key of a generation's inputs. Without it or the method before it, only the gain goes unmeasured."""
 
 STEP_METHODS = ("training_step", "get_batch_samples", SAVE_CHECKPOINT)
 GRPO_METHODS = (GENERATE_AND_SCORE, CALCULATE_REWARDS)
@@ -55,6 +58,11 @@ def why_no_staleness_limit(trainer: Any) -> str | None:
 def training_metrics(trainer: Any) -> dict[str, list[Any]]:
     """Return each metric's values since the trainer last logged."""
     return trainer._metrics["train"]
+
+
+def log_metric(trainer: Any, name: str, value: float) -> None:
+    """The trainer logs the mean of the values since it last logged."""
+    training_metrics(trainer)[name].append(value)
 
 
 def set_max_staleness(trainer: Any, limit: int) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trimtab.integrations.torch import GradientNoise
+from trimtab.integrations.trl_gain import GrpoGain, can_measure_gain
 from trimtab.integrations.trl_internals import CALCULATE_REWARDS, GENERATE_AND_SCORE, training_metrics, wrap
 
 PROBE_ROWS = 8
@@ -20,7 +21,7 @@ LAST_BIT = 2**-7
 
 
 class StepSignals:
-    """What both trainers give: timings, and the noise between parts of `part_size` micro-batches."""
+    """What both trainers give: timings, their own metrics, and the noise between parts of `part_size` micro-batches."""
 
     def __init__(self, trainer: Any, part_size: int, part_groups: int) -> None:
         self.trainer = trainer
@@ -30,6 +31,9 @@ class StepSignals:
         self._began = self._unseen_s = self._sampling_s = 0.0
         self._micro_batches = 0
         self._part_ends = list[float]()
+        self._logged: dict[str, int] = {}
+        self._grad_norm: Tensor | None = None
+        wrap(trainer.accelerator, "clip_grad_norm_", self._clip)
         wrap(trainer, "get_batch_samples", self._get_batch)
         wrap(trainer, "training_step", self._training_step)
 
@@ -48,9 +52,32 @@ class StepSignals:
         if len(ends) > 1:  # the first part also has a weight sync, if there is one
             parts_s = (ends[-1] - ends[0]) * len(ends) / (len(ends) - 1)
             timings["fixed_s"] = max(step_s - parts_s, step_s - (ends[-1] - self._began), 0.0)
-        return timings | (self.noise.signals if self.noise else {})
+        metrics = {
+            "grad_norm": None if self._grad_norm is None else float(self._grad_norm),
+            "entropy": self._mean("entropy"),
+            "response_tokens_mean": self._mean("completions/mean_length"),
+        }
+        return timings | metrics | (self.noise.signals if self.noise else {})
+
+    def _new(self, key: str) -> list[float]:
+        """The values that this step has added to a metric. TRL logs a ratio as a pair."""
+        values = training_metrics(self.trainer).get(key, [])[self._logged.get(key, 0) :]
+        return [each[0] / each[1] if isinstance(each, tuple) else each for each in values if each != (0, 0)]
+
+    def _mean(self, key: str) -> float | None:
+        values = self._new(key)
+        return fmean(values) if values else None
+
+    def _clip(self, method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        """The trainer takes the norm in this way even if it doesn't clip. A later call would see a clipped gradient."""
+        norm = method(*arguments, **named)
+        if self._grad_norm is None:
+            self._grad_norm = norm
+        return norm
 
     def _get_batch(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        self._logged = {key: len(values) for key, values in training_metrics(self.trainer).items()}
+        self._grad_norm = None
         self._began = _now()
         self._unseen_s = 0.0
         self._micro_batches = 0
@@ -88,6 +115,8 @@ class GrpoSignals(StepSignals):
         self._before: Tensor | None = None
         self._drift: dict[str, float] = {}
         self._probes = 0
+        self._newest_rewards = torch.empty(0)
+        self._gain = GrpoGain(trainer) if can_measure_gain(trainer) else None
         wrap(trainer, GENERATE_AND_SCORE, self._generate)
         wrap(trainer, CALCULATE_REWARDS, self._score)
 
@@ -104,13 +133,12 @@ class GrpoSignals(StepSignals):
     def after_update(self) -> None:
         before = self._before
         if before is not None and len(before):
-            entropy = -float((before.exp() * before).nansum(-1).mean())
-            self._drift |= {"step_kl": self._kl_from(before), "entropy": entropy}
+            self._drift["step_kl"] = self._kl_from(before)
         self._probed = self._newest
         self._before = None
 
     def take(self) -> dict[str, Any]:
-        signals = super().take() | self._drift
+        signals = super().take() | self._drift | (self._gain.take() if self._gain else {})
         signals["rewards"] = self._rewards
         if self._rewards:  # one generation may serve several steps, or a step may have several
             self._equal_share = self._equal_groups / len(self._rewards)
@@ -129,6 +157,8 @@ class GrpoSignals(StepSignals):
             text_only = "pixel_values" not in output
             keys = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask") if text_only else ()
             self._newest = {key: output[key][rows][:PROBE_ROWS] for key in keys if key in output}
+            if self._gain:
+                self._gain.generated(output, self._newest_rewards)
         return output
 
     def _score(self, method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -137,6 +167,7 @@ class GrpoSignals(StepSignals):
             rewards = (by_function * self.trainer.reward_weights.to(by_function.device)).nansum(dim=1)
             rewards[by_function.isnan().all(dim=1)] = torch.nan
             groups = rewards.view(-1, self.trainer.num_generations)
+            self._newest_rewards = groups
             self._rewards += groups.nanmean(dim=1).tolist()
             differs = groups.nan_to_num(-math.inf).amax(dim=1) > groups.nan_to_num(math.inf).amin(dim=1)
             self._equal_groups += int((~differs).sum())
@@ -181,23 +212,12 @@ class AsyncGrpoSignals(StepSignals):
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer, 1, 1)
-        self._logged: dict[str, int] = {}
 
     def take(self) -> dict[str, Any]:
         signals = super().take()
-        lags = self._new("sample/staleness_mean")
         sync_s = min(sum(self._new("perf/weight_sync_s")), signals["train_s"])
         own = {"train_s": signals["train_s"] - sync_s, "sync_s": sync_s, "rewards": self._new("reward")}
-        return signals | own | {"staleness": fmean(lags) if lags else None}
-
-    def _get_batch(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        self._logged = {key: len(values) for key, values in training_metrics(self.trainer).items()}
-        return super()._get_batch(method, *arguments)
-
-    def _new(self, key: str) -> list[float]:
-        """The values that this step has added to a metric. TRL logs a ratio as a pair."""
-        values = training_metrics(self.trainer).get(key, [])[self._logged.get(key, 0) :]
-        return [each[0] / each[1] if isinstance(each, tuple) else each for each in values if each != (0, 0)]
+        return signals | own | {"staleness": self._mean("sample/staleness_mean")}
 
 
 def _now() -> float:

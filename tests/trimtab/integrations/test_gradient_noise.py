@@ -1,5 +1,6 @@
 """`GradientNoise` against gradients that are computed one group at a time."""
 
+import re
 import runpy
 from concurrent.futures import ProcessPoolExecutor
 
@@ -115,3 +116,7 @@ def test_the_example_learns_and_shrinks_its_batch(capsys):
     printed = capsys.readouterr()
     assert "The reward reached 0.8" in printed.out
     assert "batch_groups 32768 -> " in printed.err
+    rise, gains = map(
+        float, re.search(r"rose by (\S+), and the measured gains add up to (\S+)\.", printed.out).groups()
+    )
+    assert gains == pytest.approx(rise, rel=0.15)

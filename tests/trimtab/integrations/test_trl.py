@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -80,6 +81,46 @@ def test_the_rate_that_is_decided_is_the_rate_that_trl_uses_and_logs(tmp_path):
     rates = [step["learning_rate"] for step in records(tmp_path / "run/steps.jsonl")]
     assert [each["learning_rate"] for each in trainer.state.log_history[:-1]] == pytest.approx(rates)
     assert rates[0] < 1e-7 < rates[-1]
+
+
+def test_trls_own_figures_reach_the_controller_and_its_alarm_reaches_trls_log(tmp_path):
+    evaluation = {"held_out": 2, "eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}
+    trainer = trained(grpo(tmp_path, [callback("static", run_folder=tmp_path / "run")], max_steps=3, **evaluation))
+    steps = records(tmp_path / "run/steps.jsonl")
+    logged = [each for each in trainer.state.log_history if "loss" in each]
+    names = {"grad_norm": "grad_norm", "entropy": "entropy", "response_tokens_mean": "completions/mean_length"}
+    for ours, theirs in names.items():
+        assert [step[ours] for step in steps] == pytest.approx([each[theirs] for each in logged])
+    scores = [(each["step"], each["eval_reward"]) for each in trainer.state.log_history if "eval_reward" in each]
+    assert [(each["step"], each["reward_mean"]) for each in records(tmp_path / "run/evals.jsonl")] == scores[:2]
+    assert [each["trimtab/alarm"] for each in logged] == [0, 0, 0]
+    assert {step["reward_gain"] for step in steps} == {None}
+
+
+@pytest.mark.filterwarnings("ignore:Trimtab doesn't steer")
+def test_the_gain_is_measured_only_on_groups_that_no_update_has_met(tmp_path):
+    sizes = {"per_device_train_batch_size": 24, "steps_per_generation": 4, "gradient_accumulation_steps": 1}
+    arguments = sizes | {"num_generations": 2, "max_steps": 6, "max_completion_length": 1}
+    trainer = grpo(tmp_path, [callback(advise_only=True, run_folder=tmp_path / "run")], **arguments)
+    met, expected, logprobs_of = set(), [], trainer._get_per_token_logps_and_entropies
+
+    def compute_loss(model, inputs, **named):
+        """With two rewards of 0 or 1, a leave-one-out advantage is the sign of TRL's."""
+        tokens, mask = (torch.cat([inputs[f"prompt_{key}"], inputs[f"completion_{key}"]], 1) for key in ("ids", "mask"))
+        with torch.no_grad():
+            changes = (logprobs_of(model, tokens, mask, 1)[0] - inputs["old_per_token_logps"]).expm1()[:, 0]
+        terms = inputs["advantages"].sign() * changes
+        groups, lag = inputs["trimtab_rows"] // 2, trainer.state.global_step % 4
+        gains = [float(terms[groups == each].mean()) for each in {*groups.tolist()} - met]
+        expected.append(pytest.approx(np.mean(gains) / lag, rel=1e-3) if lag and len(gains) >= 8 else None)
+        met.update(groups.tolist())
+        return trainer._compute_loss(model, inputs)
+
+    trainer.compute_loss = compute_loss
+    trainer.train()
+    assert [step["reward_gain"] for step in records(tmp_path / "run/steps.jsonl")] == expected
+    assert [each is None for each in expected[:2] + expected[4:]] == [True, False, True, False]
+    assert same_weights(trainer, trained(grpo(tmp_path, [], **arguments)))
 
 
 def test_it_survives_trls_resume(tmp_path):

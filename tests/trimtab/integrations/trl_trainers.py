@@ -33,7 +33,7 @@ ARGUMENTS = {
 }
 
 
-def grpo(folder, callbacks, rows=200, **arguments):
+def grpo(folder, callbacks, rows=200, held_out=None, **arguments):
     """The trainer has `prompts`, with those that it has trained on."""
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -47,7 +47,8 @@ def grpo(folder, callbacks, rows=200, **arguments):
     sizes = {"per_device_train_batch_size": 8, "steps_per_generation": 1, "gradient_accumulation_steps": 2}
     config = GRPOConfig(str(folder), **ARGUMENTS | sizes | {"temperature": 3.0} | arguments)
     data = Dataset.from_list(ROWS[:rows])
-    trainer = GRPOTrainer(str(QUICKSTART / "model"), reward, args=config, train_dataset=data, callbacks=callbacks)
+    sets = {"train_dataset": data, "eval_dataset": held_out and Dataset.from_list(ROWS[-held_out:])}
+    trainer = GRPOTrainer(str(QUICKSTART / "model"), reward, args=config, callbacks=callbacks, **sets)
     trainer.prompts = seen
     return trainer
 

@@ -154,6 +154,11 @@ class Controller:
         """The multiple of your learning rate for the next step."""
         return self._progress.controller.learning_rate_scale
 
+    @property
+    def steps(self) -> int:
+        """The steps that have been reported."""
+        return self._progress.step
+
     def start(self) -> None:
         """Open the run folder and the port, after any `load_state_dict`. Otherwise the first `step` does it."""
         self._control = self._control or self._started()

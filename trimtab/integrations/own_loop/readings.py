@@ -29,6 +29,7 @@ NEVER_NEGATIVE = (
 GOES_WITH = {
     "reward_gain": "reward_gain_error",
     "reward_gain_error": "reward_gain",
+    "drift_loss": "reward_gain",
     "held_out_error": "held_out_reward",
     "held_out_step": "held_out_reward",
 }
@@ -60,6 +61,7 @@ class Readings:
     response_tokens_mean: float | None = None
     reward_gain: float | None = None
     reward_gain_error: float | None = None
+    drift_loss: float | None = None
     held_out_reward: float | None = None
     held_out_error: float | None = None
     held_out_step: float | None = None
@@ -134,6 +136,7 @@ class Readings:
             taught_groups=None if self.equal_groups is None else max(0, groups - round(self.equal_groups)),
             reward_gain=self.reward_gain,
             reward_gain_error=self.reward_gain_error,
+            drift_loss=self.drift_loss,
             grad_norm=self.grad_norm,
         )
         batch = BatchReading(
