@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from controller.decision import Decision, RateChange
 from controller.episodes import set_episodes
-from controller.explain import collapse_warning, environment_warning, rollback_warning, scoring_warning
+from controller.explain import environment_warning, scoring_warning
 from controller.knob_choice import Turn, choose_knobs, hold
 from controller.knobs import KNOBS
 from controller.logic import Logic
@@ -15,6 +15,7 @@ from controller.observation import Observation
 from controller.policy import Policy
 from controller.rate import after_collapse, set_rate
 from controller.state import State
+from controller.watchdog.messages import announcement, rollback_warning
 
 
 def decide(policy: Policy, seen: Observation, state: State, logic: Logic | None = None) -> Turn:
@@ -33,8 +34,8 @@ def decide(policy: Policy, seen: Observation, state: State, logic: Logic | None 
 
     decision, state = choose_knobs(policy, observation, state, expected_ess, logic)
     decision, state = _with_rate(policy, observation, decision, state)
-    if signals.health.collapse and not earlier.health.collapse:
-        decision = replace(decision, warning=collapse_warning(observation, signals.health))
+    if news := announcement(observation.step, earlier.health, signals.health):
+        decision = replace(decision, warning=news)
     if not decision.warning:
         decision, state = _with_bottleneck_warning(policy, observation, decision, state)
     if observation.lacking and decision.after == decision.before:
@@ -53,7 +54,7 @@ def _roll_back(observation: Observation, state: State) -> Turn:
     decision = replace(
         hold("roll_back", str(health.collapse), observation, capped),
         rate_change=RateChange(state.learning_rate_scale, capped.learning_rate_scale, "the run collapsed"),
-        warning=rollback_warning(observation, health, capped.rate_cap or 1.0),
+        warning=rollback_warning(observation.step, health, capped.rate_cap or 1.0),
         roll_back_to=health.healthy_step,
     )
     return _with_alarm(decision, state), capped

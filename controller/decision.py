@@ -74,6 +74,6 @@ class Decision:
     alarm: Alarm | None = None
     """The watchdog's alarm, for as long as the state lasts."""
     alarm_cause: str | None = None
-    """What was measured when the alarm was raised."""
+    """The measurements behind that alarm."""
     plateau: Plateau | None = None
     """Set for as long as the run has stopped learning. It is no alarm."""

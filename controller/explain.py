@@ -5,7 +5,6 @@ from controller.model.search import settings_of
 from controller.observation import Observation
 from controller.policy import Policy
 from controller.signals.estimates import Estimates, Signals
-from controller.signals.health import Health
 from controller.signals.learning import Noise
 
 SATURATED = 0.85
@@ -72,20 +71,6 @@ def noise_in_words(noise: Noise) -> str:
     if noise.is_lower_bound:
         return f"the gradient noise scale is at least {noise.low:,.0f} groups"
     return f"the gradient noise scale is {noise.groups:,.0f} groups (likely {noise.low:,.0f} to {noise.high:,.0f})"
-
-
-def collapse_warning(observation: Observation, health: Health) -> str:
-    return (
-        f"training has collapsed by step {observation.step}: {health.collapse}. It was last healthy at step "
-        f"{health.healthy_step}. The usual cause is too high a learning rate; docs/learning.md says how to go back"
-    )
-
-
-def rollback_warning(observation: Observation, health: Health, rate_cap: float) -> str:
-    return (
-        f"training has collapsed by step {observation.step}: {health.collapse}. The run goes back to a state from step "
-        f"{health.healthy_step} or before, and keeps the learning rate below {rate_cap:.2g} times the job's"
-    )
 
 
 def scoring_warning(observation: Observation, signals: Signals) -> str | None:

@@ -1,6 +1,6 @@
 """Sets the learning rate, as a multiple of the job's. It falls at once, and rises only on evidence.
 
-Under any policy, the rate rises only in a step in which the reward moved the weights, and never in a collapsed run.
+Under any policy, the rate rises only in a step in which the reward moved the weights, and never under an alarm.
 
 In `job` mode the job's rate is right for the job's batch, and is scaled for another. It may always come back to the
 job's rate, but goes beyond that only if the noise scale has been measured.
@@ -53,7 +53,7 @@ def set_rate(
     rules = policy.learning_rate
     now = state.learning_rate_scale
     target = state.aimed_rate_scale
-    may_rise = observation.taught and not state.signals.health.collapse
+    may_rise = observation.taught and not state.signals.health.alarm
     most = now * rules.ramp_factor if may_rise else now
 
     if rules.mode == "auto":
@@ -92,10 +92,10 @@ def after_collapse(state: State) -> State:
     The cap is on our own multiple, which the job's schedule then lowers further. A run that collapsed during its
     warm-up never had the full rate, so there the cap is on the rate that it really had.
     """
-    strain = state.signals.strain
-    scales = state.signals.drift.rate_scales
-    if not strain.warming_up:
-        steps = zip(scales, strain.schedule_scales, strict=False)
+    drift = state.signals.drift
+    scales = drift.rate_scales
+    if not drift.warming_up:
+        steps = zip(scales, drift.schedule_scales, strict=False)
         scales = tuple(scale / schedule for scale, schedule in steps if scale)
     highest = max(scales, default=0.0) or state.learning_rate_scale
     # The remembered rates may include some from before the last rollback, which would leave its cap as it is.
@@ -127,20 +127,20 @@ def _for_batch(batch_groups: int, state: State) -> Aim:
 
 def _decayed(aim: Aim, raised_by: float, state: State) -> Aim:
     """Lower an aim that is `raised_by` times the job's, as fewer groups have a gradient, but not below the job's."""
-    strain = state.signals.strain
-    if raised_by <= 1 or strain.gradient_left == 1:
+    health = state.signals.health
+    if raised_by <= 1 or health.gradient_left == 1:
         return aim
-    scale = aim.scale * max(strain.gradient_left, 1 / raised_by)
-    return Aim(scale, f"{aim.why}; only {strain.taught_share.mean:.0%} of the groups still have a gradient")
+    scale = aim.scale * max(health.gradient_left, 1 / raised_by)
+    return Aim(scale, f"{aim.why}; only {health.taught_share.mean:.0%} of the groups still have a gradient")
 
 
 def _within_budget(policy: Policy, observation: Observation, batch_groups: int, state: State) -> Aim:
     signals = state.signals
     now = state.learning_rate_scale
     drift = signals.drift
-    entropy = signals.strain.lowest_entropy
+    entropy = signals.health.lowest_entropy
     if not drift.step_kl or not entropy:
-        is_opening = signals.strain.taught_steps < STEPS_FOR_A_READING
+        is_opening = signals.health.teaching.steps < STEPS_FOR_A_READING
         return Aim(now if is_opening else state.base_rate_scale, "no drift can be measured, so the job's rate is used")
 
     budget = kl_budget(policy, entropy, batch_groups, signals.learning.noise_groups())
@@ -167,7 +167,7 @@ def _within_budget(policy: Policy, observation: Observation, batch_groups: int, 
 
     if now < state.base_rate_scale:
         ceiling = state.base_rate_scale
-    elif _last_rise_is_healthy(observation, state, budget):
+    elif _last_rise_is_healthy(observation, state):
         ceiling = DOUBLING * now
     else:
         ceiling = now
@@ -175,11 +175,10 @@ def _within_budget(policy: Policy, observation: Observation, batch_groups: int, 
     return Aim(max(now, min(cautious.scale, ceiling)), why)
 
 
-def _last_rise_is_healthy(observation: Observation, state: State, budget: float) -> bool:
+def _last_rise_is_healthy(observation: Observation, state: State) -> bool:
     """Whether weights that were trained at the present rate have been sampled, and showed nothing amiss."""
     health = state.signals.health
-    strain = state.signals.strain
-    if strain.warming_up or strain.entropy.step != observation.step or strain.shows_a_warning_sign(budget):
+    if state.signals.drift.warming_up or health.entropy.step != observation.step or not health.may_raise_rate:
         return False
     sampled_by = observation.step - 1 - observation.batch.staleness_mean
-    return sampled_by > state.rate_rose_at and (health.is_sound or not health.reward.samples)
+    return sampled_by > state.rate_rose_at

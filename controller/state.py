@@ -85,7 +85,7 @@ class State:
         if is_warm_start and learned and learned.highest_rate:  # no trial has checked more, even for a larger batch
             high = min(high, max(learned.highest_rate / learned.learning_rate, self.base_rate_scale))
         if 1 < low < high:  # a warm start's rate may come down to the job's as fewer groups have a gradient
-            low = max(low * self.signals.strain.gradient_left, 1.0)
+            low = max(low * self.signals.health.gradient_left, 1.0)
         cap = min(self.rate_cap or math.inf, self.max_rate_scale or math.inf)
         return min(low, cap), min(high, cap)
 

@@ -41,6 +41,14 @@ class DriftSignals:
     """Tokens' mean `squared_distance` over that at the groups' mean lag. A group's lag is its oldest token's."""
     rate_scales: tuple[float, ...] = ()
     """The multiples of the job's learning rate that the latest steps used, newest first; 0 for no gradient."""
+    schedule_scales: tuple[float, ...] = ()
+    """The part of each that came from the job's schedule."""
+
+    @property
+    def warming_up(self) -> bool:
+        """Whether the job's schedule is still on its way up to the full rate."""
+        now, *earlier = self.schedule_scales or (1.0,)
+        return now < 1 and (not earlier or now > earlier[0])
 
     @property
     def step_kl(self) -> float | None:
@@ -53,6 +61,7 @@ class DriftSignals:
 
     def observe(self, observation: Observation, settings: Estimation, rate_scale: float) -> "DriftSignals":
         trainer = observation.trainer
+        self = replace(self, schedule_scales=(observation.schedule_scale, *self.schedule_scales)[:REMEMBERED_STEPS])
         rate_scale = rate_scale if observation.taught else 0.0
         if trainer.update_kl is not None:
             return self.add_direct(trainer.update_kl, trainer.update_kl_floor, observation.step, settings, rate_scale)

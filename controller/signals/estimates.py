@@ -19,11 +19,11 @@ from controller.signals.costs import CostSignals
 from controller.signals.drift import DriftSignals
 from controller.signals.episodes import EpisodeSignals
 from controller.signals.gain_sum import GainSum
-from controller.signals.health import Health
 from controller.signals.learning import LearningSignals, Noise
 from controller.signals.lengths import LengthSignals
 from controller.signals.outline import OutlineSignals
-from controller.signals.strain import Strain
+from controller.watchdog.health import Health
+from controller.watchdog.score import Score
 
 ENDLESS_GROUPS = 1e9
 BEYOND_A_BOUND = 2.0
@@ -75,7 +75,6 @@ class Signals:
     idle_share: Average = field(default_factory=Average)
     """The share of the time in which the trainer takes no step. Unlike `starved_share`, it includes time spent lent."""
     outline: OutlineSignals = field(default_factory=OutlineSignals)
-    strain: Strain = field(default_factory=Strain)
     gain_sum: GainSum = field(default_factory=GainSum)
 
     def observe(self, observation: Observation, settings: Estimation, rate_scale: float) -> "Signals":
@@ -104,7 +103,6 @@ class Signals:
             episodes=self.episodes.observe(observation, settings),
             idle_share=with_share(self.idle_share, idle_s),
             outline=self.outline.observe(observation, settings),
-            strain=self.strain.observe(observation),
             gain_sum=self.gain_sum.observe(observation.trainer),
         )
 
@@ -142,7 +140,7 @@ class Signals:
 
     def describe(self, step: int) -> dict[str, dict[str, float]]:
         """The value, sample count and age of each measured signal, for the record of a decision."""
-        averages = {
+        averages: dict[str, Average | Score] = {
             "response_tokens": self.lengths.trained_mean,
             "response_growth_per_step": self.lengths.trend,
             "skipped_share": self.lengths.skipped_share,

@@ -1,34 +1,23 @@
 """Collapses, on rewards and entropies that are made up, so that the truth is known."""
 
+from dataclasses import replace
 from itertools import count
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from controller.observation import BatchReading
-from controller.signals.health import Health
+from controller.watchdog.health import Health
+from tests.controller.watching import LAG, first_collapse, seen
 from trimtab.live.prompts.history import PromptHistory
-
-LAG = 2
-
-
-def batch_of(staleness_max=LAG, **readings):
-    return BatchReading([], 0, 0, staleness_max, staleness_max, **readings)
 
 
 def watch(means, entropies=None, groups=8, seed=0):
     """Returns the health after each step. Groups' rewards scatter around each step's mean as binary rewards do."""
     rng, health, history = np.random.default_rng(seed), Health(), []
     for step, mean in enumerate(means, 1):
-        batch = batch_of(rewards=mean + 0.3 * rng.standard_normal(groups), staleness_max=LAG)
-        trainer = SimpleNamespace(entropy=0.3 if entropies is None else entropies[step - 1])
-        history.append(health := health.observe(SimpleNamespace(step=step, batch=batch, trainer=trainer)))
+        entropy = 0.3 if entropies is None else entropies[step - 1]
+        history.append(health := health.observe(seen(step, mean + 0.3 * rng.standard_normal(groups), entropy=entropy)))
     return history
-
-
-def first_collapse(history):
-    return next((step for step, health in enumerate(history, 1) if health.collapse), None)
 
 
 @pytest.mark.parametrize("groups", [2, 8, 256])
@@ -55,7 +44,7 @@ def test_lost_entropy_is_a_collapse_only_if_it_bought_no_reward():
 
 
 def test_the_trend_comes_with_an_error_that_covers_the_truth():
-    trends = [watch(np.arange(30) * 0.01, seed=seed)[-1].trend() for seed in range(40)]
+    trends = [watch(np.arange(30) * 0.01, seed=seed)[-1].reward.trend() for seed in range(40)]
     assert sum(abs(slope - 0.01) < 2 * error for slope, error in trends) >= 35
     assert all(error < 0.004 for _, error in trends)
 
@@ -63,8 +52,8 @@ def test_the_trend_comes_with_an_error_that_covers_the_truth():
 def test_rewards_that_are_missing_or_not_finite_change_nothing():
     health = watch([0.5] * 10)[-1]
     for rewards in ([], [float("nan")], [float("inf"), 1.0]):
-        seen = SimpleNamespace(step=11, batch=batch_of(rewards=rewards), trainer=SimpleNamespace(entropy=None))
-        assert health.observe(seen) == health
+        after = health.observe(seen(11, rewards))
+        assert replace(after, teaching=health.teaching) == health
 
 
 @pytest.mark.parametrize(("chance", "ruined"), [(0.01, False), (0.1, False), (0.6, True)])
@@ -72,8 +61,7 @@ def test_a_model_that_stops_earning_anything_has_collapsed_but_rare_rewards_are_
     rng, health, noticed = np.random.default_rng(0), Health(), []
     for step in range(1, 1000):
         rewards = (rng.random(8) < (0 if ruined and step > 2 else chance)) / 8
-        batch, trainer = batch_of(rewards=rewards, staleness_max=1), SimpleNamespace(entropy=0.3)
-        health = health.observe(SimpleNamespace(step=step, batch=batch, trainer=trainer))
+        health = health.observe(seen(step, rewards, {"staleness_max": 1}, entropy=0.3))
         noticed += [step] * bool(health.collapse)
     assert (noticed[0] < 20 and health.healthy_step == 0) if ruined else not noticed
 
@@ -81,9 +69,8 @@ def test_a_model_that_stops_earning_anything_has_collapsed_but_rare_rewards_are_
 def watch_binary(chances, entropies, groups, seed, in_file_order=False):
     rng, health, history = np.random.default_rng(seed), Health(), []
     for step, (chance, entropy, size) in enumerate(np.broadcast(chances, entropies, groups), 1):
-        batch = batch_of(rewards=rng.binomial(8, chance, size) / 8, in_file_order=in_file_order)
-        seen = SimpleNamespace(step=step, batch=batch, trainer=SimpleNamespace(entropy=entropy))
-        history.append(health := health.observe(seen))
+        observation = seen(step, rng.binomial(8, chance, size) / 8, {"in_file_order": in_file_order}, entropy=entropy)
+        history.append(health := health.observe(observation))
     return history
 
 
@@ -98,7 +85,7 @@ def watch_binary(chances, entropies, groups, seed, in_file_order=False):
 def test_a_sound_run_raises_no_alarm(chances, entropies, groups):
     for seed in range(10):
         history = watch_binary(chances, entropies, groups, seed)
-        assert not first_collapse(history)
+        assert not any(health.alarm for health in history)
         assert history[-1].healthy_step > 100
 
 
@@ -121,9 +108,8 @@ def watch_skipping(log_odds, seed, rows=200, groups=16, counts_skipped=True):
             latest[row] = rng.binomial(8, 1 / (1 + np.exp(-skill - ease[row]))) / 8
             skipping.add(row, latest[row] in (0, 1))
             rewards.append(latest[row])
-        batch = batch_of(rewards=rewards, passed_over_rewards=skipped if counts_skipped else ())
-        seen = SimpleNamespace(step=step, batch=batch, trainer=SimpleNamespace(entropy=0.3))
-        history.append(health := health.observe(seen))
+        batch = {"passed_over_rewards": skipped if counts_skipped else ()}
+        history.append(health := health.observe(seen(step, rewards, batch, entropy=0.3)))
     return history
 
 

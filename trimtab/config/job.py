@@ -215,6 +215,9 @@ class Train(Section):
     max_time_s: float | None = Field(None, gt=0, description="End at the first step past this time, excluding start-up")
     target_reward: float | None = Field(None, description="End when the mean reward of recent groups reaches this")
     target_window_groups: int = Field(64, ge=1, description="The groups that `target_reward` averages")
+    stop_after_plateau_steps: int | None = Field(
+        None, ge=1, description="End once the run has been stalled, or its task solved, for this many steps"
+    )
     learning_rate: float = Field(1e-6, gt=0, description="AdamW's learning rate at the starting batch size")
     max_learning_rate: float | None = Field(
         None, gt=0, description="The rate's ceiling for every policy, warm start and study"

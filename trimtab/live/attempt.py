@@ -30,6 +30,7 @@ from trimtab.live.stop_rule import LiveStopRule
 from trimtab.live.tasks import Tasks
 from trimtab.live.training_loop import TrainingLoop
 from trimtab.preflight.checks import CheckedJob
+from trimtab.records.comparable_scores import comparable_evals
 from trimtab.records.run_folder import RunFolder
 from trimtab.scheduling.control_loop import Listener
 from trimtab.scheduling.coordinator import Coordinator
@@ -129,6 +130,8 @@ class Attempt:
         """Run the training loop to its end and write a checkpoint. Raise as soon as any background task fails."""
         if self.stop_rule.reached or self.control.stopped_by_collapse:
             return
+        for record in comparable_evals(self.folder.path)[-1:]:  # the checkpoint may be from before the watchdog saw it
+            self.control.evaluated(record)
         if self.start.evaluating:
             self._executor.evaluate(self.start.step, self.start.time_s)
         loop = TrainingLoop(
@@ -222,4 +225,5 @@ class Attempt:
     def _evaluated(self, record: dict[str, Any]) -> None:
         self.folder.append("evals", record)
         self.stop_rule.evaluated(record)
+        self.control.evaluated(record)
         self.coordinator.free_weights(self._executor.now() if self._executor.running else None)

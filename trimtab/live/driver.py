@@ -165,12 +165,16 @@ class Driver:
         if health.collapse:
             good = self._checkpoints.last_good(health.healthy_step)
             figures["checkpoint"] = str(good.path) if good else None
+        if attempt.stop_rule.ended_by:
+            figures["ended_by"] = attempt.stop_rule.ended_by
         figures |= score_figures(self._folder.path, scheduler.version, attempt.stop_rule.rewards().last)
         steps = iter_steps(self._folder.path / "steps.jsonl", ["slot_s"])
         slot_s = sum(sum(step.slot_s.values()) for step in steps)
         return figures | {
             "steps": scheduler.version,
             "collapsed": bool(health.collapse),
+            "alarm": health.alarm,
+            "plateau": health.plateau,
             "gpu_hours": slot_s * self._checked.job.cluster.gpus_per_slot / 3600,
             "role_moves": attempt.coordinator.roles.moves,
             "groups": scheduler.ledger.counts(),

@@ -1,7 +1,8 @@
-"""The control loop of a live run, which also knows how prompts were drawn, and stops after a collapse."""
+"""The control loop of a live run, which also knows the prompts and held-out scores, and heeds the watchdog."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from controller.knobs import Knobs
 from controller.observation import Observation
@@ -25,7 +26,7 @@ class LiveControlLoop(ControlLoop):
         listeners: Sequence[Listener],
         saves_model: bool,
     ) -> None:
-        """A tuning trial saves no model. It is scored over a fixed time, so no collapse stops it."""
+        """A tuning trial saves no model. It is scored over a fixed time, so no collapse or plateau stops it."""
         policy = policy_file.policy
         rate = job.train.learning_rate
         state = start.controller.limited_to(job.train.max_rate_scale)
@@ -36,6 +37,9 @@ class LiveControlLoop(ControlLoop):
         self._prompts = prompts
         self._in_file_order = not job.data.shuffle
         self._equal_rewards = stop_rule.equal_rewards
+        self._live_stop_rule = stop_rule
+        self._evaluation: Mapping[str, Any] | None = None
+        self._end_on_plateau()
 
     @property
     def acts_on_collapse(self) -> bool:
@@ -49,11 +53,33 @@ class LiveControlLoop(ControlLoop):
         patience = self.policy.collapse.stop_after_steps
         return self.saves_model and bool(health.collapse) and 0 < patience <= self._step - health.collapse_step
 
+    def evaluated(self, evaluation: Mapping[str, Any]) -> None:
+        """Keep a record of `evals.jsonl` for the watchdog. A partial score can't be compared with another."""
+        if evaluation["reward_mean"] is not None and not evaluation.get("partial"):
+            self._evaluation = evaluation
+
     def after_step(self, observation: Observation) -> Knobs | None:
         rewards = [self._equal_rewards[row] for row in self._prompts.skipped_rows if row in self._equal_rewards]
         self._prompts.skipped_rows.clear()
         batch = replace(observation.batch, passed_over_rewards=rewards, in_file_order=self._in_file_order)
         self._step = observation.step
         trainer = observation.trainer.diluted(batch.groups / (batch.groups + len(rewards)))
-        knobs = super().after_step(replace(observation, batch=batch, trainer=trainer))
-        return None if self.stopped_by_collapse else knobs
+        knobs = super().after_step(self._with_held_out(replace(observation, batch=batch, trainer=trainer)))
+        self._end_on_plateau()
+        return None if self.stopped_by_collapse or self._live_stop_rule.reached else knobs
+
+    def _with_held_out(self, observation: Observation) -> Observation:
+        evaluation = self._evaluation
+        if not evaluation:
+            return observation
+        self._evaluation = None
+        return replace(
+            observation,
+            held_out_reward=evaluation["reward_mean"],
+            held_out_error=evaluation.get("reward_error"),
+            held_out_step=evaluation["step"],
+        )
+
+    def _end_on_plateau(self) -> None:
+        if self.saves_model:
+            self._live_stop_rule.end_on_plateau(self._step, self.state.signals.health)

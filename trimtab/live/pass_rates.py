@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from trimtab.data.held_out import MIN_SCORED_SHARE
@@ -36,8 +36,10 @@ def summed_up(sets: Mapping[str, SetResult], samples: int, pass_reward: float) -
     each_set = {name: _of_set(result, ks, pass_reward) for name, result in sets.items()}
     results = list(each_set.values())
     whole = all(result["prompts"] for result in results)
+    errors = [result["reward_error"] for result in results]
     return {
         "reward_mean": fmean(result["reward_mean"] for result in results) if whole else None,
+        "reward_error": None if None in errors else math.hypot(*errors) / len(errors),
         "pass_at": {str(k): fmean(result["pass_at"][str(k)] for result in results) for k in ks if whole},
         **{key: sum(result[key] for result in results) for key in COUNTS},
         "partial": any(result["partial"] for result in results),
@@ -46,11 +48,13 @@ def summed_up(sets: Mapping[str, SetResult], samples: int, pass_reward: float) -
 
 def _of_set(result: SetResult, ks: list[int], pass_reward: float) -> dict[str, Any]:
     scored = [rewards for rewards in result.rewards if rewards is not None]
+    means = [fmean(rewards) for rewards in scored]
     failed = len(result.rewards) - len(scored)
     drawn = len(result.rewards) + result.too_long + result.unusable
     passed = [sum(reward >= pass_reward for reward in rewards) for rewards in scored]
     return {
-        "reward_mean": fmean(map(fmean, scored)) if scored else None,
+        "reward_mean": fmean(means) if means else None,
+        "reward_error": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
         "pass_at": {str(k): fmean(pass_at(k, ks[-1], count) for count in passed) for k in ks if scored},
         "prompts": len(scored),
         "failed": failed,

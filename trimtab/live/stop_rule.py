@@ -5,7 +5,9 @@ from collections import deque
 from statistics import fmean
 from typing import Any
 
+from controller.decision import Plateau
 from controller.observation import Observation
+from controller.watchdog.health import Health
 from trainer.batch import StepResult
 from trimtab.config.job import Job
 from trimtab.live.checkpoints.progress import Progress, Rewards
@@ -16,7 +18,7 @@ from trimtab.records.step_record import StepRecord
 
 
 class LiveStopRule:
-    """Ends the run at the first of the job's limits on steps, groups and time, or at its target reward."""
+    """Ends the run at the first of the job's limits: on steps, groups, time, reward, or steps without learning."""
 
     def __init__(self, job: Job, start: Progress) -> None:
         self._last_step: tuple[list[StoredGroup], StepResult, int] | None = None
@@ -27,6 +29,9 @@ class LiveStopRule:
         self._skips_equal = job.data.skip_equal_prompts
         self._trained = start.closed.get("trained", 0)
         self._last_rewards = deque(start.rewards.last, maxlen=job.train.target_window_groups)
+        self._plateau_ends_at = math.inf
+        self.ended_by: Plateau | None = None
+        """Set if the run is over because it has stopped learning."""
         self._check(start.step, start.time_s)
 
     def trained(self, groups: list[StoredGroup], result: StepResult, faults: int) -> None:
@@ -46,6 +51,14 @@ class LiveStopRule:
 
     def account(self, observation: Observation) -> None:
         self._check(observation.step, observation.time_s)
+
+    def end_on_plateau(self, step: int, health: Health) -> None:
+        """End the run after this step, if it has not been learning for as long as the job allows."""
+        patience = self._settings.stop_after_plateau_steps
+        self._plateau_ends_at = health.plateau_step + patience if patience and health.plateau else math.inf
+        if step >= self._plateau_ends_at and not self.reached:
+            self.reached = True
+            self.ended_by = health.plateau
 
     def add_to(self, record: StepRecord) -> None:
         assert self._last_step
@@ -67,6 +80,8 @@ class LiveStopRule:
 
     def would_end(self, step: int, groups: list[StoredGroup], time_s: float) -> bool:
         """Whether a step that hasn't been counted yet reaches one of the job's limits."""
+        if step >= self._plateau_ends_at:
+            return True
         recent = self._last_rewards.copy()
         recent += _mean_rewards(groups)
         return self._is_on_target(recent) or (self._share(step, self._trained + len(groups), time_s) or 0) >= 1

@@ -14,10 +14,11 @@ from cattrs.cols import is_namedtuple, namedtuple_dict_structure_factory, namedt
 
 from controller.model.fitting import Array
 from trimtab.errors import InputError
+from trimtab.records.watchdog_migration import to_watchdog
 
 Stored = dict[str, Any]
 
-MIGRATIONS: list[Callable[[Stored], Stored]] = []
+MIGRATIONS: list[Callable[[Stored], Stored]] = [to_watchdog]
 """The function at index `n` turns a stored controller state of version `n + 1` into one of the next version."""
 ARRAY = "array of floats"
 

@@ -170,7 +170,7 @@ class StepRecord(Record):
     alarm: str | None = None
     """The watchdog's alarm, `warning` or `collapse`, for as long as the state lasts."""
     alarm_cause: str | None = None
-    """What was measured when the alarm was raised."""
+    """The measurements behind that alarm."""
     plateau: str | None = None
     """`stalled` or `solved`, for as long as the run has stopped learning."""
     latency_curve: Mapping[str, Entry] | None = None

@@ -124,7 +124,7 @@ def _add_estimates(record: StepRecord, state: State) -> None:
     record.noise_low_groups = noise.low if noise else None
     record.noise_high_groups = noise.high if noise and not noise.is_lower_bound else None
     health = state.signals.health
-    record.reward_trend, record.reward_trend_error = health.trend() or (None, None)
+    record.reward_trend, record.reward_trend_error = health.reward.trend() or (None, None)
     record.collapsed = bool(health.collapse) if health.reward.samples else None
     record.alarm = health.alarm
     record.alarm_cause = health.alarm_cause

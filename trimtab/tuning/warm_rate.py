@@ -8,7 +8,7 @@ from controller.model.goodput import ideal_rate_scale
 from controller.policy import Policy
 from controller.rate import AFTER_COLLAPSE, MAX_ERROR_FACTOR, kl_budget
 from controller.signals.drift import DriftSignals
-from controller.signals.strain import Strain
+from controller.watchdog.vitals import Vitals
 from trimtab.records.step_record import StepRecord
 from trimtab.tuning.past_run import PastRun
 from trimtab.tuning.reward_curve import rising_part
@@ -99,7 +99,7 @@ def _within_budget(
 ) -> float | None:
     """The multiple of the job's rate at which the median clear reading would have used up the KL budget."""
     drift = DriftSignals()
-    strain = Strain()
+    vitals = Vitals()
     scales = []
     for step in steps:
         number = step.step
@@ -109,8 +109,8 @@ def _within_budget(
             drift = drift.add_direct(kl, floor, number, base.estimation, scale)
         else:
             drift = drift.add(step.kl_by_lag, number, step.staleness_mean, base.estimation, scale)
-        strain = strain.with_entropy(step.entropy, number)
+        vitals = vitals.with_entropy(step.entropy, number)
         is_fresh = drift.log_step_kl.step == number
-        if drift.step_kl and is_fresh and drift.error_factor <= MAX_ERROR_FACTOR and strain.lowest_entropy:
-            scales.append(math.sqrt(kl_budget(base, strain.lowest_entropy, batch, noise) / drift.step_kl))
+        if drift.step_kl and is_fresh and drift.error_factor <= MAX_ERROR_FACTOR and vitals.entropy.lowest:
+            scales.append(math.sqrt(kl_budget(base, vitals.entropy.lowest, batch, noise) / drift.step_kl))
     return median(scales) if scales else None

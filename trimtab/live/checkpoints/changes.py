@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
-from controller.signals.health import Health
 from trimtab.config.job import Job
 from trimtab.live.checkpoints.fingerprints import fingerprints_of
 from trimtab.live.checkpoints.progress import Progress, Rewards, identity_of
@@ -45,9 +44,11 @@ class Change:
     def applied_to(self, start: Progress) -> Progress:
         """Forget what earlier rewards showed, and have the held-out set scored anew, as far as each has changed."""
         if not self.training_comparable:
-            start = start.with_health(Health(healthy_step=start.step))
+            start = start.with_health(start.health.afresh(start.step))
             start = replace(start, rewards=Rewards(), position=replace(start.position, history=()))
-        return start if self.held_out_comparable else replace(start, evaluating=True)
+        if not self.held_out_comparable:
+            start = replace(start.with_health(start.health.without_held_out()), evaluating=True)
+        return start
 
     def record(self, step: int, evals: int) -> dict[str, Any]:
         """The line for `resumes.jsonl`. `evals` counts the records of `evals.jsonl` from before the resume."""

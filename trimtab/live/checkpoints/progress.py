@@ -5,8 +5,8 @@ from typing import Any
 
 from controller.episodes import starting_episodes
 from controller.knobs import Knobs, Limits
-from controller.signals.health import Health
 from controller.state import State, initial_state
+from controller.watchdog.health import Health
 from trimtab.config.trainer_settings import lora_of
 from trimtab.errors import InputError
 from trimtab.live.checkpoints.fingerprints import ids_fingerprint

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from controller.signals.health import Health
 from controller.state import State
 from trimtab.errors import InputError
 from trimtab.live.checkpoints.kept_models import KeptModels
@@ -80,7 +79,8 @@ class Rollbacks:
             state = replace(state, learning_rate_scale=scale, rate_target=scale)
         state = replace(state, rollbacks=len(self), rate_cap=self._records[-1]["rate_cap"] if self._records else None)
         self._folder.keep_first("rollbacks", len(self))
-        progress = replace(progress, controller=state).with_health(Health(healthy_step=progress.step))
+        health = progress.health.afresh(progress.step).without_held_out()
+        progress = replace(progress, controller=state).with_health(health)
         self._checkpoints.amend(alarm.path, progress)
         return parted_at
 

@@ -67,7 +67,7 @@ class CheckpointStore:
         """A checkpoint from a dip is no good, even if the run came back from it, or seemed to for a lucky step."""
         found = (self.last_readable([path]) for path in self.paths())
         healths = {each.path: each.progress.health for each in found if each}
-        return [path for path, health in healths.items() if not (health.collapse or health.doubted_steps)]
+        return [path for path, health in healths.items() if not (health.alarm or health.doubted_steps)]
 
     @staticmethod
     def last_readable(paths: Sequence[Path]) -> Checkpoint | None:

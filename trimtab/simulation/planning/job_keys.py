@@ -29,7 +29,7 @@ UNPREDICTED = _keys(
     algorithm="loss ratio ratio_against clip_low clip_high dual_clip overlong",
     rollout="temperature stop",
     train="target_reward trust_region max_importance_weight compile noise_every_steps checkpoint_every_steps "
-    "checkpoint_every_s keep_model_every_steps",
+    "checkpoint_every_s keep_model_every_steps stop_after_plateau_steps",
     cluster="weight_sync",
 )
 """These change a run's time by an amount that only a run can show. A note names those that the job sets."""

@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import replace
 
 from controller.knobs import Knobs
-from controller.signals.health import Health
 from controller.state import State
+from controller.watchdog.health import Health
 from trimtab.live.checkpoints.progress import Progress
 
 

@@ -8,6 +8,7 @@ import optuna
 import pytest
 
 from controller.policy import Policy
+from controller.watchdog.score import Level, Score
 from tests.trimtab.live.checkpoints.folders import progress_at
 from trimtab.config.job import Job, load_job
 from trimtab.config.shipped import write_example
@@ -33,9 +34,9 @@ def original(tmp_path_factory):
     (folder / "train.jsonl").write_text("".join(rows[:40]))
     (folder / "held-out.jsonl").write_text("".join(rows[-20:]))
     checked = checked_job(load_job(folder / "job.toml", KEYS), Policy())
-    progress = replace(
-        progress_at(30, healthy_step=20, best_reward=0.9), rewards=Rewards(last=(0.9,)), evaluating=False
-    )
+    score = Score().add(Level(0.9, 1), 20)
+    progress = progress_at(30, healthy_step=20, reward=score, held_out=score)
+    progress = replace(progress, rewards=Rewards(last=(0.9,)), evaluating=False)
     return folder, checked, Changes(checked).stamped(progress)
 
 
@@ -101,8 +102,9 @@ def test_only_the_scores_that_a_change_moves_are_forgotten(original, sections, t
     change = Changes(checked.updated(**sections), progress.job).since(stored)
     start = change.applied_to(stored)
     assert (change.record(30, 0)["comparable"], start.evaluating) == (training and held_out, not held_out)
-    kept = start.health.best_reward, start.rewards.last, start.health.healthy_step
+    kept = start.health.reward.best, start.rewards.last, start.health.healthy_step
     assert kept == ((0.9, (0.9,), 20) if training else (0, (), 30))
+    assert start.health.held_out.samples == held_out
 
 
 def test_a_held_out_set_that_is_dropped_is_still_told_from_the_next(original):

@@ -45,7 +45,9 @@ def test_every_value_that_a_release_stored_is_read(file):
     assert stored["controller"]["signals"]["learning"]["signal"]["samples"] > 0
     again = json.loads(json.dumps(encode(decode(stored, file)), allow_nan=False))
     stored = json.loads(json.dumps(stored), parse_constant=lambda name: str(float(name)))  # infinity is stored as text
-    assert again["controller"].pop("version") == stored["controller"].pop("version", 1) == 1
+    assert stored["controller"].get("version", 1) == 1
+    assert again["controller"].pop("version") == len(controller_state.MIGRATIONS) + 1
+    stored = controller_state.migrated(stored, file)
     assert without_new_fields(again, stored) == stored
 
 
