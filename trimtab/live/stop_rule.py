@@ -73,6 +73,8 @@ class LiveStopRule:
         record.logprob_gap = result.logprob_gap
         record.prompt_ids = [group.row for group in groups]
         record.faults = faults
+        if record.has("turns_mean"):  # an episode can run out of tokens short of `max_tokens`
+            record.cut_off_share = fmean(rollout.cut_off for group in groups for rollout in group.finished)
         if self._evaluation:
             record.eval_reward_mean = self._evaluation["reward_mean"]
             record.eval = figures_of(self._evaluation)
