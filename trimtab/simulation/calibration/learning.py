@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from controller.judge import recorded_progress
+from controller.model.goodput import Learning
 from controller.signals.learning import LearningSignals
 from trimtab.records.step_record import StepRecord
 from trimtab.simulation.scenario import Scenario
@@ -35,4 +35,5 @@ def progress_of(steps: Sequence[StepRecord], noise_groups: float, bias_per_lag: 
     """What the goodput formula gives for these steps together, in noise-free steps."""
     rows = [(step.groups, step.ess or 1, step.staleness_mean) for step in steps]
     groups, ess, lag = np.array(rows, dtype=float).reshape(-1, 3).T
-    return float(recorded_progress(groups, ess, noise_groups, lag, bias_per_lag).sum())
+    learning = Learning(noise_groups / ess, start_batch_groups=groups, bias_per_lag=bias_per_lag)
+    return float(learning.progress(groups, lag).sum())
