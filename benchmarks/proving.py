@@ -1,0 +1,203 @@
+"""The policies against the best fixed settings, on real transformers: `python -m benchmarks.proving COMMAND`.
+
+`sweep TASK` finds the fixed settings, `score TASK` runs each arm, and `table` prints what is stored. TASK is a folder
+of examples/proving. Every run is stored as it ends, so a command that is stopped goes on where it was.
+"""
+
+import math
+import sys
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, geometric_mean
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Exit, Option
+
+from benchmarks.command_line import run_command
+from benchmarks.proving_runs import (
+    RESULTS,
+    TASKS,
+    OutOfTime,
+    Record,
+    Setting,
+    Task,
+    controller_digest,
+    curve_of,
+    rounded_rate,
+    target_of,
+)
+from benchmarks.proving_sweep import Sweep
+from benchmarks.tables import print_table
+from trimtab.proving.curve import hours_to
+
+BASELINES = ("job-rate", "swept")
+AUTOPILOT_FACTORS = {"autopilot-low": 0.1, "autopilot-high": 10.0}
+ARMS = ("job-rate", "default", "swept", *AUTOPILOT_FACTORS)
+ERRORS_FOR_95 = 1.96
+UNFINISHED = 3
+
+Results = Annotated[Path, Option(help="The folder of stored runs.")]
+Seconds = Annotated[float, Option(help=f"Start no run after this time, and exit with {UNFINISHED}.")]
+Seeds = Annotated[list[int] | None, Option("--seed", help="By default 0 to 4, or 0 to 2 for a pretrained model.")]
+
+
+def sweep(
+    task: str,
+    most_runs: Annotated[int, Option(help="The most settings that the search tries.")] = 18,
+    seconds: Seconds = math.inf,
+    results: Results = RESULTS,
+) -> None:
+    """Find the best fixed settings."""
+    try:
+        found = Sweep(Task.named(task, results, seconds), most_runs).run()
+    except OutOfTime:
+        raise Exit(UNFINISHED) from None
+    print(
+        f"The held-out reward starts at {found['start']:.3f}, and the best setting ends at {found['best_reward']:.3f}."
+    )
+    print_table(["best", "setting"], [[kind, Setting.read(each)] for kind, each in found["best"].items()])
+
+
+def score(
+    task: str,
+    arm: Annotated[list[str] | None, Option(help=f"By default all of {', '.join(ARMS)}.")] = None,
+    seeds: Seeds = None,
+    text: Annotated[Path | None, Option(help="Replaces the scenario's text for the perplexity.")] = None,
+    seconds: Seconds = math.inf,
+    results: Results = RESULTS,
+) -> None:
+    """Run the arms that aren't stored, and print the task's tables."""
+    if unknown := set(arm or ()) - set(ARMS):
+        raise BadParameter(f"there is no arm {min(unknown)}; choose from {', '.join(ARMS)}")
+    chosen = Task.named(task, results, seconds)
+    if not chosen.records(sweep=True):
+        raise BadParameter(f"{task} has no finished sweep for its present files; run `sweep {task}` first")
+    text = text or chosen.text
+    try:
+        for seed in seeds or _scored_seeds(chosen):
+            for name in arm or ARMS:
+                key = _key_of(chosen, name)
+                if name in BASELINES:
+                    run = chosen.fixed_run(Setting.read(key), seed, text)
+                else:
+                    run = chosen.policy_run(key["policy"], key["rate"], seed, text)
+                print(f"{name}, seed {seed}:", *(f"{point.reward:.2f}" for point in curve_of(run)), file=sys.stderr)
+    except OutOfTime:
+        raise Exit(UNFINISHED) from None
+    table([task], seeds, results=results)
+
+
+def table(
+    tasks: Annotated[list[str] | None, Argument()] = None,
+    seeds: Seeds = None,
+    paths: Annotated[bool, Option(help="Also show each run's settings at each evaluation.")] = False,
+    results: Results = RESULTS,
+) -> None:
+    """Print the stored scores.
+
+    An arm marked * has runs from before the controller's code last changed. A ratio marked ? rests on extrapolation,
+    because some of the arm's runs missed the target.
+    """
+    scores = []
+    gains = []
+    settings = []
+    for name in tasks or sorted(path.parent.name for path in TASKS.glob("*/scenario.toml")):
+        task = Task.named(name, results)
+        if not task.records(sweep=True):
+            continue
+        arms = {arm: _stored(task, arm, seeds or _scored_seeds(task)) for arm in ARMS}
+        scores += _score_rows(task, arms)
+        for arm, runs in arms.items():
+            gains += [[task.folder.name, arm, run["seed"], *_gain_cells(run)] for run in runs]
+            settings += [[task.folder.name, arm, run["seed"], *_path_cells(run)] for run in runs]
+    times = ["target", "minutes to it", "missed", "over the baseline's"]
+    print_table(["task", "arm", "seeds", *times, "final reward", "less the baseline's", "perplexity"], scores)
+    print_table(["task", "arm", "seed", "summed gain", "held-out gain", "steps with a gain", "covered"], gains)
+    if paths:
+        print_table(["task", "arm", "seed", "batch", "limit", "trainers", "rate"], settings)
+
+
+def _scored_seeds(task: Task) -> list[int]:
+    return list(range(3 if task.is_pretrained else 5))
+
+
+def _key_of(task: Task, arm: str) -> Record:
+    best = task.records(sweep=True)[-1]["best"]
+    if arm in BASELINES:
+        return best[arm]
+    if arm == "default":
+        return {"policy": "default", "rate": task.rate}
+    return {"policy": "autopilot", "rate": rounded_rate(best["swept"]["rate"] * AUTOPILOT_FACTORS[arm])}
+
+
+def _stored(task: Task, arm: str, seeds: list[int]) -> list[Record]:
+    key = _key_of(task, arm)
+    return [run for seed in seeds for run in task.records(seed=seed, **key)[-1:]]
+
+
+def _score_rows(task: Task, arms: dict[str, list[Record]]) -> Iterator[list[Any]]:
+    """`default` is compared with the best at the job's rate and `autopilot` with the best swept, seed by seed."""
+    found = task.records(sweep=True)[-1]
+    for arm, runs in arms.items():
+        if not runs:
+            continue
+        target = _target_of(found, arm)
+        missed = sum(hours_to(target, curve_of(run)) is None for run in runs)
+        baseline = {run["seed"]: run for run in arms["job-rate" if arm == "default" else "swept"]}
+        pairs = [(run, baseline[run["seed"]]) for run in runs if arm not in BASELINES and run["seed"] in baseline]
+        ratios = [task.hours_to(target, ours) / task.hours_to(target, theirs) for ours, theirs in pairs]
+        perplexities = [run["perplexity"] for run in runs if "perplexity" in run]
+        outdated = any(run.get("controller", controller_digest()) != controller_digest() for run in runs)
+        yield [
+            task.folder.name,
+            f"{arm}*" if outdated else arm,
+            len(runs),
+            target,
+            f"{60 * geometric_mean(task.hours_to(target, run) for run in runs):.1f}",
+            missed,
+            f"{geometric_mean(ratios):.2f}{'?' if missed else ''}" if pairs else "",
+            fmean(map(_final, runs)),
+            f"{fmean(_final(ours) - _final(theirs) for ours, theirs in pairs):+.3f}" if pairs else "",
+            " to ".join(f"{fmean(each[at] for each in perplexities):.1f}" for at in ("start", "end") if perplexities),
+        ]
+
+
+def _target_of(found: Record, arm: str) -> float:
+    """If the job's rate can't reach the target, its two arms aim at the same share of what it can gain."""
+    target = target_of(found["start"], found["best_reward"])
+    if arm in ("job-rate", "default") and found["job_rate_reward"] < target:
+        return target_of(found["start"], found["job_rate_reward"])
+    return target
+
+
+def _final(run: Record) -> float:
+    return curve_of(run)[-1].reward
+
+
+def _gain_cells(run: Record) -> list[str]:
+    """An interval is the 95% one of the gain between two evaluations, widened by the error of the held-out change."""
+    curve = curve_of(run)
+    last = curve[-1]
+    covered = []
+    for before, after in pairwise(curve):
+        if after.steps_with_gain > before.steps_with_gain:
+            miss = (after.gain - before.gain) - (after.reward - before.reward)
+            variance = after.gain_error**2 - before.gain_error**2 + after.change_error**2
+            covered.append(abs(miss) <= ERRORS_FOR_95 * math.sqrt(variance))
+    return [
+        f"{last.gain:.3f} ± {last.gain_error:.3f}",
+        f"{last.reward - curve[0].reward:.3f} ± {last.rise_error:.3f}",
+        f"{last.steps_with_gain / max(1, last.steps):.0%}",
+        f"{sum(covered)} of {len(covered)}",
+    ]
+
+
+def _path_cells(run: Record) -> list[str]:
+    path = [point.settings for point in curve_of(run) if point.settings]
+    knobs = [" ".join(f"{each[key]:g}" for each in path) for key in ("batch_groups", "max_staleness", "trainers")]
+    return [*knobs, " ".join(f"{each['learning_rate']:.1e}" for each in path)]
+
+
+if __name__ == "__main__":
+    run_command(__doc__, sweep, score, table)
