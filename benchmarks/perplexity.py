@@ -12,21 +12,19 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer import Argument
 
 from benchmarks.command_line import run_command
 from benchmarks.runs import JOBS, run_once
 from benchmarks.tables import print_table
+from trimtab.proving.perplexity import perplexity
 from trimtab.tuning.tune import Options, tune
 
 JOB = JOBS / "one-word.toml"
 MODEL = "distilbert/distilgpt2"
 FIXED_RATES = (3e-6, 1e-5, 3e-5, 1e-4)
 SWEEP = {"train.target_reward": 0.95, "train.target_window_groups": 32, "train.max_time_s": 75}
-WINDOWS = 16
-WINDOW_TOKENS = 256
 OPENINGS = ("Yesterday,", "After lunch,", "Last winter,", "At first", "On Monday", "In the end")
 PEOPLE = (
     "the teacher",
@@ -40,12 +38,8 @@ PEOPLE = (
 VERBS = ("said that", "walked to", "wanted to", "looked at", "asked for", "thought about", "came back from")
 
 
-def perplexity(model: str, text: str) -> float:
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL).encode(text, verbose=False))
-    windows = tokens[: WINDOWS * WINDOW_TOKENS].view(WINDOWS, 1, WINDOW_TOKENS)
-    network = AutoModelForCausalLM.from_pretrained(model).eval()
-    with torch.no_grad():
-        return math.exp(sum(float(network(window, labels=window).loss) for window in windows) / WINDOWS)
+def perplexity_of(model: str, text: str) -> float:
+    return perplexity(AutoModelForCausalLM.from_pretrained(model).eval(), AutoTokenizer.from_pretrained(MODEL), text)
 
 
 def main(folder: Path, text_file: Path, seed: Annotated[int, Argument()] = 0) -> None:
@@ -55,7 +49,7 @@ def main(folder: Path, text_file: Path, seed: Annotated[int, Argument()] = 0) ->
     prompts = [" ".join(words) for words in product(OPENINGS, PEOPLE, VERBS)]
     data = folder / "train.jsonl"
     data.write_text("".join(json.dumps({"prompt": each}) + "\n" for each in prompts))
-    rows: list[list[Any]] = [["Untrained", "", "", "", f"{perplexity(MODEL, text):.1f}"]]
+    rows: list[list[Any]] = [["Untrained", "", "", "", f"{perplexity_of(MODEL, text):.1f}"]]
 
     def train(name: str, policy: str, keys: dict[str, Any]) -> float:
         """Return the seconds that the run took, or infinity if it missed its target."""
@@ -63,7 +57,7 @@ def main(folder: Path, text_file: Path, seed: Annotated[int, Argument()] = 0) ->
         reward = run.summary["reward_last"]
         highest_rate = max(step.learning_rate for step in run.steps)
         figures = [f"{run.seconds:.0f}", f"{highest_rate:.1e}", f"{reward:.3f}"]
-        rows.append([name, *figures, f"{perplexity(run.summary['model'], text):.1f}"])
+        rows.append([name, *figures, f"{perplexity_of(run.summary['model'], text):.1f}"])
         print(*rows[-1], file=sys.stderr)
         return run.seconds if reward >= SWEEP["train.target_reward"] else math.inf
 

@@ -1,5 +1,6 @@
 """The `plan`, `calibrate`, `simulate` and `compare` commands."""
 
+import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -61,6 +62,7 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Simulate one run, and write its run folder."""
+    _use_one_blas_thread()
     from trimtab.simulation import commands
 
     run = partial(commands.simulate, scenario, overrides or [], policy, seed, out, port=port, host=host, speed=speed)
@@ -75,6 +77,12 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Simulate a policy against every baseline."""
+    _use_one_blas_thread()
     from trimtab.simulation import commands
 
     answer(lambda: commands.compare(scenario, overrides or [], policy, seed), results.comparison, as_json)
+
+
+def _use_one_blas_thread() -> None:
+    """Call it before numpy loads. How a sum is split among threads changes its rounding, and so a learner's run."""
+    os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")

@@ -40,9 +40,9 @@ def checked_job(scenario: ProvingScenario, seed: int) -> CheckedJob:
 
 
 def inputs_of(job: Job) -> str:
-    """Equal for two jobs that differ only in their rate and seed, while the files that they name are unchanged."""
-    settings = job.model_dump(exclude={"train": {"learning_rate", "seed"}})
-    return repr([settings, [(path, path.stat().st_mtime_ns) for path in _files_of(job)]])
+    """Equal for two jobs that differ only in their rate, seed and length, while their files are unchanged."""
+    settings = job.model_dump(exclude={"train": {"learning_rate", "seed", "steps", "max_groups", "max_time_s"}})
+    return repr([settings, [(path, path.stat().st_mtime_ns) for path in files_of(job)]])
 
 
 def _check(job: Job) -> CheckedJob:
@@ -53,7 +53,7 @@ def _check(job: Job) -> CheckedJob:
     return replace(checked, held_out=sample, warnings=[*checked.warnings, NO_HELD_OUT])
 
 
-def _files_of(job: Job) -> Iterator[Path]:
+def files_of(job: Job) -> Iterator[Path]:
     """The model's, the data's and the code's files. A folder stands for the files in it."""
     sources = [job.data, job.eval, *(job.data.mix or ()), *(job.eval.sets or ())]
     code = [job.reward.function, *(job.reward.functions or {}).values()]

@@ -15,6 +15,7 @@ class Point:
     """That of the rise since the start, with each prompt compared to itself."""
     change_error: float
     """That of the change since the point before."""
+    prompts: int
     steps: int
     steps_with_gain: int
     gain: float

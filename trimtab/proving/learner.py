@@ -103,7 +103,8 @@ class JobLearner(Learner):
             reading = reading_of(replace(result, computed_tokens=tokens), entropy, train_s, publish_s)
             had_gradient = result.updated and result.grad_norm > 0
             reading = reading.diluted(len(batch.groups) / len(groups))
-            return replace(reading, taught_groups=batch.groups_with_advantage if had_gradient else 0)
+            taught_groups = batch.groups_with_advantage if had_gradient else 0
+            return replace(reading, taught_groups=taught_groups, kl_from_start=self.model.kl_from_start(batch))
 
         return train_s + publish_s, take_step
 

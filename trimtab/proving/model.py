@@ -13,6 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from sampler.torch_engine import TorchEngine
 from trainer.batch import Batch, StepResult
+from trainer.distance import Start
 from trainer.pretrained import IncompleteModel
 from trainer.rank import TrainerRank
 from trainer.shards import Shard
@@ -47,6 +48,8 @@ class Model:
         self._rank.join(str(rendezvous), rank=0, ranks=1)
         self._base = BaseWeights(weights, config.lora, "cpu") if config.lora else None
         self.engine = TorchEngine(replace(engine_config(checked, weights, 0), max_concurrency=UNLIMITED_SEATS))
+        self._start: Start | None = None
+        self._has_moved = False
         self._publish(0)
 
     @property
@@ -54,12 +57,19 @@ class Model:
         return sum(tensor.nbytes for tensor in self._rank.export().values())
 
     def step(self, batch: Batch) -> StepResult:
+        if not (self._start or self._has_moved):
+            self._start = self._rank.mark_start(batch)
         result = self._rank.step(batch)
+        self._has_moved |= result.updated
         if result.updated:
             self._publish(batch.version + 1)
         else:
             self.engine.version = batch.version + 1
         return result
+
+    def kl_from_start(self, batch: Batch) -> float | None:
+        """The distance that the model has moved, if a reading is due after this batch's step."""
+        return self._rank.kl_from(self._start) if self._start and self._start.is_due(batch) else None
 
     def snapshot(self) -> Shard:
         """A copy of the trained weights and Adam's state."""

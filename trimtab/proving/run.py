@@ -11,7 +11,7 @@ from controller.policy import Policy
 from trimtab.data.text import read_text
 from trimtab.errors import RunError
 from trimtab.heavy_imports import heavy_imports
-from trimtab.proving.checks import checked_job
+from trimtab.proving.checks import checked_job, inputs_of
 from trimtab.proving.curve import Point, hours_to
 from trimtab.proving.user_code import UserCode
 from trimtab.scheduling.control_loop import Listener
@@ -33,6 +33,8 @@ with heavy_imports():
 Summary = dict[str, Any]
 GiveUp = Callable[[Sequence[Point]], bool]
 """Takes the held-out curve so far, and says whether to end the run there."""
+
+_first_perplexities: dict[tuple[str, str | None], float] = {}
 
 
 def prove(
@@ -57,7 +59,7 @@ def prove_fixed(scenario: ProvingScenario, knobs: Knobs, seed: int, give_up: Giv
     """Run without a controller, at the scenario's learning rate whatever the batch size."""
     with ExitStack() as stack:
         run = Run(scenario, seed, stack, lambda _: None, give_up)
-        run.attempt(knobs, Fixed(knobs, scenario.start.episodes, run.learner))
+        run.attempt(knobs, Fixed(knobs, run.learner))
         return run.summary() | {"rollbacks": 0}
 
 
@@ -80,7 +82,10 @@ class Run:
         self._curve = self.learner.scoreboard.points
         self._cluster: ProvingCluster | None = None
         self._events = Events()
-        self._first_perplexity = self._perplexity()
+        self._text = read_text(Path(scenario.learner.text)) if scenario.learner.text else None
+        self._start_key = inputs_of(checked.job), self._text
+        if self._text is not None and self._start_key not in _first_perplexities:
+            _first_perplexities[self._start_key] = self._perplexity(self._text)
         self.learner.scoreboard.evaluate(0.0)
 
     @property
@@ -119,8 +124,8 @@ class Run:
             "reached_target": None if target is None else hours is not None,
             "held_out": list(map(asdict, self._curve)),
         }
-        if self._first_perplexity:
-            summary["perplexity"] = {"start": self._first_perplexity, "end": self._perplexity()}
+        if self._text is not None:
+            summary["perplexity"] = {"start": _first_perplexities[self._start_key], "end": self._perplexity(self._text)}
         return summary
 
     def _plan_evaluation(self) -> None:
@@ -141,8 +146,5 @@ class Run:
         else:
             self._plan_evaluation()
 
-    def _perplexity(self) -> float | None:
-        if not self._settings.text:
-            return None
-        text = read_text(Path(self._settings.text))
+    def _perplexity(self, text: str) -> float:
         return perplexity(self.learner.model.engine.model, self.checked.model.tokenizer, text)

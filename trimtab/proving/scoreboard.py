@@ -15,6 +15,9 @@ from trimtab.proving.curve import Point
 from trimtab.proving.held_out import CommonDraws, Rewards, held_out_rewards, mean_and_error
 from trimtab.proving.user_code import UserCode
 
+COMMON_SEED = 2**31
+"""It is above every run's seed."""
+
 _starts: dict[str, Rewards] = {}
 
 
@@ -63,6 +66,7 @@ class Scoreboard:
             error=error,
             rise_error=mean_and_error(rewards, self._first)[1],
             change_error=mean_and_error(rewards, self._latest)[1],
+            prompts=sum(int(np.isfinite(each).sum()) for each in rewards),
             steps=self._steps,
             steps_with_gain=self._steps_with_gain,
             gain=self.gain,
@@ -82,11 +86,13 @@ class Scoreboard:
         temperature = job.rollout.temperature if job.eval.temperature is None else job.eval.temperature
         seed = hash((job.train.seed, step)) % 2**31
         engine = TorchEngine(replace(self._engine.config, temperature=temperature, seed=seed), self._engine.model)
-        return mean_and_error(held_out_rewards(self._checked, engine, self._code, self._scoring))
+        with self._code.seeded(seed):
+            return mean_and_error(held_out_rewards(self._checked, engine, self._code, self._scoring))
 
     def _measure(self) -> Rewards:
         engine = CommonDraws(self._engine.config, self._engine.model)
-        return held_out_rewards(self._checked, engine, self._code, self._scoring)
+        with self._code.seeded(COMMON_SEED):
+            return held_out_rewards(self._checked, engine, self._code, self._scoring)
 
 
 def _workload(batches: list[BatchReading]) -> dict[str, float]:

@@ -12,6 +12,8 @@ from trimtab.config.user_code.logic import load_logic
 from trimtab.proving.learner import JobLearner
 from trimtab.scheduling.control_loop import ControlLoop, Listener
 
+LENDING_PAYBACK = 2.0
+"""Fixed settings lend the trainer's slots only if its expected wait is this many times the cost."""
 KEEP_EVERY_STEPS = 10
 KEPT_BYTES = 2**29
 """Snapshots take no more memory than this, except that there is always room for two."""
@@ -72,15 +74,15 @@ class Fixed:
     policy = Policy()
     learning_rate_scale = 1.0
     new_slots = None
+    episodes = None  # as many as the scenario allows
 
-    def __init__(self, knobs: Knobs, episodes: int | None, learner: JobLearner) -> None:
-        self.episodes = episodes
+    def __init__(self, knobs: Knobs, learner: JobLearner) -> None:
         self.min_lend_groups = 0.0
         self._knobs = knobs
         self._learner = learner
 
     def after_step(self, observation: Observation) -> Knobs | None:
         self._learner.account(self._learner.completed(observation))
-        payback_s = self.policy.lending.payback_factor * self._learner.conditions.costs.lend_s
+        payback_s = LENDING_PAYBACK * self._learner.conditions.costs.lend_s
         self.min_lend_groups = payback_s * observation.batch.groups / max(observation.interval_s, 1e-9)
         return self._knobs

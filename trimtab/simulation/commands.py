@@ -124,7 +124,16 @@ def simulate(
                 summary = simulating.simulate(scenario, policy, seed, listeners, terminal.say)
         except KeyboardInterrupt:
             summary = _interrupted(playback.last_step, scenario, seed)
+    for point in summary.get("held_out", ()):
+        folder.append("evals", _evaluation(point))
     return folder.close({"updates": summary["steps"], "rollbacks": 0} | summary | {"warnings": terminal.warnings})
+
+
+def _evaluation(point: dict[str, Any]) -> dict[str, Any]:
+    """A point of a job's held-out curve, as a record of `evals.jsonl`."""
+    step = point["steps"]
+    scores = {"reward_mean": point["reward"], "prompts": point["prompts"]}
+    return {"step": step, "time_s": 3600 * point["hours"], "last_step": step, **scores}
 
 
 def _interrupted(last_step: StepRecord | None, scenario: Scenario, seed: int) -> dict[str, Any]:

@@ -159,7 +159,7 @@ class Instance:
         deadline = Deadline(self._timeout_s, call.queued_s)
         async with self._one_at_a_time:
             try:
-                if insists or habits.sets_alarms:
+                if insists or habits.sets_alarms or self._lanes.only_main_thread:
                     async with self._lanes.queue_for_main:
                         return await self._on_main_thread(call, name, deadline)
                 return await self._on_own_thread(call, name, deadline)

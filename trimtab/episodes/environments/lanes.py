@@ -31,8 +31,9 @@ class Habits:
 
 
 class Lanes:
-    def __init__(self, main_thread: MainThread) -> None:
+    def __init__(self, main_thread: MainThread, only_main_thread: bool = False) -> None:
         self.main_thread = main_thread
+        self.only_main_thread = only_main_thread
         self.queue_for_main = asyncio.Lock()
         """Calls wait here, so that a reward never waits for more than one."""
         self._habits: dict[object, Habits] = {}

@@ -48,6 +48,8 @@ class EnvironmentSettings(NamedTuple):
     max_observation_tokens: int
     closing_s: float = CLOSING_S
     failure: type[RewardError] = EnvironmentFailed
+    in_order: bool = False
+    """Whether every sync call runs on the main thread, so that their order doesn't depend on timing."""
 
     @property
     def patience_s(self) -> float:
@@ -73,7 +75,7 @@ class EnvironmentService(RewardService):
         self._factories = load_factories(settings.factory)
         super().__init__(settings.reward_set, main_thread, OWN_REWARD)
         self._settings = settings
-        self._lanes = Lanes(main_thread)
+        self._lanes = Lanes(main_thread, settings.in_order)
         self._groups: dict[int, Group] = {}
         self._idle: dict[str, list[Instance]] = defaultdict(list)  # TRL's kind is made once, and reset often
         self._closing: set[asyncio.Task[None]] = set()

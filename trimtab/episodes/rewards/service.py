@@ -1,6 +1,7 @@
 """The `Service` that runs rewards in a host, on its main thread and one group at a time, so `signal.alarm` works."""
 
 import asyncio
+import random
 import sys
 import time
 from collections.abc import Callable, Coroutine
@@ -40,18 +41,30 @@ class RewardService(Service):
         """`request` has the fields of a `Request`."""
         return await self._score(self._rewards, Request(**request))
 
+    async def score_many(self, requests: list[dict[str, Any]]) -> list[ScoreReply]:
+        """Score several groups in one call. If one of them fails, they all do."""
+        groups = [Request(**request) for request in requests]
+        return await self._on_main_thread(_guarded(lambda: [self._timed(self._rewards, each) for each in groups]))
+
+    async def swap_random_state(self, state: list[Any]) -> list[Any]:
+        """Set the state of Python's `random`, and return the one that it had."""
+        earlier = random.getstate()
+        version, words, gauss = state
+        random.setstate((version, tuple(words), gauss))
+        return list(earlier)
+
     async def advantages(self, rewards: list[float], lengths: list[int]) -> list[float]:
         advantage = self._advantage
         assert advantage
         return await self._on_main_thread(_guarded(lambda: advantage(rewards, lengths)))
 
     async def _score(self, rewards: list[Reward], request: Request) -> ScoreReply:
-        def timed() -> ScoreReply:
-            began = time.monotonic()
-            scores = score_group(rewards, request, self._run_async)
-            return ScoreReply(rewards=scores.rewards, metrics=scores.metrics, work_s=time.monotonic() - began)
+        return await self._on_main_thread(_guarded(lambda: self._timed(rewards, request)))
 
-        return await self._on_main_thread(_guarded(timed))
+    def _timed(self, rewards: list[Reward], request: Request) -> ScoreReply:
+        began = time.monotonic()
+        scores = score_group(rewards, request, self._run_async)
+        return ScoreReply(rewards=scores.rewards, metrics=scores.metrics, work_s=time.monotonic() - began)
 
     async def _on_main_thread(self, work: Callable[[], Result]) -> Result:
         """It needs no deadline here: this process has one group, and its pool ends it if that takes too long."""
