@@ -163,7 +163,7 @@ class TrimtabCallback(TrainerCallback):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self.controller:
-            self.controller.close()
+            self.controller.close(fmean(self._held_out) if self._held_out else None)
 
     def _steps_between_probes(self, step: int) -> int:
         if not self._probes_often:

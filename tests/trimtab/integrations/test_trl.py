@@ -92,7 +92,8 @@ def test_trls_own_figures_reach_the_controller_and_its_alarm_reaches_trls_log(tm
     for ours, theirs in names.items():
         assert [step[ours] for step in steps] == pytest.approx([each[theirs] for each in logged])
     scores = [(each["step"], each["eval_reward"]) for each in trainer.state.log_history if "eval_reward" in each]
-    assert [(each["step"], each["reward_mean"]) for each in records(tmp_path / "run/evals.jsonl")] == scores[:2]
+    assert [(each["step"], each["reward_mean"]) for each in records(tmp_path / "run/evals.jsonl")] == scores
+    assert [step for step, _ in scores] == [0, 2, 3]
     assert [each["trimtab/alarm"] for each in logged] == [0, 0, 0]
     assert {step["reward_gain"] for step in steps} == {None}
 

@@ -216,12 +216,15 @@ class Controller:
         self._progress = progress
         self._control = None
 
-    def close(self) -> None:
-        """Write the run folder's summary, and stop serving metrics."""
+    def close(self, held_out_reward: float | None = None) -> None:
+        """Write the run folder's summary, and stop serving metrics. It records a score of the final weights, if any."""
+        reward = Readings.of({"held_out_reward": held_out_reward}, self._loop.group_size).held_out_reward
         self._monitors.close()
         if folder := self._folder:
             loop = self._loop
             steps = self._progress.step
+            if reward is not None:
+                folder.append("evals", {"step": steps, "time_s": self._progress.time_s, "reward_mean": reward})
             figures = {"steps": steps, "updates": steps, "wall_s": self._progress.time_s, "rollbacks": 0}
             about = {"limits": asdict(loop.limits), "setting": loop.setting.model_dump()}
             folder.close(
