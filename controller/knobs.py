@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple, TypeVar, get_args
 Knob = Literal["trainers", "batch_groups", "max_staleness", "concurrency", "lending"]
 KNOBS: tuple[Knob, ...] = get_args(Knob)
 
+MOMENTUM = 0.9
+"""Adam's usual first beta."""
+
 Scalar = TypeVar("Scalar", int, float)
 
 
@@ -64,6 +67,8 @@ class Limits:
     max_episodes: int | None = None
     """The most episodes that may be in flight, if the job has an environment."""
     batch_multiple: int = 1
+    momentum: float = MOMENTUM
+    """Adam's first beta."""
 
     def bounds(self, knob: Knob) -> tuple[int, int]:
         return {

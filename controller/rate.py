@@ -1,18 +1,19 @@
-"""Sets the learning rate, as a multiple of the job's. It falls at once, and rises only on evidence.
+"""Sets the learning rate, as a multiple of the job's.
 
-Under any policy, the rate rises only in a step in which the reward moved the weights, and never under an alarm.
+Each mode has a prior, and the measured gain corrects it. `signals/gain.py` gives an interval for the best rate, and a
+prior outside that interval moves to its nearer end. So a run whose gain is too faint to measure keeps the prior.
 
-In `job` mode the job's rate is right for the job's batch, and is scaled for another. It may always come back to the
-job's rate, but goes beyond that only if the noise scale has been measured.
+- In `job` mode the prior is the job's rate, scaled for the batch size. The gain only chooses between that and the job's
+  own rate. A rise beyond the job's rate needs a measured noise scale, or the gain's support.
+- In `auto` mode the prior is the job's rate, moved into a range of KL a step. The range starts at the KL of an ordinary
+  step, and ends at the part of the KL budget that is signal. The gain may use the whole budget. The run starts far
+  below the job's rate, and goes to it if its first steps show no drift. Any other rise needs a clear reading from this
+  very step. Beyond the job's rate it is a doubling at most, after the last has been seen to be healthy.
 
-In `auto` mode one step may move the model by at most a KL budget, which is a share of the lowest entropy so far.
-The run starts far below the job's rate. If its first steps show no drift, it goes to the job's rate and stays there.
-Any other rise needs a clear reading from this very step, and goes only as far as the cautious end of that reading
-allows. Beyond the job's rate it is a doubling at most, and waits until the last rise has been seen to be healthy.
-The budget is a ceiling, and too hot to aim at, so there the rate aims only at the KL of an ordinary step.
+The rate rises only in a step in which the reward moved the weights, and never under an alarm.
 
-Adam takes a whole step however few groups have a gradient, so a high rate goes on harming a model whose task is solved.
-What a warm start or `auto` has added to the job's rate therefore shrinks with the share of groups that have one.
+The gain can't see harm to prompts that are solved, as their rewards are all equal. Adam takes a whole step however few
+groups have a gradient, so whatever has been added to the job's rate shrinks with the share of groups that have one.
 """
 
 import math
@@ -27,16 +28,11 @@ from controller.observation import Observation
 from controller.policy import Policy
 from controller.state import State
 
-UNMEASURED_SIGNAL_SHARE = 0.2
-SIGNAL_SHARES = (0.05, 0.6)
-"""The range within which the KL budget follows the share of a batch's gradient that is signal."""
 STEPS_FOR_A_READING = 4
 """After so many steps that had a gradient but showed no drift, the opening at a low rate ends."""
 MAX_ERROR_FACTOR = 4.0
 """A step's KL that is known only to within this factor supports no rise."""
 DOUBLING = 2.0
-WITH_A_NEW_BATCH = 0.3
-"""When the batch changes anyway, the rate follows it once it is off by this share of the usual tolerance."""
 AFTER_COLLAPSE = 1 / 3
 """After a collapse is undone, the rate stays below this share of the highest that led up to it."""
 
@@ -44,6 +40,8 @@ AFTER_COLLAPSE = 1 / 3
 class Aim(NamedTuple):
     scale: float
     why: str
+    by_gain: bool = False
+    """Whether the measured gain decided it."""
 
 
 def set_rate(
@@ -58,26 +56,23 @@ def set_rate(
 
     if rules.mode == "auto":
         target = now  # each rise needs its own evidence, so none is carried over to later steps
-        wanted, why = _within_budget(policy, observation, batch_groups, state)
-        wanted = min(wanted, most)
+        aim = _auto_aim(policy, observation, batch_groups, state)
+        wanted = min(aim.scale, most)
     else:
-        wanted, why = _for_batch(batch_groups, state)
+        aim = _job_aim(observation, batch_groups, state)
+        wanted = min(aim.scale, state.highest_supported_scale(policy) if may_rise else target)
         if state.rate_mode == "auto":  # the policy was edited, and the job's own rate needs no ramp
             most = wanted = min(wanted, state.base_rate_scale)
-        wanted = min(wanted, state.highest_supported_scale(policy) if may_rise else target)
 
     low, high = state.rate_bounds(policy)
     if low > 1:  # a warm start's bound, which gave way as gradients grew rare, must not force the rate back up
         low = min(low, max(now, 1.0))
     wanted = clamp(wanted, low, high)
-    tolerance = rules.tolerance
-    if batch_groups != observation.knobs.batch_groups:
-        tolerance *= WITH_A_NEW_BATCH
-    is_far = abs(math.log(wanted / target)) >= math.log1p(tolerance)
+    is_far = abs(math.log(wanted / target)) >= math.log1p(rules.tolerance)
     is_back_at_the_jobs = wanted == state.base_rate_scale and wanted > target
     change = None
     if is_far or is_back_at_the_jobs or not low <= target <= high:
-        change = RateChange(target, wanted, why, _gain(target / wanted))
+        change = _explained(target, aim._replace(scale=wanted), observation, state)
         target = wanted
 
     scale = max(min(target, most), low)
@@ -103,26 +98,64 @@ def after_collapse(state: State) -> State:
 
 
 def kl_budget(policy: Policy, lowest_entropy: float, batch_groups: int, noise_groups: float | None) -> float:
-    """The KL by which one step may move the model.
+    """The KL by which one step may move the model, unless the measured gain supports more.
 
     The budget is a share of the entropy, because a model that has become sure of itself shows little KL for even a
     harmful step. It is the lowest entropy so far that counts, because a rising one is a sign of harm. The budget also
     shrinks with the share of the gradient that is signal, as the rest of a step only does harm.
     """
-    share = signal_share(float(batch_groups), noise_groups) if noise_groups else UNMEASURED_SIGNAL_SHARE
-    return policy.learning_rate.kl_budget * lowest_entropy * clamp(share, *SIGNAL_SHARES)
+    rules = policy.learning_rate
+    share = signal_share(float(batch_groups), noise_groups) if noise_groups else 0.0
+    return lowest_entropy * clamp(share * rules.kl_budget, rules.ordinary_kl, rules.kl_budget)
 
 
-def _gain(ratio: float) -> float | None:
-    """The gain from mending a rate that is this multiple of the best. Far from the best, the parabola says nothing."""
-    return 1 / (ratio * (2 - ratio)) - 1 if 0.25 < ratio < 1.75 else None
-
-
-def _for_batch(batch_groups: int, state: State) -> Aim:
+def _job_aim(observation: Observation, batch_groups: int, state: State) -> Aim:
     why = f"the job's rate is for {state.start_batch_groups} groups and the batch is {batch_groups}"
     if noise := state.signals.learning.noise():
         why += f"; {noise_in_words(noise)}"
-    return _decayed(Aim(state.rate_scale_for(batch_groups), why), state.base_rate_scale, state)
+    prior = Aim(state.rate_scale_for(batch_groups), why)
+    aim = _corrected(prior, observation, state)
+    ends = sorted((prior.scale, state.base_rate_scale))
+    aim = aim._replace(scale=clamp(aim.scale, *ends))
+    return _decayed(prior if aim.scale == prior.scale else aim, state.base_rate_scale, state)
+
+
+def _auto_aim(policy: Policy, observation: Observation, batch_groups: int, state: State) -> Aim:
+    signals = state.signals
+    now = state.learning_rate_scale
+    drift = signals.drift
+    if not drift.step_kl or not signals.health.lowest_entropy:
+        is_opening = sum(map(bool, drift.rate_scales)) < STEPS_FOR_A_READING and now < state.base_rate_scale
+        return Aim(now if is_opening else state.base_rate_scale, "no drift can be measured, so the job's rate is used")
+
+    likely = _aim_at(drift.step_kl, policy, observation, batch_groups, state)
+    if likely.scale <= now:
+        return likely
+    if drift.log_step_kl.step != observation.step or drift.error_factor > MAX_ERROR_FACTOR:
+        return likely._replace(scale=now)
+    cautious = _aim_at(drift.step_kl * drift.error_factor, policy, observation, batch_groups, state)
+    return cautious._replace(scale=max(now, min(cautious.scale, _reach(observation, state))))
+
+
+def _aim_at(step_kl: float, policy: Policy, observation: Observation, batch_groups: int, state: State) -> Aim:
+    """The aim of `auto` if a step at the job's rate has this KL."""
+    rules = policy.learning_rate
+    entropy = state.signals.health.lowest_entropy or 0.0
+    ordinary_kl = rules.ordinary_kl * entropy
+    budget = kl_budget(policy, entropy, batch_groups, state.signals.learning.noise_groups())
+    why = f"an ordinary one has {ordinary_kl:.2g}, and the budget is {budget:.2g}"
+    prior = Aim(clamp(state.base_rate_scale, math.sqrt(ordinary_kl / step_kl), math.sqrt(budget / step_kl)), why)
+    aim = _corrected(prior, observation, state)
+    aim = aim._replace(scale=min(aim.scale, math.sqrt(rules.kl_budget * entropy / step_kl)))
+    return _decayed(aim, aim.scale, state)
+
+
+def _corrected(prior: Aim, observation: Observation, state: State) -> Aim:
+    """Move a prior into the interval of the best rate. The gain may lower a rate by half in one step."""
+    best = state.signals.gain_curve.best_rate()
+    highest = best.high / observation.schedule_scale if observation.schedule_scale else math.inf
+    scale = clamp(prior.scale, best.low, max(highest, state.learning_rate_scale / DOUBLING))
+    return Aim(scale, prior.why, by_gain=scale != prior.scale)
 
 
 def _decayed(aim: Aim, raised_by: float, state: State) -> Aim:
@@ -134,51 +167,34 @@ def _decayed(aim: Aim, raised_by: float, state: State) -> Aim:
     return Aim(scale, f"{aim.why}; only {health.taught_share.mean:.0%} of the groups still have a gradient")
 
 
-def _within_budget(policy: Policy, observation: Observation, batch_groups: int, state: State) -> Aim:
-    signals = state.signals
+def _reach(observation: Observation, state: State) -> float:
+    """How far `auto` may raise the rate in this step.
+
+    A rise has been seen to be healthy once its weights have been sampled and scored, or once the gain supports more.
+    """
     now = state.learning_rate_scale
-    drift = signals.drift
-    entropy = signals.health.lowest_entropy
-    if not drift.step_kl or not entropy:
-        is_opening = signals.health.teaching.steps < STEPS_FOR_A_READING
-        return Aim(now if is_opening else state.base_rate_scale, "no drift can be measured, so the job's rate is used")
-
-    budget = kl_budget(policy, entropy, batch_groups, signals.learning.noise_groups())
-    ordinary_kl = policy.learning_rate.ordinary_kl * entropy
-    why = (
-        f"a step moves the model by a KL of {drift.step_kl * now**2:.2g} "
-        f"(within a factor of {drift.error_factor:.1f}); "
-        f"an ordinary one has {ordinary_kl:.2g}, and the budget is {budget:.2g}"
-    )
-    in_budget = math.sqrt(budget / drift.step_kl)
-    ordinary = math.sqrt(ordinary_kl / drift.step_kl)
-
-    def aim(factor: float) -> Aim:
-        """The aim if a step's KL is `factor` times the likely one."""
-        wanted = max(ordinary / math.sqrt(factor), state.base_rate_scale)
-        decayed = _decayed(Aim(wanted, why), wanted, state)
-        return min(decayed, Aim(in_budget / math.sqrt(factor), why))
-
-    likely = aim(1.0)
-    if likely.scale <= now:
-        return likely
-    if drift.log_step_kl.step != observation.step or drift.error_factor > MAX_ERROR_FACTOR:
-        return Aim(now, why)
-
     if now < state.base_rate_scale:
-        ceiling = state.base_rate_scale
-    elif _last_rise_is_healthy(observation, state):
-        ceiling = DOUBLING * now
-    else:
-        ceiling = now
-    cautious = aim(drift.error_factor)
-    return Aim(max(now, min(cautious.scale, ceiling)), why)
-
-
-def _last_rise_is_healthy(observation: Observation, state: State) -> bool:
-    """Whether weights that were trained at the present rate have been sampled, and showed nothing amiss."""
-    health = state.signals.health
-    if state.signals.drift.warming_up or health.entropy.step != observation.step or not health.may_raise_rate:
-        return False
+        return state.base_rate_scale
+    signals = state.signals
+    has_entropy = signals.health.entropy.step == observation.step
+    if signals.drift.warming_up or not has_entropy or not signals.health.may_raise_rate:
+        return now
     sampled_by = observation.step - 1 - observation.batch.staleness_mean
-    return sampled_by > state.rate_rose_at
+    if sampled_by > state.rate_rose_at:
+        return DOUBLING * now
+    return clamp(signals.gain_curve.best_rate().low, now, DOUBLING * now)
+
+
+def _explained(before: float, aim: Aim, observation: Observation, state: State) -> RateChange:
+    """A change, with the comparison that decided it."""
+    signals = state.signals
+    if aim.by_gain:
+        old, new = (signals.gain_curve.gain_at(scale * observation.schedule_scale) for scale in (before, aim.scale))
+        message = f"by the measured gain, a step earns {old:.2g} at the old rate and should earn {new:.2g} at the new"
+        return RateChange(before, aim.scale, message, new / old - 1 if min(old, new) > 0 else None)
+    step_kl = signals.drift.step_kl
+    if step_kl and state.rate_mode == "auto" and signals.health.lowest_entropy:
+        old, new = (step_kl * scale**2 for scale in (before, aim.scale))
+        message = f"a step moves the model by a KL of {old:.2g} at the old rate and {new:.2g} at the new; {aim.why}"
+        return RateChange(before, aim.scale, message)
+    return RateChange(before, aim.scale, aim.why)

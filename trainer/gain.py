@@ -28,6 +28,8 @@ STRETCH_VARIANCE = 0.1
 """The product of ratios starts again each time that their squared logarithms add up to this."""
 LEAST_STALE_SHARE = 0.2
 """With fewer stale tokens than this share, they can't stand for the rest."""
+MOST_DRIFT_LOSS = 0.5
+"""Once the drift loss is this share of the advantages' size, the old samples no longer describe the new weights."""
 
 
 class GainTerms(NamedTuple):
@@ -40,9 +42,12 @@ class GainTerms(NamedTuple):
 
 
 class Gain(NamedTuple):
-    reward_gain: float
-    """The rise in the expected reward for one step, as a mean over the steps since the tokens were sampled."""
-    reward_gain_error: float
+    reward_gain: float | None
+    """The rise in the expected reward for one step, as a mean over the steps since the tokens were sampled.
+
+    It is None if the weights have moved too far for these samples to show it.
+    """
+    reward_gain_error: float | None
     """Its standard error."""
     drift_loss: float
     """The reward that was lost over all those steps because they went beyond where it is linear in the log-ratios.
@@ -99,6 +104,8 @@ def measured_gain(by_group: Iterable[Sequence[float]], groups: int) -> Gain | No
     total = GainTerms(*table.sum(axis=0).tolist())
     if groups < 2 or not np.isfinite(table).all() or total.stale_weight <= LEAST_STALE_SHARE * total.weight:
         return None
+    if abs(total.drift_loss) > MOST_DRIFT_LOSS * total.weight:
+        return Gain(None, None, total.drift_loss / groups)
     gain = total.gain / groups
     squares = float(table[:, 0] @ table[:, 0])
     variance = max(0.0, squares - groups * gain**2) / (groups - 1)

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from controller.knobs import MOMENTUM
 from controller.model.fitting import Array
 from controller.model.latency import Number
 
-MOMENTUM = 0.9
-"""Adam's first beta."""
 LEAST_UNCLIPPED = 0.02
 
 
@@ -32,6 +31,7 @@ class Learning:
     """Progress lost to the drift of a lag of one step at the job's learning rate. It comes from the measured KL."""
     clip_cost: float = 0.0
     """`c` in `exp(-c d)`, the share of progress that is left when the loss has clipped the tokens at a drift of `d`."""
+    momentum: float = MOMENTUM
 
     def progress(self, batch_groups: Array, lag: Array) -> Array:
         return self.progress_at(self.noise_groups, batch_groups, lag)
@@ -46,7 +46,7 @@ class Learning:
         # Progress is a parabola in the learning rate, so it falls when the bounds keep the rate from its ideal.
         miss = scale / ideal_scale - 1
         rate_efficiency = np.maximum(1 - miss**2, 0.01)
-        bias = self.bias_per_lag * lag + self.drift_cost * scale**2 * squared_distance(lag)
+        bias = self.bias_per_lag * lag + self.drift_cost * scale**2 * squared_distance(lag, self.momentum)
         unclipped = np.exp(-np.minimum(self.clip_cost * drift, 50))
         return signal_share(batch_groups, noise) * rate_efficiency * unclipped / (1 + bias)
 
@@ -66,12 +66,12 @@ def unclipped_share(masked: Number) -> Number:
     return share
 
 
-def squared_distance(lag: Number) -> Number:
+def squared_distance(lag: Number, momentum: float = MOMENTUM) -> Number:
     """The squared distance that the weights cover in `lag` steps, where one step covers 1.
 
     Momentum keeps the steps in line for a while, so it grows as the lag's square at first, and as the lag later.
     """
-    covered: Number = (lag * (1 - MOMENTUM**2) - 2 * MOMENTUM * (1 - MOMENTUM**lag)) / (1 - MOMENTUM) ** 2
+    covered: Number = (lag * (1 - momentum**2) - 2 * momentum * (1 - momentum**lag)) / (1 - momentum) ** 2
     return covered
 
 

@@ -11,7 +11,9 @@ would pass for a tiny `step_kl`, and so for room to raise the rate.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+from controller.knobs import MOMENTUM
 from controller.model.goodput import squared_distance
 from controller.observation import Observation
 from controller.policy import Estimation
@@ -32,6 +34,17 @@ def plausible(nats: float | None) -> float | None:
     return nats if nats is not None and 0 <= nats < MOST_NATS else None
 
 
+class Travel(NamedTuple):
+    """How far the weights have moved since a batch was sampled."""
+
+    rate: float
+    """The mean multiple of the job's learning rate in the steps since."""
+    squared_distance: float
+    """The mean over all the tokens, where one step at the job's rate covers 1."""
+    own_share: float
+    """The share of the stale tokens' KL that the steps caused. The rest is the floor."""
+
+
 @dataclass(frozen=True)
 class DriftSignals:
     floor: Average = field(default_factory=Average)
@@ -43,12 +56,8 @@ class DriftSignals:
     """The multiples of the job's learning rate that the latest steps used, newest first; 0 for no gradient."""
     schedule_scales: tuple[float, ...] = ()
     """The part of each that came from the job's schedule."""
-
-    @property
-    def warming_up(self) -> bool:
-        """Whether the job's schedule is still on its way up to the full rate."""
-        now, *earlier = self.schedule_scales or (1.0,)
-        return now < 1 and (not earlier or now > earlier[0])
+    travel: Travel | None = None
+    """What the latest batch showed, if it gave a reading."""
 
     @property
     def step_kl(self) -> float | None:
@@ -57,15 +66,24 @@ class DriftSignals:
     @property
     def error_factor(self) -> float:
         """The factor within which `step_kl` is known."""
-        return math.exp(min(self.log_step_kl.margin(LOG_KL_VARIANCE), 20))
+        return math.exp(min(self.log_step_kl.margin(LOG_KL_VARIANCE), MOST_NATS))
+
+    @property
+    def warming_up(self) -> bool:
+        """Whether the job's schedule is still on its way up to the full rate."""
+        now, *earlier = self.schedule_scales or (1.0,)
+        return now < 1 and (not earlier or now > earlier[0])
 
     def observe(self, observation: Observation, settings: Estimation, rate_scale: float) -> "DriftSignals":
         trainer = observation.trainer
-        self = replace(self, schedule_scales=(observation.schedule_scale, *self.schedule_scales)[:REMEMBERED_STEPS])
         rate_scale = rate_scale if observation.taught else 0.0
+        signals = replace(self, schedule_scales=(observation.schedule_scale, *self.schedule_scales)[:REMEMBERED_STEPS])
         if trainer.update_kl is not None:
-            return self.add_direct(trainer.update_kl, trainer.update_kl_floor, observation.step, settings, rate_scale)
-        return self.add(trainer.kl_by_lag, observation.step, observation.batch.staleness_mean, settings, rate_scale)
+            return signals.add_direct(
+                trainer.update_kl, trainer.update_kl_floor, observation.step, settings, rate_scale
+            )
+        lag = observation.batch.staleness_mean
+        return signals.add(trainer.kl_by_lag, observation.step, lag, settings, rate_scale, observation.limits.momentum)
 
     def add_direct(
         self, kl: float, kl_floor: float | None, step: int, settings: Estimation, rate_scale: float
@@ -81,7 +99,13 @@ class DriftSignals:
         return replace(signals, log_step_kl=self.log_step_kl.add(log_step_kl, step, half_life))
 
     def add(
-        self, kl_by_lag: KlByLag, step: int, lag_mean: float, settings: Estimation, rate_scale: float
+        self,
+        kl_by_lag: KlByLag,
+        step: int,
+        lag_mean: float,
+        settings: Estimation,
+        rate_scale: float,
+        momentum: float = MOMENTUM,
     ) -> "DriftSignals":
         """Take the KL of this step's tokens, which shows how far the steps before it have moved the weights."""
         readings = {lag: (tokens, kl) for lag, (tokens, kl) in kl_by_lag.items() if tokens > 0 and kl >= 0}
@@ -92,7 +116,7 @@ class DriftSignals:
         signals = self._after_step(floor, rate_scale)
 
         stale = {lag: each for lag, each in readings.items() if lag > 0}
-        distances = {lag: tokens * squared_distance(float(lag)) for lag, (tokens, _) in stale.items()}
+        distances = {lag: tokens * squared_distance(float(lag), momentum) for lag, (tokens, _) in stale.items()}
         expected = sum(distance * self._mean_rate(lag) ** 2 for lag, distance in distances.items())
         if not rate_scale or not expected:
             return signals
@@ -103,16 +127,18 @@ class DriftSignals:
 
         log_step_kl = math.log(stale_tokens * min(mean_kl - floor.mean, MOST_NATS) / expected)
         all_tokens = sum(tokens for tokens, _ in readings.values())
-        at_mean_lag = all_tokens * squared_distance(max(lag_mean, 1.0))
+        at_mean_lag = all_tokens * squared_distance(max(lag_mean, 1.0), momentum)
         share = sum(distances.values()) / at_mean_lag
+        rate = sum(tokens * self._mean_rate(lag) for lag, (tokens, _) in stale.items()) / stale_tokens
         return replace(
             signals,
+            travel=Travel(rate, expected / all_tokens, 1 - floor.mean / mean_kl),
             log_step_kl=self.log_step_kl.add(log_step_kl, step, settings.drift_half_life_steps),
             travel_share=self.travel_share.add(share, step, 4 * settings.drift_half_life_steps),
         )
 
     def _after_step(self, floor: Average, rate_scale: float) -> "DriftSignals":
-        return replace(self, floor=floor, rate_scales=(rate_scale, *self.rate_scales)[:REMEMBERED_STEPS])
+        return replace(self, floor=floor, rate_scales=(rate_scale, *self.rate_scales)[:REMEMBERED_STEPS], travel=None)
 
     def _mean_rate(self, lag: int) -> float:
         scales = self.rate_scales[:lag]

@@ -18,6 +18,7 @@ from controller.signals.average import Average
 from controller.signals.costs import CostSignals
 from controller.signals.drift import DriftSignals
 from controller.signals.episodes import EpisodeSignals
+from controller.signals.gain import GainCurve
 from controller.signals.gain_sum import GainSum
 from controller.signals.learning import LearningSignals, Noise
 from controller.signals.lengths import LengthSignals
@@ -76,6 +77,7 @@ class Signals:
     """The share of the time in which the trainer takes no step. Unlike `starved_share`, it includes time spent lent."""
     outline: OutlineSignals = field(default_factory=OutlineSignals)
     gain_sum: GainSum = field(default_factory=GainSum)
+    gain_curve: GainCurve = field(default_factory=GainCurve)
 
     def observe(self, observation: Observation, settings: Estimation, rate_scale: float) -> "Signals":
         """`rate_scale` is the multiple of the job's learning rate that the step used."""
@@ -90,13 +92,15 @@ class Signals:
         starved_s = observation.slot_s.get("starved", 0) / observation.trainer_ranks
         scoring_s = batch.groups * batch.scoring_s / (observation.limits.reward_workers or math.inf)
         idle_s = max(0.0, interval_s - observation.trainer.train_s - observation.trainer.publish_s)
+        drift = self.drift.observe(observation, settings, rate_scale)
         return Signals(
             costs=self.costs.observe(observation, settings),
             lengths=self.lengths.observe(observation, settings),
             learning=self.learning.observe(observation, settings, rate_scale),
             starved_share=with_share(self.starved_share, starved_s),
             deadline_wait_share=with_share(self.deadline_wait_share, observation.deadline_wait_s),
-            drift=self.drift.observe(observation, settings, rate_scale),
+            drift=drift,
+            gain_curve=self.gain_curve.observe(observation, drift.travel),
             health=self.health.observe(observation),
             scoring_share=with_share(self.scoring_share, min(scoring_s, interval_s)),
             last_step_s=interval_s,
@@ -131,6 +135,7 @@ class Signals:
             rate_scale_bounds=policy.learning_rate.bounds,
             drift_cost=policy.planner.bias_per_kl * step_kl * self.drift.travel_share.mean_or(1.0),
             clip_cost=self.learning.clip_cost * schedule,
+            momentum=observation.limits.momentum,
         )
         costs, work = self._costs_and_work(policy, observation)
         if observation.outline:

@@ -10,6 +10,7 @@ import pytest
 from controller.knobs import Knobs
 from controller.policy import Policy
 from controller.rate import after_collapse
+from controller.signals.gain import LASTING
 from controller.state import initial_state
 from trimtab.config.profile import load_profile
 from trimtab.control import Controller, load_policy
@@ -197,3 +198,46 @@ def test_a_state_with_an_infinity_is_strict_json_and_comes_back_whole():
     again = Controller(knobs={"batch_groups": GROUPS}, quiet=True)
     again.load_state_dict(json.loads(json.dumps(controller.state_dict(), allow_nan=False)))
     assert again._progress.controller.signals.costs.profile.reward_workers == float("inf")
+
+
+def parabola(controller, steps, best, error=0.1, **more):
+    """The scales of a run at lag 1 whose gain is a parabola in the rate. `error` is a share of its linear part."""
+    rng, found = np.random.default_rng(0), [controller.learning_rate_scale] * 2
+    for _ in range(steps):
+        scale = found[-2]  # stale tokens show the step before
+        loss = 1e-3 * scale**2 / (2 * best)
+        readings = {
+            "kl_by_lag": {0: (100, 0.0), 1: (900, 1e-5 * scale**2)},
+            "rewards": rng.binomial(8, 0.4, GROUPS) / 8,
+            "reward_gain": 1e-3 * scale * (1 + rng.normal(0, error)) - loss,
+            "reward_gain_error": 1e-3 * scale * error,
+            "drift_loss": 0.9 * loss / LASTING,
+        }
+        found.append(controller.step(step_s=1, staleness=1, entropy=1.0, **readings, **more).learning_rate_scale)
+    return found
+
+
+def lagging():
+    return Controller("autopilot", knobs={}, fixed={"batch_groups": GROUPS, "max_staleness": 1}, quiet=True)
+
+
+@pytest.mark.parametrize("best", [0.2, 3.0, 25.0])
+def test_a_clear_gain_takes_the_rate_to_its_best_from_either_side_of_the_prior(best):
+    found = parabola(lagging(), 80, best)
+    assert found[-1] == pytest.approx(best, rel=0.35)
+    assert all(after <= max(2 * before, 1) for before, after in pairwise(found))
+
+
+def test_a_gain_that_is_too_faint_to_measure_leaves_the_prior_and_the_budget_binds_a_clear_one():
+    rules = load_policy("autopilot").learning_rate
+    faint_kl, clear_kl = (1e-5 * parabola(lagging(), 60, 1e4, error)[-1] ** 2 for error in (100, 0.1))
+    assert 0.4 * rules.ordinary_kl < faint_kl <= rules.ordinary_kl < clear_kl <= rules.kl_budget
+
+
+@pytest.mark.parametrize(("batch", "best", "expected"), [(4, 10, 1), (4, 0.1, 0.5), (64, 10, 2), (64, 0.1, 1)])
+def test_under_default_the_gain_only_chooses_between_the_jobs_rate_and_the_scaled_one(batch, best, expected):
+    sections = {"script": [{"step": 2, "batch_groups": batch}], "batch_groups": {"mode": "pinned"}}
+    options = {"knobs": {"batch_groups": GROUPS}, "fixed": {"max_staleness": 1}, "quiet": True}
+    controller = Controller(Policy.model_validate(sections), **options)
+    found = parabola(controller, 100, best, noise_signal=1.0, noise_variance=1e4)
+    assert found[-1] == pytest.approx(expected, rel=0.2)

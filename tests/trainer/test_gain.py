@@ -78,3 +78,8 @@ def test_a_step_that_only_shakes_a_good_model_is_a_loss_and_all_of_it_is_drift_l
 def test_what_the_batch_cannot_show_is_missing(lags, reward, groups, rounding):
     logits = steady(1.0, 0.01, len(lags))
     assert measure(np.random.default_rng(0), logits, np.array(lags), reward, groups, rounding) is None
+
+
+def test_a_leap_that_the_old_samples_cannot_describe_gives_a_drift_loss_and_no_gain():
+    gain = measure(np.random.default_rng(0), steady(-2.0, -2.5, 4), np.full(4, 2), all_right)
+    assert gain.reward_gain is None and abs(gain.drift_loss) > 0.1

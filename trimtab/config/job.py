@@ -410,6 +410,7 @@ class Job(Section):
             reward_workers=self.reward.workers,
             replaces_equal=self.algorithm.resolved().equal_rewards == "replace",
             max_episodes=self.environment.max_episodes if self.environment else None,
+            momentum=self.train.adam_betas[0],
         )
         try:
             self.start.check_against(limits)

@@ -1,0 +1,84 @@
+"""Turns the measured gain into a curve: what a step would gain at any learning rate.
+
+A step at the multiple `s` of the job's rate gains `slope * s - cost * s^2`. The first term is what the steps' direction
+earns. The second is what their size costs, and comes from the trainer's `drift_loss`: the part of the gain that is not
+linear in the distance moved. It is charged whatever its sign, since a step that leaves the linear range goes where the
+gradient didn't look. Momentum carries the weights on the same way, so one step's loss is charged `LASTING` times.
+
+Both terms are free of the rate, so readings at several rates can be averaged. The best rate is `slope / (2 cost)`.
+There, one step's own loss is a `LASTING`th of its net gain.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from controller.observation import Observation
+from controller.signals.average import Average
+from controller.signals.drift import Travel
+
+LASTING = 3.5
+"""It was fitted to sweeps of the rate on the numpy learners."""
+MEMORY_SHARE = 0.15
+"""The readings' half-life is this share of the steps so far, as a run changes more slowly the older it is."""
+
+
+class BestRate(NamedTuple):
+    """The ends of an interval for the best multiple of the job's rate. They are 0 and infinity if nothing is known."""
+
+    low: float = 0.0
+    high: float = math.inf
+
+
+@dataclass(frozen=True)
+class GainCurve:
+    gain: Average = field(default_factory=Average)
+    """A step's net gain, divided by its rate."""
+    gain_variance: Average = field(default_factory=Average)
+    """The variance of one reading of that, by the trainer's own standard errors."""
+    loss: Average = field(default_factory=Average)
+    """One step's drift loss, divided by the square of its rate."""
+    rate: Average = field(default_factory=Average)
+
+    def observe(self, observation: Observation, travel: Travel | None) -> "GainCurve":
+        """`travel` is None if the drift of the step's tokens can't be told from rounding."""
+        trainer = observation.trainer
+        if travel is None or trainer.drift_loss is None:
+            return self
+
+        def added(average: Average, value: float) -> Average:
+            return average.add(value, observation.step, 1 + MEMORY_SHARE * observation.step, observation.batch.groups)
+
+        curve = replace(self, loss=added(self.loss, trainer.drift_loss * travel.own_share / travel.squared_distance))
+        if trainer.reward_gain is None or not trainer.reward_gain_error:
+            return curve
+        error = trainer.reward_gain_error / travel.rate
+        return replace(
+            curve,
+            gain=added(self.gain, trainer.reward_gain / travel.rate),
+            gain_variance=added(self.gain_variance, error * error),
+            rate=added(self.rate, travel.rate),
+        )
+
+    def gain_at(self, scale: float) -> float:
+        cost = LASTING * abs(self.loss.mean)
+        return scale * (self.gain.mean + cost * (self.rate.mean - scale))
+
+    def best_rate(self) -> BestRate:
+        if not (self.gain.samples and self.gain_variance.samples and self.loss.samples):
+            return BestRate()
+        gain_margin = self.gain.margin(self.gain_variance.mean)
+        loss = abs(self.loss.mean)
+        loss_margin = self.loss.margin(loss**2)
+        if not loss_margin:
+            return BestRate()
+        least_gain = self.gain.mean - gain_margin
+        most_gain = self.gain.mean + gain_margin
+        if most_gain <= 0:
+            return BestRate(high=self._peak(most_gain, loss + loss_margin))
+        low = self._peak(least_gain, loss + loss_margin) if least_gain > 0 else 0.0
+        high = self._peak(most_gain, loss - loss_margin) if loss > loss_margin else math.inf
+        return BestRate(low, high)
+
+    def _peak(self, gain: float, loss: float) -> float:
+        return max(0.0, self.rate.mean + gain / (LASTING * loss)) / 2
