@@ -214,7 +214,8 @@ class Health:
             return _fall_in_words("the reward", self.reward)
         if extremes.is_surely_stuck or (extremes.is_stuck and self.vitals.entropy_exploded):
             return f"each of the last {extremes.stuck_steps} steps got only the lowest reward, {extremes.lowest:.3g}"
-        if self._spent_entropy(FAR) and len(batch.rewards) > 1:  # means alone can't show that a reward is low
+        may_have_gained = self.reward.mean > self.reward.first.mean + 2 * self.reward.notable
+        if self._spent_entropy(FAR) and not may_have_gained and len(batch.rewards) > 1:  # means don't show the range
             return self._spent_entropy_in_words()
         return None
 

@@ -60,7 +60,9 @@ class Vitals:
         )
 
     def with_entropy(self, nats: float | None, step: int) -> "Vitals":
-        return replace(self, entropy=self.entropy.add(plausible(nats) or None, step, LEAST_ENTROPY))
+        if nats == 0 and not self.entropy.average.samples:  # a loop that doesn't measure it may log 0
+            return self
+        return replace(self, entropy=self.entropy.add(plausible(nats), step, LEAST_ENTROPY))
 
     def excused(self) -> "Vitals":
         """Take the present levels as the usual ones."""
