@@ -46,7 +46,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} has stopped learning: it is {{ $labels.kind }}."
-          description: End the run, or set collapse.stop_after_plateau_steps in its policy.toml.
+          description: End the run, or set train.stop_after_plateau_steps in its job.
 
       # The steps' errors are independent, so the variance of the sum's change is the change of its variance.
       # A rollback lowers the sum too, but it also lowers the count of steps.

@@ -78,7 +78,7 @@ tests:
           - exp_labels: {instance: done, kind: solved, severity: warning}
             exp_annotations:
               summary: "done has stopped learning: it is solved."
-              description: End the run, or set collapse.stop_after_plateau_steps in its policy.toml.
+              description: End the run, or set train.stop_after_plateau_steps in its job.
 
   - name: losing reward
     interval: 1m

@@ -155,10 +155,12 @@ def _did_it_help(result: dict[str, Any]) -> list[str]:
     from trimtab.report.did_it_help import answer_for
 
     try:
-        answer = " ".join(answer_for(Path(result["run_folder"])))
+        sentences = answer_for(Path(result["run_folder"]))
     except InputError:  # the run itself has succeeded, even if its folder can't be read any more
         return []
-    return textwrap.wrap(answer, WIDEST, initial_indent="  did it help? ", subsequent_indent=" " * 15)
+    label = "  did it help? "
+    lines = [line for sentence in sentences for line in textwrap.wrap(sentence, WIDEST - len(label))]
+    return [f"{'' if index else label:{len(label)}}{line}" for index, line in enumerate(lines)]
 
 
 def _mishaps(result: dict[str, Any]) -> list[str]:

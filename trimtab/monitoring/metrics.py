@@ -46,6 +46,8 @@ class Metrics:
         self._sums = dict.fromkeys(_sources(SUMS), 0.0)
         self._totals = dict.fromkeys(_sources(TOTALS), 0.0)
         self._steps = 0
+        self._alarm_began: StepRecord | None = None
+        """The step in which the alarm last changed. Later causes have fresh figures, and each would be a new series."""
         self._decisions: Counter[tuple[str, ...]] = Counter()
         self._guarded: Counter[tuple[str, ...]] = Counter()
         self._changes: Counter[tuple[str, ...]] = Counter(dict.fromkeys(product(SETTINGS, ("up", "down")), 0))
@@ -68,6 +70,8 @@ class Metrics:
             self._stepped_at = self._clock()
             self._observe(record, found)
             self._recent.append(record)
+            if not self._alarm_began or self._alarm_began.alarm != record.alarm:
+                self._alarm_began = record
 
     def decision(self, record: DecisionRecord) -> None:
         changes = record.changes
@@ -130,7 +134,7 @@ class Metrics:
         for level in ALARMS:
             raised = self._latest.get(f"alarm/{level}")
             if raised is not None:
-                cause = self._recent[-1].alarm_cause if raised else None
+                cause = self._alarm_began.alarm_cause if raised and self._alarm_began else None
                 levels[level, cause or ""] = raised
         return _family(GaugeMetricFamily, "alarm", "1 while the watchdog's alarm lasts", ["level", "cause"], levels)
 

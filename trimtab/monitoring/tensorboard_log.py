@@ -33,9 +33,9 @@ class TensorBoardLog:
             event.summary.value.add(tag=name, simple_value=value)
         self._writer.add_event(event)
         alarm = describe_alarm(record)
-        if alarm and alarm != self._alarm:
+        if alarm and record.alarm != self._alarm:
             self._add_text("alarms", step, alarm)
-        self._alarm = alarm
+        self._alarm = record.alarm
 
     def decision(self, record: DecisionRecord) -> None:
         if change := describe_change(record):

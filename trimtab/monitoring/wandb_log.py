@@ -57,9 +57,9 @@ class WandbLog:
     def step(self, record: StepRecord) -> None:
         self._run.log(readings(record))
         alarm = describe_alarm(record)
-        if alarm and alarm != self._alarm:
+        if alarm and record.alarm != self._alarm:
             self._run.log({"step": record.step, "alarm_cause": alarm})
-        self._alarm = alarm
+        self._alarm = record.alarm
 
     def decision(self, record: DecisionRecord) -> None:
         if change := describe_change(record):

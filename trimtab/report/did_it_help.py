@@ -12,6 +12,7 @@ from trimtab.report.run import Run, load_run
 from trimtab.report.words import listed, steps_of
 
 CHANGES_NAMED = 3
+ANSWERS = {"helped": "Yes. ", "hurt": "No. ", "unclear": "It can't tell. "}
 
 
 def answer_for(folder: Path) -> list[str]:
@@ -40,10 +41,9 @@ def _whole_run(overall: Overall) -> Iterator[str]:
         opening = "Nor can it tell the pace" if overall.learning_settings else "It can't tell"
         yield f"{opening}: {overall.doubt}."
         return
-    if not overall.learning_settings:
-        yield {"helped": "Yes.", "hurt": "No.", "unclear": "It can't tell."}[pace.verdict]
+    opening = "" if overall.learning_settings else ANSWERS[pace.verdict]
     doubt = f", which is unclear because {overall.doubt}" if pace.verdict == "unclear" else ""
-    yield f"The whole run did its work {_times(pace)} as fast as its starting settings would have{doubt}."
+    yield f"{opening}The whole run did its work {_times(pace)} as fast as its starting settings would have{doubt}."
 
 
 def _most_telling(effects: Sequence[Effect]) -> list[Effect]:
@@ -72,8 +72,9 @@ def _one_change(effect: Effect) -> str:
         settings.remove("trainers")
         company = f", with a change of {listed(settings)}," if settings else ""
         what = f"The role move from {moves[0][0]} to {counted(moves[-1][1], 'trainer')} at {when}{company}"
-    measures = {"the pace": effect.pace, "the gain a second": effect.gain}
-    results = [f"{name} {_times(found)}" for name, found in measures.items() if found]
+    results = [f"the pace {_times(effect.pace)}"] if effect.pace else []
+    if effect.gain and effect.gain.verdict != "unclear":  # an unclear one is too wide to be worth a sentence
+        results.append(f"the gain a second {_times(effect.gain)}")
     return f"{what} made {listed(results)} what it was."
 
 

@@ -70,6 +70,7 @@ def test_a_gain_that_is_missing_is_absent_and_the_distance_keeps_its_last_readin
 def test_an_alarm_has_its_cause_for_as_long_as_it_lasts(simulated):
     metrics, step = Metrics(), changed(simulated.records.steps[0], collapsed=False)
     metrics.step(changed(step, alarm="warning", alarm_cause="the entropy rose"))
+    metrics.step(changed(step, alarm="warning", alarm_cause="the entropy rose further"))
     assert under(by_name(metrics.collect()), "alarm/") == {"the entropy rose/warning": 1, "/collapse": 0}
     metrics.step(changed(step, plateau="solved"))
     found = by_name(metrics.collect())

@@ -60,13 +60,11 @@ def test_tensorboard_gets_the_gain_only_where_it_was_measured_and_each_alarm_onc
     with started(tmp_path, [], tensorboard=True) as monitors:
         monitors.step(StepRecord(step=1, reward_gain=None, collapsed=False))
         for step in (2, 3):
-            monitors.step(StepRecord(step=step, reward_gain=0.5, alarm="warning", alarm_cause="the entropy rose"))
+            monitors.step(StepRecord(step=step, reward_gain=0.5, alarm="warning", alarm_cause=f"up {step} times"))
     events = board()
     assert [each.step for each in events.Scalars("reward_gain")] == [2, 3]
     assert [each.value for each in events.Scalars("alarm/warning")] == [0, 1, 1]
-    assert [each.tensor_proto.string_val[0].strip() for each in events.Tensors("alarms")] == [
-        b"warning: the entropy rose"
-    ]
+    assert [each.tensor_proto.string_val[0].strip() for each in events.Tensors("alarms")] == [b"warning: up 2 times"]
 
 
 def test_a_log_that_cannot_be_opened_warns_once(simulated, board, tmp_path):
