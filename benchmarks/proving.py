@@ -15,6 +15,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Exit, Option
 
 from benchmarks.command_line import run_command
+from benchmarks.proving_layout import groups_per_s
 from benchmarks.proving_runs import (
     RESULTS,
     TASKS,
@@ -36,6 +37,7 @@ AUTOPILOT_FACTORS = {"autopilot-low": 0.1, "autopilot-high": 10.0}
 ARMS = ("job-rate", "default", "swept", *AUTOPILOT_FACTORS)
 ERRORS_FOR_95 = 1.96
 UNFINISHED = 3
+STANDING_STILL = {"learning_rate": 1e-12, "evaluations": 1, "text": None}
 
 Results = Annotated[Path, Option(help="The folder of stored runs.")]
 Seconds = Annotated[float, Option(help=f"Start no run after this time, and exit with {UNFINISHED}.")]
@@ -116,6 +118,23 @@ def table(
     print_table(["task", "arm", "seed", "summed gain", "held-out gain", "steps with a gain", "covered"], gains)
     if paths:
         print_table(["task", "arm", "seed", "batch", "limit", "trainers", "rate"], settings)
+
+
+def timing(task: str, seed: int = 100) -> None:
+    """Compare the ground's throughput with the plain simulator's on like lengths, for a model that stands still."""
+    from trimtab.proving.run import prove_fixed
+
+    scenario = Task.named(task).scenario
+    still = scenario.model_copy(update={"learner": scenario.learner.model_copy(update=STANDING_STILL)})
+    start = scenario.starting_knobs()
+    slots = scenario.limits().slots
+    rows = []
+    for knobs in (start, start._replace(trainers=slots - 1), start._replace(trainers=slots, lending=1)):
+        run = prove_fixed(still, knobs, seed)
+        real = run["groups"]["trained"] / run["wall_s"]
+        drawn = groups_per_s(scenario, curve_of(run), knobs, run["steps"])
+        rows.append([knobs.trainers, run["steps"], real, drawn, real / drawn])
+    print_table(["trainers", "steps", "groups a second", "in the plain simulator", "ratio"], rows)
 
 
 def _scored_seeds(task: Task) -> list[int]:
@@ -200,4 +219,4 @@ def _path_cells(run: Record) -> list[str]:
 
 
 if __name__ == "__main__":
-    run_command(__doc__, sweep, score, table)
+    run_command(__doc__, sweep, score, table, timing)

@@ -27,9 +27,9 @@ def timing_scenario(scenario: ProvingScenario, points: Sequence[Point], steps: i
     return Scenario(**{name: getattr(scenario, name) for name in Scenario.model_fields} | changes)
 
 
-def groups_per_s(scenario: ProvingScenario, points: Sequence[Point], knobs: Knobs) -> float:
+def groups_per_s(scenario: ProvingScenario, points: Sequence[Point], knobs: Knobs, steps: int | None = None) -> float:
     fewest, most = TIMED_STEPS
-    steps = min(max(TIMED_GROUPS // knobs.batch_groups, fewest), most)
+    steps = steps or min(max(TIMED_GROUPS // knobs.batch_groups, fewest), most)
     summary = Fixed(timing_scenario(scenario, points, steps), 0, knobs).run()
     return summary["groups"]["trained"] / summary["wall_s"]
 

@@ -104,6 +104,10 @@ class BatchedDecoder:
     def remove(self, row: int) -> None:
         self._cache.remove(row)
 
+    def take_back(self, rows: list[int]) -> None:
+        """Undo the last `decode` for these rows."""
+        self._cache.take_back(rows)
+
     def forget_prefixes(self) -> None:
         self._prefixes = {}
 

@@ -70,6 +70,14 @@ class RollingCache:
         self._end += 1
         self.lengths = [length + 1 for length in self.lengths]
 
+    def take_back(self, rows: list[int]) -> None:
+        """Forget the newest token of these rows. The rest of each moves up, to stay aligned with the others."""
+        first = self._end - max(self.lengths[row] for row in rows)
+        for buffer in self._buffers:
+            buffer[rows, :, first + 1 : self._end] = buffer[rows, :, first : self._end - 1]
+        for row in rows:
+            self.lengths[row] -= 1
+
     def write(self, index: int, state: Tensor) -> Tensor:
         """Store the new token's state in one buffer, and return the part of that buffer that attention reads."""
         visible = self._buffers[index][: len(self.lengths), :, self._end - self.step_width : self._end + 1]

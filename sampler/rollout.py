@@ -49,6 +49,11 @@ class Rollout:
         self.versions.append(version)
         self.loss_mask.append(True)
 
+    def take_back(self) -> None:
+        """Undo the last `append`."""
+        for column in (self.tokens, self.logprobs, self.versions, self.loss_mask):
+            column.pop()
+
     def add_turn(self, turn: "Rollout") -> None:
         """Add a finished turn to the rollout of a whole episode."""
         self.tokens += turn.tokens

@@ -22,7 +22,7 @@ def checked_job(scenario: ProvingScenario, seed: int) -> CheckedJob:
     job = scenario.job()
     if scenario.learner.text:
         read_text(Path(scenario.learner.text))
-    own = {
+    own: dict[str, object] = {
         "seed": seed % 2**31,
         "learning_rate": job.train.learning_rate,
         "steps": None,
@@ -55,11 +55,11 @@ def _check(job: Job) -> CheckedJob:
 
 def files_of(job: Job) -> Iterator[Path]:
     """The model's, the data's and the code's files. A folder stands for the files in it."""
-    sources = [job.data, job.eval, *(job.data.mix or ()), *(job.eval.sets or ())]
+    sources = [*(job.data.mix or ()), *(job.eval.sets or ())]
     code = [job.reward.function, *(job.reward.functions or {}).values()]
     if job.environment:
         code += filter(None, (job.environment.tools, job.environment.factory))
-    names = [job.model.name, job.model.adapter, *(each.path for each in sources)]
+    names = [job.model.name, job.model.adapter, job.data.path, job.eval.path, *(each.path for each in sources)]
     names += [each.rpartition(":")[0] or each for each in code]
     for path in map(Path, filter(None, names)):
         yield from filter(Path.is_file, sorted(path.iterdir()) if path.is_dir() else [path])

@@ -25,6 +25,7 @@ class ProvingCluster(TurnCluster):
         self._scales = scenario.learner
         self._environment = scenario.environment
         self._rng = np.random.default_rng([seed, 2])
+        self._paced: list[PacedEngine] = []
         self._tracks: dict[int, list[Track]] = {}
 
     def generate(self, slot: int, ticket: Ticket) -> None:
@@ -59,7 +60,14 @@ class ProvingCluster(TurnCluster):
 
     def _new_engine(self, report: Callable[[int, list[Group]], None]) -> PacedEngine:
         sampling = self._real.sampling
-        return PacedEngine(self._events, self._costs, self._readings, report, sampling, self._scales.token_scale)
+        scale = self._scales.token_scale
+        engine = PacedEngine(self._events, self._costs, self._readings, report, sampling, scale, self._take_real_step)
+        self._paced.append(engine)
+        return engine
+
+    def _take_real_step(self) -> None:
+        self._real.model.engine.resting = {id(turn.rollout) for each in self._paced for turn in each.far_ahead()}
+        self._real.sampling.step()
 
     def _begin(self, ticket: Ticket) -> list[Track]:
         turns = self._real.start_group(ticket.id).first_turns
@@ -85,6 +93,7 @@ class ProvingCluster(TurnCluster):
     def _report(self, slot: int, freed_seats: int, whole: list[Group]) -> None:
         for ended in whole:
             track: Track = ended.episode
+            track.group.oldest_version = min(track.group.oldest_version, ended.oldest_version)
             if track.turn.following:
                 self._await_answer(track, track.turn.following, slot, ended.prompt + ended.lengths[0])
                 continue
@@ -116,13 +125,14 @@ class ProvingCluster(TurnCluster):
             self._events.at(scored_at, self._scored, (group_id, outcome))
 
     def _scaled(self, real: Outcome, tracks: list[Track], reward_s: float) -> Outcome:
-        """The outcome in simulated tokens and simulated seconds."""
+        """The outcome in simulated tokens and seconds. The group's age counts from its first simulated token."""
         prompt_scale = self._scales.prompt_scale
         episodes: list[EpisodeReading] = [
             reading._replace(observation_tokens=reading.observation_tokens * prompt_scale, waits_s=track.waits_s)
             for reading, track in zip(real.episodes, tracks, strict=False)
         ]
         return real._replace(
+            oldest_version=min(real.oldest_version, tracks[0].group.oldest_version),
             prompt_tokens=real.prompt_tokens * prompt_scale,
             response_tokens=[tokens * self._scales.token_scale for tokens in real.response_tokens],
             reward_s=reward_s,

@@ -1,11 +1,11 @@
 """A simulated engine whose rollouts have no length in advance. Each ends where its real rollout does.
 
 A seated rollout decodes `token_scale` simulated tokens for each real one. When it comes to the end of the real tokens
-that exist, the real engine takes a step, which adds a token to the rollouts of every simulated engine. So the real
-engine keeps pace with the fastest simulated one, and a slower one's tokens exist a little before they are needed.
+that exist, the real engine takes a step, which adds a token to the rollouts of every simulated engine. That keeps pace
+with the fastest of them, so a rollout on a slower one rests whenever its real tokens are too far ahead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
@@ -14,6 +14,9 @@ from trimtab.proving.sampling import Sampling, Turn
 from trimtab.simulation.engine import DecodeSums, SimulatedEngine
 from trimtab.simulation.events import Events
 from trimtab.simulation.rollouts import Group, Rollout
+
+MOST_LEAD_TOKENS = 256
+"""No real token is generated more than this many simulated tokens early, which is a few seconds of decoding."""
 
 
 @dataclass(slots=True, eq=False)
@@ -38,10 +41,23 @@ class PacedEngine(SimulatedEngine):
         report: Callable[[int, list[Group]], None],
         sampling: Sampling,
         token_scale: int,
+        take_real_step: Callable[[], None],
     ) -> None:
+        self._take_real_step = take_real_step
         self._sampling = sampling
         self._token_scale = token_scale
         super().__init__(events, costs, readings, report)
+
+    def far_ahead(self) -> Iterator[Turn]:
+        """The seated turns whose next real token isn't nearly due."""
+        step: float = self._step
+        if self._ahead:
+            step += self._ahead * max(0.0, self._events.now - self._clock) / self._ahead_s
+        for last, _, group, _ in self._running.values():
+            turn: Turn = group.episode.turn
+            decoded = group.lengths[0] - (last - step)
+            if len(turn.rollout.tokens) * self._token_scale - decoded > MOST_LEAD_TOKENS:
+                yield turn
 
     def hand_over(self) -> list[Rollout]:
         unfinished = super().hand_over()
@@ -81,6 +97,6 @@ class PacedEngine(SimulatedEngine):
         """How many more simulated tokens a turn surely has. One that hasn't ended has at least one more real token."""
         real = turn.rollout.tokens
         while not turn.done and len(real) * self._token_scale < decoded:
-            self._sampling.step()
+            self._take_real_step()
         known = len(real) if turn.done else len(real) + 1
         return known * self._token_scale - decoded

@@ -2,17 +2,23 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from transformers.utils.logging import disable_progress_bar
 
+from sampler.decoders import BatchedDecoder
+from sampler.engine import EngineConfig, EngineStep
+from sampler.rollout import Rollout
 from sampler.torch_engine import TorchEngine
 from trainer.batch import Batch, StepResult
+from trainer.buckets import NamedWeights
 from trainer.distance import Start
 from trainer.pretrained import IncompleteModel
 from trainer.rank import TrainerRank
@@ -26,9 +32,44 @@ from trimtab.preflight.checks import CheckedJob
 UNLIMITED_SEATS = 2**30
 
 
-class Model:
-    """The engine always has the trainer's newest weights."""
+class FollowingEngine(TorchEngine):
+    """Computes with the trainer's newest weights, but loads them only when it needs them. With few tokens to a
+    response, several steps may pass between two tokens, and a load can cost as much as a step."""
 
+    def __init__(self, config: EngineConfig, newest_weights: Callable[[], NamedWeights]) -> None:
+        super().__init__(config)
+        self.is_behind = True
+        self.resting: set[int] = set()
+        """The identities of the rollouts that get no token in the next step. A recurrent model's can't rest."""
+        self._newest_weights = newest_weights
+
+    @property
+    def model(self) -> Any:
+        self._catch_up()
+        return super().model
+
+    def step(self) -> EngineStep:
+        self._catch_up()
+        return super().step()
+
+    @torch.inference_mode()
+    def _advance(self, version: int) -> tuple[list[Rollout], int]:
+        """The cache has no way to leave a row out of a pass, so a resting one is computed and taken back."""
+        running, prefill_tokens = super()._advance(version)
+        rows = [row for row, rollout in enumerate(running) if id(rollout) in self.resting]
+        if rows and isinstance(self._decoder, BatchedDecoder):
+            self._decoder.take_back(rows)
+            for row in rows:
+                running[row].take_back()
+        return running, prefill_tokens
+
+    def _catch_up(self) -> None:
+        if self.is_behind:
+            self.load_weights(self._newest_weights(), self.version or 0)
+            self.is_behind = False
+
+
+class Model:
     def __init__(self, checked: CheckedJob, stack: ExitStack) -> None:
         """`stack` undoes what this changes in the process."""
         if dist.is_initialized():
@@ -47,10 +88,10 @@ class Model:
         stack.callback(self._rank.leave)
         self._rank.join(str(rendezvous), rank=0, ranks=1)
         self._base = BaseWeights(weights, config.lora, "cpu") if config.lora else None
-        self.engine = TorchEngine(replace(engine_config(checked, weights, 0), max_concurrency=UNLIMITED_SEATS))
+        sampling = replace(engine_config(checked, weights, 0), max_concurrency=UNLIMITED_SEATS)
+        self.engine = FollowingEngine(sampling, self._weights)
         self._start: Start | None = None
         self._has_moved = False
-        self._publish(0)
 
     @property
     def state_bytes(self) -> int:
@@ -61,10 +102,8 @@ class Model:
             self._start = self._rank.mark_start(batch)
         result = self._rank.step(batch)
         self._has_moved |= result.updated
-        if result.updated:
-            self._publish(batch.version + 1)
-        else:
-            self.engine.version = batch.version + 1
+        self.engine.is_behind |= result.updated
+        self.engine.version = batch.version + 1
         return result
 
     def kl_from_start(self, batch: Batch) -> float | None:
@@ -75,18 +114,17 @@ class Model:
         """A copy of the trained weights and Adam's state."""
         return {name: tensor.clone() for name, tensor in self._rank.export().items()}
 
-    def restore(self, snapshot: Shard, version: int) -> None:
+    def restore(self, snapshot: Shard) -> None:
+        """The weights keep their version's number, as the run's steps go on being counted."""
         for name, tensor in self._rank.export().items():
             tensor.copy_(snapshot[name])
-        self._publish(version)
+        self.engine.is_behind = True
 
-    def _publish(self, version: int) -> None:
+    def _weights(self) -> NamedWeights:
         """One rank has whole weights, so they need no gathering, and no checksum as they cross no process."""
         rank = self._rank
         state = rank.export()
-        weights = ((name, state[f"weight/{name}"]) for name in rank.shapes)
+        weights: NamedWeights = ((name, state[f"weight/{name}"]) for name in rank.shapes)
         if self._base:
-            adapter = {name: weight.to(rank.dtype) for name, weight in weights}
-            self.engine.load_weights(chain(self._base.merged(adapter, rank.dtype), rank.buffers.items()), version)
-        else:
-            self.engine.load_weights(chain(weights, rank.buffers.items()), version)
+            weights = self._base.merged({name: weight.to(rank.dtype) for name, weight in weights}, rank.dtype)
+        return chain(weights, rank.buffers.items())

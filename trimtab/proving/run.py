@@ -9,7 +9,6 @@ from typing import Any
 from controller.knobs import Knobs
 from controller.policy import Policy
 from trimtab.data.text import read_text
-from trimtab.errors import RunError
 from trimtab.heavy_imports import heavy_imports
 from trimtab.proving.checks import checked_job, inputs_of
 from trimtab.proving.curve import Point, hours_to
@@ -21,7 +20,7 @@ from trimtab.scheduling.scheduler import Scheduler
 from trimtab.simulation.events import Events
 from trimtab.simulation.learner import RECOVERY_S
 from trimtab.simulation.scenario import ProvingScenario
-from trimtab.simulation.simulate import starting_point, summary_of
+from trimtab.simulation.simulate import stalled, starting_point, summary_of
 
 with heavy_imports():
     from trimtab.proving.cluster import ProvingCluster
@@ -51,7 +50,7 @@ def prove(
         control = Controlled(policy, knobs, state, run.learner, listeners)
         run.attempt(knobs, control)
         while control.roll_back_to is not None:
-            run.attempt(control.roll_back(run.steps), control)
+            run.attempt(control.roll_back(), control)
         return run.summary() | {"bubble_ratio": control.bubble_ratio, "rollbacks": control.state.rollbacks}
 
 
@@ -87,10 +86,6 @@ class Run:
         if self._text is not None and self._start_key not in _first_perplexities:
             _first_perplexities[self._start_key] = self._perplexity(self._text)
         self.learner.scoreboard.evaluate(0.0)
-
-    @property
-    def steps(self) -> int:
-        return self._cluster.coordinator.scheduler.version if self._cluster else 0
 
     def attempt(self, knobs: Knobs, steering: Controlled | Fixed) -> None:
         """Run until the end or a rollback. As in a live run, an attempt after the first has no groups under way."""
@@ -135,8 +130,7 @@ class Run:
     def _evaluate(self, _: object) -> None:
         assert self._cluster
         if not self._events.queue:
-            waiting_for = self._cluster.coordinator.waiting_for()
-            raise RunError(f"the simulation stalled: step {self.steps + 1} waits for {waiting_for}")
+            raise stalled(self._cluster.coordinator)
         point = self.learner.scoreboard.evaluate(self._events.now)
         target = self._settings.target_reward
         on_target = target is not None and point.reward >= target

@@ -42,13 +42,13 @@ class Controlled(ControlLoop):
             self._keep(observation.step, knobs)
         return knobs
 
-    def roll_back(self, version: int) -> Knobs:
-        """Go back to the last kept step that was healthy, as the weights of this version, and return its knobs."""
+    def roll_back(self) -> Knobs:
+        """Go back to the last kept step that was healthy, and return its knobs."""
         assert self.roll_back_to is not None
         good = self._last_kept(self.roll_back_to)
         kept = self._kept[good]
         self._kept = {good: kept}
-        self._learner.model.restore(kept.tensors, version)
+        self._learner.model.restore(kept.tensors)
         self._learner.scoreboard.gain = kept.gain
         self.state = kept.state.rolled_back(self.state.rollbacks, self.state.rate_cap)
         self.roll_back_to = self.decision = None

@@ -90,8 +90,13 @@ def run_events(
     cluster.coordinator = coordinator
     coordinator.start()
     if not events.run():
-        raise RunError(f"the simulation stalled: step {scheduler.version + 1} waits for {coordinator.waiting_for()}")
+        raise stalled(coordinator)
     return summary_of(scenario, events, cluster, learner)
+
+
+def stalled(coordinator: Coordinator) -> RunError:
+    step = coordinator.scheduler.version + 1
+    return RunError(f"the simulation stalled: step {step} waits for {coordinator.waiting_for()}")
 
 
 def summary_of(scenario: Scenario, events: Events, cluster: SimulatedCluster, learner: Learner) -> dict[str, Any]:

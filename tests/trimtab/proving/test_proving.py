@@ -9,6 +9,7 @@ import pytest
 from benchmarks.proving_layout import timing_scenario
 from controller.knobs import Knobs
 from controller.policy import Policy
+from sampler.rollout import Rollout
 from trimtab.config.policy_file import load_policy
 from trimtab.errors import InputError, RunError
 from trimtab.proving.curve import Point
@@ -99,7 +100,7 @@ def test_a_job_learns_and_its_run_folder_is_like_any_other(sums, tmp_path):
 
 def test_a_run_repeats_by_seed_however_often_it_is_evaluated(sums):
     def course(*overrides, seed=100):
-        summary, steps = recorded(sums, *overrides, seed=seed)
+        summary, steps = recorded(sums, "learner.token_scale=40", *overrides, seed=seed)
         return summary["held_out_reward"], [(step.time_s, step.reward_mean, step.grad_norm) for step in steps]
 
     first = course()
@@ -123,6 +124,15 @@ def test_weights_change_inside_responses_and_time_follows_the_real_tokens(sums, 
     )
     drawn = Fixed(timing_scenario(scenario, [last], real["steps"]), 100, KNOBS).run()
     assert drawn["wall_s"] == pytest.approx(real["wall_s"], rel=0.2)
+
+
+def test_a_rollout_that_rests_goes_on_exactly_where_it_was(sums, monkeypatch):
+    rests = []
+    take_back = Rollout.take_back
+    monkeypatch.setattr(Rollout, "take_back", lambda rollout: rests.append(1) or take_back(rollout))
+    overrides = "learner.learning_rate=1e-12", "learner.token_scale=400", "learner.max_hours=0.08"
+    _, steps = recorded(sums, *overrides, policy=load_policy("static"))
+    assert len(rests) > 10 and max(step.logprob_gap for step in steps if step.updated) < 1e-5
 
 
 def test_a_rollback_brings_back_the_weights_and_the_run_goes_on(sums, monkeypatch):
