@@ -100,11 +100,11 @@ def _workload(batches: list[BatchReading]) -> dict[str, float]:
     if not batches:
         return {}
     lengths = np.array([group for batch in batches for group in batch.response_tokens])
-    within = math.sqrt(np.log(lengths).var(axis=1, ddof=1).mean())
+    within = _lognormal_sigma(lengths.var(axis=1, ddof=1).mean() / (lengths.mean(axis=1) ** 2).mean())
     workload = {
         "prompt_tokens": fmean(batch.prompt_tokens_mean for batch in batches),
         "response_tokens": float(lengths.mean()),
-        "length_sigma": max(within, float(np.log(lengths).std())),
+        "length_sigma": max(within, _lognormal_sigma(lengths.var() / lengths.mean() ** 2)),
         "within_group_sigma": within,
         "zero_advantage_share": sum(batch.skipped_groups for batch in batches) / len(lengths),
     }
@@ -113,3 +113,8 @@ def _workload(batches: list[BatchReading]) -> dict[str, float]:
         workload["turns"] = 1 + calls / len(episodes)
         workload["observation_tokens"] = sum(episode.observation_tokens for episode in episodes) / max(1, calls)
     return workload
+
+
+def _lognormal_sigma(relative_variance: float) -> float:
+    """The spread of the logarithms themselves would let a few very short responses imply a long tail."""
+    return math.sqrt(math.log1p(relative_variance))
