@@ -87,9 +87,10 @@ class RollingCache:
     def _reallocate(self, rows: int, end: int) -> None:
         used = len(self.lengths)
         width = self.width
+        columns = end + min(end + 1, SPARE_COLUMNS)
         for index, old in enumerate(self._buffers):
             # Use zeros, because uninitialised memory may contain a NaN, which spoils attention even when masked.
-            new = old.new_zeros(rows + SPARE_ROWS, old.shape[1], end + SPARE_COLUMNS, old.shape[3])
+            new = old.new_zeros(rows + SPARE_ROWS, old.shape[1], columns, old.shape[3])
             new[:used, :, end - width : end] = old[:used, :, self._end - width : self._end]
             self._buffers[index] = new
         self._end = end
