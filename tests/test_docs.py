@@ -10,11 +10,12 @@ from pydantic import BaseModel
 from controller.policy import KnobPolicy, Policy
 from trimtab.config.job import Job
 from trimtab.config.profile import Profile
+from trimtab.simulation.job_learning import JobLearning
 from trimtab.simulation.scenario import Scenario
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("controller", "sampler", "trainer", "trimtab")
-SCHEMAS = {"job": Job, "policy": Policy, "scenario": Scenario, "profile": Profile}
+SCHEMAS = {"job": Job, "policy": Policy, "scenario": Scenario, "profile": Profile, "learner": JobLearning}
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("tests/*.md")]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.proving_layout import timing_scenario
+from benchmarks.proving_runs import OutOfTime, Setting, Task
 from controller.knobs import Knobs
 from controller.policy import Policy
 from sampler.rollout import Rollout
@@ -203,6 +204,29 @@ def test_plan_and_compare_say_how_to_get_a_jobs_lengths(sums):
     for command in (lambda: commands.plan(sums, []), lambda: commands.compare(sums, [], "default", 100)):
         with pytest.raises(InputError, match="trimtab calibrate"):
             command()
+
+
+def test_a_stored_run_is_made_once_and_a_change_to_the_task_voids_it(sums, tmp_path):
+    setting = Setting(KNOBS, 1e-4)
+    run = Task(sums.parent, tmp_path).fixed_run(setting, 100)
+    assert run.items() <= Task(sums.parent, tmp_path, last_start=0).fixed_run(setting, 100).items()
+    moved = tmp_path / sums.parent.name
+    moved.mkdir()
+    write_task(moved)
+    assert Task(moved, tmp_path).records(seed=100)
+    write_task(moved, prompts=31)
+    with pytest.raises(OutOfTime):
+        Task(moved, tmp_path, last_start=0).fixed_run(setting, 100)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "horizons"),
+    [([0, 0.4, 1.2], 0.75), ([0, 0.2, 0.4], 2), ([0, 0.6, 0.7], 1.5), ([0, 0.79, 0.79], 4), ([0, 0.7, 0.1], 4)],
+)
+def test_a_run_that_misses_the_target_never_looks_fast(sums, rewards, horizons):
+    blank = dict.fromkeys(Point.__annotations__, 0)
+    curve = [blank | {"hours": 0.01 * index, "reward": reward} for index, reward in enumerate(rewards)]
+    assert Task(sums.parent).hours_to(0.8, {"held_out": curve}) == pytest.approx(0.02 * horizons)
 
 
 def test_other_scenarios_import_no_torch():
