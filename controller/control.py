@@ -115,8 +115,7 @@ def _with_what_is_lacking(policy: Policy, observation: Observation, decision: De
 
 def _with_episodes(policy: Policy, observation: Observation, decision: Decision, state: State) -> Turn:
     """Add the limit on episodes in flight to a decision. Advice on it is given only if nothing else changes."""
-    change, state = set_episodes(policy, observation, decision.after, state)
-    applied = state.episodes != observation.episodes
+    change, state = set_episodes(policy, observation, state)
     others_change = decision.after != decision.before or decision.rate_change or decision.slots
     if change and not others_change:
         decision = replace(
@@ -124,9 +123,9 @@ def _with_episodes(policy: Policy, observation: Observation, decision: Decision,
             reason=change.reason,
             message=change.message,
             predicted_gain=None,
-            guard=None if applied else "advise",
-            inputs={"proposed": decision.after._asdict() | {"episodes": change.after}},
+            guard=change.guard,
+            inputs={"proposed": decision.after._asdict() | {"episodes": change.episodes}, **change.figures},
         )
-    elif change and applied:
+    elif change and change.guard != "advise":
         decision = replace(decision, message=f"{decision.message}; {change.message}")
     return replace(decision, episodes=state.episodes if observation.episodes else None), state

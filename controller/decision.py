@@ -11,12 +11,33 @@ Plateau = Literal["stalled", "solved"]
 
 
 @dataclass(frozen=True)
-class Proposal:
+class Change:
+    """What a rule wants. The gains are relative: 0.1 is 10% faster."""
+
     target: Knobs
     reason: str = ""
     message: str = ""
     predicted_gain: float | None = None
-    """The predicted relative gain in goodput: 0.1 is 10% faster."""
+    sure_gain: float | None = None
+    """The gain at the worse end of the estimates' intervals, which is what the gate counts."""
+    pause_s: float = 0.0
+    """How long training would stand still."""
+    slots: int | None = None
+    episodes: int | None = None
+    guard: str | None = None
+    """The guard that blocks the change, or that has cut it."""
+    heading: str = ""
+    """Tells apart the kinds of change that have the same reason."""
+    figures: Mapping[str, Any] = field(default_factory=dict)
+    """What the change rests on, for `Decision.inputs`."""
+
+    @property
+    def kind(self) -> str:
+        return self.heading or self.reason
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.guard == "payback"
 
 
 class RateChange(NamedTuple):
@@ -28,17 +49,8 @@ class RateChange(NamedTuple):
     predicted_gain: float | None = None
 
 
-class EpisodeChange(NamedTuple):
-    """A new limit on the episodes in flight."""
-
-    before: int
-    after: int
-    reason: str
-    message: str
-
-
 class Check(NamedTuple):
-    """What followed a change. The gains are relative changes of goodput."""
+    """What followed a change. The gains are relative: 0.1 is 10% faster."""
 
     step: int
     """The step of the change."""
@@ -46,6 +58,13 @@ class Check(NamedTuple):
     measured_gain: float | None
     """None if the steps before and after the change can't be compared."""
     message: str
+    low: float | None = None
+    high: float | None = None
+    """The ends of the measured gain's interval."""
+    verdict: str = "unclear"
+    """`helped`, `hurt` or `unclear`."""
+    measure: str | None = None
+    """`gain` for the gain in reward a second, or `pace` for the tokens trained a second."""
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,20 @@
 """Sets the limit on episodes in flight, in a job with an environment. `signals/episodes.py` measures them.
 
 An episode is admitted only when an engine has a free seat, so this knob can't overload the engines. It is the number of
-environments that may be open at once. It rises while it keeps the trainer waiting, and falls when it is far from used.
-The planner assumes that it will follow in this way, up to its highest value.
+environments that may be open at once, and it rises while it keeps the trainer waiting. A limit that is not reached
+costs nothing, so it never falls. The planner assumes that it will follow in this way, up to its highest value.
 """
 
 import math
 from dataclasses import replace
 
-from controller.decision import EpisodeChange
+from controller.decision import Change
 from controller.knobs import Knobs, Limits, clamp
 from controller.observation import Observation
 from controller.policy import Policy
 from controller.state import State
 
-NOTABLE_SHARE = 0.02
-"""Free seats count as held back, and the trainer as waiting, from this share of a step on."""
-HEADROOM = 1.5
-"""A lowered value leaves this multiple of the recent peak."""
+STARTING_BATCHES = 3
 
 
 def starting_episodes(policy: Policy, given: int | None, knobs: Knobs, limits: Limits) -> int | None:
@@ -25,49 +22,42 @@ def starting_episodes(policy: Policy, given: int | None, knobs: Knobs, limits: L
     if limits.max_episodes is None:
         return None
     low, high = policy.episode_bounds(limits)
-    usual = max(3 * knobs.batch_groups * limits.group_size, 2 * knobs.concurrency * limits.slots)
+    usual = max(STARTING_BATCHES * knobs.batch_groups * limits.group_size, 2 * knobs.concurrency * limits.slots)
     return clamp(given or usual, low, high)
 
 
-def set_episodes(
-    policy: Policy, observation: Observation, after: Knobs, state: State
-) -> tuple[EpisodeChange | None, State]:
-    """Return the wanted change, if any. The state has the limit to use, which advice leaves as it is."""
+def set_episodes(policy: Policy, observation: Observation, state: State) -> tuple[Change | None, State]:
+    """Return the change that is made or advised, if any. The state has the limit to use."""
     now = observation.episodes
     if now is None:
         return None, state
     low, high = policy.episode_bounds(observation.limits, now)
-    change = _wanted(policy, observation, after, state, now)
-    if change is None:
-        change = EpisodeChange(now, now, "policy", "the policy's pinned value or bounds require it")
-    change = change._replace(after=clamp(change.after, low, high))
-    applied = clamp(now, low, high) if policy.episodes.mode == "advise" else change.after
-    set_at = observation.step if applied != now else state.episodes_set_at
-    state = replace(state, episodes=applied, episodes_set_at=set_at)
-    if change.after == now:
+    allowed = clamp(now, low, high)
+    state = replace(state, episodes=allowed)
+    if allowed != now:
+        message = "the policy's pinned value or bounds require it"
+        return Change(observation.knobs, "policy", message, episodes=allowed), state
+
+    change, state = state.weighed_if_any("episodes", _more_episodes(observation, now, high), policy, observation)
+    if change is None or change.is_blocked:
         return None, state
-    return change, state
+    if policy.episodes.mode == "advise":
+        return replace(change, guard="advise"), state
+    return change, replace(state, episodes=change.episodes, gate=state.gate.closed("episodes"))
 
 
-def _wanted(policy: Policy, observation: Observation, after: Knobs, state: State, now: int) -> EpisodeChange | None:
-    if policy.episodes.mode == "pinned":
+def _more_episodes(observation: Observation, now: int, most: int) -> Change | None:
+    """The time that is lost is that in which the limit kept seats empty, as far as the trainer also waited."""
+    step_s = observation.interval_s
+    waiting_s = step_s - observation.trainer.train_s - observation.trainer.publish_s
+    lost_s = min(observation.episode_limit_s, waiting_s)
+    if now >= most or not 0 < lost_s < step_s:
         return None
-    signals = state.signals.episodes
-    interval_s = max(observation.interval_s, 1e-9)
-    held_share = observation.episode_limit_s / interval_s
-    waiting_share = 1 - (observation.trainer.train_s + observation.trainer.publish_s) / interval_s
-    if min(held_share, waiting_share) > NOTABLE_SHARE:
-        factor = min(2 + 2 * held_share, policy.guards.max_change_factor)
-        why = f"an episode waits {signals.wait_s.mean:.2g} s for its environment, and free seats stood empty"
-        return EpisodeChange(now, math.ceil(now * factor), "more_episodes", why)
-
-    growth = after.batch_groups / observation.knobs.batch_groups
-    if growth > 1 and signals.peak * growth > now:
-        why = "a larger batch needs more episodes in flight"
-        return EpisodeChange(now, math.ceil(signals.peak * growth), "more_episodes", why)
-
-    cooled_down = observation.step - max(state.episodes_set_at, 0) > policy.guards.reverse_after_steps
-    if cooled_down and growth <= 1 and HEADROOM**2 * signals.peak < now:
-        why = f"at most {signals.peak} episodes were in flight"
-        return EpisodeChange(now, math.ceil(HEADROOM * signals.peak), "fewer_episodes", why)
-    return None
+    wanted = min(math.ceil(2 * now * (1 + observation.episode_limit_s / step_s)), most)
+    message = (
+        f"a step takes {step_s:.3g} s with {now} episodes, which leave seats empty, "
+        f"and could take {step_s - lost_s:.3g} s with {wanted}"
+    )
+    figures = {"predicted": {"before": {"step_s": step_s}, "after": {"step_s": step_s - lost_s}}}
+    sure_gain = lost_s / (step_s - lost_s)
+    return Change(observation.knobs, "more_episodes", message, sure_gain=sure_gain, episodes=wanted, figures=figures)

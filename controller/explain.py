@@ -1,5 +1,8 @@
 """Puts the measurements behind a change into words."""
 
+from dataclasses import replace
+
+from controller.decision import Change
 from controller.knobs import Knob, Knobs
 from controller.model.search import settings_of
 from controller.observation import Observation
@@ -14,57 +17,67 @@ ENVIRONMENT_READINGS = 12
 """The steps that are measured before a warning."""
 NOTABLE_SHARE = 0.2
 """An environment limits a run once the trainer waits for this share of the time."""
+REASONS: dict[Knob, tuple[str, str]] = {
+    "trainers": ("more_samplers", "more_trainers"),
+    "lending": ("lending_off", "lending_on"),
+    "batch_groups": ("smaller_batch", "larger_batch"),
+    "max_staleness": ("lower_limit", "higher_limit"),
+    "concurrency": ("lower_concurrency", "higher_concurrency"),
+}
+"""The reason codes for a fall and for a rise of each knob. The knobs are in order of importance."""
 
 
-def explain(target: Knobs, observation: Observation, signals: Signals, estimates: Estimates) -> tuple[str, str]:
-    """The reason code of the main change, and a message that gives the measurement behind each change."""
+def reason_for(now: Knobs, target: Knobs) -> str:
+    knob = _main_knob(now, target)
+    return REASONS[knob][target.get(knob) > now.get(knob)]
+
+
+def explained(change: Change, observation: Observation, estimates: Estimates) -> Change:
+    """Add the comparison that decided a planned change: what is predicted for the old knobs and for the new."""
     now = observation.knobs
-    today = estimates.predict(observation.limits.slots, settings_of(now._replace(lending=0)))
-    balance = f"a batch takes {today.sampler_s[0]:.3g} s to sample and {today.trainer_s[0]:.3g} s to train"
-    noise = noise_in_words(estimates.noise) if estimates.noise else "one group gives no reading of the noise"
-    lag = _lag_in_words(observation, signals)
-    if estimates.learning.drift_cost:
-        why_lower = "less drift is worth more than the speed"
-    else:
-        why_lower = "a lower limit costs no speed"
-    context = f"contexts average {estimates.work.context_tokens:.0f} tokens"
-    # The knobs are in order of importance.
-    for_a_fall: dict[Knob, tuple[str, str]] = {
-        "trainers": ("more_samplers", balance),
-        "lending": ("lending_off", "lending costs more than it saves"),
-        "batch_groups": ("smaller_batch", noise),
-        "max_staleness": ("lower_limit", f"{lag}, and {why_lower}"),
-        "concurrency": ("lower_concurrency", f"{context}, and more seats only add lag"),
+    target = change.target
+    both = settings_of(now, target)
+    prediction = estimates.predict(observation.limits.slots, both)
+    old_s, new_s = prediction.step_s.tolist()
+    old_lag, new_lag = prediction.lag.tolist()
+    likely_noise = estimates.noise_scales[0]
+    progress = estimates.learning.progress_at(likely_noise, both.batch_groups, prediction.lag)
+    old_progress, new_progress = progress.tolist()
+    teaches = new_progress / old_progress
+    gain = teaches * old_s / new_s - 1
+
+    knob = _main_knob(now, target)
+    old, new = _in_words(knob, now.get(knob), target.get(knob))
+    if len(now.differences(target)) > 1:
+        new += " and the other changes"
+    message = f"a step takes {old_s:.3g} s {old} and should take {new_s:.3g} s {new}"
+    if target.batch_groups != now.batch_groups:
+        noise = noise_in_words(estimates.noise) if estimates.noise else "one group gives no reading of the noise"
+        message += f", and teach {teaches:.2f} times as much, as {noise}"
+    elif f"{teaches:.2f}" != "1.00":
+        message += f", and teach {teaches:.2f} times as much at a lag of {new_lag:.1f}, not {old_lag:.1f}"
+    elif knob == "max_staleness" and target.max_staleness < now.max_staleness:
+        message += ", so the higher limit buys nothing"
+
+    predicted = {
+        "before": {"step_s": old_s, "lag": old_lag, "progress": old_progress},
+        "after": {"step_s": new_s, "lag": new_lag, "progress": new_progress},
     }
-    for_a_rise: dict[Knob, tuple[str, str]] = {
-        "trainers": ("more_trainers", balance),
-        "lending": ("lending_on", balance),
-        "batch_groups": ("larger_batch", noise),
-        "max_staleness": (
-            "higher_limit",
-            f"the trainer waits {signals.starved_share.mean:.0%} of the time while {lag}",
-        ),
-        "concurrency": ("higher_concurrency", f"{context}, and the latency curve favours larger batches"),
-    }
-    reasons = []
-    for knob in for_a_fall:
-        if target.get(knob) < now.get(knob):
-            reasons.append(for_a_fall[knob])
-        elif target.get(knob) > now.get(knob):
-            reasons.append(for_a_rise[knob])
-    main_reason, _ = reasons[0]
-    clauses = dict.fromkeys(clause for _, clause in reasons)
-    return main_reason, "; ".join(clauses)
+    reason = reason_for(now, target)
+    return replace(change, reason=reason, message=message, predicted_gain=gain, figures={"predicted": predicted})
 
 
-def _lag_in_words(observation: Observation, signals: Signals) -> str:
-    effects = []
-    if signals.learning.ess.samples:
-        effects.append(f"ESS {signals.learning.ess.mean:.3f}")
-    if observation.trainer.kl is not None:
-        effects.append(f"KL {observation.trainer.kl:.2g}")
-    lag = f"lag is {observation.batch.staleness_mean:.1f}"
-    return f"{lag} with {' and '.join(effects)}" if effects else lag
+def _main_knob(now: Knobs, target: Knobs) -> Knob:
+    return next(knob for knob in REASONS if target.get(knob) != now.get(knob))
+
+
+def _in_words(knob: Knob, old: int, new: int) -> tuple[str, str]:
+    if knob == "lending":
+        return ("with lending", "without it") if old else ("without lending", "with it")
+    if knob == "max_staleness":
+        return f"at a limit of {old}", f"at {new}"
+    unit = {"trainers": "trainer", "batch_groups": "group", "concurrency": "seat"}[knob]
+    return f"with {old} {unit}{'' if old == 1 else 's'}", f"with {new}"
 
 
 def noise_in_words(noise: Noise) -> str:

@@ -2,70 +2,38 @@
 
 1. a reflex, which acts at once;
 2. a hold, while a role move is under way;
-3. a change in the number of slots;
-4. the undoing of a change that lost goodput;
-5. the user's own logic, or else the planner, whose proposals a guard may block;
-6. a probe, if the planner makes no change.
+3. the undoing of a change that surely lost;
+4. a change in the number of slots;
+5. the user's own logic, or else the planner.
 
-A resize for GPU-hours and the planner both hold while a signal is missing.
+From 3 on, each change must pass the gate. The planner and a resize for GPU-hours hold while a signal is missing.
 """
 
-import math
 from dataclasses import replace
 
-from controller import guards
-from controller.decision import Decision, Proposal
-from controller.explain import explain
-from controller.knobs import KNOBS, Knob, Knobs, clamp, direction
+from controller.decision import Change, Decision
+from controller.explain import reason_for
+from controller.knobs import KNOBS, Knob, clamp
 from controller.logic import BadLogic, Logic, proposal_of
-from controller.model.search import Space
+from controller.model.search import Space, settings_of
 from controller.observation import Observation
-from controller.planner import Objectives, Plan, cautious_gain, plan
+from controller.planner import plan
 from controller.policy import Policy
-from controller.probes import probe
 from controller.reflexes import reflex, scripted_sections
-from controller.review import Review
 from controller.signals.estimates import Estimates
-from controller.sizing import Resize, check_is_due, check_size, enforced_size
+from controller.sizing import cheaper_size, enforced_size
+from controller.space import Setback, bounded, clamped, rate_limited, without
 from controller.state import State
 
 Turn = tuple[Decision, State]
-Guarded = tuple[Proposal, str | None]
-"""A proposal, and the code of the guard that blocks it, if one does."""
 
 
 def choose_knobs(
     policy: Policy, observation: Observation, state: State, expected_ess: float, logic: Logic | None
 ) -> Turn:
-    step = observation.step
-    if sections := scripted_sections(policy, step, state.scripted_under):
-        state = replace(state, scripted_under=state.scripted_under | sections)
-    if proposal := reflex(policy, observation, expected_ess, state.scripted_under):
-        if proposal.reason == "ess_collapse":
-            state = replace(state, collapsed_at=step, collapsed_lag=observation.batch.staleness_max, review=Review())
-        return _act(proposal, observation, state)
-    if observation.move_pending:
-        return hold("move_in_progress", "a role move is under way", observation, state), state
-    if resize := enforced_size(policy, observation, state.sizing):
-        state = replace(state, sizing=replace(state.sizing, looked_at=step))
-        return _resize(resize, observation, state)
-
-    missing = state.signals.missing(step, policy.estimation, observation.outline)
-    if missing and policy.logic:
-        return _follow_logic(policy, observation, state, logic, move_s=observation.interval_s)
-    if missing:
-        return hold("missing_signals", f"no recent readings of {', '.join(missing)}", observation, state), state
-
-    if check_is_due(policy, observation, state.sizing):
-        estimates = state.estimates(policy, observation)
-        space = _space(policy, observation, estimates, state, "auto")
-        resize, sizing = check_size(policy, observation, estimates, space, state.sizing)
-        state = replace(state, sizing=sizing)
-        if resize:
-            return _resize(resize, observation, state)
-    if not policy.logic and not _plan_is_due(policy, observation, state):
-        return hold("between_plans", "no new plan is due yet", observation, state), state
-    return _review_and_plan(policy, observation, state, logic)
+    check, review = state.review.verdict(observation.step, policy.guards)
+    decision, state = _choose(policy, observation, replace(state, review=review), expected_ess, logic)
+    return replace(decision, check=check), state
 
 
 def hold(reason: str, message: str, observation: Observation, state: State) -> Decision:
@@ -73,222 +41,197 @@ def hold(reason: str, message: str, observation: Observation, state: State) -> D
     return Decision(observation.step, reason, message, knobs, knobs, state.learning_rate_scale)
 
 
-def _plan_is_due(policy: Policy, observation: Observation, state: State) -> bool:
-    history = state.history
-    if history.tuning or history.moving:  # a change is pending
-        return True
-    if history.changed_at >= state.planned_at:
-        return True
-    return observation.step - state.planned_at >= policy.planner.every_steps
+def _choose(policy: Policy, observation: Observation, state: State, expected_ess: float, logic: Logic | None) -> Turn:
+    step = observation.step
+    if sections := scripted_sections(policy, step, state.scripted_under):
+        state = replace(state, scripted_under=state.scripted_under | sections)
+    if change := reflex(policy, observation, expected_ess, state.scripted_under):
+        if change.reason == "ess_collapse":
+            setback = Setback(step, "max_staleness", observation.batch.staleness_max - 1, direction=1)
+            state = replace(state, review=state.review.with_setback(setback))
+        return _act(change, observation, state)
+    if observation.move_pending:
+        return hold("move_in_progress", "a role move is under way", observation, state), state
+    if change := enforced_size(policy, observation, state.sizing):
+        return _act(change, observation, replace(state, sizing=replace(state.sizing, looked_at=step)))
+    if change := _undo(policy, observation, state):
+        change, state = state.weighed("undo", change, policy, observation)
+        return _act_if_passed(change, observation, state)
+    state = replace(state, gate=state.gate.closed("undo"))
+
+    missing = state.signals.missing(step, policy.estimation, observation.outline)
+    if missing:
+        state = replace(state, gate=state.gate.closed("slots", "split", "settings"))
+        if policy.logic:
+            return _follow_logic(policy, observation, state, logic)
+        return hold("missing_signals", f"no recent readings of {', '.join(missing)}", observation, state), state
+
+    is_due = _plan_is_due(policy, observation, state)
+    if not (is_due or policy.logic or _knobs_in(policy, "auto", "advise")):
+        return hold("between_plans", "no new plan is due yet", observation, state), state
+    estimates, state = _corrected_estimates(policy, observation, state)
+    if is_due:
+        payback_s = policy.guards.payback_factor * estimates.costs.lend_s
+        lend_groups = payback_s * observation.batch.groups / max(observation.interval_s, 1e-9)
+        state = replace(state, planned_at=step, min_lend_groups=lend_groups)
+        change, state = _resize(policy, observation, estimates, state)
+        if change and not change.is_blocked:
+            return _act(change, observation, state)
+    if policy.logic:
+        return _follow_logic(policy, observation, state, logic)
+    if not is_due:
+        return hold("between_plans", "no new plan is due yet", observation, state), state
+    if not _knobs_in(policy, "auto", "advise"):
+        return hold("pinned", "the policy pins every knob", observation, state), state
+    return _follow_planner(policy, observation, estimates, state)
 
 
-def _review_and_plan(policy: Policy, observation: Observation, state: State, logic: Logic | None) -> Turn:
+def _corrected_estimates(policy: Policy, observation: Observation, state: State) -> tuple[Estimates, State]:
+    """Compare this step's time with the model's, and return the estimates with all such corrections."""
     estimates = state.estimates(policy, observation)
-    payback_s = policy.lending.payback_factor * estimates.costs.lend_s
-    lend_groups = payback_s * observation.batch.groups / max(observation.interval_s, 1e-9)
-    check, undo, review = state.review.verdict(estimates.learning, policy.guards)
-    state = replace(state, planned_at=observation.step, min_lend_groups=lend_groups, review=review)
-    if undo:
-        undo = replace(undo, target=_undo_target(policy, undo, observation))
-
-    if undo and undo.target != observation.knobs:
-        decision, state = _undo(undo, observation, state)
-    elif policy.logic:
-        decision, state = _follow_logic(policy, observation, state, logic, estimates.costs.move_s)
-    elif all(policy.mode(knob) == "pinned" for knob in KNOBS):
-        decision = hold("pinned", "the policy pins every knob", observation, state)
-    else:
-        decision, state = _follow_planner(policy, observation, estimates, state)
-    return replace(decision, check=check), state
+    is_first = observation.step == 1  # it also fills the pipeline
+    if is_first or not state.review.is_settled(observation) or not _knobs_in(policy, "auto", "advise"):
+        return estimates, state
+    (modelled_s,) = estimates.modelled(observation.limits.slots, settings_of(observation.knobs)).step_s.tolist()
+    pace = state.pace.observe(observation, modelled_s, policy)
+    return replace(estimates, correction=pace.correction()), replace(state, pace=pace)
 
 
-def _follow_logic(policy: Policy, observation: Observation, state: State, logic: Logic | None, move_s: float) -> Turn:
-    """Put the proposal of the user's logic through the guards that the planner's would go through."""
-    signals = {name: each["value"] for name, each in state.signals.describe(observation.step).items()}
-    if noise := state.signals.learning.noise_groups():
-        signals["noise_scale_groups"] = noise
-    try:
-        proposal, logic_state = proposal_of(logic, observation, signals)
-    except BadLogic as error:
-        return _logic_failed(error, observation, state)
-
-    highest_limit = state.highest_staleness_limit(policy, observation)
-    target, guard, history = guards.apply_all(policy, proposal, state.history, observation, move_s, highest_limit)
-    state = replace(state, history=history, logic_state=logic_state)
-    if proposal.target == observation.knobs:
-        return hold("logic", "the policy's logic proposes no change", observation, state), state
-    if target == observation.knobs:
-        return _decision(proposal, observation.knobs, observation, state, guard), state
-    # A change with no predicted gain would not be reviewed.
-    allowed = replace(proposal, target=target, predicted_gain=proposal.predicted_gain or 0.0)
-    decision, state = _act(allowed, observation, state, guard)
-    return replace(decision, predicted_gain=proposal.predicted_gain), state
+def _plan_is_due(policy: Policy, observation: Observation, state: State) -> bool:
+    """Plans are spaced out only to save time, so one is also made whenever it is likely to act."""
+    every_steps = policy.planner.every_steps
+    is_new = observation.step <= every_steps or state.review.changed_at >= state.planned_at
+    return is_new or observation.step - state.planned_at >= every_steps or state.gate.falls_due(observation.time_s)
 
 
-def _logic_failed(error: BadLogic, observation: Observation, state: State) -> Turn:
-    decision = hold("logic_failed", f"the policy's logic failed: {error}", observation, state)
-    if not state.logic_failure:
-        decision = replace(decision, warning=f"the knobs hold, because {decision.message}")
-    history = replace(state.history, tuning=None, moving=None)
-    return decision, replace(state, logic_failure=str(error), history=history)
+def _undo(policy: Policy, observation: Observation, state: State) -> Change | None:
+    """Go back on a change that surely lost, as far as the policy lets the controller set its knobs."""
+    now = observation.knobs
+    losses = [each for each in state.review.setbacks if each.sure_gain > 0]
+    if not losses:
+        return None
+    space = without(losses, bounded(policy, observation, _knobs_in(policy, "auto")))
+    target = observation.limits.made_workable(clamped(now, space))
+    if target == now:
+        return None
+    pause_s = state.signals.move_s(observation) if target.trainers != now.trainers else 0.0
+    return Change(target, "undo", losses[-1].message, sure_gain=losses[-1].sure_gain, pause_s=pause_s)
+
+
+def _resize(
+    policy: Policy, observation: Observation, estimates: Estimates, state: State
+) -> tuple[Change | None, State]:
+    space = _space(policy, observation, estimates, state, "auto")
+    change, sizing = cheaper_size(policy, observation, estimates, space, state.sizing)
+    return replace(state, sizing=sizing).weighed_if_any("slots", change, policy, observation)
 
 
 def _follow_planner(policy: Policy, observation: Observation, estimates: Estimates, state: State) -> Turn:
+    step = observation.step
+    if observation.moved or step - state.explored_at >= min(policy.estimation.max_age_steps, step / 2):
+        state = replace(state, best=None, explored_at=step)
     space = _space(policy, observation, estimates, state, "auto")
-    found, state = _plan(policy, observation, estimates, space, state)
-    proposals, state = _guard(policy, found, observation, estimates, state)
-    for proposal, guard in proposals:
-        if guard is None:
-            return _act_on_plan(policy, proposal, observation, estimates, space, state)
-    if experiment := probe(policy, observation, space, state):
-        return _act(experiment, observation, state)
-    if advice := _advice(policy, observation, estimates, state):
-        proposals.insert(0, (advice, "advise"))
-    if not proposals:
-        return hold("at_best", "no other settings are predicted to do better", observation, state), state
-    proposal, guard = proposals[0]
-    reason, message = explain(proposal.target, observation, state.signals, estimates)
-    blocked = replace(proposal, reason=reason, message=message)
-    return _decision(blocked, observation.knobs, observation, state, guard), state
+    found = plan(policy, observation, estimates, space, state.gate, state.best)
+    split, state = replace(state, best=found.best).weighed_if_any("split", found.split, policy, observation)
+    settings, state = state.weighed_if_any("settings", found.settings, policy, observation)
+    for change in (settings, split):  # what the free change shows may spare the run a move
+        if change and not change.is_blocked:
+            return _act(change, observation, state)
+    if change := _advice(policy, observation, estimates, state) or split or settings:
+        return _decision(change, observation, state), state
+    return hold("at_best", "no other settings are predicted to do better", observation, state), state
+
+
+def _advice(policy: Policy, observation: Observation, estimates: Estimates, state: State) -> Change | None:
+    """The change that the planner would want if it could also move the knobs in `advise` mode."""
+    advised = set(_knobs_in(policy, "advise"))
+    if not advised:
+        return None
+    space = _space(policy, observation, estimates, state, "auto", "advise")
+    in_one_go = policy.guards.model_copy(update={"max_change_factor": 1e6})
+    found = plan(policy.model_copy(update={"guards": in_one_go}), observation, estimates, space, state.gate, start=None)
+    for change in (found.split, found.settings):
+        if change and advised.intersection(observation.knobs.differences(change.target)):
+            return replace(change, guard="advise")
+    return None
+
+
+def _follow_logic(policy: Policy, observation: Observation, state: State, logic: Logic | None) -> Turn:
+    signals = {name: each["value"] for name, each in state.signals.describe(observation.step).items()}
+    if noise := state.signals.learning.noise_groups():
+        signals["noise_scale_groups"] = noise
+    idle = replace(state, gate=state.gate.closed("logic"))
+    try:
+        proposal, logic_state = proposal_of(logic, observation, signals)
+    except BadLogic as error:
+        decision = hold("logic_failed", f"the policy's logic failed: {error}", observation, state)
+        if not state.logic_failure:
+            decision = replace(decision, warning=f"the knobs hold, because {decision.message}")
+        return decision, replace(idle, logic_failure=str(error))
+
+    now = observation.knobs
+    idle = replace(idle, logic_state=logic_state)
+    if proposal.target == now:
+        return hold("logic", "the policy's logic proposes no change", observation, state), idle
+    change = _allowed_part(proposal, policy, observation, state)
+    if change.target == now:
+        return _decision(replace(change, guard=change.guard or "bounds"), observation, state), idle
+    if change.target.trainers != now.trainers:
+        change = replace(change, pause_s=state.signals.move_s(observation))
+    change = replace(change, heading=reason_for(now, change.target))
+    change, state = replace(state, logic_state=logic_state).weighed("logic", change, policy, observation)
+    return _act_if_passed(change, observation, state)
+
+
+def _allowed_part(proposal: Change, policy: Policy, observation: Observation, state: State) -> Change:
+    """Cut the logic's proposal to what is allowed. The guard is the last that cut it."""
+    space = bounded(policy, observation, _knobs_in(policy, "auto"))
+    in_bounds = clamped(proposal.target, space)
+    not_undone = clamped(in_bounds, without(state.review.setbacks, space))
+    target = rate_limited(policy, observation, not_undone)
+    guard = None
+    if in_bounds != proposal.target:
+        is_advice = any(policy.mode(knob) == "advise" for knob in observation.knobs.differences(proposal.target))
+        guard = "advise" if is_advice else "bounds"
+    if not_undone != in_bounds:
+        guard = "undone_recently"
+    if target != observation.limits.made_workable(not_undone):
+        guard = "rate_limit"
+    return replace(proposal, target=target, guard=guard, figures={"proposed": proposal.target._asdict()})
+
+
+def _knobs_in(policy: Policy, *modes: str) -> list[Knob]:
+    return [knob for knob in KNOBS if policy.mode(knob) in modes]
 
 
 def _space(policy: Policy, observation: Observation, estimates: Estimates, state: State, *modes: str) -> Space:
     """The values that the planner may choose from now. A knob whose mode is not among `modes` keeps its value."""
-    now = observation.knobs
     fixed = set(observation.lacking)
-    if not estimates.noise_known and now.batch_groups != 1:
+    if not estimates.noise_known and observation.knobs.batch_groups != 1:
         fixed.add("batch_groups")
-    space: dict[Knob, tuple[int, int]] = {}
-    for knob in KNOBS:
-        if policy.mode(knob) in modes and knob not in fixed:
-            space[knob] = policy.bounds(knob, observation.limits)
-        else:
-            space[knob] = now.get(knob), now.get(knob)
+    space = dict(bounded(policy, observation, [knob for knob in _knobs_in(policy, *modes) if knob not in fixed]))
     low, high = space["batch_groups"]
     space["batch_groups"] = clamp(2, low, high), high  # a batch of one group gives no reading of the noise
-    low, high = space["max_staleness"]
-    space["max_staleness"] = low, clamp(state.highest_staleness_limit(policy, observation), low, high)
-    return state.history.without_reversals(space, observation, policy.guards.undo_rest_steps, undone_only=True)
+    return without(state.review.setbacks, space)
 
 
-def _plan(
-    policy: Policy, observation: Observation, estimates: Estimates, space: Space, state: State
-) -> tuple[Plan, State]:
-    """The best plan. It reverses a recent change only for an urgent gain over the best plan that doesn't."""
-    step = observation.step
-    explore_every = min(policy.planner.explore_every_steps, step / 2)
-    if observation.moved or step - state.explored_at >= explore_every:
-        state = replace(state, best=None, explored_at=step)
-    objectives = Objectives(estimates, observation)
-    found = plan(policy, observation, objectives, space, start=state.best)
-    no_reversals = state.history.without_reversals(space, observation, policy.guards.reverse_after_steps)
-    if not found.within(no_reversals):
-        steady = plan(policy, observation, objectives, no_reversals, start=found.moving)
-        is_urgent = 1 + found.moving_gain > (1 + steady.moving_gain) * (1 + policy.guards.urgent_gain)
-        if not is_urgent:
-            found = steady
-    return found, replace(state, best=found.moving)
+def _act_if_passed(change: Change, observation: Observation, state: State) -> Turn:
+    return (_decision(change, observation, state), state) if change.is_blocked else _act(change, observation, state)
 
 
-def _guard(
-    policy: Policy, found: Plan, observation: Observation, estimates: Estimates, state: State
-) -> tuple[list[Guarded], State]:
-    """Pair each proposal with the guard that blocks it, or None. A role move comes before a change that needs none."""
-    rules = policy.guards
-    now = observation.knobs
-    move_gain = found.gain_of_the_move
-    tune_gain = found.staying_gain
-    if found.staying.max_staleness < now.max_staleness and tune_gain > -policy.planner.staleness_tolerance / 2:
-        tune_gain = max(tune_gain, rules.min_gain)  # a lower limit that costs no speed counts as a gain
-    history = replace(
-        state.history,
-        moving=guards.continued(state.history.moving, found.moving, move_gain, rules.min_move_gain, observation),
-        tuning=guards.continued(state.history.tuning, found.staying, tune_gain, rules.min_gain, observation),
-    )
-    proposals: list[Guarded] = []
-    if found.moving.trainers != now.trainers and move_gain > 0:
-        guard = guards.move_objection(rules, move_gain, history, observation, estimates.costs.move_s)
-        proposals.append((Proposal(found.moving, predicted_gain=found.moving_gain), guard))
-    else:
-        history = replace(history, moving=None)
-    if found.staying != now and tune_gain > 0:
-        guard = guards.objection(rules, tune_gain, history.tuning, observation.step, history.changed_at)
-        proposals.append((Proposal(found.staying, predicted_gain=found.staying_gain), guard))
-    return proposals, replace(state, history=history)
+def _act(change: Change, observation: Observation, state: State) -> Turn:
+    gate = state.gate.after(change, observation)
+    is_reviewed = change.reason == "logic" or change.predicted_gain is not None
+    review = state.review.after_change(observation, change, is_reviewed)
+    state = replace(state, gate=gate, review=review, best=None if change.slots else state.best)
+    return replace(_decision(change, observation, state), after=change.target, slots=change.slots), state
 
 
-def _act_on_plan(
-    policy: Policy, proposal: Proposal, observation: Observation, estimates: Estimates, space: Space, state: State
-) -> Turn:
-    """Go as far toward the planner's proposal as one decision may."""
-    limited = guards.rate_limited(policy.guards, observation.knobs, proposal.target)
-    limited = observation.limits.made_workable(limited)
-    guard = "rate_limit" if limited != proposal.target else None
-    target = _with_room_for_backlog(limited, observation.knobs, space)
-    gain = proposal.predicted_gain if target == proposal.target else cautious_gain(estimates, observation, target)
-    reason, message = explain(target, observation, state.signals, estimates)
-    return _act(Proposal(target, reason, message, gain), observation, state, guard)
-
-
-def _with_room_for_backlog(target: Knobs, now: Knobs, space: Space) -> Knobs:
-    """Raise the limit along with a much smaller batch. Else the groups in flight would fall due in oversized steps."""
-    if target.batch_groups > now.batch_groups / 2:
-        return target
-    backlog_groups = now.batch_groups * min(now.max_staleness, 2)
-    backlog_steps = math.ceil(backlog_groups / target.batch_groups)
-    _, highest = space["max_staleness"]
-    return target._replace(max_staleness=max(target.max_staleness, min(backlog_steps, highest)))
-
-
-def _advice(policy: Policy, observation: Observation, estimates: Estimates, state: State) -> Proposal | None:
-    """The change that the planner would make if it could also move the knobs in `advise` mode."""
-    advised = {knob for knob in KNOBS if policy.mode(knob) == "advise"}
-    if not advised:
-        return None
-    space = _space(policy, observation, estimates, state, "auto", "advise")
-    found = plan(policy, observation, Objectives(estimates, observation), space, start=None)
-    changes = observation.knobs.differences(found.moving)
-    if found.moving_gain >= policy.guards.min_gain and advised.intersection(changes):
-        return Proposal(found.moving, predicted_gain=found.moving_gain)
-    return None
-
-
-def _undo_target(policy: Policy, undo: Proposal, observation: Observation) -> Knobs:
-    """The knobs from before the change, as far as the policy lets the controller set them."""
-    earlier = {knob: undo.target.get(knob) for knob in KNOBS if policy.mode(knob) == "auto"}
-    return policy.enforced(observation.knobs.changed(earlier), observation.limits)
-
-
-def _undo(undo: Proposal, observation: Observation, state: State) -> Turn:
-    undone_direction = direction(undo.target.trainers, observation.knobs.trainers)
-    history = replace(state.history, undone_at=observation.step, undone_direction=undone_direction)
-    return _act(undo, observation, replace(state, history=history))
-
-
-def _resize(resize: Resize, observation: Observation, state: State) -> Turn:
-    """The knobs suit another size, so the planner is free to correct them at once."""
-    reason = "more_slots" if resize.slots > observation.limits.slots else "fewer_slots"
-    decision, state = _act(Proposal(resize.knobs, reason, resize.message), observation, state)
-    history = replace(state.history, last_changes={})
-    return replace(decision, slots=resize.slots), replace(state, history=history, best=None)
-
-
-def _act(proposal: Proposal, observation: Observation, state: State, guard: str | None = None) -> Turn:
-    history = state.history.after_change(observation.step, observation.knobs, proposal.target)
-    review = state.review.after_change(observation, proposal.predicted_gain)
-    state = replace(state, history=history, review=review)
-    return _decision(proposal, proposal.target, observation, state, guard), state
-
-
-def _decision(proposal: Proposal, after: Knobs, observation: Observation, state: State, guard: str | None) -> Decision:
-    return Decision(
-        step=observation.step,
-        reason=proposal.reason,
-        message=proposal.message,
-        before=observation.knobs,
-        after=after,
-        learning_rate_scale=state.learning_rate_scale,
-        predicted_gain=proposal.predicted_gain,
-        guard=guard,
-        inputs={"proposed": proposal.target._asdict(), **state.signals.describe(observation.step)},
+def _decision(change: Change, observation: Observation, state: State) -> Decision:
+    """The record of a change that is not made."""
+    return replace(
+        hold(change.reason, change.message, observation, state),
+        predicted_gain=change.predicted_gain,
+        guard=change.guard,
+        inputs={"proposed": change.target._asdict(), **change.figures, **state.signals.describe(observation.step)},
     )

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field
 
 from controller.knobs import Knob, given_knobs
-from controller.model.costs import UNMEASURED_LENDING, Costs
+from controller.model.costs import UNMEASURED_FACTOR, Costs
 from controller.model.latency import LatencyCurve
 from controller.section import LARGEST, Section
 from controller.setting import Setting
@@ -56,7 +56,7 @@ class FittedCosts(Section):
         return cls(**{key: float(f"{values[key]:.4g}") for key in cls.model_fields if key not in unmeasured})
 
     def costs(self) -> Costs:
-        guess_s = 3 * self.load_s
+        guess_s = UNMEASURED_FACTOR * self.load_s
         return Costs(
             latency=LatencyCurve(self.decode_base_s, self.decode_sequence_s, self.decode_kv_token_s),
             prefill_token_s=self.prefill_token_s,
@@ -65,7 +65,7 @@ class FittedCosts(Section):
             train_token_s=self.train_token_s,
             train_sharding_s=self.train_sharding_s,
             load_s=self.load_s,
-            lend_s=UNMEASURED_LENDING * guess_s if self.lend_s is None else self.lend_s,
+            lend_s=UNMEASURED_FACTOR * guess_s if self.lend_s is None else self.lend_s,
             move_s=guess_s if self.move_s is None else self.move_s,
         )
 

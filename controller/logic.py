@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, Protocol
 
-from controller.decision import Proposal
+from controller.decision import Change
 from controller.knobs import KNOBS, Knobs
 from controller.observation import Observation
 
@@ -28,7 +28,7 @@ class BadLogic(Exception):
 
 def proposal_of(
     logic: Logic | None, observation: Observation, signals: Mapping[str, float]
-) -> tuple[Proposal, str | None]:
+) -> tuple[Change, str | None]:
     """Return its proposal, and its state as JSON if it has any. Raise `BadLogic` for whatever goes wrong in it."""
     if logic is None:
         raise BadLogic("it was not loaded; pass it to `decide`, or use `Controller`")
@@ -41,7 +41,7 @@ def proposal_of(
     return _checked({} if answer is None else answer, observation.knobs), stored
 
 
-def _checked(answer: Any, now: Knobs) -> Proposal:
+def _checked(answer: Any, now: Knobs) -> Change:
     if not isinstance(answer, Mapping):
         raise BadLogic(f"it returned {answer!r:.100}, but should return None, or a dict of knobs with their values")
     values = dict(answer)
@@ -55,4 +55,5 @@ def _checked(answer: Any, now: Knobs) -> Proposal:
         if not isinstance(value, Integral):
             raise BadLogic(f"it proposed {value!r:.40} for {knob}, which should be a whole number")
     target = now.changed({knob: int(value) for knob, value in values.items()})
-    return Proposal(target, "logic", message, None if gain is None else float(gain))
+    gain = None if gain is None else float(gain)
+    return Change(target, "logic", message, predicted_gain=gain, sure_gain=gain)

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, ValidationError, field_validator, model_validator
 
 from controller.knobs import KNOBS, Knob, Knobs, Limits, clamp, given_knobs
 from controller.learned import Learned, WarmStart
+from controller.retired import migrated
 from controller.section import LARGEST, Section
 
 
@@ -47,9 +48,6 @@ class LendingPolicy(Section):
         "never",
         description="If pinned: never, when_starved (no batch is ready), or always (every slot samples and trains)",
     )
-    payback_factor: Annotated[float, Tunable(0.1, 10)] = Field(
-        2.0, ge=0, description="Lend only if the trainer's expected wait exceeds this multiple of the cost"
-    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -83,8 +81,6 @@ class Objective(Section):
         None, gt=0, le=LARGEST, description="The time budget in hours of training; replaces `min_speed`"
     )
     max_slots: int | None = Field(None, ge=1, description="The most slots to keep, whatever the aim")
-    min_saving: float = Field(0.04, ge=0, lt=1, description="The share of GPU-hours that a resize must save")
-    every_steps: int = Field(5, ge=1, description="Steps between checks of the size; a resize needs two that agree")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -112,14 +108,9 @@ class Estimation(Section):
 
 
 class Planner(Section):
-    every_steps: Annotated[int, Tunable(2, 16)] = Field(
-        4, ge=1, description="Steps between plans, or 1 while a change is pending"
-    )
-    explore_every_steps: Annotated[int, Tunable(10, 120)] = Field(
-        30, ge=1, description="Steps between searches of all splits; other plans stay near the last best"
-    )
-    staleness_tolerance: Annotated[float, Tunable(0.001, 0.05)] = Field(
-        0.01, ge=0, lt=1, description="Take the lowest staleness limit within this share of the best goodput"
+    every_steps: Annotated[int, Tunable(2, 16)] = Field(4, ge=1, description="The most steps between plans")
+    tolerance: Annotated[float, Tunable(0.0003, 0.015)] = Field(
+        0.003, ge=0, lt=1, description="The share of goodput given up to leave a knob alone, or to lower the limit by 1"
     )
     bias_per_lag: Annotated[float, Tunable(0.001, 0.3)] = Field(
         0.005, ge=0, le=LARGEST, description="The share of progress assumed lost per step of mean lag"
@@ -128,46 +119,25 @@ class Planner(Section):
         1.5, ge=0, le=LARGEST, description="The share of progress lost per unit of drift (KL, in nats a token)"
     )
     """The default is a rough fit to the simulator's real learner, whose tasks differ widely in it."""
-    probe_share: Annotated[float, Tunable(0.05, 0.5)] = Field(
-        0.2, ge=0, lt=1, description="The share by which a probe changes concurrency; 0 turns probes off"
-    )
-    probe_after_steps: Annotated[int, Tunable(4, 60)] = Field(
-        12, ge=1, description="Steps without a change before probing a second concurrency"
-    )
 
 
 class Guards(Section):
-    min_gain: Annotated[float, Tunable(0.002, 0.1)] = Field(
-        0.005, ge=0, description="The predicted gain in goodput that a change needs; 0.01 is 1%"
-    )
-    min_move_gain: Annotated[float, Tunable(0.002, 0.2)] = Field(
-        0.005, ge=0, description="The gain that a role move needs, beyond what the other knobs give"
-    )
-    urgent_gain: Annotated[float, Tunable(0.03, 1)] = Field(
-        0.25, ge=0, description="A gain this large skips `persist_steps` and `cooldown_steps`"
-    )
-    persist_steps: Annotated[int, Tunable(1, 12)] = Field(
-        3, ge=1, description="Steps in a row that a change must be proposed"
-    )
-    cooldown_steps: Annotated[int, Tunable(1, 20)] = Field(4, ge=0, description="The fewest steps between changes")
-    reverse_after_steps: int = Field(20, ge=0, description="Steps before a knob may reverse, unless the gain is urgent")
-    max_change_factor: Annotated[float, Tunable(1.25, 10)] = Field(
-        5.0, gt=1, le=LARGEST, description="One decision changes the batch size or concurrency by at most this factor"
+    change_cost_steps: Annotated[float, Tunable(0.01, 1)] = Field(
+        0.1, ge=0, le=LARGEST, description="The cost of any change, in steps; a role move also costs its pause"
     )
     payback_factor: Annotated[float, Tunable(0.1, 10)] = Field(
-        2.0, ge=0, description="A role move must save this multiple of the time it takes"
+        2.0, ge=0, description="A change, or lending, must save this multiple of its cost; 2 also covers the way back"
+    )
+    max_change_factor: Annotated[float, Tunable(1.25, 10)] = Field(
+        5.0, gt=1, le=LARGEST, description="One decision changes the batch size or concurrency by at most this factor"
     )
     verify_steps: Annotated[int, Tunable(3, 24)] = Field(
         8, ge=1, description="Steps measured on each side of a change, to judge it"
     )
-    undo_loss: Annotated[float, Tunable(0.05, 0.5)] = Field(
-        0.15, gt=0, le=1, description="Undo a change that lost more than this share of goodput"
-    )
     undo_rest_steps: Annotated[int, Tunable(10, 200)] = Field(
-        50, ge=0, description="Steps before retrying an undone change, or a staleness at which ESS collapsed"
+        50, ge=0, description="Steps before retrying a change that lost, or a staleness at which ESS collapsed"
     )
-    ess_floor: float = Field(0.5, ge=0, lt=1, description="ESS has collapsed only if it is below this")
-    ess_surprise: float = Field(0.6, gt=0, le=1, description="It must also be below this share of the expected ESS")
+    ess_floor: float = Field(0.5, ge=0, lt=1, description="ESS has collapsed if it is below this share of the expected")
 
 
 class LearningRate(Section):
@@ -245,15 +215,26 @@ class Policy(Section):
     tune: dict[str, Any] = Field(default_factory=dict)
     """Read only by tuning. It gives a key a range, `[low, high]`, or marks a key or a whole section `"pinned"`."""
 
+    _note: str | None = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _migrate(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(given, dict):
+            return validate(given)
+        values, note = migrated(given)
+        policy = validate(values)
+        policy._note = note
+        return policy
+
+    @property
+    def retired_note(self) -> str | None:
+        """Names the keys that were given but have no effect, because they are an earlier release's."""
+        return self._note
+
     @field_validator("tune")
     @classmethod
-    def _check_tune(cls, given: dict[str, Any]) -> dict[str, Any]:
-        tune: dict[str, Any] = {}
-        for name, value in given.items():
-            if isinstance(value, dict):  # TOML reads a dotted key as a table
-                tune |= {f"{name}.{key}": each for key, each in value.items()}
-            else:
-                tune[name] = value
+    def _check_tune(cls, tune: dict[str, Any]) -> dict[str, Any]:
         numbers = [*cls.numbers(), *(f"start.{key}" for key in WarmStart.model_fields if key != "lending")]
         for key, value in tune.items():
             pins_a_section = value == "pinned" and any(number.startswith(f"{key}.") for number in numbers)

@@ -1,16 +1,14 @@
-"""Reflexes are changes that take effect at once, with no plan and no guard."""
+"""Reflexes are changes that take effect at once, with no plan and no gate."""
 
 from collections.abc import Mapping
 
-from controller.decision import Proposal
+from controller.decision import Change
 from controller.knobs import Knob
 from controller.observation import Observation
 from controller.policy import Policy
 
 
-def reflex(
-    policy: Policy, observation: Observation, expected_ess: float, sections: Mapping[str, str]
-) -> Proposal | None:
+def reflex(policy: Policy, observation: Observation, expected_ess: float, sections: Mapping[str, str]) -> Change | None:
     """`sections` is the state's `scripted_under`."""
     return (
         _scripted(policy, observation)
@@ -33,7 +31,7 @@ def _section(policy: Policy, knob: Knob) -> str:
     return str(getattr(policy, knob).model_dump_json(include={"mode", "value", "min", "max", "use"}))
 
 
-def _scripted(policy: Policy, observation: Observation) -> Proposal | None:
+def _scripted(policy: Policy, observation: Observation) -> Change | None:
     moves = [move for move in policy.script if move.step == observation.step]
     wanted = {knob: value for move in moves for knob, value in move.values.items()}
     if not wanted:
@@ -41,10 +39,10 @@ def _scripted(policy: Policy, observation: Observation) -> Proposal | None:
     if wanted.get("trainers", 0) >= observation.limits.slots:
         wanted["lending"] = 1
     target = observation.limits.made_workable(observation.knobs.changed(wanted))
-    return Proposal(target, "scripted", "the policy's script sets this")
+    return Change(target, "scripted", "the policy's script sets this")
 
 
-def _enforced(policy: Policy, observation: Observation, sections: Mapping[str, str]) -> Proposal | None:
+def _enforced(policy: Policy, observation: Observation, sections: Mapping[str, str]) -> Change | None:
     """Reapply pinned values and bounds after the policy or the slots change."""
     now = observation.knobs
     exempt = _held_by_script(policy, observation, sections)
@@ -53,7 +51,7 @@ def _enforced(policy: Policy, observation: Observation, sections: Mapping[str, s
     target = observation.limits.made_workable(now.changed(changes))
     if target == now:
         return None
-    return Proposal(target, "policy", "the policy's pinned values or bounds require it")
+    return Change(target, "policy", "the policy's pinned values or bounds require it")
 
 
 def _held_by_script(policy: Policy, observation: Observation, sections: Mapping[str, str]) -> set[Knob]:
@@ -72,11 +70,11 @@ def _held_by_script(policy: Policy, observation: Observation, sections: Mapping[
     return held
 
 
-def _ess_collapse(policy: Policy, observation: Observation, expected_ess: float) -> Proposal | None:
+def _ess_collapse(policy: Policy, observation: Observation, expected_ess: float) -> Change | None:
     """Lower the staleness limit if ESS is low and unexpected. A low ESS that the planner predicted was its choice."""
     ess = observation.trainer.ess
     limit = observation.knobs.max_staleness
-    floor = min(policy.guards.ess_floor, policy.guards.ess_surprise * expected_ess)
+    floor = policy.guards.ess_floor * expected_ess
     if ess is None or not 0 < ess < floor:
         return None
     # While groups admitted under a higher limit are still arriving, there is no reason to lower it again.
@@ -87,4 +85,4 @@ def _ess_collapse(policy: Policy, observation: Observation, expected_ess: float)
     if policy.mode("max_staleness") != "auto" or lowered >= limit:
         return None
     message = f"ESS fell to {ess:.2f}, where {expected_ess:.2f} was expected at this lag"
-    return Proposal(observation.knobs._replace(max_staleness=lowered), "ess_collapse", message)
+    return Change(observation.knobs._replace(max_staleness=lowered), "ess_collapse", message)

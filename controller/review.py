@@ -1,119 +1,169 @@
-"""Checks each planned change against what followed it, by comparing the goodput measured before and after."""
+"""Checks each change against what followed it, and remembers those that surely lost.
 
-import math
+A change of the batch size or the staleness limit is judged by the measured gain in reward a second, and any other by
+the tokens trained a second. No formula enters either. A check ends after `guards.verify_steps` steps, or sooner if the
+next change would spoil it, so every change gets one.
+"""
+
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from controller.decision import Check, Proposal
-from controller.judge import Measurement, Side, judge
-from controller.knobs import Knobs
-from controller.model.goodput import Learning
+from controller.decision import Change, Check
+from controller.judge import Measurement, Steps, judge_gain, judge_pace
+from controller.knobs import Knob, Knobs, direction
 from controller.observation import Observation
 from controller.policy import Guards
 from controller.signals.average import NORMAL_QUANTILE
+from controller.space import Setback
 
-FEWEST_STEPS = 3
-"""A change is undone only if at least this many steps were measured before it."""
+LEARNING_KNOBS: tuple[Knob, ...] = ("batch_groups", "max_staleness")
 
 
 class Step(NamedTuple):
-    groups: int
-    response_tokens: int
+    """One row of the judge's `Steps`."""
+
     seconds: float
-    lag: float = 0.0
-    taught_share: float = 1.0
-    """The share of the groups that had a gradient."""
+    groups: int
+    response_tokens: float
+    taught_share: float
+    gain: float | None
+    gain_error: float | None
+
+
+class Trial(NamedTuple):
+    """A change under review. One that follows before any step was measured is judged together with it."""
+
+    step: int
+    origin: Knobs
+    target: Knobs
+    predicted_gain: float
+    before: tuple[Step, ...]
+    after: tuple[Step, ...] = ()
+    is_cut_short: bool = False
+
+    @property
+    def measure(self) -> Literal["gain", "pace"]:
+        return "gain" if _changes_learning(self.origin, self.target) else "pace"
 
 
 @dataclass(frozen=True)
 class Review:
-    slots: int = 0
-    recent: tuple[Step, ...] = ()
-    before: tuple[Step, ...] = ()
-    origin: Knobs | None = None
-    """The knobs before the change that is under review."""
-    predicted_gain: float = 0.0
     changed_at: int = 0
-    settling_steps: int = 0
-    """The steps to leave out after a change, because their groups were admitted before it."""
+    recent: tuple[Step, ...] = ()
+    """The latest steps under the present knobs."""
+    trials: tuple[Trial, ...] = ()
+    setbacks: tuple[Setback, ...] = ()
+
+    def is_settled(self, observation: Observation) -> bool:
+        """Whether this step shows the present knobs. Groups that were admitted before a change show the old ones."""
+        is_timed = 0 < observation.interval_s < 1e9 and observation.batch.groups > 0
+        is_moving = observation.moved or observation.move_pending
+        return is_timed and not is_moving and observation.step - observation.batch.staleness_mean > self.changed_at
 
     def after_step(self, observation: Observation, guards: Guards) -> "Review":
-        slots = observation.limits.slots
-        if self.slots not in (0, slots):  # a resized cluster would distort the comparison, so start again
-            return Review(slots)
-        usable = not observation.moved and 0 < observation.interval_s < 1e9 and observation.batch.groups
-        if self.settling_steps or not usable:
-            return replace(self, slots=slots, recent=(), settling_steps=max(0, self.settling_steps - 1))
-        step = Step(
-            groups=observation.loss_groups,
-            response_tokens=sum(map(sum, observation.batch.response_tokens)),
-            seconds=observation.interval_s,
-            lag=observation.batch.staleness_mean,
-            taught_share=_taught_share(observation),
-        )
-        return replace(self, slots=slots, recent=(*self.recent, step)[-guards.verify_steps :])
+        setbacks = tuple(each for each in self.setbacks if observation.step - each.step < guards.undo_rest_steps)
+        if not self.is_settled(observation):
+            return replace(self, setbacks=setbacks)
+        step = _step(observation)
+        trials = tuple(each if each.is_cut_short else each._replace(after=(*each.after, step)) for each in self.trials)
+        return replace(self, recent=(*self.recent, step)[-guards.verify_steps :], trials=trials, setbacks=setbacks)
 
-    def after_change(self, observation: Observation, predicted_gain: float | None) -> "Review":
-        """Start the review of a change. One that comes while another is under review is judged together with it.
+    def after_change(self, observation: Observation, change: Change, is_reviewed: bool) -> "Review":
+        """A reflex, a resize or an undo is not reviewed, and ends the reviews that are open."""
+        now = observation.knobs
+        predicted_gain = change.predicted_gain or 0.0
+        trials = []
+        is_joined = False
+        for trial in self.trials:
+            together = (1 + trial.predicted_gain) * (1 + predicted_gain) - 1
+            if trial.is_cut_short or not is_reviewed:
+                trial = trial._replace(is_cut_short=True)
+            elif not trial.after:
+                trial = trial._replace(target=change.target, predicted_gain=together)
+                is_joined = True
+            elif trial.measure == "pace" or _changes_learning(now, change.target):
+                trial = trial._replace(is_cut_short=True)
+            trials.append(trial)
+        if is_reviewed and not is_joined:
+            trials.append(Trial(observation.step, now, change.target, predicted_gain, self.recent))
+        return replace(self, changed_at=observation.step, recent=(), trials=tuple(trials))
 
-        Only planned changes are reviewed, not those that the user asked for, nor probes or undos.
-        """
-        lag = observation.batch.staleness_mean
-        settling = math.ceil(lag) if 0 <= lag < 1e6 else 0
-        if predicted_gain is None:
-            return Review(self.slots, settling_steps=settling)
-        if self.origin:
-            together = (1 + self.predicted_gain) * (1 + predicted_gain) - 1
-            return replace(self, recent=(), predicted_gain=together, settling_steps=settling)
-        return Review(
-            self.slots,
-            before=self.recent,
-            origin=observation.knobs,
-            predicted_gain=predicted_gain,
-            changed_at=observation.step,
-            settling_steps=settling,
-        )
+    def with_setback(self, setback: Setback) -> "Review":
+        return replace(self, setbacks=(*self.setbacks, setback))
 
-    def verdict(self, learning: Learning, guards: Guards) -> tuple[Check | None, Proposal | None, "Review"]:
-        """Finish the review once enough steps are measured. The proposal undoes a change that clearly lost goodput."""
-        if self.origin is None or len(self.recent) < guards.verify_steps:
-            return None, None, self
-        before = _side(self.before, learning)
-        after = _side(self.recent, learning)
-        measured = judge(before, after, fewest_steps=1, normal_quantile=NORMAL_QUANTILE)
-        check = self._check(measured)
-        measured_enough = np.count_nonzero(before.taught_share > 0) >= min(FEWEST_STEPS, guards.verify_steps)
-        if measured and measured_enough and measured.lost_more_than(guards.undo_loss):
-            return check, Proposal(self.origin, "undo", check.message), Review(self.slots)
-        return check, None, Review(self.slots, self.recent)
-
-    def _check(self, measured: Measurement | None) -> Check:
-        gain = None
-        if not self.before:
-            finding = "came before any step was timed"
-        elif measured is None:
-            finding = "can't be judged, as too few groups had anything to teach"
-        elif not measured.same_lengths:
-            finding = f"can't be judged, as lengths changed by {measured.length_change:+.0%}"
-        else:
-            gain = measured.gain
-            interval = f"between {measured.low:+.0%} and {measured.high:+.0%}"
-            finding = f"changed goodput by {gain:+.0%} ({interval}), where {self.predicted_gain:+.0%} was predicted"
-        message = f"the changes from step {self.changed_at} on {finding}"
-        return Check(self.changed_at, self.predicted_gain, gain, message)
+    def verdict(self, step: int, guards: Guards) -> tuple[Check | None, "Review"]:
+        """Finish the oldest review that is ready."""
+        ready = [trial for trial in self.trials if trial.is_cut_short or len(trial.after) >= guards.verify_steps]
+        if not ready:
+            return None, self
+        trial = ready[0]
+        measured = _measured(trial)
+        check = _check(trial, measured)
+        setbacks = self.setbacks
+        if measured and measured.verdict == "hurt":
+            setbacks += _setbacks(trial, step, measured, check.message)
+        trials = tuple(each for each in self.trials if each is not trial)
+        return check, replace(self, trials=trials, setbacks=setbacks)
 
 
-def _taught_share(observation: Observation) -> float:
-    if not observation.taught:
-        return 0.0
-    groups = observation.batch.groups
-    with_gradient = observation.trainer.taught_groups or groups - observation.batch.skipped_groups
-    return with_gradient / groups
+def _changes_learning(before: Knobs, after: Knobs) -> bool:
+    return any(before.get(knob) != after.get(knob) for knob in LEARNING_KNOBS)
 
 
-def _side(steps: tuple[Step, ...], learning: Learning) -> Side:
-    table = np.array(steps, dtype=float).reshape(-1, len(Step._fields))
-    groups, tokens, seconds, lags, taught_shares = table.T
-    return Side(learning.progress(groups, lags), seconds, tokens / groups, taught_shares)
+def _setbacks(trial: Trial, step: int, measured: Measurement, message: str) -> tuple[Setback, ...]:
+    """A lost gain is blamed on the knobs that change what a step teaches, and a lost pace on all that changed."""
+    knobs = list(trial.origin.differences(trial.target))
+    if trial.measure == "gain":
+        knobs = [knob for knob in knobs if knob in LEARNING_KNOBS]
+    gain = 1 / max(1 + measured.gain, 1e-6) - 1
+    setbacks = []
+    for knob in knobs:
+        last_good = trial.origin.get(knob)
+        setbacks.append(Setback(step, knob, last_good, direction(last_good, trial.target.get(knob)), gain, message))
+    return tuple(setbacks)
+
+
+def _check(trial: Trial, measured: Measurement | None) -> Check:
+    what = "the gain in reward a second" if trial.measure == "gain" else "the tokens trained a second"
+    if measured is None:
+        message = f"the change at step {trial.step} can't be judged by {what}"
+        if trial.before and trial.after:
+            message += f"; a step took {_mean_s(trial.before):.3g} s before it, and {_mean_s(trial.after):.3g} s after"
+        return Check(trial.step, trial.predicted_gain, None, message, measure=trial.measure)
+    message = (
+        f"after the change at step {trial.step}, {what} changed by {measured.gain:+.0%} "
+        f"({measured.low:+.0%} to {measured.high:+.0%}), where {trial.predicted_gain:+.0%} was predicted"
+    )
+    gain, low, high = measured.gain, measured.low, measured.high
+    return Check(trial.step, trial.predicted_gain, gain, message, low, high, measured.verdict, trial.measure)
+
+
+def _measured(trial: Trial) -> Measurement | None:
+    if not (trial.before and trial.after):
+        return None
+    judge = judge_gain if trial.measure == "gain" else judge_pace
+    return judge(_table(trial.before), _table(trial.after), NORMAL_QUANTILE)
+
+
+def _table(steps: tuple[Step, ...]) -> Steps:
+    return Steps(*np.array(steps, dtype=float).T)
+
+
+def _mean_s(steps: tuple[Step, ...]) -> float:
+    return sum(step.seconds for step in steps) / len(steps)
+
+
+def _step(observation: Observation) -> Step:
+    batch = observation.batch
+    trainer = observation.trainer
+    with_gradient = trainer.taught_groups or batch.groups - batch.skipped_groups
+    return Step(
+        seconds=observation.interval_s,
+        groups=observation.loss_groups,
+        response_tokens=sum(map(sum, batch.response_tokens)) / max(sum(map(len, batch.response_tokens)), 1),
+        taught_share=with_gradient / batch.groups if observation.taught else 0.0,
+        gain=trainer.reward_gain,
+        gain_error=trainer.reward_gain_error,
+    )

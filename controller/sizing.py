@@ -4,14 +4,13 @@ It looks for the smallest cluster that is fast enough, with the best knobs for e
 stay the run's to ask for, and it takes them again when the workload or the deadline needs them.
 """
 
-import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from controller.guards import NEVER
-from controller.knobs import Knobs, direction
+from controller.decision import Change
+from controller.knobs import Knobs
 from controller.model.search import Space, search, settings_of
 from controller.observation import Observation
 from controller.planner import goodput
@@ -22,17 +21,10 @@ SLACK = 0.03
 """A size is chosen to be this much faster than it must be, and is kept until it is this much slower."""
 DEADLINE_SHARE = 0.9
 """The rest of the run is planned to take this share of the time that is left."""
-PACE_CHECKS = 4
-"""The run's pace is measured over up to this many checks of the size."""
-
-
-class Resize(NamedTuple):
-    slots: int
-    knobs: Knobs
-    message: str
 
 
 class Mark(NamedTuple):
+    step: int
     time_s: float
     share: float
     """How much of the run was done by then."""
@@ -40,22 +32,20 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizing:
-    looked_at: int = NEVER
-    """The step of the last check of the size."""
+    looked_at: int = 0
+    """The last step at which the policy's objective set the size."""
     slots: int = 0
-    direction: int = 0
-    """Whether the last check wanted more slots (1) or fewer (-1). A change needs two checks in a row."""
     marks: tuple[Mark, ...] = ()
-    """The run's progress at the last checks, since the size last changed."""
+    """The run's progress at the recent plans, since the size last changed."""
 
 
-def enforced_size(policy: Policy, observation: Observation, sizing: Sizing) -> Resize | None:
+def enforced_size(policy: Policy, observation: Observation, sizing: Sizing) -> Change | None:
     """The change that the policy calls for at once, with no prediction."""
     if observation.spare_slots is None:
         return None
     now = observation.limits.slots
     _, most = _slot_bounds(policy, observation)
-    may_ask_again = _interval_has_passed(policy, observation, sizing)  # a cluster may be slow to give slots
+    may_ask_again = observation.step - sizing.looked_at > policy.planner.every_steps  # slots may be slow to come
     if now > most:
         knobs = policy.enforced(_scaled(observation, most), replace(observation.limits, slots=most))
     elif now < most and policy.objective.aim == "speed" and may_ask_again:
@@ -63,24 +53,20 @@ def enforced_size(policy: Policy, observation: Observation, sizing: Sizing) -> R
     else:
         return None
     knobs = knobs._replace(trainers=min(knobs.trainers, most))
-    return Resize(most, knobs, "the policy's objective requires it")
+    return Change(knobs, _reason(now, most), "the policy's objective requires it", slots=most)
 
 
-def check_is_due(policy: Policy, observation: Observation, sizing: Sizing) -> bool:
-    if policy.objective.aim == "speed" or observation.spare_slots is None:
-        return False
-    return _interval_has_passed(policy, observation, sizing)
-
-
-def check_size(
+def cheaper_size(
     policy: Policy, observation: Observation, estimates: Estimates, space: Space, sizing: Sizing
-) -> tuple[Resize | None, Sizing]:
+) -> tuple[Change | None, Sizing]:
     """Find the cheapest size that is fast enough. `space` has the planner's choices at the present size."""
+    if policy.objective.aim == "speed" or observation.spare_slots is None:
+        return None, sizing
     rules = policy.objective
     now = observation.limits.slots
     if sizing.slots != now:
         sizing = Sizing(slots=now)
-    sizing = _marked(sizing, observation)
+    sizing = _marked(sizing, observation, policy.estimation.max_age_steps)
     tried: dict[int, tuple[Knobs, float]] = {}
 
     def speed(slots: int) -> float:
@@ -99,25 +85,25 @@ def check_size(
     wanted = min(candidates, key=lambda slots: slots / max(speed(slots), 1e-30))
     speedup = speed(wanted) / max(speed(now), 1e-30)
     cost = wanted / now / max(speedup, 1e-30)
-    saves = cost <= 1 - rules.min_saving
     catches_up = speed(now) < needed * (1 - SLACK) and speedup > 1 + SLACK
-    ends_soon = (observation.remaining_s or math.inf) < rules.every_steps * observation.interval_s
-    if ends_soon or not (saves or catches_up):
-        wanted = now
-    change = direction(now, wanted)
-    if not change or change != sizing.direction:
-        return None, replace(sizing, direction=change)
+    gain = speedup - 1 if catches_up else 1 / cost - 1
+    if wanted == now or not gain > 0:
+        return None, sizing
 
     knobs = observation.knobs  # new slots sample until the planner moves them
     if wanted < now:
         layout, _ = tried[wanted]
         knobs = knobs._replace(trainers=layout.trainers, lending=layout.lending, concurrency=layout.concurrency)
-    message = f"{wanted} slots should have {speedup:.2f} times the speed for {cost:.2f} times the GPU-hours; {why}"
-    return Resize(wanted, knobs, message), replace(sizing, direction=0)
+    message = (
+        f"{wanted} slots should have {speedup:.2f} times the speed of {now} for {cost:.2f} times the GPU-hours; {why}"
+    )
+    predicted = {"before": {"speed": 1.0, "gpu_hours": 1.0}, "after": {"speed": speedup, "gpu_hours": cost}}
+    change = Change(knobs, _reason(now, wanted), message, sure_gain=gain, pause_s=estimates.costs.move_s, slots=wanted)
+    return replace(change, figures={"predicted": predicted}), sizing
 
 
-def _interval_has_passed(policy: Policy, observation: Observation, sizing: Sizing) -> bool:
-    return observation.step - sizing.looked_at >= policy.objective.every_steps
+def _reason(now: int, wanted: int) -> str:
+    return "more_slots" if wanted > now else "fewer_slots"
 
 
 def _slot_bounds(policy: Policy, observation: Observation) -> tuple[int, int]:
@@ -149,12 +135,13 @@ def _best_layout(
     return knobs, float(objective(settings_of(knobs))[0])
 
 
-def _marked(sizing: Sizing, observation: Observation) -> Sizing:
+def _marked(sizing: Sizing, observation: Observation, max_age_steps: int) -> Sizing:
     time_s = observation.time_s
-    marks: tuple[Mark, ...] = ()
-    if observation.remaining_s is not None and time_s > 0:
-        marks = (*sizing.marks, Mark(time_s, share=time_s / (time_s + observation.remaining_s)))
-    return replace(sizing, looked_at=observation.step, marks=marks[-PACE_CHECKS - 1 :])
+    if observation.remaining_s is None or not time_s > 0:
+        return replace(sizing, marks=())
+    recent = [mark for mark in sizing.marks if observation.step - mark.step <= max_age_steps]
+    share = time_s / (time_s + observation.remaining_s)
+    return replace(sizing, marks=(*recent, Mark(observation.step, time_s, share)))
 
 
 def _needed_goodput(
@@ -165,7 +152,7 @@ def _needed_goodput(
         return rules.min_speed * with_all, f"the policy asks for {rules.min_speed:.0%} of the speed of all the slots"
     first, last = sizing.marks[0], sizing.marks[-1]
     if not first.share < last.share:
-        first = Mark(0.0, 0.0)
+        first = Mark(0, 0.0, 0.0)
     remaining_s = (1 - last.share) * (last.time_s - first.time_s) / (last.share - first.share)
     left_s = max(3600 * rules.deadline_hours - observation.time_s, 0.0)
     why = f"at this pace the rest takes {remaining_s / 3600:.2g} h, and {left_s / 3600:.2g} h are left"

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from controller.guards import NEVER, History
+from controller.decision import Change
+from controller.gate import Gate
 from controller.knobs import Knobs, clamp
 from controller.model.costs import Costs
 from controller.model.goodput import ideal_rate_scale
@@ -12,6 +13,7 @@ from controller.policy import Policy
 from controller.review import Review
 from controller.signals.costs import CostSignals
 from controller.signals.estimates import Estimates, Signals
+from controller.signals.pace import Pace
 from controller.sizing import Sizing
 
 
@@ -23,16 +25,14 @@ class State:
     min_lend_groups: float = 0.0
     """With dedicated samplers, trainer slots are lent only when more groups than this are waiting for seats."""
     signals: Signals = field(default_factory=Signals)
-    history: History = field(default_factory=History)
+    gate: Gate = field(default_factory=Gate)
     review: Review = field(default_factory=Review)
     best: Knobs | None = None
     """The last plan's optimum, where the next search starts."""
-    planned_at: int = NEVER
-    explored_at: int = NEVER
-    collapsed_at: int = NEVER
-    """The step at which ESS last collapsed."""
-    collapsed_lag: int = 0
-    """The staleness at which ESS last collapsed. The limit stays below it for `guards.undo_rest_steps`."""
+    planned_at: int = 0
+    explored_at: int = 0
+    """The last step at which all splits were searched."""
+    pace: Pace = field(default_factory=Pace)
     scripted_under: dict[str, str] = field(default_factory=dict)
     """For each knob that a script has set, the policy's section for that knob at the time, as JSON."""
     rate_target: float | None = None
@@ -46,7 +46,6 @@ class State:
     base_rate_scale: float = 1.0
     """The multiple of the job's rate that is trusted for `start_batch_groups`. It scales the policy's bounds."""
     episodes: int | None = None
-    episodes_set_at: int = NEVER
     warned_of_environment: bool = False
     logic_state: str | None = None
     """The state of the policy's own logic, as JSON."""
@@ -68,10 +67,18 @@ class State:
         """The multiple of the job's rate that tuning or `auto` has found. A user may copy the result into the job."""
         return self.learning_rate_scale if self.rate_mode == "auto" else self.base_rate_scale
 
-    def highest_staleness_limit(self, policy: Policy, observation: Observation) -> int:
-        """The highest staleness limit that may be chosen now. It is lower for a while after ESS has collapsed."""
-        recent = observation.step - self.collapsed_at < policy.guards.undo_rest_steps
-        return self.collapsed_lag - 1 if recent else observation.limits.staleness_ceiling
+    def weighed(self, rule: str, change: Change, policy: Policy, observation: Observation) -> tuple[Change, "State"]:
+        """Put a rule's change through the gate."""
+        step_s = self.signals.step_s.mean_or(observation.interval_s)
+        change, gate = self.gate.weigh(rule, change, policy, observation, step_s)
+        return change, replace(self, gate=gate)
+
+    def weighed_if_any(
+        self, rule: str, change: Change | None, policy: Policy, observation: Observation
+    ) -> tuple[Change | None, "State"]:
+        if change is None:
+            return None, replace(self, gate=self.gate.closed(rule))
+        return self.weighed(rule, change, policy, observation)
 
     def rate_scale_for(self, batch_groups: int) -> float:
         """The multiple of the job's learning rate that suits this batch size, before any bounds."""
@@ -121,7 +128,7 @@ class State:
         else:
             highest = clamp(self.highest_supported_scale(policy), low, high)
             learning = replace(learning, rate_scale_bounds=(low, highest))
-        return replace(found, learning=learning)
+        return replace(found, learning=learning, correction=self.pace.correction())
 
 
 def initial_state(

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from controller.model.fitting import Array
 from controller.model.latency import LatencyCurve
 
-UNMEASURED_LENDING = 3.0
-"""Until lending has been tried, it must pay even if it costs this multiple of the guess."""
+UNMEASURED_FACTOR = 3.0
+"""Until it is timed, a switch of roles is guessed at so many weight loads, and may cost so many times the guess."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ PRIOR_READINGS = 3
 """A guess at the variance counts as this many readings."""
 NORMAL_QUANTILE = 1.28
 """Intervals are 80% intervals: the truth lies beyond either end once in ten times."""
+STEP_SCATTER = 0.5
+"""A lone timing may be off by this share, and the mean of `n` by this over `n`, however well they agree."""
 
 
 class Average(NamedTuple):
@@ -49,6 +51,11 @@ class Average(NamedTuple):
     @property
     def standard_error(self) -> float:
         return math.sqrt(self.variance / (self.effective_samples - 1)) if self.effective_samples > 1 else math.inf
+
+    @property
+    def relative_margin(self) -> float:
+        """Half the width of the interval of a mean of timings, as a share of the mean."""
+        return math.hypot(self.margin(0.0) / self.mean, STEP_SCATTER / self.samples)
 
     def margin(self, expected_variance: float) -> float:
         """Half the width of the mean's interval. `expected_variance` is a guess at a reading's variance.

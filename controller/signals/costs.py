@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from controller.model.costs import UNMEASURED_LENDING, Costs
+from controller.model.costs import UNMEASURED_FACTOR, Costs
 from controller.model.latency import LatencyCurve
 from controller.observation import Observation
 from controller.policy import Estimation
@@ -29,8 +29,6 @@ class CostSignals:
     decode: OnlineFit = field(default_factory=lambda: OnlineFit((*DECODE_SHARES, 0.0)))
     knee: KneeSearch = field(default_factory=KneeSearch)
     train: OnlineFit = field(default_factory=lambda: OnlineFit(TRAIN_SHARES))
-    log_sequences: Average = field(default_factory=Average)
-    """The log of the decode batch size. Its variance shows whether latency was measured at more than one size."""
     publish_s: Average = field(default_factory=Average)
     load_s: Average = field(default_factory=Average)
     lend_s: Average = field(default_factory=Average)
@@ -89,11 +87,7 @@ class CostSignals:
         weights = np.minimum(steps, FULL_WEIGHT_STEPS)
         decode = self.decode.add(features, seconds, weights, step, half_lives)
 
-        _, shape_half_life = half_lives
-        log_sequences = self.log_sequences
-        for log_size, weight in zip(np.log(sequences).tolist(), weights.tolist(), strict=True):
-            log_sequences = log_sequences.add(log_size, step, shape_half_life, weight)
-        signals = replace(self, decode=decode, log_sequences=log_sequences)
+        signals = replace(self, decode=decode)
         if decode.shape is None:
             return signals
 
@@ -106,22 +100,34 @@ class CostSignals:
         signals = signals._shaped_like(curve, prefill_token_s)
         return replace(signals, decode=replace(signals.decode, level=decode.level._replace(mean=1.0)))
 
+    @property
+    def _lend_s(self) -> float:
+        return self.lend_s.mean_or(self.profile.lend_s if self.profile else UNMEASURED_FACTOR * self.load_s.mean)
+
+    @property
+    def guessed_move_s(self) -> float:
+        return self.profile.move_s if self.profile else self._lend_s
+
     def extremes(self, costs: Costs) -> tuple[Costs, ...]:
         """The costs if sampling is as fast and training as slow as their intervals allow, and the other way round."""
-        decode_error = 1 + self.decode.level.margin(0.0) / self.decode.level.mean
-        train_error = 1 + self.train.level.margin(0.0) / self.train.level.mean
+        decode_error = 1 + self.decode.level.relative_margin
+        train_error = 1 + self.train.level.relative_margin
         if not self.lend_s.samples and not self.profile:
-            costs = replace(costs, lend_s=costs.lend_s * UNMEASURED_LENDING)
+            costs = replace(costs, lend_s=costs.lend_s * UNMEASURED_FACTOR)
         return (
             costs.slowed(decode_error**INTERVAL_SHARE, train_error**-INTERVAL_SHARE),
             costs.slowed(decode_error**-INTERVAL_SHARE, train_error**INTERVAL_SHARE),
         )
 
+    def against_a_move(self, costs: Costs, direction: int) -> Costs:
+        """The costs if more trainers (1) help as little, or fewer (-1) harm as much, as the readings allow."""
+        base_s, sharding_s, token_s = self.train.tilted(term=-1, direction=-direction)
+        return replace(costs, train_base_s=base_s, train_sharding_s=sharding_s, train_token_s=token_s)
+
     def estimate(self, kv_capacity_tokens: int | None, reward_workers: int | None = None) -> Costs:
         base, per_sequence, per_kv_token, prefill, past_knee = self.decode.coefficients
         train_base, sharding, train_token = self.train.coefficients
         load_s = self.load_s.mean_or(self.profile.load_s if self.profile else 0.0)
-        lend_s = self.lend_s.mean_or(self.profile.lend_s if self.profile else 3 * load_s)
         return Costs(
             latency=LatencyCurve(base, per_sequence, per_kv_token, min(self.knee.sequences, 1e9), past_knee),
             prefill_token_s=prefill,
@@ -131,8 +137,8 @@ class CostSignals:
             train_sharding_s=sharding,
             publish_s=self.publish_s.mean,
             load_s=load_s,
-            lend_s=lend_s,
+            lend_s=self._lend_s,
             reward_s=self.scoring_s.mean_or(self.reward_s.mean),
             reward_workers=reward_workers if reward_workers and self.scoring_s.samples else np.inf,
-            move_s=self.move_s.mean_or(self.profile.move_s if self.profile else lend_s),
+            move_s=self.move_s.mean_or(self.guessed_move_s),
         )

@@ -11,8 +11,6 @@ from controller.policy import Estimation
 from controller.signals.average import Average
 from controller.signals.lengths import TAIL_GROUPS
 
-PEAK_STEPS = 20
-
 
 @dataclass(frozen=True)
 class EpisodeSignals:
@@ -22,14 +20,8 @@ class EpisodeSignals:
     median_call_s: Average = field(default_factory=Average)
     longest_waits_s: Array = field(default_factory=lambda: np.zeros(0))
     """For each recent group, the total wait of the episode that waited longest."""
-    peaks: tuple[int, ...] = ()
-    """The most episodes that were in flight in each recent step."""
     limited_share: Average = field(default_factory=Average)
     """The share of the time in which only the limit on episodes kept free seats empty."""
-
-    @property
-    def peak(self) -> int:
-        return max(self.peaks, default=0)
 
     def observe(self, observation: Observation, settings: Estimation) -> "EpisodeSignals":
         groups = observation.batch.episodes
@@ -51,7 +43,6 @@ class EpisodeSignals:
             wait_s=averaged(self.wait_s, sum(map(sum, waits_s)) / len(episodes)),
             median_call_s=averaged(self.median_call_s, np.median(calls_s) if calls_s else None),
             longest_waits_s=np.append(self.longest_waits_s, list(map(max, waits_s)))[-TAIL_GROUPS:],
-            peaks=(*self.peaks, observation.peak_episodes)[-PEAK_STEPS:],
             limited_share=averaged(self.limited_share, limited_share),
         )
 

@@ -23,6 +23,7 @@ from controller.signals.gain_sum import GainSum
 from controller.signals.learning import LearningSignals, Noise
 from controller.signals.lengths import LengthSignals
 from controller.signals.outline import OutlineSignals
+from controller.signals.pace import Correction
 from controller.watchdog.health import Health
 from controller.watchdog.score import Score
 
@@ -40,12 +41,30 @@ class Estimates:
     """Whether the noise scale was measured. If not, `learning` has a stand-in, and the batch size must not change."""
     noise: Noise | None = None
     """The measured noise scale with its interval. Without it, `learning` is taken to be exact."""
-    cost_extremes: tuple[Costs, ...] = ()
-    """The costs at the ends of their intervals. Without them, `costs` is taken to be exact."""
     timings: Timings | None = None
     """For a loop that only times its phases, these replace `costs` and `work`."""
+    correction: Correction | None = None
+    cost_signals: CostSignals | None = None
+    """Where `costs` came from. Without them, `costs` is taken to be exact."""
+
+    def at_cost_extremes(self) -> list["Estimates"]:
+        if self.cost_signals is None:
+            return [self]
+        return [replace(self, costs=costs) for costs in self.cost_signals.extremes(self.costs)]
+
+    def against_a_move(self, direction: int) -> "Estimates":
+        if self.cost_signals is None:
+            return self
+        return replace(self, costs=self.cost_signals.against_a_move(self.costs, direction))
 
     def predict(self, slots: int, settings: Settings) -> Prediction:
+        """The model's prediction, corrected by the step times that were measured."""
+        prediction = self.modelled(slots, settings)
+        if self.correction is None:
+            return prediction
+        return replace(prediction, step_s=prediction.step_s * self.correction.factor(slots, settings))
+
+    def modelled(self, slots: int, settings: Settings) -> Prediction:
         if self.timings:
             return self.timings.predict(slots, settings)
         return predict(self.costs, self.work, slots, settings)
@@ -71,7 +90,7 @@ class Signals:
     health: Health = field(default_factory=Health)
     scoring_share: Average = field(default_factory=Average)
     """The share of the time for which the reward workers are busy."""
-    last_step_s: float = 0.0
+    step_s: Average = field(default_factory=Average)
     episodes: EpisodeSignals = field(default_factory=EpisodeSignals)
     idle_share: Average = field(default_factory=Average)
     """The share of the time in which the trainer takes no step. Unlike `starved_share`, it includes time spent lent."""
@@ -103,7 +122,7 @@ class Signals:
             gain_curve=self.gain_curve.observe(observation, drift.travel),
             health=self.health.observe(observation),
             scoring_share=with_share(self.scoring_share, min(scoring_s, interval_s)),
-            last_step_s=interval_s,
+            step_s=self.step_s.add(self.step_s.clipped(interval_s), observation.step, settings.half_life_steps),
             episodes=self.episodes.observe(observation, settings),
             idle_share=with_share(self.idle_share, idle_s),
             outline=self.outline.observe(observation, settings),
@@ -141,7 +160,11 @@ class Signals:
         if observation.outline:
             timings = self.outline.estimate(observation.outline.overlapped)
             return Estimates(costs, work, learning, noise_known, noise, timings=timings)
-        return Estimates(costs, work, learning, noise_known, noise, cost_extremes=self.costs.extremes(costs))
+        return Estimates(costs, work, learning, noise_known, noise, cost_signals=self.costs)
+
+    def move_s(self, observation: Observation) -> float:
+        """The pause of a role move. Until one has been timed, it is guessed."""
+        return self.costs.move_s.mean_or(observation.interval_s if observation.outline else self.costs.guessed_move_s)
 
     def describe(self, step: int) -> dict[str, dict[str, float]]:
         """The value, sample count and age of each measured signal, for the record of a decision."""
@@ -175,8 +198,7 @@ class Signals:
     def _costs_and_work(self, policy: Policy, observation: Observation) -> tuple[Costs, Workload]:
         limits = observation.limits
         if observation.outline:  # nothing is known of these but the cost of a role move
-            move_s = self.costs.move_s.mean_or(observation.interval_s)
-            costs = Costs(LatencyCurve(0, 0, 0), 0, math.inf, 0, 0, move_s=move_s)
+            costs = Costs(LatencyCurve(0, 0, 0), 0, math.inf, 0, 0, move_s=self.move_s(observation))
             return costs, Workload(limits.group_size, 0, Lengths(1, 1, np.ones(1), 1))
         work = self.lengths.estimate(limits.group_size, limits.max_tokens)
         if limits.replaces_equal:  # each group of the batch brings those that it replaced
@@ -187,5 +209,5 @@ class Signals:
         return self.costs.estimate(limits.kv_capacity_tokens, limits.reward_workers), work
 
     def _usable(self, average: Average, step: int, settings: Estimation) -> bool:
-        fewest = 1 if self.last_step_s >= settings.long_step_s else settings.min_samples
+        fewest = 1 if self.step_s.mean >= settings.long_step_s else settings.min_samples
         return average.samples >= fewest and step - average.step <= settings.max_age_steps

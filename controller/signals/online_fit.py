@@ -5,17 +5,17 @@ the fit has two parts. The shape has a long memory, and changes only where the r
 the whole shape, with a short memory, so it follows a slowdown within a few steps.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from controller.knobs import clamp
 from controller.model.fitting import Array, solve_nonnegative
-from controller.signals.average import Average
+from controller.signals.average import NORMAL_QUANTILE, STEP_SCATTER, Average
 
-STIFFNESS = 0.002
+STIFFNESS = 0.03
 """How strongly the shape resists change in directions in which the readings don't vary."""
-SMALLEST_SHARE = 0.05
-"""Each term resists change as if it had at least this share of the total, so that a term at zero can still grow."""
 OUTLIER_FACTOR = 20.0
 OUTLIER_STEPS = 3
 """Readings that miss the fit by more than OUTLIER_FACTOR are ignored until they have lasted this many steps."""
@@ -37,6 +37,24 @@ class OnlineFit:
     def coefficients(self) -> list[float]:
         assert self.shape is not None
         return [float(value) * self.level.mean_or(1.0) for value in self.shape]
+
+    def tilted(self, term: int, direction: int) -> list[float]:
+        """The coefficients if one term is at the upper (1) or lower (-1) end of its interval, and the rest make up."""
+        assert self.shape is not None
+        typical = np.divide(self.moment, self.weight)
+        covariance = np.linalg.pinv(
+            self.gram / np.outer(typical + 1e-30, typical + 1e-30) + STIFFNESS * np.eye(len(typical))
+        )
+        scatter = math.hypot(math.sqrt(self.level.variance) / self.level.mean, STEP_SCATTER / self.level.samples)
+        shares = self.shape * typical
+        total = shares.sum()
+        share = shares[term] + direction * NORMAL_QUANTILE * scatter * math.sqrt(covariance[term, term])
+        shares[term] = 0.0
+        shares[0] += 1e-9  # so that there is a term to make up
+        shares *= (total - clamp(share, 0.0, total)) / shares.sum()
+        shares[term] = clamp(share, 0.0, total)
+        shape = np.divide(shares, typical, out=self.shape.copy(), where=typical > 0)
+        return [float(value) * self.level.mean for value in shape]
 
     def add(
         self, features: Array, targets: Array, weights: Array, step: int, half_lives: tuple[float, float]
@@ -61,7 +79,7 @@ class OnlineFit:
         moment = self.moment * kept + mean_row * level
         weight = self.weight * kept + 1
         typical = moment / weight
-        pull = STIFFNESS * weight * typical**2 / np.maximum(shape * typical, SMALLEST_SHARE)
+        pull = STIFFNESS * typical**2
         shape = np.where(typical > 0, solve_nonnegative(gram + np.diag(pull), moment + pull * shape), shape)
         new_level = self.level.add(1 / max(float(mean_row @ shape), 1e-30), step, level_half_life)
         return OnlineFit(self.guessed_shares, shape, new_level, gram, moment, weight)

@@ -32,7 +32,7 @@ class OutlineSignals:
     group_s: Average = field(default_factory=Average)
     """These two replace the fits in a loop that takes turns and knows its fixed time."""
     log_batch: Average = field(default_factory=Average)
-    """Its variance shows whether the step has been timed at more than one batch size."""
+    """The log of the batch sizes at which steps were timed."""
 
     def observe(self, observation: Observation, settings: Estimation) -> "OutlineSignals":
         if not observation.outline or observation.moved or not 0 < observation.interval_s < 1e9:

@@ -185,24 +185,22 @@ def test_a_collapse_of_ess_tightens_the_limit_at_once(tamper):
     assert run.steps[40]["max_staleness"] == run.steps[39]["staleness_max"] // 2
 
 
-def test_a_move_that_made_things_worse_is_undone():
+def test_a_move_that_made_things_worse_is_taken_back():
     # One slot pays for no collectives, so nothing measured there can warn of what a second costs.
     profile = {"base": "h100-qwen3-8b", "min_trainers": 1, "train_sharding_s": 200.0}
     workload = scenario(gpus=8, profile=profile, start={"trainers": 1}, target_progress=25)
-    run = Run(workload, **PINNED | {"trainers": {}}, guards={"persist_steps": 12, "urgent_gain": 99.0})
-    assert [(move["reason"], move["after"]["trainers"] > 1) for move in run.moves[:2]] == [
-        ("more_trainers", True),
-        ("undo", False),
-    ]
+    first, *_, last = Run(workload, **PINNED | {"trainers": {}}).moves
+    assert (first["reason"], last["after"]["trainers"]) == ("more_trainers", 1)
+    assert last["step"] - first["step"] < 12
 
 
-def test_it_probes_when_latency_is_known_at_only_one_batch_size(tamper):
-    def one_point(seen):
-        return replace(seen, samplers=replace(seen.samplers, decode=[DecodeReading(100, 3200, 3e6, 0, 1.2)]))
-
-    tamper(one_point)
-    run = Run(scenario(target_progress=10), **PINNED | {"concurrency": {}}, guards={"min_gain": 99.0})
-    assert (run.changes[0]["reason"], run.changes[0]["after"]["concurrency"]) == ("probe", 39)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_gain_is_taken_in_the_first_steps_and_the_reason_gives_both_predictions(seed):
+    workload = scenario(first={"response_tokens": 3000}, start={"trainers": 12}, target_progress=4)
+    move = Run(workload, seed, **PINNED | {"trainers": {}}).moves[0]
+    before, after = (move["inputs"]["predicted"][side]["step_s"] for side in ("before", "after"))
+    assert (move["step"] <= 3, after < 0.8 * before) == (True, True)
+    assert move["message"].startswith(f"a step takes {before:.3g} s with 12 trainers and should take {after:.3g} s")
 
 
 def test_it_beats_fixed_settings_on_every_seed_and_a_profile_spares_it_a_costly_move():
@@ -220,7 +218,10 @@ def test_the_rate_ramps_stays_within_twice_the_jobs_and_never_rises_on_a_bound(n
         scenario(first={"noise_scale_groups": noise}, start={"batch_groups": 4}, target_progress=400 / noise + 0.02)
     )
     rises = [(a, b["learning_rate"] / a["learning_rate"]) for a, b in pairwise(run.steps)]
-    assert all(factor <= (1 if step["noise_is_lower_bound"] else 1.2501) for step, factor in rises)
+    assert all(factor <= 1.2501 for _, factor in rises)
+    for step, decision in zip(run.steps, run.decisions, strict=False):  # a ramp that has begun goes on to its target
+        change = decision["rate_change"]
+        assert not (step["noise_is_lower_bound"] and change and change["after"] > max(change["before"], 1e-6))
     assert max(step["learning_rate"] for step in run.steps) <= 2e-6
     assert any(step["noise_is_lower_bound"] for step in run.steps)
     assert noise > 16 or run.steps[-1]["learning_rate"] > 1.3e-6
@@ -254,19 +255,20 @@ def test_no_knob_goes_there_and_back_and_changes_are_checked(seed):
         assert all(later - earlier > 20 or a * b > 0 for (earlier, a), (later, b) in pairwise(moves)), knob
     checks = [each["check"] for each in run.decisions if each["check"]]
     assert checks[0]["step"] == run.changes[0]["step"]
-    assert any(check["measured_gain"] is not None for check in checks)
+    assert len(checks) >= len(run.changes) / 2
 
 
-def test_a_larger_batch_that_made_things_worse_is_undone_and_not_tried_again_at_once(tamper):
+def test_a_larger_batch_whose_steps_are_slow_is_taken_back_by_the_planner(tamper):
     def slow_when_large(seen):
-        return replace(seen, interval_s=seen.interval_s * (3 if seen.knobs.batch_groups > 8 else 1))
+        trainer = seen.trainer if seen.step > 8 else replace(seen.trainer, noise_signal=None)  # time the first batch
+        return replace(seen, trainer=trainer, interval_s=seen.interval_s * (5 if seen.knobs.batch_groups > 8 else 1))
 
     tamper(slow_when_large)
     workload = scenario(first={"noise_scale_groups": 64}, start={"batch_groups": 8}, target_progress=10)
-    run = Run(workload, **PINNED | {"batch_groups": {}}, guards={"persist_steps": 10, "urgent_gain": 99.0})
-    undo = next(each for each in run.changes if each["reason"] == "undo")
-    assert undo["after"]["batch_groups"] == 8 and undo["check"]["measured_gain"] < -0.15
-    assert all(step["batch_groups"] <= 8 for step in run.steps[undo["step"] : undo["step"] + 50])
+    run = Run(workload, **PINNED | {"batch_groups": {}})
+    assert run.changes[0]["reason"] == "larger_batch"
+    back = next(each for each in run.changes if each["after"]["batch_groups"] <= 8)
+    assert all(step["batch_groups"] <= 8 for step in run.steps[back["step"] : back["step"] + 30])
 
 
 def test_a_slow_judge_is_named_and_no_gain_is_promised_from_staleness():

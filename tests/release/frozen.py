@@ -17,6 +17,7 @@ from unittest import mock
 import tomlkit
 
 import trimtab
+from controller.retired import RETIRED
 from tests import warm
 from tests.release import surface
 from tests.trimtab.commands import Command, free_port, records, settings, wait_for_steps
@@ -103,6 +104,11 @@ def lost(stored, loaded, but=()):
     """The stored values that `loaded` lacks or has changed, leaving out the keys in `but`."""
     now = values(loaded)
     return {key: value for key, value in values(stored).items() if key not in but and now.get(key) != value}
+
+
+def lost_of_policy(stored, loaded, but=()):
+    """The same, but for retired keys, whose migration `tests/controller/test_retired.py` checks."""
+    return lost(stored, loaded, [*but, *RETIRED])
 
 
 def record_keys(run):

@@ -19,6 +19,7 @@ from tests.release.frozen import (
     certain,
     ever_pinned,
     lost,
+    lost_of_policy,
     pinned,
     record_keys,
     toml,
@@ -123,7 +124,7 @@ def test_the_job_and_the_policy_keep_their_stored_values(copy, run):
     changed = ["eval.every_steps", "cluster.slots", "cluster.min_trainers", "start.trainers", "train.steps"]
     but = [*copy.moved_paths(run.old.name), *changed, "train.learning_rate"]
     assert lost(toml(run.old / "job.toml"), toml(run.new / "job.toml"), but) == {}
-    assert lost(toml(run.old / "policy.toml"), toml(run.new / "policy.toml")) == {}
+    assert lost_of_policy(toml(run.old / "policy.toml"), toml(run.new / "policy.toml")) == {}
     assert (run.new / "job.1.toml").read_bytes() == (run.old / "job.toml").read_bytes()
 
 
@@ -168,7 +169,7 @@ def test_a_new_run_starts_with_the_values_of_the_stored_job_and_the_tuned_policy
     run = oldest.path / failed_run.json["run_folder"]
     but = ["model.name", "data.path", "eval.path", "reward.function", "cluster.slots"]
     assert lost(toml(oldest.frozen / "job.toml"), toml(run / "job.toml"), but) == {}
-    assert lost(toml(oldest.frozen / "tuned.toml"), toml(run / "policy.toml")) == {}
+    assert lost_of_policy(toml(oldest.frozen / "tuned.toml"), toml(run / "policy.toml")) == {}
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from tests.release.frozen import (
     ever_pinned,
     in_releases,
     lost,
+    lost_of_policy,
     pinned,
     record_keys,
     toml,
@@ -133,13 +134,13 @@ def test_a_study_of_runs_opens_with_the_policies_that_they_taught(copy, file, tm
     trials = study.trials_of(before[0].user_attrs["workload"])
     assert [(each.value, each.params) for each in trials] == [(each.value, each.params) for each in before]
     for stored in (each.user_attrs[which] for each in before for which in ("policy", "began", "taught")):
-        assert lost(stored, study.stored_policy(stored).model_dump()) == {}
+        assert lost_of_policy(stored, study.stored_policy(stored).model_dump()) == {}
 
 
 @cases("file", [*in_releases("tuned.toml"), *in_releases("warm.toml"), *in_releases("*/policy.toml")])
 def test_a_policy_loads_with_its_stored_values(copy, file):
     loaded = load_policy(str(copy.frozen / file)).model_dump()
-    assert lost(toml(copy.frozen / file), loaded, but=["logic"]) == {}  # its path is made absolute
+    assert lost_of_policy(toml(copy.frozen / file), loaded, but=["logic"]) == {}  # its path is made absolute
 
 
 @cases("file", in_releases("warm.toml"))

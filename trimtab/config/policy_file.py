@@ -68,6 +68,8 @@ def contradictions(policy: Policy, limits: Limits) -> Iterator[str]:
 
 def policy_warnings(policy: Policy, limits: Limits) -> Iterator[str]:
     """Yield a sentence for each key that a run goes on without obeying."""
+    if policy.retired_note:
+        yield policy.retired_note
     yield from (f"The policy contradicts itself: {each}." for each in contradictions(policy, limits))
     for knob in NUMERIC_KNOBS:
         pinned = getattr(policy, knob).value

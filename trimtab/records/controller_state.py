@@ -4,6 +4,7 @@ A new field with a default needs no migration. To rename or remove a field of th
 meaning, append a function to `MIGRATIONS`. A stored field that no class knows is an error, so none is lost in silence.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,32 @@ from trimtab.records.watchdog_migration import to_watchdog
 
 Stored = dict[str, Any]
 
-MIGRATIONS: list[Callable[[Stored], Stored]] = [to_watchdog]
+
+def _with_one_gate(state: Stored) -> Stored:
+    """The guards' history gives way to the gate and to setbacks. Proposals, reviews and an undo's rest start again."""
+    state = copy.deepcopy(state)
+    history = state.pop("history")
+    setbacks = []
+    collapsed_at = state.pop("collapsed_at")
+    collapsed_lag = state.pop("collapsed_lag")
+    if collapsed_at > 0:
+        setbacks.append({"step": collapsed_at, "knob": "max_staleness", "last_good": collapsed_lag - 1, "direction": 1})
+    state["review"] = {"changed_at": max(history["changed_at"], 0), "setbacks": setbacks}
+    state["gate"] = {"has_moved": history["moved_at"] > 0}
+
+    state.pop("episodes_set_at", None)
+    sizing = state.get("sizing", {})
+    sizing.pop("direction", None)
+    for mark in sizing.get("marks", []):
+        mark["step"] = sizing["looked_at"]
+    signals = state["signals"]
+    signals.pop("last_step_s", None)
+    signals["costs"].pop("log_sequences")
+    signals.get("episodes", {}).pop("peaks", None)
+    return state
+
+
+MIGRATIONS: list[Callable[[Stored], Stored]] = [to_watchdog, _with_one_gate]
 """The function at index `n` turns a stored controller state of version `n + 1` into one of the next version."""
 ARRAY = "array of floats"
 

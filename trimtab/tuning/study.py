@@ -25,7 +25,7 @@ GRACE_S = 300
 """A trial with no heartbeat for `GRACE_S` is marked as failed by the next process that starts a trial."""
 OPENING_TRIES = 4
 EARLIER_VALUES = {
-    "default": {"learning_rate.max_scale": 4.0, "learning_rate.tolerance": 0.015, "guards.min_gain": 0.01},
+    "default": {"learning_rate.max_scale": 4.0, "learning_rate.tolerance": 0.015},
     "autopilot": {"learning_rate.kl_budget": 0.025, "planner.bias_per_lag": 0.005, "planner.bias_per_kl": 1.5},
 }
 """What each shipped policy had in an earlier release, where that has changed."""

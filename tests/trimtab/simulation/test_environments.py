@@ -34,11 +34,10 @@ def test_a_waiting_episode_holds_no_seat_so_more_of_them_are_let_in():
     assert all(step["staleness_max"] <= 8 and step["peak_episodes"] <= step["episodes"] for step in free.steps)
 
 
-def test_advice_on_episodes_changes_nothing_and_an_unused_allowance_is_taken_back():
+def test_advice_on_episodes_changes_nothing_and_an_unused_allowance_is_left_alone():
     advised = static(agent(episodes=64, progress=3), episodes={"mode": "advise"})
     assert (advised.changes, advised.decisions[0]["guard"]) == ([], "advise")
-    (change,) = static(agent(episodes=1024, wait_s=0.01)).changes
-    assert (change["reason"], change["after"]["episodes"] < 500) == ("fewer_episodes", True)
+    assert not static(agent(episodes=1024, wait_s=0.01)).changes
 
 
 def test_a_run_that_is_short_of_episodes_says_what_to_raise(capped):

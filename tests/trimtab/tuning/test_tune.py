@@ -14,7 +14,7 @@ from trimtab.config.study_address import StudyAddress
 from trimtab.tuning.output import check_writable, write_policy
 from trimtab.tuning.study import EARLIER_VALUES, Study
 
-POOR = "guards.min_gain = 50.0\nguards.min_move_gain = 50.0\n"
+POOR = "guards.change_cost_steps = 5000.0\n"
 
 
 def arguments(scenario, trials, *more, out="tuned.toml"):
@@ -33,16 +33,16 @@ def dashboard(url, path):
 
 
 def test_a_poor_policy_is_mended_within_its_own_narrowing_and_the_study_goes_on(scenario, tmp_path):
-    narrowed = '[tune]\nestimation = "pinned"\nguards.persist_steps = [2, 4]\n"guards.ess_floor" = [0.3, 0.4]\n'
+    narrowed = '[tune]\nestimation = "pinned"\nguards.verify_steps = [2, 4]\n"guards.ess_floor" = [0.3, 0.4]\n'
     (base := tmp_path / "poor.toml").write_text(f"{POOR}estimation.min_samples = 3\n{narrowed}")
     result = (command := trimtab(*arguments(scenario, 11, f"--policy={base}"))).json
     assert result["held_out_gain"] > 1.2
     assert sum(result["importances"].values()) == pytest.approx(1)
     tuned, text = load_policy(result["policy"]), (tmp_path / "tuned.toml").read_text()
     assert tuned.estimation == load_policy(str(base)).estimation
-    assert (2 <= tuned.guards.persist_steps <= 4, 0.3 <= tuned.guards.ess_floor <= 0.4) == (True, True)
-    assert all(part in text for part in (str(scenario), "tuned.db", f"{result['held_out_gain']:.3f}", "a change needs"))
-    assert trials_in(result["study"])[0].user_attrs["values"]["guards.min_gain"] == 50
+    assert (2 <= tuned.guards.verify_steps <= 4, 0.3 <= tuned.guards.ess_floor <= 0.4) == (True, True)
+    assert all(part in text for part in (str(scenario), "tuned.db", f"{result['held_out_gain']:.3f}", "any change"))
+    assert trials_in(result["study"])[0].user_attrs["values"]["guards.change_cost_steps"] == 5000
     assert all(key in Path(result["plots"]).read_text() for key in result["importances"])
     assert all(f"{stage}: " in command.stderr for stage in ("Trials", "Final", "Held out"))
     assert len(dashboard(result["study"], "/api/studies/1")["trials"]) == 11
@@ -94,7 +94,7 @@ def test_two_processes_share_one_study_and_its_password_shows_nowhere(scenario, 
     assert [command.wait().status for command in both] == [0, 0], both[0].stderr + both[1].stderr
     trials = trials_in(url)
     assert len(trials) == 8 == max(command.json["trials"] for command in both)
-    assert trials[0].params["guards.min_gain"] == Policy().guards.min_gain
+    assert trials[0].params["guards.payback_factor"] == Policy().guards.payback_factor
     shown += [command.stdout + command.stderr for command in both] + [
         file.read_text() for file in tmp_path.glob("*.toml")
     ]
@@ -122,9 +122,9 @@ def test_a_study_that_cant_be_opened_exits_2_without_its_password(scenario, url)
     ("tune", "cause"),
     [
         ("guards.min_gian = [0, 1]", "guards.min_gian is not a number that can be tuned"),
-        ("guards.min_gain = [0.5, 0.1]", '"pinned" or [low, high]'),
+        ("guards.payback_factor = [0.5, 0.1]", '"pinned" or [low, high]'),
         ("guards.max_change_factor = [0.5, 2]", "can't be 0.5"),
-        ("guards.persist_steps = [1.5, 2]", "can't be 1.5"),
+        ("guards.verify_steps = [1.5, 2]", "can't be 1.5"),
     ],
 )
 def test_a_bad_narrowing_names_the_cause(scenario, tmp_path, tune, cause):
@@ -142,6 +142,6 @@ def test_a_file_that_it_didnt_write_is_never_replaced(scenario):
 def test_a_tuned_policy_that_was_edited_is_never_replaced(scenario, tmp_path):
     write_policy(out := tmp_path / "tuned.toml", Policy(), "study", 1, [scenario], "")
     check_writable(out)
-    out.write_text(edited := out.read_text().replace("persist_steps = 3", "persist_steps = 4"))
+    out.write_text(edited := out.read_text().replace("verify_steps = 8", "verify_steps = 4"))
     command = trimtab(*arguments(scenario, 1))
     assert (command.status, "has been edited" in command.stderr, out.read_text()) == (2, True, edited)

@@ -51,7 +51,7 @@ def test_every_value_that_a_release_stored_is_read(file):
     assert without_new_fields(again, stored) == stored
 
 
-@pytest.mark.parametrize("path", [(), ("history",), ("signals", "learning", "signal")])
+@pytest.mark.parametrize("path", [(), ("signals",), ("signals", "learning", "signal")])
 def test_a_stored_field_that_no_class_knows_is_refused_by_name(stored, path):
     part = stored["controller"]
     for name in path:
@@ -71,13 +71,13 @@ def test_a_migration_applies_to_an_older_state_and_only_once(stored, monkeypatch
     stored["controller"]["half_the_lag"] = 3
 
     def migrate(state):
-        state["collapsed_lag"] = 2 * state.pop("half_the_lag")
+        state["planned_at"] = 2 * state.pop("half_the_lag")
         return state
 
     monkeypatch.setattr(controller_state, "MIGRATIONS", [*controller_state.MIGRATIONS, migrate])
     migrated = decode(stored, "run.json")
-    assert migrated.controller.collapsed_lag == 6
-    assert decode(encode(migrated), "run.json").controller.collapsed_lag == 6
+    assert migrated.controller.planned_at == 6
+    assert decode(encode(migrated), "run.json").controller.planned_at == 6
 
 
 def test_a_state_from_a_later_release_asks_for_an_upgrade(stored):
