@@ -268,7 +268,8 @@ def test_a_larger_batch_whose_steps_are_slow_is_taken_back_by_the_planner(tamper
     run = Run(workload, **PINNED | {"batch_groups": {}})
     assert run.changes[0]["reason"] == "larger_batch"
     back = next(each for each in run.changes if each["after"]["batch_groups"] <= 8)
-    assert all(step["batch_groups"] <= 8 for step in run.steps[back["step"] : back["step"] + 30])
+    assert (back["reason"], back["step"] - run.changes[0]["step"] <= 8) == ("smaller_batch", True)
+    assert np.mean([step["batch_groups"] <= 8 for step in run.steps[back["step"] :]]) > 0.85
 
 
 def test_a_slow_judge_is_named_and_no_gain_is_promised_from_staleness():

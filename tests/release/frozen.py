@@ -108,7 +108,8 @@ def lost(stored, loaded, but=()):
 
 def lost_of_policy(stored, loaded, but=()):
     """The same, but for retired keys, whose migration `tests/controller/test_retired.py` checks."""
-    return lost(stored, loaded, [*but, *RETIRED])
+    retired = [key for key in values(stored) if key.removeprefix("tune.").startswith(tuple(RETIRED))]
+    return lost(stored, loaded, [*but, *retired])
 
 
 def record_keys(run):

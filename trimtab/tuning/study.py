@@ -25,10 +25,13 @@ GRACE_S = 300
 """A trial with no heartbeat for `GRACE_S` is marked as failed by the next process that starts a trial."""
 OPENING_TRIES = 4
 EARLIER_VALUES = {
-    "default": {"learning_rate.max_scale": 4.0, "learning_rate.tolerance": 0.015},
-    "autopilot": {"learning_rate.kl_budget": 0.025, "planner.bias_per_lag": 0.005, "planner.bias_per_kl": 1.5},
+    "default": [{"learning_rate.max_scale": 4.0, "learning_rate.tolerance": 0.015}],
+    "autopilot": [
+        {"learning_rate.kl_budget": 0.025, "planner.bias_per_lag": 0.005, "planner.bias_per_kl": 1.5},
+        {"learning_rate.kl_budget": 0.0618, "planner.bias_per_lag": 0.0579, "planner.bias_per_kl": 0.522},
+    ],
 }
-"""What each shipped policy had in an earlier release, where that has changed."""
+"""What each shipped policy had in earlier releases, where that has changed."""
 FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
@@ -131,9 +134,9 @@ class Study:
 
 def _as_it_began(base: Policy, stored: Policy) -> Policy:
     """A study keeps the shipped values that it began with where they have changed since, so that it can go on."""
-    for name, earlier in EARLIER_VALUES.items():
+    for name, releases in EARLIER_VALUES.items():
         shipped = load_settings(Policy, shipped_folder("policies") / f"{name}.toml")
-        began_with = {key: value for key, value in earlier.items() if stored.get(key) == value}
+        began_with = {key: value for each in releases for key, value in each.items() if stored.get(key) == value}
         base = base.changed({key: value for key, value in began_with.items() if base.get(key) == shipped.get(key)})
     return base
 
