@@ -15,7 +15,7 @@ from trimtab.errors import InputError
 from trimtab.records.step_record import StepRecord
 from trimtab.simulation.processes import Submit
 from trimtab.simulation.records import Records
-from trimtab.simulation.scenario import Scenario
+from trimtab.simulation.scenario import ProvingScenario, Scenario
 from trimtab.simulation.simulate import simulate
 from trimtab.tuning.past_run import PastRun
 
@@ -63,6 +63,8 @@ class Simulated:
         self.run = workload if isinstance(workload, PastRun) else None
         scenario = workload.scenario if isinstance(workload, PastRun) else workload
         assert scenario
+        if isinstance(scenario, ProvingScenario) and scenario.learner.target_reward is None:
+            raise InputError(f"{path}: tuning scores the time to a held-out reward, so set learner.target_reward")
         try:
             check_policy(base, scenario.limits())
         except InputError as error:

@@ -60,13 +60,14 @@ def test_with_nothing_to_gain_it_writes_the_base_policy(scenario, tmp_path):
     assert load_policy(result["policy"]) == load_policy("static")
 
 
-def test_a_study_of_autopilot_from_before_its_numbers_were_tuned_goes_on(tmp_path):
+@pytest.mark.parametrize("values", EARLIER_VALUES["autopilot"])
+def test_a_study_of_autopilot_from_an_earlier_release_goes_on(tmp_path, values):
     address, earlier = (
         StudyAddress.of(f"{tmp_path}/study.db"),
-        load_policy("autopilot").changed(EARLIER_VALUES["autopilot"]),
+        load_policy("autopilot").changed(values),
     )
     stored = (study := Study(address, "s", earlier)).optuna.user_attrs["trimtab"]
-    stored["space"] |= {"learning_rate.kl_budget": 0.025, "planner.bias_per_kl": 1.5}  # they weren't searched then
+    stored["space"] |= {key: values[key] for key in ("learning_rate.kl_budget", "planner.bias_per_kl")}  # not searched
     study.optuna.set_user_attr("trimtab", stored)
     assert Study(address, "s", load_policy("autopilot")).space.base == earlier
 
