@@ -88,7 +88,7 @@ def runs(folder: Path, part: Annotated[str | None, Argument()] = None) -> None:
     print_table(["part", "label", "per-step rewards", "runs", *kinds], totals)
 
 
-def learners(seeds: int = 4, first_seed: int = 0, steps: int = 250) -> None:
+def learners(seeds: int = 6, first_seed: int = 0, steps: int = 250) -> None:
     """Train each numpy learner at several rates. Its true reward is known, and says which alarms were right."""
     rows = []
     for rate in RATES:
