@@ -5,6 +5,7 @@ It rests on three ideas. None depends on the reward's scale or sign, and any sig
 1. **A score must hold its best** (`score.py`). Evidence builds up while a score stays below the best that it has surely
    reached. The loss of a quarter of the gain is a *warning*, whether the training reward, the held-out reward or the
    measured gain shows it. The loss of half, on more evidence, is a *collapse* if the training reward shows it.
+   A rising entropy halves the evidence that a warning needs. If prompts may be harder, a fall needs a second sign.
 2. **Only learning excuses a runaway** (`vitals.py`). The entropy, the gradient's norm and the gap at lag 0 are compared
    with their levels when the reward last rose. One that has run away since is a warning.
 3. **Equal rewards give no gradient** (`extremes.py`). A model that has come to earn only the lowest reward has

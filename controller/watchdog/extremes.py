@@ -65,8 +65,6 @@ class Teaching:
     level: Average = field(default_factory=Average)
     """A slower average of that share."""
     highest_level: float = 0.0
-    steps: int = 0
-    """The steps in which any group had one."""
 
     def observe(self, observation: Observation) -> "Teaching":
         groups = observation.batch.groups
@@ -79,7 +77,6 @@ class Teaching:
             share=self.share.add(share, observation.step, RECENT_STEPS / 2),
             level=level,
             highest_level=max(self.highest_level, level.mean if level.samples >= RECENT_STEPS else 0.0),
-            steps=self.steps + observation.taught,
         )
 
     @property

@@ -178,8 +178,8 @@ class Health:
             return replace(health, collapse=None)
         if self.collapse:
             return health
-        if cause := self._cause_of_collapse(batch, may_be_the_prompts):
-            return replace(health, collapse=cause, collapse_step=step)
+        if collapse := self._cause_of_collapse(batch, may_be_the_prompts):
+            return replace(health, collapse=collapse, collapse_step=step)
         return health
 
     def _with_new_level(self, batch: BatchReading) -> "Health":
@@ -228,7 +228,7 @@ class Health:
         reward_is_gone = reward.mean - lowest < (reward.best - lowest) / FAR
         before = self.healthy_entropy or self.vitals.entropy.first
         entropy_held = before / ENTROPY_FACTOR <= self.vitals.entropy.mean <= before * ENTROPY_FACTOR
-        return batch.in_file_order and entropy_held and not reward_is_gone
+        return batch.in_file_order and entropy_held and not reward_is_gone and not self.held_out.has_dipped
 
     @property
     def _is_near_its_best(self) -> bool:

@@ -134,3 +134,11 @@ def test_unshuffled_prompts_may_get_harder_so_a_fall_needs_a_second_sign(chance,
     history = watch_binary([0.8] * 50 + [chance] * 60, [0.3] * 50 + [entropy] * 60, 16, 0, in_file_order=True)
     assert bool(first_collapse(history)) == ruined
     assert history[-1].healthy_step < 50 if ruined else history[-1].healthy_step > 100
+
+
+def test_a_held_out_fall_is_a_second_sign_too():
+    rng, health = np.random.default_rng(0), Health()
+    for step, chance in enumerate([0.8] * 50 + [0.3] * 15, 1):
+        held_out = {"held_out_reward": chance, "held_out_error": 0.02}
+        health = health.observe(seen(step, rng.binomial(8, chance, 16) / 8, {"in_file_order": True}, held_out))
+    assert health.collapse and health.healthy_step < 50

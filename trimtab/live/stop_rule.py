@@ -30,6 +30,7 @@ class LiveStopRule:
         self._trained = start.closed.get("trained", 0)
         self._last_rewards = deque(start.rewards.last, maxlen=job.train.target_window_groups)
         self._plateau_ends_at = math.inf
+        self.reached = False
         self.ended_by: Plateau | None = None
         """Set if the run is over because it has stopped learning."""
         self._check(start.step, start.time_s)

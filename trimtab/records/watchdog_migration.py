@@ -22,7 +22,6 @@ def to_watchdog(state: Stored) -> Stored:
         "share": strain.get("taught_share", {}),
         "level": strain.get("taught_level", {}),
         "highest_level": strain.get("highest_taught_share", 0.0),
-        "steps": strain.get("taught_steps", 0),
     }
     if old.get("recent_rewards"):
         health |= {"reward": _reward(old), "extremes": _extremes(old), "excused_at_reward": old["best_reward"]}
