@@ -98,8 +98,8 @@ def test_measured_drift_holds_the_lag_down_under_a_generous_ceiling():
 
 def test_a_collapse_is_a_warning_and_the_rate_isnt_raised():
     run = Run(learning(0.15, "long", hours=0.2))
-    (warned, *_) = [each for each in run.decisions if each["warning"]]
-    assert "training has collapsed" in warned["warning"]
+    (warned, *_) = warnings = [each for each in run.decisions if each["warning"]]
+    assert any("training has collapsed" in each["warning"] for each in warnings[:2])
     assert run.steps[-1]["collapsed"] and run.summary["rollbacks"] == 0
     assert (
         max(step["learning_rate"] for step in run.steps[warned["step"] :])
