@@ -1,11 +1,13 @@
-"""Builds and pretrains the tiny models of the `quickstart` and `tool-use` examples."""
+"""Builds and pretrains the tiny models of the examples and of the proving ground."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 BATCH_SIZE = 32
 IGNORED_LABEL = -100
@@ -22,14 +24,22 @@ def word_tokenizer(words: list[str], pattern: str, unknown: str) -> Tokenizer:
     return tokenizer
 
 
-def tiny_llama(tokenizer: PreTrainedTokenizerFast, hidden_size: int, **settings: Any) -> LlamaForCausalLM:
+def plain_tokenizer(words: Iterable[str], pattern: str) -> PreTrainedTokenizerFast:
+    """A tokenizer of these words, with `<pad>` and `<eos>` and no chat template."""
+    tokenizer = word_tokenizer(["<pad>", "<eos>", *words], pattern, unknown="<pad>")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<eos>")
+
+
+def tiny_llama(
+    tokenizer: PreTrainedTokenizerFast, hidden_size: int, layers: int = 2, head_size: int = 32, **settings: Any
+) -> LlamaForCausalLM:
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=hidden_size,
         intermediate_size=2 * hidden_size,
-        num_hidden_layers=2,
-        num_attention_heads=hidden_size // 32,
+        num_hidden_layers=layers,
+        num_attention_heads=hidden_size // head_size,
         pad_token_id=tokenizer.pad_token_id,
         eos_token_id=tokenizer.eos_token_id,
         bos_token_id=None,
@@ -38,7 +48,15 @@ def tiny_llama(tokenizer: PreTrainedTokenizerFast, hidden_size: int, **settings:
     return LlamaForCausalLM(config)
 
 
-def pretrain(model: LlamaForCausalLM, next_batch: Callable[[], Batch], steps: int, peak_rate: float) -> None:
+def batch_of(tokenizer: PreTrainedTokenizerFast, texts: list[str], prompt_tokens: int) -> Batch:
+    """A batch whose loss covers all but the first `prompt_tokens` of each text."""
+    input_ids = tokenizer(texts, padding=True, return_tensors="pt").input_ids
+    labels = input_ids.masked_fill(input_ids == tokenizer.pad_token_id, IGNORED_LABEL)
+    labels[:, :prompt_tokens] = IGNORED_LABEL
+    return {"input_ids": input_ids, "labels": labels}
+
+
+def pretrain(model: PreTrainedModel, next_batch: Callable[[], Batch], steps: int, peak_rate: float) -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, peak_rate, total_steps=steps, pct_start=0.1)
     for step in range(1, steps + 1):
@@ -50,3 +68,7 @@ def pretrain(model: LlamaForCausalLM, next_batch: Callable[[], Batch], steps: in
         schedule.step()
         if step % 100 == 0:
             print(f"step {step} of {steps}  loss {loss.item():.4f}", flush=True)
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
