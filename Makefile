@@ -11,7 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 install: $(VENV)/.installed
 
 demo: install
-	$(VENV)/bin/trimtab run examples/quickstart/job.toml
+	$(VENV)/bin/trimtab run examples/quickstart/job.toml --policy examples/quickstart/demo-policy.toml \
+		--set train.learning_rate=3e-5
 
 test: install
 	$(VENV)/bin/pytest $(PARALLEL)

@@ -96,7 +96,8 @@ class Launch:
             ended = (resume.collapsed or earlier) if resume else None
             self._started = started - (ended.wall_s if ended else 0)
             folder = RunFolder(self.path, checked.job, checked.policy, self.resuming)
-            say(f"Starting {_layout(checked)}; {len(checked.train.dataset)} prompts. Writing to {self.path}")
+            say(f"Starting {_layout(checked)}; {len(checked.train.dataset)} prompts.")
+            say(f"Writing to {self.path}")
             train = checked.job.train
             if not earlier and (start := starting_values(checked.policy, train.learning_rate, train.max_learning_rate)):
                 say(start)

@@ -55,5 +55,9 @@ class DecisionRecord(Record):
     def evidence(self) -> str:
         """The measurements behind a change of the knobs and of the learning rate. One that they share is given once."""
         messages = [self.message, self.rate_change.message if self.rate_change else None]
-        clauses = [clause for message in messages if message for clause in message.split("; ")]
-        return "; ".join(dict.fromkeys(clauses))
+        clauses: list[str] = []
+        for message in filter(None, messages):
+            for clause in message.split("; "):
+                if not any(earlier.endswith(clause) for earlier in clauses):
+                    clauses.append(clause)
+        return "; ".join(clauses)
