@@ -12,8 +12,8 @@ prior outside that interval moves to its nearer end. So a run whose gain is too 
 
 The rate rises only in a step in which the reward moved the weights, and never under an alarm.
 
-The gain can't see harm to prompts that are solved, as their rewards are all equal. Adam takes a whole step however few
-groups have a gradient, so whatever has been added to the job's rate shrinks with the share of groups that have one.
+Adam takes a whole step however few groups have a gradient, so a high rate goes on harming a model whose task is solved.
+What a prior adds to the job's rate therefore shrinks with the share of groups that have one.
 """
 
 import math
@@ -145,14 +145,13 @@ def _aim_at(step_kl: float, policy: Policy, observation: Observation, batch_grou
     budget = kl_budget(policy, entropy, batch_groups, state.signals.learning.noise_groups())
     why = f"an ordinary one has {ordinary_kl:.2g}, and the budget is {budget:.2g}"
     prior = Aim(clamp(state.base_rate_scale, math.sqrt(ordinary_kl / step_kl), math.sqrt(budget / step_kl)), why)
-    aim = _corrected(prior, observation, state)
-    aim = aim._replace(scale=min(aim.scale, math.sqrt(rules.kl_budget * entropy / step_kl)))
-    return _decayed(aim, aim.scale, state)
+    aim = _corrected(_decayed(prior, prior.scale, state), observation, state)
+    return aim._replace(scale=min(aim.scale, math.sqrt(rules.kl_budget * entropy / step_kl)))
 
 
 def _corrected(prior: Aim, observation: Observation, state: State) -> Aim:
     """Move a prior into the interval of the best rate. The gain may lower a rate by half in one step."""
-    best = state.signals.gain_curve.best_rate()
+    best = state.signals.best_rate
     highest = best.high / observation.schedule_scale if observation.schedule_scale else math.inf
     scale = clamp(prior.scale, best.low, max(highest, state.learning_rate_scale / DOUBLING))
     return Aim(scale, prior.why, by_gain=scale != prior.scale)
@@ -182,7 +181,7 @@ def _reach(observation: Observation, state: State) -> float:
     sampled_by = observation.step - 1 - observation.batch.staleness_mean
     if sampled_by > state.rate_rose_at:
         return DOUBLING * now
-    return clamp(signals.gain_curve.best_rate().low, now, DOUBLING * now)
+    return clamp(signals.best_rate.low, now, DOUBLING * now)
 
 
 def _explained(before: float, aim: Aim, observation: Observation, state: State) -> RateChange:

@@ -103,7 +103,7 @@ class State:
             return self.aimed_rate_scale
         if noise and (policy.learning_rate.rise_on_bound or not noise.is_lower_bound):
             return math.inf
-        return max(self.aimed_rate_scale, self.base_rate_scale, self.signals.gain_curve.best_rate().low)
+        return max(self.aimed_rate_scale, self.base_rate_scale, self.signals.best_rate.low)
 
     def limited_to(self, max_rate_scale: float | None) -> "State":
         """This state under a job's highest rate, which replaces any that it had."""

@@ -18,7 +18,7 @@ from controller.signals.average import Average
 from controller.signals.costs import CostSignals
 from controller.signals.drift import DriftSignals
 from controller.signals.episodes import EpisodeSignals
-from controller.signals.gain import GainCurve
+from controller.signals.gain import BestRate, GainCurve
 from controller.signals.gain_sum import GainSum
 from controller.signals.learning import LearningSignals, Noise
 from controller.signals.lengths import LengthSignals
@@ -128,6 +128,10 @@ class Signals:
             outline=self.outline.observe(observation, settings),
             gain_sum=self.gain_sum.observe(observation.trainer),
         )
+
+    @property
+    def best_rate(self) -> BestRate:
+        return self.gain_curve.best_rate(self.health.taught_share.mean)
 
     def missing(self, step: int, settings: Estimation, outline: Outline | None = None) -> list[str]:
         """The names of the signals that planning needs, but that have too few readings or only old ones."""

@@ -39,6 +39,8 @@ class GainCurve:
     loss: Average = field(default_factory=Average)
     """One step's drift loss, divided by the square of its rate."""
     rate: Average = field(default_factory=Average)
+    taught_share: Average = field(default_factory=Average)
+    """The share of the groups that had a gradient in those steps."""
 
     def observe(self, observation: Observation, travel: Travel | None) -> "GainCurve":
         """`travel` is None if the drift of the step's tokens can't be told from rounding."""
@@ -46,8 +48,10 @@ class GainCurve:
         if travel is None or trainer.drift_loss is None:
             return self
 
+        groups = max(observation.batch.groups, 1)
+
         def added(average: Average, value: float) -> Average:
-            return average.add(value, observation.step, 1 + MEMORY_SHARE * observation.step, observation.batch.groups)
+            return average.add(value, observation.step, 1 + MEMORY_SHARE * observation.step, groups)
 
         curve = replace(self, loss=added(self.loss, trainer.drift_loss * travel.own_share / travel.squared_distance))
         if trainer.reward_gain is None or not trainer.reward_gain_error:
@@ -58,13 +62,15 @@ class GainCurve:
             gain=added(self.gain, trainer.reward_gain / travel.rate),
             gain_variance=added(self.gain_variance, error * error),
             rate=added(self.rate, travel.rate),
+            taught_share=added(self.taught_share, (trainer.taught_groups or groups) / groups),
         )
 
     def gain_at(self, scale: float) -> float:
         cost = LASTING * abs(self.loss.mean)
         return scale * (self.gain.mean + cost * (self.rate.mean - scale))
 
-    def best_rate(self) -> BestRate:
+    def best_rate(self, taught_share: float) -> BestRate:
+        """`taught_share` is the share of groups with a gradient now. If it has just fallen, so has the gain."""
         if not (self.gain.samples and self.gain_variance.samples and self.loss.samples):
             return BestRate()
         gain_margin = self.gain.margin(self.gain_variance.mean)
@@ -78,7 +84,7 @@ class GainCurve:
             return BestRate(high=self._peak(most_gain, loss + loss_margin))
         low = self._peak(least_gain, loss + loss_margin) if least_gain > 0 else 0.0
         high = self._peak(most_gain, loss - loss_margin) if loss > loss_margin else math.inf
-        return BestRate(low, high)
+        return BestRate(low * min(taught_share / self.taught_share.mean, 1.0), high)
 
     def _peak(self, gain: float, loss: float) -> float:
         return max(0.0, self.rate.mean + gain / (LASTING * loss)) / 2
