@@ -71,7 +71,7 @@ def _one_change(effect: Effect) -> str:
     if moves := _trainers(effect):
         settings.remove("trainers")
         company = f", with a change of {listed(settings)}," if settings else ""
-        what = f"The role move from {moves[0][0]} to {counted(moves[-1][1], 'trainer')} at {when}{company}"
+        what = f"The role move from {counted(moves[0][0], 'trainer')} to {moves[-1][1]} at {when}{company}"
     results = [f"the pace {_times(effect.pace)}"] if effect.pace else []
     if effect.gain and effect.gain.verdict != "unclear":  # an unclear one is too wide to be worth a sentence
         results.append(f"the gain a second {_times(effect.gain)}")

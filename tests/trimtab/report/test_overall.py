@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from controller.knobs import KNOBS
 from tests.scenarios import PINNED, scenario
 from tests.trimtab.report.folders import SUMMARY, change, reported, steps, write_run
 from trimtab.cli import results
 from trimtab.config.policy_file import load_policy
+from trimtab.config.shipped import shipped_folder
 from trimtab.records.run_folder import RunFolder
 from trimtab.report.effects import effects_of
 from trimtab.report.overall import overall_of
@@ -80,7 +82,7 @@ def test_the_page_the_json_and_the_closing_lines_give_one_answer(tmp_path):
     run, _, page = reported(tmp_path, folder)
     answer = run["findings"]["Did it help?"]
     assert answer.startswith(f"Yes. The whole run did its work {1 + run['overall']['measured']['gain']:.2f} times")
-    assert "The role move from 1 to 2 trainers at step 10 made the pace 2.00 times" in answer
+    assert "The role move from 1 trainer to 2 at step 10 made the pace 2.00 times" in answer
     assert (run["effects"][0]["predicted"], "step 1 → 0.6 s" in page.text) == ([forecasts], True)
     ended = SUMMARY | {"groups": {}, "updates": 40, "warnings": [], "run_folder": str(folder)}
     assert answer in page.text
@@ -105,3 +107,9 @@ def test_the_interval_covers_what_the_same_seed_takes_under_static(tmp_path):
     assert found.verdict == "helped"
     assert found.measured.low < truth < found.measured.high
     assert json.loads((folder.path / "summary.json").read_text())["reward_gain_sum"] is None
+
+
+def test_the_demo_may_change_only_the_split():
+    policy = load_policy(str(shipped_folder("examples") / "quickstart" / "demo-policy.toml"))
+    assert [knob for knob in KNOBS if policy.mode(knob) == "auto"] == ["trainers"]
+    assert (policy.start.trainers, policy.learning_rate.follow_batch) == (3, False)
