@@ -82,7 +82,7 @@ def _tally(effects: Sequence[Effect]) -> Iterator[str]:
     verdicts = Counter[str](effect.verdict for effect in effects)
     if len(effects) < 2 or not (verdicts["helped"] or verdicts["hurt"]):
         return
-    phrases = {"helped": "helped", "hurt": "hurt", "unclear": "stayed within noise", "unmeasured": "went unmeasured"}
+    phrases = {"helped": "helped", "hurt": "hurt", "unclear": "stayed unclear", "unmeasured": "went unmeasured"}
     tally = [f"{verdicts[verdict]:,} {phrase}" for verdict, phrase in phrases.items() if verdicts[verdict]]
     yield f"Of {counted(len(effects), 'change')}, with close ones counted as one, {listed(tally)}."
 

@@ -31,20 +31,23 @@ class Effect:
     pace: Measurement | None
     """Of the work done a second."""
     gain: Measurement | None
-    """Of the measured gain a second."""
+    """Of the measured gain a second. Only a change of what a group teaches has it."""
 
     @property
     def measure(self) -> Literal["pace", "gain"]:
-        """Which of the two gives the verdict."""
-        return "gain" if touches_learning(self.changes) else "pace"
+        """Which of the two `measured` is."""
+        return "gain" if self.gain else "pace"
 
     @property
     def measured(self) -> Measurement | None:
-        return self.gain if self.measure == "gain" else self.pace
+        return self.gain or self.pace
 
     @property
     def verdict(self) -> Verdict | Literal["unmeasured"]:
-        return self.measured.verdict if self.measured else "unmeasured"
+        """The pace alone can't show that a change of what a group teaches has helped or hurt."""
+        if self.measured is None:
+            return "unmeasured"
+        return "unclear" if touches_learning(self.changes) and not self.gain else self.measured.verdict
 
     @property
     def predicted_gain(self) -> float | None:

@@ -54,7 +54,7 @@ def test_a_change_of_the_rate_is_judged_by_the_gain_and_does_not_cut_short_the_t
 @pytest.mark.parametrize("fields", [{}, gains(0.0, 0.01), {"progress": lambda step: step**2}])
 def test_without_a_clear_gain_before_no_formula_stands_in_for_it(effects, fields):
     (effect,) = effects(steps([1.0] * 40, batch_groups=switch(16, 48), **fields), [change(20, batch_groups=48)])
-    assert (effect.verdict, effect.pace.gain) == ("unmeasured", pytest.approx(2))
+    assert (effect.verdict, effect.gain, effect.pace.gain) == ("unclear", None, pytest.approx(2))
 
 
 @pytest.mark.parametrize("slope", [-0.0004, 0.0004])
