@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +38,23 @@ def pooled(levels: Sequence[Level]) -> Level:
     for level in levels:
         total = total.plus(level)
     return total
+
+
+def stretches(readings: Sequence[Level]) -> list[Level]:
+    """Pool the last reading, the last two, and so on. The highest of several counts only as high as the next.
+
+    One easy batch, or one huge reward, would otherwise set a best that the run can never hold.
+    """
+    highest = readings[-1]
+    others = Level()
+    next_highest = -math.inf
+    found = [highest]
+    for reading in reversed(readings[:-1]):
+        lower, highest = sorted((reading, highest))
+        others = others.plus(lower)
+        next_highest = max(next_highest, lower.mean)
+        found.append(others.plus(Level(next_highest, highest.groups)))
+    return found
 
 
 class Rise(NamedTuple):
@@ -83,11 +99,13 @@ class Score:
             variance=self.variance.add(self._variance_shown(reading, error), self.variance.samples, WINDOW_STEPS),
         )
         if score.samples <= RECENT_STEPS:
-            return replace(score, first=score.now, peak=score.now)
+            has_fallen_at_once = score.recent[0] == max(score.recent)  # the first update may have ruined the model
+            first = score.now if has_fallen_at_once else stretches(score.recent)[-1]
+            return replace(score, first=first, peak=first)
         comparable = score.recent[self.restarted_at - score.samples :]
-        stretches = list(accumulate(reversed(comparable), Level.plus))[RECENT_STEPS - 1 :]
+        held = stretches(comparable)[RECENT_STEPS - 1 :]
         spread = score.spread
-        peak = max(self.peak, self.first, *stretches, key=lambda level: level.lower_bound(spread))
+        peak = max(self.peak, self.first, *held, key=lambda level: level.lower_bound(spread))
         return replace(score, peak=peak)._with_evidence(reading, notable)
 
     def restarted(self) -> "Score":
