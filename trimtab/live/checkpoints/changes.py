@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
+from controller.signals.gain import GainCurve
 from controller.signals.gain_sum import GainSum
 from trimtab.config.job import Job
 from trimtab.live.checkpoints.fingerprints import fingerprints_of
@@ -45,7 +46,8 @@ class Change:
     def applied_to(self, start: Progress) -> Progress:
         """Forget what earlier rewards showed, and have the held-out set scored anew, as far as each has changed."""
         if not self.training_comparable:
-            signals = replace(start.controller.signals, health=start.health.afresh(start.step), gain_sum=GainSum())
+            health = start.health.afresh(start.step)
+            signals = replace(start.controller.signals, health=health, gain_sum=GainSum(), gain_curve=GainCurve())
             start = replace(start, controller=replace(start.controller, signals=signals))
             start = replace(start, rewards=Rewards(), position=replace(start.position, history=()))
         if not self.held_out_comparable:

@@ -8,6 +8,8 @@ import optuna
 import pytest
 
 from controller.policy import Policy
+from controller.signals.average import Average
+from controller.signals.gain import GainCurve
 from controller.watchdog.score import Level, Score
 from tests.trimtab.live.checkpoints.folders import progress_at
 from trimtab.config.job import Job, load_job
@@ -36,6 +38,8 @@ def original(tmp_path_factory):
     checked = checked_job(load_job(folder / "job.toml", KEYS), Policy())
     score = Score().add(Level(0.9, 1), 20)
     progress = progress_at(30, healthy_step=20, reward=score, held_out=score)
+    signals = replace(progress.controller.signals, gain_curve=GainCurve(gain=Average().add(0.1, 20, 1)))
+    progress = replace(progress, controller=replace(progress.controller, signals=signals))
     progress = replace(progress, rewards=Rewards(last=(0.9,)), evaluating=False)
     return folder, checked, Changes(checked).stamped(progress)
 
@@ -104,6 +108,7 @@ def test_only_the_scores_that_a_change_moves_are_forgotten(original, sections, t
     assert (change.record(30, 0)["comparable"], start.evaluating) == (training and held_out, not held_out)
     kept = start.health.reward.best, start.rewards.last, start.health.healthy_step
     assert kept == ((0.9, (0.9,), 20) if training else (0, (), 30))
+    assert start.controller.signals.gain_curve.gain.samples == training
     assert start.health.held_out.samples == held_out
 
 
