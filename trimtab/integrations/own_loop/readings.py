@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,6 @@ NEVER_NEGATIVE = (
 GOES_WITH = {
     "reward_gain": "reward_gain_error",
     "reward_gain_error": "reward_gain",
-    "drift_loss": "reward_gain",
     "held_out_error": "held_out_reward",
     "held_out_step": "held_out_reward",
 }
@@ -112,6 +112,8 @@ class Readings:
         train_s = self.train_s or 0.0
         sync_s = self.sync_s or 0.0
         lag = self.staleness or 0.0
+        if self.staleness is None and loop.overlapped:
+            lag = self._mean_token_lag()
         if lag and not loop.overlapped:
             raise InputError("staleness is above 0, so give the loop's max_staleness in knobs or in fixed")
         held_out_step = None if self.held_out_step is None else round(self.held_out_step)
@@ -172,6 +174,10 @@ class Readings:
             held_out_error=self.held_out_error,
             held_out_step=held_out_step,
         )
+
+    def _mean_token_lag(self) -> float:
+        tokens = {lag: count for lag, (count, _) in self.kl_by_lag.items() if lag >= 0 and count > 0}
+        return fmean(list(tokens), list(tokens.values())) if tokens else 0.0
 
 
 def _plain(name: str, value: Any, group_size: int) -> Any:

@@ -206,6 +206,19 @@ def test_the_signals_of_learning_reach_the_records_and_each_may_be_left_out(tmp_
     assert "On held-out prompts, reward went from 0.250 to 0.750" in (tmp_path / "page.html").read_text()
 
 
+def test_a_drift_loss_counts_even_if_the_weights_moved_too_far_for_a_gain(tmp_path):
+    with Controller(knobs={"batch_groups": 4}, run_folder=tmp_path) as controller:
+        controller.step(step_s=1, reward_gain=None, reward_gain_error=None, drift_loss=0.25)
+    assert records(tmp_path / "steps.jsonl")[0]["drift_loss"] == 0.25
+
+
+@pytest.mark.parametrize(("limit", "staleness", "lag"), [(4, None, 3), (4, 1, 1), (0, None, 0)])
+def test_the_tokens_lags_stand_in_for_a_staleness_that_is_left_out(tmp_path, limit, staleness, lag):
+    with Controller(knobs={"batch_groups": 4}, fixed={"max_staleness": limit}, run_folder=tmp_path) as controller:
+        controller.step(step_s=1, staleness=staleness, kl_by_lag={0: (100, 0.0), 4: (300, 0.01)})
+    assert records(tmp_path / "steps.jsonl")[0]["staleness_mean"] == lag
+
+
 def test_a_floor_under_the_kl_does_not_lower_the_rate_as_a_schedule_decays():
     def last_scale(floor):
         controller = Controller("autopilot", knobs={}, fixed={"batch_groups": 8}, quiet=True)
