@@ -23,9 +23,9 @@ from benchmarks.steady_state import Recorded, scenario_with
 from benchmarks.tables import print_table
 from controller.knobs import Knobs
 from controller.model.latency import fit_latency
-from controller.model.workload import lognormal_lengths
 from trimtab.scheduling.ledger import Outcome, Ticket
 from trimtab.scheduling.scheduler import Scheduler
+from trimtab.simulation.lognormal import lognormal_lengths
 from trimtab.simulation.simulate import run_events
 
 

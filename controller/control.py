@@ -94,7 +94,7 @@ def _with_rate_advice(decision: Decision, change: RateChange) -> Decision:
 def _with_bottleneck_warning(policy: Policy, observation: Observation, decision: Decision, state: State) -> Turn:
     """Warn of a bottleneck that no knob can mend. Each warning is given once in a run."""
     if not state.warned_of_scoring:
-        warning = scoring_warning(observation, state.signals)
+        warning = scoring_warning(policy, observation, state.signals)
         if warning:
             return replace(decision, warning=warning), replace(state, warned_of_scoring=True)
     if not state.warned_of_environment:

@@ -14,15 +14,14 @@ from controller.observation import Observation
 from controller.policy import Policy
 from controller.state import State
 
-STARTING_BATCHES = 3
-
 
 def starting_episodes(policy: Policy, given: int | None, knobs: Knobs, limits: Limits) -> int | None:
-    """By default, enough for three batches, or for two episodes to each seat if that is more."""
+    """By default, enough for every group that may be outstanding, or for two episodes to each seat if that is more."""
     if limits.max_episodes is None:
         return None
     low, high = policy.episode_bounds(limits)
-    usual = max(STARTING_BATCHES * knobs.batch_groups * limits.group_size, 2 * knobs.concurrency * limits.slots)
+    outstanding_groups = (knobs.max_staleness + 1) * knobs.batch_groups
+    usual = max(outstanding_groups * limits.group_size, 2 * knobs.concurrency * limits.slots)
     return clamp(given or usual, low, high)
 
 

@@ -11,12 +11,8 @@ from controller.signals.estimates import Estimates, Signals
 from controller.signals.learning import Noise
 
 SATURATED = 0.85
-"""Reward workers limit a run once they are busy for this share of the time."""
-SCORING_READINGS = 4
-ENVIRONMENT_READINGS = 12
-"""The steps that are measured before a warning."""
-NOTABLE_SHARE = 0.2
-"""An environment limits a run once the trainer waits for this share of the time."""
+"""Reward workers limit a run once they are busy for this share of the time, and the trainer once it is not."""
+
 REASONS: dict[Knob, tuple[str, str]] = {
     "trainers": ("more_samplers", "more_trainers"),
     "lending": ("lending_off", "lending_on"),
@@ -86,11 +82,11 @@ def noise_in_words(noise: Noise) -> str:
     return f"the gradient noise scale is {noise.groups:,.0f} groups (likely {noise.low:,.0f} to {noise.high:,.0f})"
 
 
-def scoring_warning(observation: Observation, signals: Signals) -> str | None:
+def scoring_warning(policy: Policy, observation: Observation, signals: Signals) -> str | None:
     """Name the reward workers if they are what the trainer waits for. No knob can speed them up."""
     busy = signals.scoring_share
     workers = observation.limits.reward_workers
-    if busy.samples < SCORING_READINGS or busy.mean < SATURATED or signals.starved_share.mean < 1 - SATURATED:
+    if busy.samples < policy.guards.verify_steps or busy.mean < SATURATED or signals.starved_share.mean < 1 - SATURATED:
         return None
     return (
         f"scoring limits the run: a group takes {signals.costs.scoring_s.mean:.2g} s to score, and the trainer waits "
@@ -103,11 +99,11 @@ def environment_warning(policy: Policy, observation: Observation, signals: Signa
     episodes = signals.episodes
     limits = observation.limits
     idle = signals.idle_share.mean
-    if episodes.wait_s.samples < ENVIRONMENT_READINGS or idle < NOTABLE_SHARE or observation.episodes is None:
+    if episodes.wait_s.samples < policy.guards.verify_steps or idle < 1 - SATURATED or observation.episodes is None:
         return None
     waits = f"the environment limits the run: the trainer waits {idle:.0%} of the time"
     _, most = policy.episode_bounds(limits, observation.episodes)
-    if observation.episodes >= most and episodes.limited_share.mean > NOTABLE_SHARE:
+    if observation.episodes >= most and episodes.limited_share.mean > 1 - SATURATED:
         at_the_jobs_limit = observation.episodes == limits.max_episodes
         key = "environment.max_episodes" if at_the_jobs_limit else "the policy's limit on episodes"
         each = f"each waits {episodes.wait_s.mean:.2g} s for its environment"

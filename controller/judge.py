@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from controller.model.fitting import Array
 from controller.model.goodput import Learning
-from controller.signals.average import NORMAL_QUANTILE, STEP_SCATTER
+from controller.signals.average import NORMAL_QUANTILE, STEP_SCATTER, student
 
 STEEPEST_POWER = 1.5
 """A step's time grows as a power of the responses' length. It is taken to be 1, and may be anywhere from 0 to this."""
@@ -74,7 +74,7 @@ def judge_pace(before: Steps, after: Steps, normal_quantile: float = NORMAL_QUAN
     ratio = new.value / old.value
     freedom = np.count_nonzero(before.taught_share) + np.count_nonzero(after.taught_share) - 2
     error = math.sqrt(old.variance / old.value**2 + new.variance / new.value**2)
-    spread = math.exp(_student(normal_quantile, int(freedom)) * error)
+    spread = math.exp(student(normal_quantile, int(freedom)) * error)
     by_length = [longer ** (power - 1) for power in (0, STEEPEST_POWER)]
     low = ratio / spread * min(by_length) * min(1, more_taught)
     high = ratio * spread * max(by_length) * max(1, more_taught)
@@ -90,7 +90,7 @@ def judge_gain(before: Steps, after: Steps, normal_quantile: float = NORMAL_QUAN
     if not all(_mostly_measured(side) and _mostly_trained(side) for side in (before, after)):
         return None
     readings = np.count_nonzero(_has_gain(before)) + np.count_nonzero(_has_gain(after))
-    quantile = _student(normal_quantile, int(readings) - 4)  # each side's line has two parameters
+    quantile = student(normal_quantile, int(readings) - 4)  # each side's line has two parameters
     old_mean, old_end = _gains_a_second(before, change_at=len(before.seconds))
     new_mean, new_start = _gains_a_second(after, change_at=-1)
     of_means = _ratio_interval(new_mean, old_mean, quantile)
@@ -176,11 +176,6 @@ def _ratio_interval(top: _Estimate, bottom: _Estimate, quantile: float) -> tuple
     middle = top.value * bottom.value / margin
     reach = quantile * math.sqrt(top.value**2 * bottom.variance + top.variance * margin) / margin
     return middle - reach, middle + reach
-
-
-def _student(normal_quantile: float, freedom: int) -> float:
-    """About the quantile of Student's t that matches a normal one. With few degrees of freedom it is a little high."""
-    return math.sqrt(freedom * math.expm1(normal_quantile**2 / (freedom - 0.5)))
 
 
 def recorded_progress(groups: Any, ess: Any, noise_groups: float, lag: Any = 0.0, bias_per_lag: float = 0.0) -> Any:

@@ -16,32 +16,19 @@ from controller.model.costs import Costs
 from controller.model.fitting import Array
 from controller.model.workload import Workload
 
-STRAGGLER_QUANTILES = np.array([0.2, 0.55, 0.8, 0.925, 0.975, 0.996])
-STRAGGLER_WEIGHTS = np.array([0.4, 0.3, 0.18, 0.08, 0.029, 0.011])
+STRAGGLER_POINTS = 6
+_nodes, STRAGGLER_WEIGHTS = np.polynomial.laguerre.laggauss(STRAGGLER_POINTS)
+STRAGGLER_QUANTILES = 1 - np.exp(-_nodes)
+"""An expectation over the worst straggler is a weighted sum over these quantiles, which reach far into its tail."""
 
 # Corrections for what a model of averages leaves out. They were fitted to the simulator, over random workloads.
-RIVAL_BATCHES = 1.3
-"""The worst straggler is drawn from this many batches, because any batch in flight can stall the trainer."""
-OWN_GROUP_FACTOR = 2.1
-SPARED_LOAD = 0.44
-SPARING_SAMPLERS = 16
-"""Routing takes up to this share of the load off a rare straggler's engine, and half of it with so many samplers."""
+OWN_GROUP_FACTOR = 1.5
+"""A straggler's engine is slowed by this multiple of the load of the straggler's own group."""
 SYNC_EXTRA_GROUPS = 1.85
 """In a synchronous step, the busiest engine has this many more groups to sample than the average engine."""
-STRAGGLER_START = 0.4
-SYNC_STRAGGLER_START = 0.5
-"""The share of its batch that is admitted before the worst straggler starts."""
-CROWDED_KV_SHARE = 0.75
-CROWDING_COST = 0.07
-PARKED_AGE_SHARE = 0.2
-BALANCE_LOSS = 0.07
-SPARE_QUEUE_STEPS = 0.8
 UNEVEN_ARRIVAL_LAG = 0.25
-COLOCATED_QUEUE_BATCHES = 0.85
 THROTTLED_SLACK = 0.04
 """Once the samplers are idle for this share of the time, ready groups queue up to the admission window."""
-RETURNING_QUEUE = 0.5
-"""Turns come back whether or not a seat is free, so about this many times `sqrt(seats x group size)` are queued."""
 
 
 class Settings(NamedTuple):
@@ -94,7 +81,6 @@ class _Flow:
         trainers = np.minimum(settings.trainers, slots)
         samplers = slots - trainers
         self.colocated = samplers == 0
-        self.spared_share = SPARED_LOAD * samplers / (samplers + SPARING_SAMPLERS)
         self.rollouts = self.batch * work.group_size
         self.longest_mean = lengths.longest_mean
         self.longest_wait_s = float(work.episodes.longest_waits_s.mean()) if work.episodes else 0.0
@@ -110,10 +96,6 @@ class _Flow:
         tokens = self.rollouts * lengths.mean
         prefill_s = (self.batch * work.prompt_tokens + self.rollouts * self._prefill_of_turns()) * costs.prefill_token_s
         variable_s = tokens * (self.full_latency_s - costs.latency.base_s) / self.running + prefill_s
-        # Near a full cache, rollouts get preempted and prefilled again, and queue on one engine while another idles.
-        kv_share = settings.concurrency * work.context_tokens / costs.kv_capacity_tokens
-        crowding = np.maximum(0, kv_share - CROWDED_KV_SHARE)
-        variable_s = variable_s * (1 + CROWDING_COST * crowding)
         sampling_s = variable_s + tokens * self.base_s / self.running  # slot-seconds for a batch, with full seats
 
         self.group_s = sampling_s / self.batch
@@ -122,9 +104,7 @@ class _Flow:
         lent_s, reprefill_s, lent_share = self._lending(trainers, samplers, sampling_s)
         lends = self.colocated | ((settings.lending > 0) & (alone_s > self.trainer_s + 2 * costs.lend_s))
         self.sampler_s = np.where(lends, lent_s, alone_s)
-        queued: Array | float = (work.group_size - 1) / 2
-        if work.episodes:
-            queued += RETURNING_QUEUE * np.sqrt(settings.concurrency * work.group_size * (1 - 1 / work.episodes.turns))
+        queued = (work.group_size - 1) / 2
         lent_slots = np.where(lends, lent_share * trainers, 0)
         self.seats = (samplers + lent_slots) * (settings.concurrency + queued)
         self.full_token_s = self.seats * np.maximum(self.sampler_s, 1e-9) / tokens
@@ -187,10 +167,8 @@ class _Flow:
         slots = trainers + samplers
         away_s = self.trainer_s + costs.lend_s
         lent_s = np.maximum(0, sampling_s - samplers * (away_s - costs.load_s)) / slots
-        # Rollouts that return to a lent slot grow long there. If other samplers take them, it keeps only short ones.
-        age = np.minimum(lent_s / self.full_latency_s * slots / np.maximum(samplers, 1e-9), work.lengths.mean_age)
         parked = np.minimum(self.running, self.limit * self.rollouts * work.lengths.mean / self.longest_mean / slots)
-        reprefill_s = trainers * parked * (work.given_tokens + PARKED_AGE_SHARE * age) * costs.prefill_token_s
+        reprefill_s = trainers * parked * work.given_tokens * costs.prefill_token_s
         step_s = away_s + lent_s + reprefill_s / slots
         return step_s, reprefill_s, np.maximum(lent_s / step_s, (trainers / slots) ** 3)
 
@@ -200,19 +178,15 @@ class _Flow:
 
     def step_with_stragglers(self) -> Array:
         """Solve `step = trainer + E[(straggler - limit * step)+]` by bisection. The right side falls as step grows."""
-        rivals = self.batch * np.where(self.limit > 0, RIVAL_BATCHES, 1)
-        slowest = self.work.lengths.slowest_of(rivals, STRAGGLER_QUANTILES)
+        slowest = self.work.lengths.slowest_of(self.batch, STRAGGLER_QUANTILES)
         own_s = self._own_group_s(slowest)
         episodes = self.work.episodes
-        waits_s = episodes.slowest_of(rivals, STRAGGLER_QUANTILES) if episodes else 0.0
+        waits_s = episodes.slowest_of(self.batch, STRAGGLER_QUANTILES) if episodes else 0.0
         ready_after = self._ready_after(slowest, waits_s)
 
-        # When the roles are nearly balanced, each sometimes waits for the other, as the queue between them is short.
-        slower = np.maximum(self.trainer_s, self.sampler_s)
-        faster = np.minimum(self.trainer_s, self.sampler_s)
-        unhindered_s = np.maximum(slower * (1 + BALANCE_LOSS * (faster / slower) ** 10), self.scoring_s)
+        unhindered_s = np.maximum(np.maximum(self.trainer_s, self.sampler_s), self.scoring_s)
         # A trainer with spare time catches up after a short wait. In a long wait the samplers run out of work too.
-        spare_steps = SPARE_QUEUE_STEPS * np.minimum(1, self.sampler_s / self.trainer_s)
+        spare_steps = np.minimum(1, self.sampler_s / self.trainer_s)
         harmless_s = unhindered_s - self.trainer_s + spare_steps * unhindered_s
 
         def excess(step_s: Array) -> Array:
@@ -243,19 +217,14 @@ class _Flow:
         """
         drain_s = self.work.lengths.mean * self.full_latency_s
         is_sync = self.limit == 0
-        start_share = np.where(is_sync, SYNC_STRAGGLER_START, STRAGGLER_START)
-        rarity = np.maximum(0, 1 - self.longest_mean / tokens)
-        spared_share = self.spared_share * rarity
         unloaded_s = tokens * self.base_s
         training_s = np.where(self.colocated, self.trainer_s, 0)
 
         def at(step_s: Array) -> Array:
             drained_share = ((step_s - self.sampler_s) / drain_s).clip(0.0, 1.0)
             free_seats = np.where(is_sync, self.seats, self.seats * drained_share)
-            queued = start_share * np.maximum(0, 1 - free_seats / self.rollouts)
-            token_s = self.token_s(step_s)
-            spared_s = spared_share * np.maximum(0, token_s - self.base_s)
-            steady = queued * self.sampler_s + tokens * (token_s - spared_s)
+            queued = np.maximum(0, 1 - free_seats / self.rollouts) / 2  # it is in the middle of the queue
+            steady = queued * self.sampler_s + tokens * self.token_s(step_s)
             burst = self.burst_s + queued * (self.sampler_s - self.burst_s) + unloaded_s
             ready = self._with_waits(np.where(is_sync, burst, np.maximum(steady, burst)), tokens, waits_s)
             return np.maximum(ready, self.scoring_s) + self.costs.reward_s - training_s
@@ -271,7 +240,7 @@ class _Flow:
         """
         group_s = self._group_latency_s(step_s)
         fed = UNEVEN_ARRIVAL_LAG + (group_s + np.where(self.colocated, 0, self.trainer_s)) / step_s
-        windowed = np.where(self.colocated, COLOCATED_QUEUE_BATCHES + group_s / step_s, 1 + group_s / self.trainer_s)
+        windowed = 1 + group_s / np.where(self.colocated, step_s, self.trainer_s)
         throttled = np.clip((step_s / self.sampler_s - 1) / THROTTLED_SLACK, 0, 1)
         if self.work.episodes:  # if episodes are scarce, groups are trained as soon as they arrive
             throttled = throttled * np.clip((1 - self.environment_s(step_s) / step_s) / THROTTLED_SLACK, 0, 1)

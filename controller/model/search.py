@@ -16,7 +16,10 @@ Space = Mapping[Knob, tuple[int, int]]
 Axes = dict[Knob, list[int]]
 """The values to try for each knob."""
 
-MAX_ROUNDS = 12
+GRID_POINTS = 8
+LARGEST_ON_GRID = 4096
+STRIDES = (0.1, 0.4)
+"""A climb tries changing a knob by these shares."""
 
 
 def settings_of(*candidates: Knobs) -> Settings:
@@ -61,14 +64,13 @@ def _coarse_starts(objective: Objective, space: Space) -> list[Knobs]:
 def _climb(objective: Objective, space: Space, point: Knobs) -> tuple[Knobs, float]:
     """Hill-climb in all knobs at once. The optimum lies on a ridge, where moving one knob alone makes things worse."""
     score = -np.inf
-    for _ in range(MAX_ROUNDS):
+    while True:
         neighbours = {knob: _around(point.get(knob), *space[knob], knob) for knob in KNOBS}
         best, best_score = _best(objective, neighbours)
-        done = best == point or best_score < score * 1.001
-        point, score = best, best_score
-        if done:
-            break
-    return point, score
+        if best == point or not best_score > score:
+            return best, best_score
+        point = best
+        score = best_score
 
 
 def _best(objective: Objective, axes: Axes) -> tuple[Knobs, float]:
@@ -79,13 +81,11 @@ def _best(objective: Objective, axes: Axes) -> tuple[Knobs, float]:
 
 
 def _spread(low: int, high: int, knob: Knob) -> list[int]:
-    if knob in ("batch_groups", "concurrency"):
-        low = max(low, min(4, high))
-        high = max(low, min(high, 4096))
-        return sorted({round(value) for value in np.geomspace(low, high, 8)})
-    if knob == "max_staleness":
-        return sorted({clamp(value, low, high) for value in (0, 1, 3, 8, high)})
-    return sorted({round(value) for value in np.linspace(low, high, 8)})
+    if knob == "trainers":
+        return sorted({round(value) for value in np.linspace(low, high, GRID_POINTS)})
+    if knob in ("max_staleness", "lending"):
+        return sorted({round(value) - 1 for value in np.geomspace(low + 1, high + 1, GRID_POINTS // 2)})
+    return sorted({round(value) for value in np.geomspace(low, clamp(LARGEST_ON_GRID, low, high), GRID_POINTS)})
 
 
 def _around(value: int, low: int, high: int, knob: Knob) -> list[int]:
@@ -93,9 +93,8 @@ def _around(value: int, low: int, high: int, knob: Knob) -> list[int]:
     if knob in ("max_staleness", "lending"):
         offsets = [1]
     elif knob == "trainers":
-        offsets = [1, max(1, round(0.12 * min(value, high + 1 - value)))]
+        offsets = [1, max(1, round(min(STRIDES) * min(value, high + 1 - value)))]
     else:
-        shares = (0.08, 0.3) if knob == "batch_groups" else (0.15, 0.5)
-        offsets = [max(1, round(share * value)) for share in shares]
+        offsets = [max(1, round(share * value)) for share in STRIDES]
     near = [value + sign * offset for offset, sign in product(offsets, (-1, 1))]
     return list(dict.fromkeys(clamp(other, low, high) for other in (value, *near)))

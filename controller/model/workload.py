@@ -2,18 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 
 from controller.model.fitting import Array
-
-SAMPLED_GROUPS = 2**15
-TAIL_POINTS = 16
-TAIL_DAMPING = 0.8
-"""Shrinks the tail's exponent, because long responses are rarer than a power law fitted to the tail suggests."""
-UNSEEN_WAIT_FACTOR = 1.25
-"""Waits have no known cap, so none is expected to exceed the longest so far by more than this factor."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +48,7 @@ class Episodes:
 
     def slowest_of(self, groups: Array, quantiles: Array) -> Array:
         sample = np.maximum(self.longest_waits_s, 1e-9)
-        return _slowest_of(sample, UNSEEN_WAIT_FACTOR * sample[-1], groups, quantiles)
+        return _slowest_of(sample, sample[-1], groups, quantiles)
 
 
 def _slowest_of(sample: Array, cap: float, groups: Array, quantiles: Array) -> Array:
@@ -63,42 +56,10 @@ def _slowest_of(sample: Array, cap: float, groups: Array, quantiles: Array) -> A
     beyond = (1 - quantiles[:, None] ** (1 / groups)) * count  # how many of the sample would be longer
     observed = sample[np.maximum(count - 1 - beyond.astype(int), 0)]
     # Rare stalls matter most, and the sample has too few of them, so extrapolate its tail (Hill's estimator).
-    tail = sample[-max(1, min(TAIL_POINTS, count // 8)) :]
-    exponent = TAIL_DAMPING * np.log(tail / tail[0]).mean()
+    tail = sample[-math.isqrt(count) :]
+    exponent = np.log(tail / tail[0]).mean()
     extended = np.minimum(tail[0] * (len(tail) / np.maximum(beyond, 1e-9)) ** exponent, cap)
     return np.where(beyond < len(tail) / 2, extended, observed)
-
-
-def lognormal_lengths(mean: float, sigma: float, within_sigma: float, group_size: int, cap: int) -> Lengths:
-    """Lognormal lengths. `mean` is uncapped, and log length has deviation `sigma`, `within_sigma` of it in a group."""
-    mu = math.log(mean) - sigma**2 / 2
-    within_share = round(within_sigma / sigma, 3) if sigma else 0.0
-    longest = np.exp(mu + sigma * _standard_longest(group_size, within_share))
-    capped_mean = capped_moment(1, mu, sigma, cap)
-    mean_square = capped_moment(2, mu, sigma, cap)
-    return Lengths(capped_mean, mean_square, np.clip(longest, 1, cap), cap)
-
-
-def capped_moment(power: int, mu: float, sigma: float, cap: float) -> float:
-    """`E[min(X, cap)^power]` for a lognormal `X`."""
-    if sigma == 0:
-        return float(min(math.exp(mu), cap) ** power)
-    z = (math.log(cap) - mu) / sigma
-    below = math.exp(power * mu + (power * sigma) ** 2 / 2) * math.erfc((power * sigma - z) / math.sqrt(2)) / 2
-    return float(below + cap**power * math.erfc(z / math.sqrt(2)) / 2)
-
-
-@lru_cache(maxsize=16)
-def _standard_longest(group_size: int, within_share: float) -> Array:
-    shared, best_of_group = _standard_groups(group_size)
-    return np.sort(math.sqrt(1 - within_share**2) * shared + within_share * best_of_group)
-
-
-@cache
-def _standard_groups(group_size: int) -> tuple[Array, Array]:
-    """Standard normal draws for each group and its longest response. A fixed seed keeps predictions repeatable."""
-    draws = np.random.default_rng(0).standard_normal((SAMPLED_GROUPS, group_size + 1))
-    return draws[:, 0], draws[:, 1:].max(axis=1)
 
 
 @dataclass(frozen=True)

@@ -65,4 +65,9 @@ class Average(NamedTuple):
         count = self.effective_samples
         freedom = count - 1 + PRIOR_READINGS
         variance = (count * self.variance + PRIOR_READINGS * expected_variance) / freedom
-        return NORMAL_QUANTILE * (1 + 0.8 / freedom) * math.sqrt(variance / count)  # about Student's t
+        return student(NORMAL_QUANTILE, freedom) * math.sqrt(variance / count)
+
+
+def student(normal_quantile: float, freedom: float) -> float:
+    """About the quantile of Student's t that matches a normal one. With few degrees of freedom it is a little high."""
+    return math.sqrt(freedom * math.expm1(normal_quantile**2 / (freedom - 0.5)))

@@ -1,5 +1,6 @@
 """Measures the latency curve, the trainer's speed, and the costs of weight sync, lending and role moves."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,11 +17,7 @@ DECODE_SHARES = (0.5, 0.2, 0.2, 0.1)
 """A first guess at how an engine's time divides: a fixed part, per sequence, per KV token, and prefill."""
 TRAIN_SHARES = (0.1, 0.0, 0.9)
 """A first guess at how a training step's time divides: a fixed part, sharding, and per token."""
-FULL_WEIGHT_STEPS = 20
-"""A decode reading that covers fewer engine steps than this gets less weight."""
 LONGEST_S = 1e6
-INTERVAL_SHARE = 0.7
-"""Two independent errors rarely both reach the ends of their intervals, so each is taken this far."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class CostSignals:
         trainer = observation.trainer
         ranks = observation.trainer_ranks
         half_lives = settings.half_life_steps, settings.shape_half_life_steps
-        signals = self._with_decode(observation, half_lives)
+        signals = self._with_decode(observation, settings)
         if trainer.computed_tokens > 0:
             is_sharded = ranks > 1
             features = np.array([[1.0, is_sharded, trainer.computed_tokens / ranks]])
@@ -75,7 +72,7 @@ class CostSignals:
             scoring_s=averaged(self.scoring_s, observation.batch.scoring_s or None),
         )
 
-    def _with_decode(self, observation: Observation, half_lives: tuple[float, float]) -> "CostSignals":
+    def _with_decode(self, observation: Observation, settings: Estimation) -> "CostSignals":
         readings = [reading for reading in observation.samplers.decode if 0 < reading.steps <= reading.sequences < 1e15]
         if not readings:
             return self
@@ -84,8 +81,8 @@ class CostSignals:
         sequences = tokens / steps
         past_knee = steps * np.maximum(0, sequences - self.knee.sequences)
         features = np.column_stack([steps, tokens, kv_tokens, prefill_tokens, past_knee])
-        weights = np.minimum(steps, FULL_WEIGHT_STEPS)
-        decode = self.decode.add(features, seconds, weights, step, half_lives)
+        half_lives = settings.half_life_steps, settings.shape_half_life_steps
+        decode = self.decode.add(features, seconds, steps, step, half_lives)
 
         signals = replace(self, decode=decode)
         if decode.shape is None:
@@ -94,7 +91,7 @@ class CostSignals:
         _, _, _, prefill_token_s, _ = decode.coefficients
         latencies_s = (seconds - prefill_token_s * prefill_tokens) / steps
         signals = replace(signals, knee=self.knee.add(np.column_stack([sequences, kv_tokens / steps, latencies_s])))
-        curve = signals.knee.better_curve(step)
+        curve = None if step % settings.max_age_steps else signals.knee.better_curve()
         if curve is None:
             return signals
         signals = signals._shaped_like(curve, prefill_token_s)
@@ -114,14 +111,13 @@ class CostSignals:
         train_error = 1 + self.train.level.relative_margin
         if not self.lend_s.samples and not self.profile:
             costs = replace(costs, lend_s=costs.lend_s * UNMEASURED_FACTOR)
-        return (
-            costs.slowed(decode_error**INTERVAL_SHARE, train_error**-INTERVAL_SHARE),
-            costs.slowed(decode_error**-INTERVAL_SHARE, train_error**INTERVAL_SHARE),
-        )
+        # Two independent errors rarely both reach the ends of their intervals: they add as squares.
+        sampling, training = (error ** (1 / math.sqrt(2)) for error in (decode_error, train_error))
+        return costs.slowed(sampling, 1 / training), costs.slowed(1 / sampling, training)
 
     def against_a_move(self, costs: Costs, direction: int) -> Costs:
         """The costs if more trainers (1) help as little, or fewer (-1) harm as much, as the readings allow."""
-        base_s, sharding_s, token_s = self.train.tilted(term=-1, direction=-direction)
+        base_s, sharding_s, token_s = self.train.tilted(-direction)
         return replace(costs, train_base_s=base_s, train_sharding_s=sharding_s, train_token_s=token_s)
 
     def estimate(self, kv_capacity_tokens: int | None, reward_workers: int | None = None) -> Costs:

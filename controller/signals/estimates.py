@@ -14,7 +14,7 @@ from controller.model.pipeline import Prediction, Settings, predict
 from controller.model.workload import Lengths, Workload
 from controller.observation import Observation, Outline
 from controller.policy import Estimation, Policy
-from controller.signals.average import Average
+from controller.signals.average import OUTLIER_FACTOR, Average
 from controller.signals.costs import CostSignals
 from controller.signals.drift import DriftSignals
 from controller.signals.episodes import EpisodeSignals
@@ -206,7 +206,7 @@ class Signals:
             return costs, Workload(limits.group_size, 0, Lengths(1, 1, np.ones(1), 1))
         work = self.lengths.estimate(limits.group_size, limits.max_tokens)
         if limits.replaces_equal:  # each group of the batch brings those that it replaced
-            work = replace(work, group_size=round(work.group_size / max(1 - work.skipped_share, 0.1)))
+            work = replace(work, group_size=round(work.group_size / max(1 - work.skipped_share, 1 / OUTLIER_FACTOR)))
         if now := observation.episodes:
             most = now if policy.episodes.mode == "advise" else policy.episode_bounds(limits, now)[1]
             work = replace(work, episodes=self.episodes.estimate(most))

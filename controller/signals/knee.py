@@ -8,8 +8,6 @@ from controller.model.fitting import Array
 from controller.model.latency import LatencyCurve, fit_latency
 
 KEPT_POINTS = 96
-FEWEST_POINTS = 24
-SEARCH_EVERY_STEPS = 24
 KNEES_TRIED = 6
 MOVED_FACTOR = 1.25
 """A new knee is used only if it differs by this factor, because it restarts the online fit."""
@@ -23,10 +21,10 @@ class KneeSearch:
 
     def add(self, points: Array) -> "KneeSearch":
         usable = points[np.isfinite(points).all(axis=1) & (points > 0).all(axis=1)]
-        return KneeSearch(np.append(self.points, usable)[-3 * KEPT_POINTS :], self.sequences)
+        return KneeSearch(np.append(self.points, usable)[-KEPT_POINTS * points.shape[1] :], self.sequences)
 
-    def better_curve(self, step: int) -> LatencyCurve | None:
-        if step % SEARCH_EVERY_STEPS or len(self.points) < 3 * FEWEST_POINTS:
+    def better_curve(self) -> LatencyCurve | None:
+        if not self.points.size:
             return None
         sequences, kv_tokens, seconds = self.points.reshape(-1, 3).T
         if sequences.max() < MOVED_FACTOR * self.sequences < np.inf:  # no reading is far enough past the known knee

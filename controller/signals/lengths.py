@@ -10,10 +10,9 @@ from controller.model.fitting import Array
 from controller.model.workload import Lengths, Workload
 from controller.observation import Observation
 from controller.policy import Estimation
-from controller.signals.average import Average
+from controller.signals.average import OUTLIER_FACTOR, Average
 
 TAIL_GROUPS = 2048
-MAX_CORRECTION = 4.0
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class LengthSignals:
             finished_rollouts=self.finished_rollouts.add(finished, step, half_life),
             prompt_tokens=self.prompt_tokens.add(batch.prompt_tokens_mean, step, half_life, groups),
             skipped_share=self.skipped_share.add(batch.skipped_groups / groups, step, 2 * half_life, groups),
-            trend=self.trend.add(growth, step, 4 * half_life),
+            trend=self.trend.add(growth, step, settings.max_age_steps),
         )
 
     @property
@@ -68,11 +67,11 @@ class LengthSignals:
         if not (self.finished_rollouts.mean > 0 and self.generated_tokens.mean > 0):
             return trained
         censored = self.generated_tokens.mean / self.finished_rollouts.mean
-        return trained * math.sqrt(clamp(censored / trained, 1 / MAX_CORRECTION, MAX_CORRECTION))
+        return trained * math.sqrt(clamp(censored / trained, 1 / OUTLIER_FACTOR, OUTLIER_FACTOR))
 
     def estimate(self, group_size: int, max_tokens: int) -> Workload:
         mean = clamp(self.mean, 1, max_tokens)
         longest = np.minimum(np.sort(self.relative_longest) * mean, max_tokens)
         lengths = Lengths(mean, self.square_ratio.mean * mean**2, longest, max_tokens)
-        skipped_share = clamp(self.skipped_share.mean, 0, 0.99)
+        skipped_share = clamp(self.skipped_share.mean, 0, 1)
         return Workload(group_size, max(0.0, self.prompt_tokens.mean), lengths, skipped_share)

@@ -12,13 +12,10 @@ import numpy as np
 
 from controller.knobs import clamp
 from controller.model.fitting import Array, solve_nonnegative
-from controller.signals.average import NORMAL_QUANTILE, STEP_SCATTER, Average
+from controller.signals.average import NORMAL_QUANTILE, OUTLIER_FACTOR, STEP_SCATTER, Average
 
 STIFFNESS = 0.03
-"""How strongly the shape resists change in directions in which the readings don't vary."""
-OUTLIER_FACTOR = 20.0
-OUTLIER_STEPS = 3
-"""Readings that miss the fit by more than OUTLIER_FACTOR are ignored until they have lasted this many steps."""
+"""How strongly the shape resists change, against a weight of 1 for each step's readings."""
 
 
 @dataclass(frozen=True)
@@ -31,30 +28,29 @@ class OnlineFit:
     moment: Array | float = 0.0
     weight: float = 0.0
     doubted_steps: int = 0
-    """For how many steps in a row the readings have been ignored as outliers."""
+    """For how many steps in a row the readings were ignored as outliers. After a half-life they are believed."""
 
     @property
     def coefficients(self) -> list[float]:
         assert self.shape is not None
         return [float(value) * self.level.mean_or(1.0) for value in self.shape]
 
-    def tilted(self, term: int, direction: int) -> list[float]:
-        """The coefficients if one term is at the upper (1) or lower (-1) end of its interval, and the rest make up."""
+    def tilted(self, direction: int) -> list[float]:
+        """The coefficients if the last term is at the upper (1) or lower (-1) end of its interval.
+
+        The other terms make up the difference, because the readings fix the total.
+        """
         assert self.shape is not None
-        typical = np.divide(self.moment, self.weight)
-        covariance = np.linalg.pinv(
-            self.gram / np.outer(typical + 1e-30, typical + 1e-30) + STIFFNESS * np.eye(len(typical))
-        )
+        typical = np.maximum(np.divide(self.moment, self.weight), 1e-30)
+        precision = self.gram / np.outer(typical, typical) + STIFFNESS * np.eye(len(typical))
         scatter = math.hypot(math.sqrt(self.level.variance) / self.level.mean, STEP_SCATTER / self.level.samples)
+        margin = NORMAL_QUANTILE * scatter * math.sqrt(np.linalg.inv(precision)[-1, -1])
         shares = self.shape * typical
         total = shares.sum()
-        share = shares[term] + direction * NORMAL_QUANTILE * scatter * math.sqrt(covariance[term, term])
-        shares[term] = 0.0
-        shares[0] += 1e-9  # so that there is a term to make up
-        shares *= (total - clamp(share, 0.0, total)) / shares.sum()
-        shares[term] = clamp(share, 0.0, total)
-        shape = np.divide(shares, typical, out=self.shape.copy(), where=typical > 0)
-        return [float(value) * self.level.mean for value in shape]
+        shares[-1] = clamp(shares[-1] + direction * margin, 0.0, total)
+        shares[0] += 1e-9  # so that there is a term to make it up
+        shares[:-1] *= (total - shares[-1]) / shares[:-1].sum()
+        return [float(value) * self.level.mean for value in shares / typical]
 
     def add(
         self, features: Array, targets: Array, weights: Array, step: int, half_lives: tuple[float, float]
@@ -70,7 +66,7 @@ class OnlineFit:
         shape = self._guess(mean_row) if self.shape is None else self.shape
         level = self.level.mean_or(1 / max(float(mean_row @ shape), 1e-30))
         if not 1 / OUTLIER_FACTOR < level * mean_row @ shape < OUTLIER_FACTOR:
-            if self.doubted_steps + 1 < OUTLIER_STEPS:
+            if self.doubted_steps + 1 < level_half_life:
                 return replace(self, doubted_steps=self.doubted_steps + 1)
             return OnlineFit(self.guessed_shares).add(features[usable], targets[usable], weights, step, half_lives)
 

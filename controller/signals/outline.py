@@ -14,8 +14,6 @@ from controller.signals.online_fit import OnlineFit
 TRAINING_SHARES = (0.15, 0.85)
 SAMPLING_SHARES = (0.5, 0.5)
 """First guesses at a phase's fixed share, and the share that grows with the batch. Another batch size settles it."""
-LONGER_MEMORY = 4
-"""A step gives one rough reading here, so a level that followed it closely would hide what a new batch size shows."""
 WAITING_SHARE = 0.05
 HIDDEN_SHARE = 0.7
 """Samplers that hide behind something slower are taken to need this share of its time, until they show."""
@@ -40,7 +38,8 @@ class OutlineSignals:
         step = observation.step
         groups = observation.batch.groups
         trainer_s = observation.trainer.train_s + observation.trainer.publish_s
-        half_life = LONGER_MEMORY * settings.half_life_steps
+        # A step gives one rough reading, so a level that followed it closely would hide what a new batch size shows.
+        half_life = settings.max_age_steps / 2
         half_lives = half_life, settings.shape_half_life_steps
 
         def fitted(fit: OnlineFit, size: float, seconds: float) -> OnlineFit:
@@ -72,7 +71,7 @@ class OutlineSignals:
         sample_s = observation.outline.sample_s
         lag = observation.batch.staleness_mean
         trainer_waits = trainer_s < (1 - WAITING_SHARE) * step_s
-        at_limit = lag > observation.knobs.max_staleness - 0.5
+        at_limit = round(lag) >= observation.knobs.max_staleness
         samplers = max(1, observation.limits.slots - observation.trainer_ranks)
         samplers_per_group = samplers / observation.batch.groups
 

@@ -12,10 +12,11 @@ from controller.model.goodput import Learning
 from controller.model.latency import LatencyCurve, fit_latency
 from controller.model.pipeline import Settings, predict
 from controller.model.search import search, settings_of
-from controller.model.workload import Workload, lognormal_lengths
+from controller.model.workload import Workload
 from controller.planner import goodput
 from controller.signals.estimates import Estimates
 from trimtab.config.profile import load_profile
+from trimtab.simulation.lognormal import lognormal_lengths
 
 COSTS = load_profile("h100-qwen3-8b").costs()
 workloads = st.builds(

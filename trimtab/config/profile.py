@@ -8,10 +8,10 @@ from pydantic import Field
 
 from controller.model.costs import Costs
 from controller.model.latency import LatencyCurve
-from controller.model.memory import ModelShape
 from controller.section import Section
 from trimtab.config.settings import load_settings, read_settings, validated
 from trimtab.config.shipped import file_or_shipped
+from trimtab.data.memory import ModelShape
 
 
 class Decode(Section):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from controller.model.memory import ModelShape, shape_of
+from trimtab.data.memory import ModelShape, shape_of
 from trimtab.errors import InputError
 from trimtab.heavy_imports import heavy_imports
 

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from controller.model.memory import Training, trainer_budget
 from sampler.engine import EngineConfig
 from sampler.torch_engine import TorchEngine
 from trainer.background import Background, pinned
@@ -26,6 +25,7 @@ from trainer.checkpoint import write_index
 from trainer.config import ADAM_BETAS, LARGEST_GAP, StepConfig, TrainerConfig
 from trainer.rank import TrainerRank
 from trimtab.config.gpus import GPUS
+from trimtab.data.memory import Training, trainer_budget
 from trimtab.gpu_check import workload
 from trimtab.gpu_check.padded import PaddedTrainer
 from trimtab.gpu_check.workload import Workload, made_up_groups, response_tokens, sampled_groups, useful_flops

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from controller.model.memory import ModelShape
 from sampler.engine import Engine
 from sampler.rollout import Rollout
 from trainer.batch import Group, Sample
+from trimtab.data.memory import ModelShape
 
 GROUP_SIZE = 8
 LENGTH_SIGMA = 0.6

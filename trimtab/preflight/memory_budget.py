@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from controller.model.memory import WEIGHT_BYTES, ModelShape, Training, fewest_ranks, sampler_budget, trainer_budget
 from trimtab.config.job import Job
+from trimtab.data.memory import WEIGHT_BYTES, ModelShape, Training, fewest_ranks, sampler_budget, trainer_budget
 from trimtab.errors import InputError
 from trimtab.preflight.machines import Machine
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import Field
 
-from controller.model.memory import WEIGHT_BYTES, kv_capacity_tokens, shape_of
 from controller.section import Section
 from trimtab.config.gpus import GPUS, GpuName
 from trimtab.config.profile import Decode, Memory, Profile
+from trimtab.data.memory import WEIGHT_BYTES, kv_capacity_tokens, shape_of
 from trimtab.data.text import read_text
 from trimtab.errors import InputError
 

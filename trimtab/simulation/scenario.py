@@ -11,13 +11,13 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from controller.knobs import KNOBS, Knob, Knobs, Limits
-from controller.model.memory import ENGINE_SHARE, Training, fewest_ranks, sampler_budget, trainer_budget
 from controller.section import Section
 from controller.setting import Setting
 from controller.signals.estimates import Estimates
 from trimtab.config.job import Job, Start
 from trimtab.config.profile import Profile, load_profile, profile_from
 from trimtab.config.settings import read_settings, validated
+from trimtab.data.memory import ENGINE_SHARE, Training, fewest_ranks, sampler_budget, trainer_budget
 from trimtab.errors import InputError
 from trimtab.simulation.first_principles import ModelOnGpu, derive_profile, with_overlap
 from trimtab.simulation.job_learning import JobLearning, with_job_keys

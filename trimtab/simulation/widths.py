@@ -6,8 +6,8 @@ The decode terms follow public measurements of Qwen3-32B on vLLM, at widths of 2
 
 import math
 
-from controller.model.memory import kv_capacity_tokens
 from trimtab.config.profile import Profile
+from trimtab.data.memory import kv_capacity_tokens
 
 WIDTHS = (1, 2, 4, 8)
 LAYER_MS = 0.07

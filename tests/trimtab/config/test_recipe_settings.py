@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from controller.model.memory import ModelShape, Training, trainer_budget
 from controller.policy import Policy
 from sampler.stop_strings import StopStrings
 from trainer.advantages import ADVANTAGES
 from trainer.batch import has_gradient
 from trimtab.config.job import Train, load_job
 from trimtab.data.dataset import Dataset
+from trimtab.data.memory import ModelShape, Training, trainer_budget
 from trimtab.data.mix import Mix
 from trimtab.errors import InputError
 from trimtab.live.checkpoints.kept_models import KeptModels

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from controller.model.workload import capped_moment, lognormal_lengths
 from trimtab.records.step_record import StepRecord
 from trimtab.simulation.calibration.learning import ess_decay, noise_groups, progress_of
+from trimtab.simulation.lognormal import capped_moment, lognormal_lengths
 
 MAX_PHASES = 6
 GROUPS_A_PHASE = 200

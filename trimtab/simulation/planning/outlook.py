@@ -9,11 +9,12 @@ from controller.knobs import Knob
 from controller.model.fitting import Array
 from controller.model.goodput import Learning
 from controller.model.pipeline import Settings
-from controller.model.workload import Workload, lognormal_lengths
+from controller.model.workload import Workload
 from controller.planner import goodput
 from controller.signals.estimates import Estimates
 from trimtab.simulation.conditions import Conditions, conditions_at
 from trimtab.simulation.episodes import typical_episodes
+from trimtab.simulation.lognormal import lognormal_lengths
 from trimtab.simulation.scenario import Scenario
 
 STRETCHES = 8
