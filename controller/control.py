@@ -115,7 +115,7 @@ def _with_what_is_lacking(policy: Policy, observation: Observation, decision: De
 
 def _with_episodes(policy: Policy, observation: Observation, decision: Decision, state: State) -> Turn:
     """Add the limit on episodes in flight to a decision. Advice on it is given only if nothing else changes."""
-    change, state = set_episodes(policy, observation, state)
+    change, state = set_episodes(policy, observation, decision.after, state)
     others_change = decision.after != decision.before or decision.rate_change or decision.slots
     if change and not others_change:
         decision = replace(

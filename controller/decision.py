@@ -27,7 +27,7 @@ class Change:
     guard: str | None = None
     """The guard that blocks the change, or that has cut it."""
     heading: str = ""
-    """Tells apart the kinds of change that have the same reason."""
+    """Changes with one heading share an account at the gate. By default it is the reason."""
     figures: Mapping[str, Any] = field(default_factory=dict)
     """What the change rests on, for `Decision.inputs`."""
 

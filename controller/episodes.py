@@ -20,12 +20,11 @@ def starting_episodes(policy: Policy, given: int | None, knobs: Knobs, limits: L
     if limits.max_episodes is None:
         return None
     low, high = policy.episode_bounds(limits)
-    outstanding_groups = (knobs.max_staleness + 1) * knobs.batch_groups
-    usual = max(outstanding_groups * limits.group_size, 2 * knobs.concurrency * limits.slots)
+    usual = max(_outstanding_episodes(knobs, limits), 2 * knobs.concurrency * limits.slots)
     return clamp(given or usual, low, high)
 
 
-def set_episodes(policy: Policy, observation: Observation, state: State) -> tuple[Change | None, State]:
+def set_episodes(policy: Policy, observation: Observation, after: Knobs, state: State) -> tuple[Change | None, State]:
     """Return the change that is made or advised, if any. The state has the limit to use."""
     now = observation.episodes
     if now is None:
@@ -37,12 +36,22 @@ def set_episodes(policy: Policy, observation: Observation, state: State) -> tupl
         message = "the policy's pinned value or bounds require it"
         return Change(observation.knobs, "policy", message, episodes=allowed), state
 
+    growth = after.batch_groups / observation.knobs.batch_groups
+    for_the_batch = min(math.ceil(now * growth), _outstanding_episodes(after, observation.limits), high)
+    if policy.episodes.mode == "auto" and for_the_batch > now:  # it is part of a change that has passed the gate
+        change = Change(after, "more_episodes", "a larger batch needs more episodes", episodes=for_the_batch)
+        return change, replace(state, episodes=for_the_batch)
+
     change, state = state.weighed_if_any("episodes", _more_episodes(observation, now, high), policy, observation)
     if change is None or change.is_blocked:
         return None, state
     if policy.episodes.mode == "advise":
         return replace(change, guard="advise"), state
     return change, replace(state, episodes=change.episodes, gate=state.gate.closed("episodes"))
+
+
+def _outstanding_episodes(knobs: Knobs, limits: Limits) -> int:
+    return (knobs.max_staleness + 1) * knobs.batch_groups * limits.group_size
 
 
 def _more_episodes(observation: Observation, now: int, most: int) -> Change | None:

@@ -19,7 +19,7 @@ from controller.model.search import Space, settings_of
 from controller.observation import Observation
 from controller.planner import plan
 from controller.policy import Policy
-from controller.reflexes import reflex, scripted_sections
+from controller.reflexes import ess_is_low, reflex, scripted_sections
 from controller.signals.estimates import Estimates
 from controller.sizing import cheaper_size, enforced_size
 from controller.space import Setback, bounded, clamped, rate_limited, without
@@ -45,7 +45,9 @@ def _choose(policy: Policy, observation: Observation, state: State, expected_ess
     step = observation.step
     if sections := scripted_sections(policy, step, state.scripted_under):
         state = replace(state, scripted_under=state.scripted_under | sections)
-    if change := reflex(policy, observation, expected_ess, state.scripted_under):
+    low_ess_steps = state.low_ess_steps + 1 if ess_is_low(policy, observation, expected_ess) else 0
+    state = replace(state, low_ess_steps=low_ess_steps)
+    if change := reflex(policy, observation, expected_ess, low_ess_steps, state.scripted_under):
         if change.reason == "ess_collapse":
             setback = Setback(step, "max_staleness", observation.batch.staleness_max - 1, direction=1)
             state = replace(state, review=state.review.with_setback(setback))

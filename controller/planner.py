@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from controller.decision import Change
 from controller.explain import explained
 from controller.gate import Gate
-from controller.knobs import Knobs, direction
+from controller.knobs import Knob, Knobs, direction
 from controller.model.fitting import Array
 from controller.model.pipeline import Settings
 from controller.model.search import Objective, Space, search, settings_of
@@ -63,7 +64,8 @@ def plan(
         same_split["concurrency"] = max(low, min(now.concurrency, best.concurrency)), high
     settings = cut_to_size(best_in(same_split, now) if heading else best, estimates)
     if settings.target != now:
-        settings = replace(settings, sure_gain=float(at_cost_extremes(estimates, settings).min()) - 1)
+        sure_gain = float(at_cost_extremes(estimates, settings).min()) - 1
+        settings = replace(settings, sure_gain=sure_gain, heading="any")
 
     split = Change(now)
     if heading:  # how training scales with its slots is the least known cost, so go only as far as surely pays
@@ -121,11 +123,10 @@ def _one_change(policy: Policy, observation: Observation, objective: Objective, 
 
 
 def _without_negligible_changes(objective: Objective, now: Knobs, best: Knobs, tolerance: float) -> Knobs:
-    """Leave the batch size and the concurrency as they are if changing them adds next to nothing."""
-    same_batch = best._replace(batch_groups=now.batch_groups)
-    same_concurrency = best._replace(concurrency=now.concurrency)
-    both_same = same_batch._replace(concurrency=now.concurrency)
-    options = [both_same, same_batch, same_concurrency]
+    """Leave as many of the batch size, the concurrency and lending as they are as costs next to nothing."""
+    knobs: tuple[Knob, ...] = ("batch_groups", "concurrency", "lending")
+    subsets = [subset for size in range(len(knobs), 0, -1) for subset in combinations(knobs, size)]
+    options = [best.changed({knob: now.get(knob) for knob in subset}) for subset in subsets]
     best_score, *scores = objective(settings_of(best, *options)).tolist()
     for option, score in zip(options, scores, strict=True):
         if score >= best_score * (1 - tolerance):

@@ -123,7 +123,7 @@ class Planner(Section):
 
 class Guards(Section):
     change_cost_steps: Annotated[float, Tunable(0.01, 1)] = Field(
-        0.1, ge=0, le=LARGEST, description="The cost of any change, in steps; a role move also costs its pause"
+        0.05, ge=0, le=LARGEST, description="The cost of any change, in steps; a role move also costs its pause"
     )
     payback_factor: Annotated[float, Tunable(0.1, 10)] = Field(
         2.0, ge=0, description="A change, or lending, must save this multiple of its cost; 2 also covers the way back"

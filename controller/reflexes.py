@@ -8,12 +8,14 @@ from controller.observation import Observation
 from controller.policy import Policy
 
 
-def reflex(policy: Policy, observation: Observation, expected_ess: float, sections: Mapping[str, str]) -> Change | None:
-    """`sections` is the state's `scripted_under`."""
+def reflex(
+    policy: Policy, observation: Observation, expected_ess: float, low_ess_steps: int, sections: Mapping[str, str]
+) -> Change | None:
+    """`low_ess_steps` is the state's, and `sections` is its `scripted_under`."""
     return (
         _scripted(policy, observation)
         or _enforced(policy, observation, sections)
-        or _ess_collapse(policy, observation, expected_ess)
+        or _ess_collapse(policy, observation, expected_ess, low_ess_steps)
     )
 
 
@@ -70,13 +72,18 @@ def _held_by_script(policy: Policy, observation: Observation, sections: Mapping[
     return held
 
 
-def _ess_collapse(policy: Policy, observation: Observation, expected_ess: float) -> Change | None:
-    """Lower the staleness limit if ESS is low and unexpected. A low ESS that the planner predicted was its choice."""
+def ess_is_low(policy: Policy, observation: Observation, expected_ess: float) -> bool:
+    """A low ESS that the planner predicted was its choice, so only an unexpected one counts."""
+    ess = observation.trainer.ess
+    return ess is not None and 0 < ess < policy.guards.ess_floor * expected_ess
+
+
+def _ess_collapse(policy: Policy, observation: Observation, expected_ess: float, low_steps: int) -> Change | None:
+    """Lower the staleness limit if ESS stays low. In one step that may be a few tokens, which the loss truncates."""
+    if low_steps < 2:
+        return None
     ess = observation.trainer.ess
     limit = observation.knobs.max_staleness
-    floor = policy.guards.ess_floor * expected_ess
-    if ess is None or not 0 < ess < floor:
-        return None
     # While groups admitted under a higher limit are still arriving, there is no reason to lower it again.
     if not 0 < observation.batch.staleness_max <= limit:
         return None

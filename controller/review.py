@@ -39,6 +39,7 @@ class Trial(NamedTuple):
     origin: Knobs
     target: Knobs
     predicted_gain: float
+    by_logic: bool
     before: tuple[Step, ...]
     after: tuple[Step, ...] = ()
     is_cut_short: bool = False
@@ -87,7 +88,8 @@ class Review:
                 trial = trial._replace(is_cut_short=True)
             trials.append(trial)
         if is_reviewed and not is_joined:
-            trials.append(Trial(observation.step, now, change.target, predicted_gain, self.recent))
+            by_logic = change.reason == "logic"
+            trials.append(Trial(observation.step, now, change.target, predicted_gain, by_logic, self.recent))
         return replace(self, changed_at=observation.step, recent=(), trials=tuple(trials))
 
     def with_setback(self, setback: Setback) -> "Review":
@@ -102,7 +104,7 @@ class Review:
         measured = _measured(trial)
         check = _check(trial, measured)
         setbacks = self.setbacks
-        if measured and measured.verdict == "hurt":
+        if measured and _surely_lost(trial, measured):
             setbacks += _setbacks(trial, step, measured, check.message)
         trials = tuple(each for each in self.trials if each is not trial)
         return check, replace(self, trials=trials, setbacks=setbacks)
@@ -110,6 +112,16 @@ class Review:
 
 def _changes_learning(before: Knobs, after: Knobs) -> bool:
     return any(before.get(knob) != after.get(knob) for knob in LEARNING_KNOBS)
+
+
+def _surely_lost(trial: Trial, measured: Measurement) -> bool:
+    """The planner grows the batch as the noise rises, which is just when the gain falls by itself.
+
+    So its changes count as lost only if the run has gone from gaining to losing, which learning doesn't explain.
+    """
+    if trial.measure == "gain" and not trial.by_logic:
+        return measured.high < -1
+    return measured.verdict == "hurt"
 
 
 def _setbacks(trial: Trial, step: int, measured: Measurement, message: str) -> tuple[Setback, ...]:

@@ -33,6 +33,8 @@ class State:
     explored_at: int = 0
     """The last step at which all splits were searched."""
     pace: Pace = field(default_factory=Pace)
+    low_ess_steps: int = 0
+    """For how many steps in a row ESS has been far below what was expected."""
     scripted_under: dict[str, str] = field(default_factory=dict)
     """For each knob that a script has set, the policy's section for that knob at the time, as JSON."""
     rate_target: float | None = None

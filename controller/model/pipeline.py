@@ -22,10 +22,12 @@ STRAGGLER_QUANTILES = 1 - np.exp(-_nodes)
 """An expectation over the worst straggler is a weighted sum over these quantiles, which reach far into its tail."""
 
 # Corrections for what a model of averages leaves out. They were fitted to the simulator, over random workloads.
-OWN_GROUP_FACTOR = 1.5
+OWN_GROUP_FACTOR = 2.1
 """A straggler's engine is slowed by this multiple of the load of the straggler's own group."""
 SYNC_EXTRA_GROUPS = 1.85
 """In a synchronous step, the busiest engine has this many more groups to sample than the average engine."""
+CROWDING_COST = 0.1
+"""Sampling slows by this share for each KV cache that the seats would need beyond the one that there is."""
 UNEVEN_ARRIVAL_LAG = 0.25
 THROTTLED_SLACK = 0.04
 """Once the samplers are idle for this share of the time, ready groups queue up to the admission window."""
@@ -96,6 +98,9 @@ class _Flow:
         tokens = self.rollouts * lengths.mean
         prefill_s = (self.batch * work.prompt_tokens + self.rollouts * self._prefill_of_turns()) * costs.prefill_token_s
         variable_s = tokens * (self.full_latency_s - costs.latency.base_s) / self.running + prefill_s
+        # Past a full cache, rollouts get preempted and prefilled again, and queue on one engine while another idles.
+        kv_share = settings.concurrency * work.context_tokens / costs.kv_capacity_tokens
+        variable_s = variable_s * (1 + CROWDING_COST * np.maximum(0, kv_share - 1))
         sampling_s = variable_s + tokens * self.base_s / self.running  # slot-seconds for a batch, with full seats
 
         self.group_s = sampling_s / self.batch

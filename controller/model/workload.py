@@ -8,6 +8,9 @@ import numpy as np
 
 from controller.model.fitting import Array
 
+TAIL_DAMPING = 0.8
+"""Shrinks the tail's exponent, because long responses are rarer than a power law fitted to the tail suggests."""
+
 
 @dataclass(frozen=True)
 class Lengths:
@@ -57,7 +60,7 @@ def _slowest_of(sample: Array, cap: float, groups: Array, quantiles: Array) -> A
     observed = sample[np.maximum(count - 1 - beyond.astype(int), 0)]
     # Rare stalls matter most, and the sample has too few of them, so extrapolate its tail (Hill's estimator).
     tail = sample[-math.isqrt(count) :]
-    exponent = np.log(tail / tail[0]).mean()
+    exponent = TAIL_DAMPING * np.log(tail / tail[0]).mean()
     extended = np.minimum(tail[0] * (len(tail) / np.maximum(beyond, 1e-9)) ** exponent, cap)
     return np.where(beyond < len(tail) / 2, extended, observed)
 

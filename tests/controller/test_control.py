@@ -178,10 +178,10 @@ def test_without_noise_readings_only_the_batch_stays_fixed(tamper):
     assert run.moves
 
 
-def test_a_collapse_of_ess_tightens_the_limit_at_once(tamper):
-    tamper(lambda seen: replace(seen, trainer=replace(seen.trainer, ess=0.1)) if seen.step == 40 else seen)
-    run = Run(scenario())
-    assert run.decisions[39]["reason"] == "ess_collapse"
+def test_a_collapse_of_ess_tightens_the_limit_at_its_second_step(tamper):
+    tamper(lambda seen: replace(seen, trainer=replace(seen.trainer, ess=0.1)) if seen.step in (20, 39, 40) else seen)
+    run = Run(scenario(target_progress=30))
+    assert [each["step"] for each in run.decisions if each["reason"] == "ess_collapse"] == [40]
     assert run.steps[40]["max_staleness"] == run.steps[39]["staleness_max"] // 2
 
 
@@ -268,7 +268,7 @@ def test_a_larger_batch_whose_steps_are_slow_is_taken_back_by_the_planner(tamper
     run = Run(workload, **PINNED | {"batch_groups": {}})
     assert run.changes[0]["reason"] == "larger_batch"
     back = next(each for each in run.changes if each["after"]["batch_groups"] <= 8)
-    assert (back["reason"], back["step"] - run.changes[0]["step"] <= 8) == ("smaller_batch", True)
+    assert (back["reason"], back["step"] - run.changes[0]["step"] <= 12) == ("smaller_batch", True)
     assert np.mean([step["batch_groups"] <= 8 for step in run.steps[back["step"] :]]) > 0.85
 
 

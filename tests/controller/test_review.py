@@ -63,7 +63,9 @@ def test_steps_that_were_fast_because_few_groups_had_a_gradient_give_no_verdict(
 def test_a_batch_is_judged_by_the_measured_gain_and_never_without_it():
     assert verdict(observed(1.0), observed(5.0, knobs=LARGER), LARGER) == (None, [])
     same_gain = verdict(observed(1.0, gain=0.01), observed(2.0, gain=0.01, knobs=LARGER), LARGER)
-    assert same_gain == (pytest.approx(-0.5), ["batch_groups"])
+    assert same_gain == (pytest.approx(-0.5), [])
+    losing = verdict(observed(1.0, gain=0.01), observed(2.0, gain=-0.01, knobs=LARGER), LARGER)
+    assert losing == (pytest.approx(-1.5), ["batch_groups"])
     more_gain = verdict(observed(1.0, gain=0.01), observed(2.0, gain=0.03, knobs=LARGER), LARGER)
     assert more_gain == (pytest.approx(0.5), [])
 

@@ -284,7 +284,7 @@ class Start(Section):
     )
     concurrency: int | None = Field(None, ge=1, description="A sampler's rollouts at once; by default 32")
     episodes: int | None = Field(
-        None, ge=1, description="An environment's starting episodes in flight; by default three batches"
+        None, ge=1, description="An environment's starting episodes in flight; by default the limit + 1 batches"
     )
 
     def check_against(self, limits: Limits) -> None:
