@@ -1,6 +1,40 @@
-"""One turn of the controller: update the signals, and then set the knobs, the learning rate and the episodes.
+"""The controller's whole law. After each training step, `decide` updates the signals and does the following.
 
-Pickles refer to `decide` by this module's name, so the name must not change.
+**The watchdog** (`watchdog/`) comes first. It warns when the training reward, the held-out reward or the measured gain
+has surely lost a quarter of what was gained, or when the entropy, the gradient's norm or the gap at lag 0 has run away
+since the reward last rose. Under a warning the rate doesn't rise, and the last good step is kept. It calls a collapse
+when half of the training reward's gain is surely lost, or when the model earns only the lowest reward or has spent its
+entropy for nothing. The run then goes back to the good step, if the policy allows. It also names a stall and a solved
+task, which are no alarms.
+
+**Reflexes** (`reflexes.py`) obey the policy's script, pins and bounds at once, and halve the staleness limit when ESS
+has been under half of what was expected for two steps.
+
+**The planner** (`planner.py`) chooses the split, lending, the concurrency, the batch and the limit together, for the
+most progress a second. A step's seconds come from a model of the pipeline, fitted to the engines' and the trainer's
+timings, and corrected by the step times measured at each layout (`signals/pace.py`). A step's progress is
+`B / (B + phi)` for `B` groups and a noise scale `phi`, less what lag costs (`model/goodput.py`). Other rules add
+episodes while too few keep the trainer waiting (`episodes.py`), and give back slots that a time budget can spare
+(`sizing.py`). The user's own logic may take the planner's place.
+
+**The gate** (`gate.py`) judges what each of these wants. A change costs the seconds for which it pauses training, plus
+a twentieth of a step. Its sure gain is that at the worse end of the estimates' 80% intervals. Each second for which it
+is wanted forgoes the share of a second that it would surely save. It is made once the seconds forgone, and those that
+the time left can still save, are both twice its cost: once for the change, and once for the way back. For example, a
+role move that pauses for 9 s and makes steps of 20 s a quarter faster needs 20 s, and forgoes 4 s a step, so it is made
+after five steps. The first move counts as wanted for 20 steps already, and a knob turns back only for a gain beyond
+that for which it was turned.
+
+**The check** (`review.py`) compares eight steps after a change with those before it: by the tokens trained a second,
+or for the batch and the limit by the measured gain in reward a second. A change that surely lost is undone, and rests
+for 50 steps.
+
+**The rate** (`rate.py`) costs nothing to change, so it needs no gate. The trainer measures each step's gain, and the
+part of it that the step's size lost. Together they give an interval for the best rate. The rate is the policy's prior
+(the job's rate scaled for the batch, or under `auto` one whose step has an ordinary KL), moved to the nearer end of
+that interval. It never rises under an alarm, and beyond the job's by at most 2 times a step.
+
+The numbers are the defaults of `policy.py`. Pickles refer to `decide` by this module's name, so that must not change.
 """
 
 from dataclasses import replace

@@ -24,6 +24,9 @@ from controller.model.pipeline import Settings
 from controller.observation import Observation
 from controller.policy import Policy
 
+LEAST_CLAIM = 0.1
+"""However little a change was to save, turning it back within `max_age_steps` must save this share of the time."""
+
 
 class Account(NamedTuple):
     kind: str
@@ -102,9 +105,10 @@ class Gate:
         """The share of each of the settings' goodput that is left after the claims that they would turn back on."""
         contradicted = np.zeros(len(settings.trainers))
         for knob, claim in self.claims.items():
-            left = claim.saved_share * (1 - (step - claim.step) / max_age_steps)
+            fresh = 1 - (step - claim.step) / max_age_steps
             turns_back = (getattr(settings, knob) - now.get(knob)) * claim.direction < 0
-            contradicted = np.maximum(contradicted, left * turns_back) if left > 0 else contradicted
+            if fresh >= 0:
+                contradicted = np.maximum(contradicted, max(claim.saved_share * fresh, LEAST_CLAIM) * turns_back)
         return 1 - contradicted
 
     def closed(self, *rules: str) -> "Gate":

@@ -179,7 +179,7 @@ class Collapse(Section):
 
 
 class ScriptedMove(Section):
-    """Sets knobs after a given step, whatever their modes and the guards say. The job's limits still apply."""
+    """Sets knobs after a given step, whatever their modes and the gate say. The job's limits still apply."""
 
     step: int = Field(ge=1, description="The move is made after this step")
     trainers: int | None = Field(None, ge=1)

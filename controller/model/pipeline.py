@@ -16,13 +16,16 @@ from controller.model.costs import Costs
 from controller.model.fitting import Array
 from controller.model.workload import Workload
 
-STRAGGLER_POINTS = 6
-_nodes, STRAGGLER_WEIGHTS = np.polynomial.laguerre.laggauss(STRAGGLER_POINTS)
-STRAGGLER_QUANTILES = 1 - np.exp(-_nodes)
+STRAGGLER_NODES, STRAGGLER_WEIGHTS = np.polynomial.laguerre.laggauss(6)
+STRAGGLER_QUANTILES = -np.expm1(-STRAGGLER_NODES)
 """An expectation over the worst straggler is a weighted sum over these quantiles, which reach far into its tail."""
 
 # Corrections for what a model of averages leaves out. They were fitted to the simulator, over random workloads.
-OWN_GROUP_FACTOR = 2.1
+RIVAL_BATCHES = 1.3
+"""The worst straggler is drawn from this many batches, because any batch in flight can stall the trainer."""
+BALANCE_LOSS = 0.07
+"""Roles that are exactly balanced lose this share of the time, as the queue between them is short."""
+OWN_GROUP_FACTOR = 1.6
 """A straggler's engine is slowed by this multiple of the load of the straggler's own group."""
 SYNC_EXTRA_GROUPS = 1.85
 """In a synchronous step, the busiest engine has this many more groups to sample than the average engine."""
@@ -183,13 +186,18 @@ class _Flow:
 
     def step_with_stragglers(self) -> Array:
         """Solve `step = trainer + E[(straggler - limit * step)+]` by bisection. The right side falls as step grows."""
-        slowest = self.work.lengths.slowest_of(self.batch, STRAGGLER_QUANTILES)
+        rivals = self.batch * np.where(self.limit > 0, RIVAL_BATCHES, 1)
+        slowest = self.work.lengths.slowest_of(rivals, STRAGGLER_QUANTILES)
         own_s = self._own_group_s(slowest)
         episodes = self.work.episodes
-        waits_s = episodes.slowest_of(self.batch, STRAGGLER_QUANTILES) if episodes else 0.0
+        waits_s = episodes.slowest_of(rivals, STRAGGLER_QUANTILES) if episodes else 0.0
         ready_after = self._ready_after(slowest, waits_s)
 
-        unhindered_s = np.maximum(np.maximum(self.trainer_s, self.sampler_s), self.scoring_s)
+        slower = np.maximum(self.trainer_s, self.sampler_s)
+        faster = np.minimum(self.trainer_s, self.sampler_s)
+        # The loss fades once the faster role has about that share of its time to spare.
+        waiting = BALANCE_LOSS * np.exp((faster / slower - 1) / BALANCE_LOSS)
+        unhindered_s = np.maximum(slower * (1 + waiting), self.scoring_s)
         # A trainer with spare time catches up after a short wait. In a long wait the samplers run out of work too.
         spare_steps = np.minimum(1, self.sampler_s / self.trainer_s)
         harmless_s = unhindered_s - self.trainer_s + spare_steps * unhindered_s

@@ -10,6 +10,8 @@ from controller.model.fitting import Array
 
 TAIL_DAMPING = 0.8
 """Shrinks the tail's exponent, because long responses are rarer than a power law fitted to the tail suggests."""
+UNSEEN_WAIT_FACTOR = 1.25
+"""Waits have no known cap, so none is expected to exceed the longest so far by more than this factor."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Episodes:
 
     def slowest_of(self, groups: Array, quantiles: Array) -> Array:
         sample = np.maximum(self.longest_waits_s, 1e-9)
-        return _slowest_of(sample, sample[-1], groups, quantiles)
+        return _slowest_of(sample, UNSEEN_WAIT_FACTOR * sample[-1], groups, quantiles)
 
 
 def _slowest_of(sample: Array, cap: float, groups: Array, quantiles: Array) -> Array:

@@ -1,7 +1,8 @@
 """Corrects the performance model with the step times that were measured, for each layout that has been run.
 
 A layout's pace is its measured step time over the model's. Only the part of it that surely differs from the other
-layouts' counts, so noise corrects nothing. A layout that has not been run takes after the nearest ones that have.
+layouts' counts, so noise corrects nothing. A layout that has not been run takes after those within about a
+doubling of its knobs.
 """
 
 import math
@@ -26,17 +27,18 @@ class Layout(NamedTuple):
 
 
 class Correction(NamedTuple):
-    """The layouts that were run, their places, and the logarithm of the factor on the model's step time at each."""
+    """Logarithms of factors on the model's step time: the `level` of all layouts, and each one's `excess` over it."""
 
     layouts: list[Knobs]
     places: Array
-    log_factors: Array
+    level: float
+    excess: Array
 
     def factor(self, slots: int, settings: Settings) -> Array:
-        """Interpolates by the inverse of the squared distance."""
-        distances = ((_places(slots, settings)[:, None, :] - self.places) ** 2).sum(axis=2)
-        weights = 1 / (distances + 1e-12)
-        factors: Array = np.exp(weights @ self.log_factors / weights.sum(axis=1))
+        """Interpolates by inverse distance. The level counts as a layout that is one doubling away."""
+        squared_distances = ((_places(slots, settings)[:, None, :] - self.places) ** 2).sum(axis=2)
+        weights = 1 / (squared_distances**2 + 1e-12)
+        factors: Array = np.exp(self.level + weights @ self.excess / (weights.sum(axis=1) + 1))
         return factors
 
 
@@ -66,7 +68,7 @@ class Pace:
         level = np.average(logs, weights=margins**-2)
         sure = np.sign(logs - level) * np.maximum(np.abs(logs - level) - margins, 0)
         places = np.concatenate([_places(each.slots, settings_of(each.knobs)) for each in self.layouts])
-        return Correction([each.knobs for each in self.layouts], places, level + sure)
+        return Correction([each.knobs for each in self.layouts], places, float(level), sure)
 
 
 def _places(slots: int, settings: Settings) -> Array:
