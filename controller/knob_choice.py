@@ -214,6 +214,10 @@ def _space(policy: Policy, observation: Observation, estimates: Estimates, state
     space = dict(bounded(policy, observation, [knob for knob in _knobs_in(policy, *modes) if knob not in fixed]))
     low, high = space["batch_groups"]
     space["batch_groups"] = clamp(2, low, high), high  # a batch of one group gives no reading of the noise
+    if observation.step <= observation.knobs.max_staleness + 1:  # the first groups' longest may still be running
+        for knob in ("max_staleness", "concurrency"):
+            low, high = space[knob]
+            space[knob] = clamp(observation.knobs.get(knob), low, high), high
     return without(state.review.setbacks, space)
 
 

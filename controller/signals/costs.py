@@ -84,6 +84,11 @@ class CostSignals:
         half_lives = settings.half_life_steps, settings.shape_half_life_steps
         decode = self.decode.add(features, seconds, steps, step, half_lives)
 
+        if self.decode.shape is None and decode.shape is not None:
+            # A reading with little prefill makes a wild guess of it, but a token costs no more there than in decoding.
+            base, per_sequence, per_kv_token, prefill, hinge = decode.shape
+            shape = np.array([base, per_sequence, per_kv_token, min(prefill, per_sequence), hinge])
+            decode = replace(decode, shape=shape)
         signals = replace(self, decode=decode)
         if decode.shape is None:
             return signals
@@ -113,7 +118,9 @@ class CostSignals:
             costs = replace(costs, lend_s=costs.lend_s * UNMEASURED_FACTOR)
         # Two independent errors rarely both reach the ends of their intervals: they add as squares.
         sampling, training = (error ** (1 / math.sqrt(2)) for error in (decode_error, train_error))
-        return costs.slowed(sampling, 1 / training), costs.slowed(1 / sampling, training)
+        publish_s = costs.publish_s / (1 + self.publish_s.relative_margin) if costs.publish_s else 0.0
+        fast_trainer = replace(costs.slowed(sampling, 1 / training), publish_s=publish_s)
+        return fast_trainer, costs.slowed(1 / sampling, training)
 
     def against_a_move(self, costs: Costs, direction: int) -> Costs:
         """The costs if more trainers (1) help as little, or fewer (-1) harm as much, as the readings allow."""

@@ -66,9 +66,13 @@ class Pace:
         logs = np.log([each.pace.mean for each in self.layouts])
         margins = np.array([each.pace.relative_margin for each in self.layouts])
         level = np.average(logs, weights=margins**-2)
-        sure = np.sign(logs - level) * np.maximum(np.abs(logs - level) - margins, 0)
+        sure_level = float(_sure_part(level, np.sum(margins**-2) ** -0.5))
         places = np.concatenate([_places(each.slots, settings_of(each.knobs)) for each in self.layouts])
-        return Correction([each.knobs for each in self.layouts], places, float(level), sure)
+        return Correction([each.knobs for each in self.layouts], places, sure_level, _sure_part(logs - level, margins))
+
+
+def _sure_part(value: Array, margin: Array) -> Array:
+    return np.sign(value) * np.maximum(np.abs(value) - margin, 0)
 
 
 def _places(slots: int, settings: Settings) -> Array:

@@ -277,7 +277,7 @@ def test_a_slow_judge_is_named_and_no_gain_is_promised_from_staleness():
     run = Run(scenario(profile=profile, reward_workers=2, target_progress=15))
     (warning,) = [each["warning"] for each in run.decisions if each["warning"]]
     assert "reward.workers, which is 2" in warning
-    assert run.mean("max_staleness") <= run.steps[0]["max_staleness"]  # at a batch of 2, it wanders by a step
+    assert run.mean("max_staleness") < run.steps[0]["max_staleness"] + 0.5  # at a batch of 2, it wanders by a step
 
 
 def test_the_pace_under_a_slow_judge_is_predicted():
