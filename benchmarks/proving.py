@@ -25,6 +25,7 @@ from benchmarks.proving_runs import (
     Task,
     controller_digest,
     curve_of,
+    reachable_target,
     rounded_rate,
     target_of,
 )
@@ -99,7 +100,7 @@ def table(
     """Print the stored scores.
 
     An arm marked * has runs from before the controller's code last changed. A ratio marked ? rests on extrapolation,
-    because some of the arm's runs missed the target.
+    because some runs of the arm or of its baseline missed the target.
     """
     scores = []
     gains = []
@@ -166,6 +167,7 @@ def _score_rows(task: Task, arms: dict[str, list[Record]]) -> Iterator[list[Any]
         baseline = {run["seed"]: run for run in arms["job-rate" if arm == "default" else "swept"]}
         pairs = [(run, baseline[run["seed"]]) for run in runs if arm not in BASELINES and run["seed"] in baseline]
         ratios = [task.hours_to(target, ours) / task.hours_to(target, theirs) for ours, theirs in pairs]
+        extrapolated = any(hours_to(target, curve_of(run)) is None for pair in pairs for run in pair)
         perplexities = [run["perplexity"] for run in runs if "perplexity" in run]
         outdated = any(run.get("controller", controller_digest()) != controller_digest() for run in runs)
         yield [
@@ -175,7 +177,7 @@ def _score_rows(task: Task, arms: dict[str, list[Record]]) -> Iterator[list[Any]
             target,
             f"{60 * geometric_mean(task.hours_to(target, run) for run in runs):.1f}",
             missed,
-            f"{geometric_mean(ratios):.2f}{'?' if missed else ''}" if pairs else "",
+            f"{geometric_mean(ratios):.2f}{'?' if extrapolated else ''}" if pairs else "",
             fmean(map(_final, runs)),
             f"{fmean(_final(ours) - _final(theirs) for ours, theirs in pairs):+.3f}" if pairs else "",
             " to ".join(f"{fmean(each[at] for each in perplexities):.1f}" for at in ("start", "end") if perplexities),
@@ -183,10 +185,9 @@ def _score_rows(task: Task, arms: dict[str, list[Record]]) -> Iterator[list[Any]
 
 
 def _target_of(found: Record, arm: str) -> float:
-    """If the job's rate can't reach the target, its two arms aim at the same share of what it can gain."""
     target = target_of(found["start"], found["best_reward"])
-    if arm in ("job-rate", "default") and found["job_rate_reward"] < target:
-        return target_of(found["start"], found["job_rate_reward"])
+    if arm in ("job-rate", "default"):
+        return reachable_target(target, found["start"], found["job_rate_reward"])
     return target
 
 

@@ -174,6 +174,11 @@ def target_of(start: float, best: float) -> float:
     return start + TARGET_SHARE * (best - start)
 
 
+def reachable_target(target: float, start: float, final: float) -> float:
+    """If the job's rate ends short of the target, its two arms aim at the same share of what it can gain."""
+    return target if final >= target else target_of(start, final)
+
+
 def rounded_rate(rate: float) -> float:
     return float(f"{rate:.3g}")
 

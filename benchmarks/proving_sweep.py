@@ -7,10 +7,11 @@ fastest on the lengths that the leading run has measured. A sweep that is starte
 import math
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean, geometric_mean
 
 from benchmarks.proving_layout import fastest_layout, groups_per_s
-from benchmarks.proving_runs import Record, Setting, Task, curve_of, rounded_rate, target_of
+from benchmarks.proving_runs import Record, Setting, Task, curve_of, reachable_target, rounded_rate, target_of
 from controller.knobs import Knobs
 from trimtab.proving.curve import Point
 
@@ -57,14 +58,16 @@ class Sweep:
         for kind in (self._at_the_jobs_rate, lambda: list(self._runs)):
             self._lay_out_again(min(kind(), key=self._slowness))
         self._confirmed(list(self._runs), self._lowness)
-        job_rate = self._confirmed(self._at_the_jobs_rate(), self._slowness)
+        job_rate_reward = self._final(self._confirmed(self._at_the_jobs_rate(), self._slowness))
         swept = self._confirmed(list(self._runs), self._slowness)
+        its_target = reachable_target(self._target, self._start, job_rate_reward)
+        job_rate = self._confirmed(self._at_the_jobs_rate(), partial(self._slowness_to, its_target))
         final = min((each for each in self._runs if len(self._runs[each]) > 1), key=self._lowness)
         result = {
             "sweep": True,
             "start": self._start,
             "best_reward": self._final(final),
-            "job_rate_reward": self._final(job_rate),
+            "job_rate_reward": job_rate_reward,
             "best": {"job-rate": job_rate.stored(), "swept": swept.stored(), "final": final.stored()},
         }
         if not any(result.items() <= latest.items() for latest in task.records(sweep=True)[-1:]):
@@ -87,7 +90,9 @@ class Sweep:
         return fmean(curve_of(run)[-1].reward for run in self._runs[setting])
 
     def _slowness(self, setting: Setting) -> tuple[float, ...]:
-        target = self._target
+        return self._slowness_to(self._target, setting)
+
+    def _slowness_to(self, target: float, setting: Setting) -> tuple[float, ...]:
         return geometric_mean(self._task.hours_to(target, run) for run in self._runs[setting]), -self._final(setting)
 
     def _lowness(self, setting: Setting) -> tuple[float, ...]:
