@@ -132,7 +132,8 @@ def _rewards(result: dict[str, Any]) -> list[str]:
         lines.append(f"  best step    {best}; get it with: trimtab export {result['run_folder']} --step best --out DIR")
     if "held_out_reward" in result:
         missed = ", short of the target" if result["reached_target"] is False else ""
-        lines.append(f"  held out     {result['held_out_reward']:.3f}{missed}")
+        first = f"{result['held_out'][0]['reward']:.3f} -> " if "held_out" in result else ""
+        lines.append(f"  held out     {first}{result['held_out_reward']:.3f}{missed}")
     return lines
 
 
@@ -143,7 +144,7 @@ def _learning(result: dict[str, Any]) -> list[str]:
         lines.append(f"  gain         {summed_gain(*figures)}")
     if result.get("kl_from_start") is not None:
         lines.append(f"  moved        a KL of {result['kl_from_start']:.2g} nats a token from the starting model")
-    if state := result.get("alarm") or result.get("plateau"):
+    if state := result.get("ended_by") or result.get("alarm") or result.get("plateau"):
         lines.append(f"  watchdog     {state}{', which ended the run' if result.get('ended_by') else ''}")
     return lines
 

@@ -8,6 +8,7 @@ from controller.policy import Policy
 from trimtab.config.job import Cluster, Job, Start
 from trimtab.data.held_out import HeldOut
 from trimtab.data.text import read_text
+from trimtab.errors import InputError
 from trimtab.preflight.checks import CheckedJob, preflight
 from trimtab.preflight.machines import this_machine
 from trimtab.simulation.scenario import ProvingScenario
@@ -36,6 +37,7 @@ def checked_job(scenario: ProvingScenario, seed: int) -> CheckedJob:
     if inputs not in _latest:
         _latest.clear()
         _latest[inputs] = _check(job)
+    _check_prompts_fit(scenario, _latest[inputs])
     return _latest[inputs].updated(train=own)
 
 
@@ -51,6 +53,19 @@ def _check(job: Job) -> CheckedJob:
         return checked
     sample = HeldOut(checked.train, job.eval.max_prompts, checked.train.dataset)
     return replace(checked, held_out=sample, warnings=[*checked.warnings, NO_HELD_OUT])
+
+
+def _check_prompts_fit(scenario: ProvingScenario, checked: CheckedJob) -> None:
+    """The held-out prompts have been tokenized already, so they stand for all."""
+    assert checked.held_out
+    longest = max(len(prompt) for sample in checked.held_out.samples.values() for prompt in sample.tokens.values())
+    scaled = longest * scenario.learner.prompt_scale
+    capacity = scenario.profile.kv_capacity_tokens
+    if scaled + scenario.max_tokens > capacity:
+        raise InputError(
+            f"a prompt of {longest} tokens stands for {scaled}, and its response for up to {scenario.max_tokens}, "
+            f"but a sampler's KV cache holds {capacity}; lower learner.prompt_token_scale"
+        )
 
 
 def files_of(job: Job) -> Iterator[Path]:

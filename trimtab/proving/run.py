@@ -9,6 +9,7 @@ from typing import Any
 from controller.knobs import Knobs
 from controller.policy import Policy
 from trimtab.data.text import read_text
+from trimtab.errors import InputError
 from trimtab.heavy_imports import heavy_imports
 from trimtab.proving.checks import checked_job, inputs_of
 from trimtab.proving.curve import Point, hours_to
@@ -20,7 +21,7 @@ from trimtab.scheduling.scheduler import Scheduler
 from trimtab.simulation.events import Events
 from trimtab.simulation.learner import RECOVERY_S
 from trimtab.simulation.scenario import ProvingScenario
-from trimtab.simulation.simulate import stalled, starting_point, summary_of
+from trimtab.simulation.simulate import Evaluated, stalled, starting_point, summary_of
 
 with heavy_imports():
     from trimtab.proving.cluster import ProvingCluster
@@ -42,10 +43,11 @@ def prove(
     seed: int,
     listeners: Sequence[Listener] = (),
     say: Callable[[str], None] = lambda _: None,
+    evaluated: Evaluated = lambda _: None,
 ) -> Summary:
     policy, knobs, state = starting_point(scenario, policy)
     with ExitStack() as stack:
-        run = Run(scenario, seed, stack, say)
+        run = Run(scenario, seed, stack, say, evaluated=evaluated)
         state = state.limited_to(run.checked.job.train.max_rate_scale)
         control = Controlled(policy, knobs, state, run.learner, listeners)
         run.attempt(knobs, control)
@@ -70,6 +72,7 @@ class Run:
         stack: ExitStack,
         say: Callable[[str], None],
         give_up: GiveUp | None = None,
+        evaluated: Evaluated = lambda _: None,
     ) -> None:
         self.checked = checked = checked_job(scenario, seed)
         code = stack.enter_context(UserCode(checked))
@@ -78,6 +81,7 @@ class Run:
         self._settings = scenario.learner
         self._seed = seed
         self._give_up = give_up
+        self._evaluated = evaluated
         self._curve = self.learner.scoreboard.points
         self._cluster: ProvingCluster | None = None
         self._events = Events()
@@ -85,7 +89,10 @@ class Run:
         self._start_key = inputs_of(checked.job), self._text
         if self._text is not None and self._start_key not in _first_perplexities:
             _first_perplexities[self._start_key] = self._perplexity(self._text)
-        self.learner.scoreboard.evaluate(0.0)
+        start = self._add_point().reward
+        target = self._settings.target_reward
+        if target is not None and start >= target:
+            raise InputError(f"learner.target_reward is {target:g}, but the held-out reward starts at {start:.3f}")
 
     def attempt(self, knobs: Knobs, steering: Controlled | Fixed) -> None:
         """Run until the end or a rollback. As in a live run, an attempt after the first has no groups under way."""
@@ -131,7 +138,7 @@ class Run:
         assert self._cluster
         if not self._events.queue:
             raise stalled(self._cluster.coordinator)
-        point = self.learner.scoreboard.evaluate(self._events.now)
+        point = self._add_point()
         target = self._settings.target_reward
         on_target = target is not None and point.reward >= target
         hopeless = self._give_up is not None and self._give_up(self._curve)
@@ -139,6 +146,11 @@ class Run:
             self._events.stop()
         else:
             self._plan_evaluation()
+
+    def _add_point(self) -> Point:
+        point = self.learner.scoreboard.evaluate(self._events.now)
+        self._evaluated(asdict(point))
+        return point
 
     def _perplexity(self, text: str) -> float:
         return perplexity(self.learner.model.engine.model, self.checked.model.tokenizer, text)

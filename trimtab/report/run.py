@@ -78,7 +78,7 @@ class Run:
     def simulated(self) -> bool:
         if self.summary and self.summary.simulated is not None:
             return self.summary.simulated
-        return self.has("progress") if self.steps else "\ntarget_progress" in self.texts.get("job.toml", "")
+        return self.has("progress") or "\ntarget_progress" in self.texts.get("job.toml", "")
 
     @cached_property
     def time_s(self) -> Array:

@@ -211,7 +211,7 @@ class TimeCharts:
 
     def _held_out_rise(self) -> list[Json]:
         run = self._run
-        if run.has("held_out_reward"):  # a simulated learner is scored after every step
+        if run.has("held_out_reward") and not run.evaluations:  # a numpy learner is scored after every step
             rewards = run.column("held_out_reward")
             return [line("held out", self._x, self._bins.last(rewards - rewards[0]), AMBER, width=1.5)]
         whole = [each for each in comparable_evaluations(run) if each.reward_mean is not None and not each.partial]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from controller.policy import Policy
 from trimtab.config.job import LOOPBACK, Monitor, load_job
 from trimtab.config.policy_file import check_policy, load_policy, policy_warnings, starting_values
 from trimtab.config.settings import as_toml, read_settings, validated, with_overrides
-from trimtab.errors import InputError
+from trimtab.errors import InputError, RunError
 from trimtab.monitoring.monitors import Monitors
 from trimtab.monitoring.playback import Playback
 from trimtab.monitoring.terminal import Terminal
@@ -118,27 +119,32 @@ def simulate(
         playback = Playback(speed)
         folder = RunFolder(choose_folder(out, path.stem), scenario, policy)
         monitors.start(folder.path, scenario.model_dump())
+        failure = None
         try:
             with terminal:
                 listeners: list[Listener] = [playback, folder, terminal, monitors]
-                summary = simulating.simulate(scenario, policy, seed, listeners, terminal.say)
+                summary = simulating.simulate(scenario, policy, seed, listeners, terminal.say, partial(_record, folder))
         except KeyboardInterrupt:
-            summary = _interrupted(playback.last_step, scenario, seed)
-    for point in summary.get("held_out", ()):
-        folder.append("evals", _evaluation(point))
-    return folder.close({"updates": summary["steps"], "rollbacks": 0} | summary | {"warnings": terminal.warnings})
+            summary = _unfinished("interrupted", playback.last_step, scenario, seed)
+        except (InputError, RunError) as error:
+            failure = error
+            summary = _unfinished("failed", playback.last_step, scenario, seed) | {"error": str(error)}
+    summary = folder.close({"updates": summary["steps"], "rollbacks": 0} | summary | {"warnings": terminal.warnings})
+    if failure:
+        raise failure
+    return summary
 
 
-def _evaluation(point: dict[str, Any]) -> dict[str, Any]:
-    """A point of a job's held-out curve, as a record of `evals.jsonl`."""
+def _record(folder: RunFolder, point: dict[str, Any]) -> None:
+    """Add a point of a job's held-out curve to `evals.jsonl`."""
     step = point["steps"]
     scores = {"reward_mean": point["reward"], "prompts": point["prompts"]}
-    return {"step": step, "time_s": 3600 * point["hours"], "last_step": step, **scores}
+    folder.append("evals", {"step": step, "time_s": 3600 * point["hours"], "last_step": step, **scores})
 
 
-def _interrupted(last_step: StepRecord | None, scenario: Scenario, seed: int) -> dict[str, Any]:
+def _unfinished(status: str, last_step: StepRecord | None, scenario: Scenario, seed: int) -> dict[str, Any]:
     return {
-        "status": "interrupted",
+        "status": status,
         "simulated": True,
         "steps": last_step.step if last_step else 0,
         "wall_s": last_step.time_s if last_step else 0.0,

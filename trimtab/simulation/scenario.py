@@ -270,7 +270,10 @@ def load_scenario(path: Path, overrides: Iterable[str] = ()) -> Scenario:
 
 def scenario_from(values: dict[str, Any], source: str, base: Path = Path()) -> Scenario:
     """A value of the wrong type is passed on as it is, so that the schema's own message names it."""
-    names_a_job = isinstance(values.get("learner"), dict) and "job" in values["learner"]
+    learner = values.get("learner")
+    if isinstance(learner, dict) and not learner.keys() & {"job", "task"}:
+        raise InputError(f"{source}: [learner] needs job, the path of a job file, or else task, a simulated learner")
+    names_a_job = isinstance(learner, dict) and "job" in learner
     schema = ProvingScenario if names_a_job else Scenario
     values = with_job_keys(values, source, base) if names_a_job else dict(values)
     values["profile"] = _given_profile(values.get("profile"), source, base)

@@ -23,6 +23,9 @@ from trimtab.simulation.learner import Learner
 from trimtab.simulation.real_learner import learner_for
 from trimtab.simulation.scenario import ProvingScenario, Scenario
 
+Evaluated = Callable[[dict[str, Any]], None]
+"""Takes each point of a job's held-out curve, as soon as it is measured."""
+
 
 class SimulatedControlLoop(ControlLoop):
     """A live run rolls back by restarting from a checkpoint. A simulated one asks its learner, and runs on."""
@@ -47,12 +50,13 @@ def simulate(
     seed: int,
     listeners: Sequence[Listener] = (),
     say: Callable[[str], None] = lambda _: None,
+    evaluated: Evaluated = lambda _: None,
 ) -> dict[str, Any]:
     """Simulate the scenario under a policy, and return the run's summary. `say` takes a job's warnings."""
     if isinstance(scenario, ProvingScenario):
         from trimtab.proving.run import prove  # imports torch
 
-        return prove(scenario, policy, seed, listeners, say)
+        return prove(scenario, policy, seed, listeners, say, evaluated)
     learner = learner_for(scenario, seed)
     policy, start, state = starting_point(scenario, policy)
     control = SimulatedControlLoop(policy, state, learner, listeners)

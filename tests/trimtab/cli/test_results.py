@@ -22,3 +22,8 @@ def test_the_summed_gain_says_how_many_steps_it_covers_and_a_missing_one_is_left
     gain = {"reward_gain_sum": 0.5, "reward_gain_sum_error": 0.1, "reward_gain_steps": 31}
     assert "+0.500 (+0.304 to +0.696) over 31 of 40 steps" in results.summary(ENDED | gain)
     assert "gain" not in results.summary(ENDED | {"reward_gain_sum": None, "reward_gain_steps": 0})
+
+
+def test_a_warning_is_not_said_to_have_ended_a_run_that_a_plateau_ended():
+    said = results.summary(ENDED | {"alarm": "warning", "plateau": "stalled", "ended_by": "stalled"})
+    assert "stalled, which ended the run" in said

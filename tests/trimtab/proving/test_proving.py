@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from benchmarks.proving_runs import OutOfTime, Setting, Task
 from controller.knobs import Knobs
 from controller.policy import Policy
 from sampler.rollout import Rollout
+from tests.trimtab.report.folders import reported
+from trimtab.cli import results
 from trimtab.config.policy_file import load_policy
 from trimtab.errors import InputError, RunError
 from trimtab.proving.curve import Point
@@ -96,6 +99,9 @@ def test_a_job_learns_and_its_run_folder_is_like_any_other(sums, tmp_path):
     assert [each.reward_mean for each in load_run(tmp_path / "run", "run").evaluations] == [
         p["reward"] for p in summary["held_out"]
     ]
+    assert f"held out     {first['reward']:.3f} -> {last['reward']:.3f}" in results.summary(summary)
+    rise = reported(tmp_path, tmp_path / "run")[2].trace("Measured gain", "held out")["y"]
+    assert rise == pytest.approx([point["reward"] - first["reward"] for point in summary["held_out"]], abs=1e-4)
     assert load_scenario(tmp_path / "run/job.toml") == load_scenario(sums, [*overrides, "start.batch_groups=8"])
 
 
@@ -187,6 +193,8 @@ def test_a_failing_reward_costs_only_its_own_groups_until_too_many_fail(tmp_path
         ("learner.job=absent.toml", "absent.toml"),
         ("learner.token_scal=3", "did you mean token_scale"),
         ("learner.token_scale=100000", "KV cache holds"),
+        ("learner.prompt_token_scale=100000", "lower learner.prompt_token_scale"),
+        ("learner={max_hours=1}", "needs job"),
         ("learner.text=absent.txt", "absent.txt"),
         ('learner.set=["rollout.group_size=1"]', "rollout.group_size is 1"),
         ("group_size=16", "the job makes it 4"),
@@ -198,6 +206,29 @@ def test_bad_input_is_refused_before_a_folder_is_made(sums, tmp_path, override, 
     with pytest.raises(InputError, match=message):
         commands.simulate(sums, [override], "default", 100, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt, "interrupted"), (RunError("no luck"), "failed")])
+def test_a_run_that_ends_early_keeps_its_held_out_scores(sums, tmp_path, monkeypatch, error, status):
+    step = Model.step
+
+    def ending(model, batch):
+        if batch.version:
+            raise error
+        return step(model, batch)
+
+    monkeypatch.setattr(Model, "step", ending)
+    with pytest.raises(RunError) if status == "failed" else nullcontext():
+        commands.simulate(sums, ["learner.max_hours=1"], "static", 100, tmp_path / "run")
+    run = load_run(tmp_path / "run", "run")
+    assert (run.status, run.last_step, len(run.evaluations)) == (status, 1, 1)
+    (tmp_path / "run/summary.json").unlink()
+    assert load_run(tmp_path / "run", "run").simulated
+
+
+def test_a_target_that_is_met_at_the_start_is_refused(sums):
+    with pytest.raises(InputError, match="held-out reward starts at"):
+        recorded(sums, "learner.target_reward=0.01")
 
 
 def test_plan_and_compare_say_how_to_get_a_jobs_lengths(sums):
