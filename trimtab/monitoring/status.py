@@ -175,7 +175,7 @@ def _learning(step: StepRecord) -> str:
     if step.truncated_share is not None:
         parts.append(f"{step.truncated_share:.1%} truncated")
     if step.cut_off_share:
-        parts.append(f"{step.cut_off_share:.0%} of responses cut off")
+        parts.append(f"{step.cut_off_share:.0%} of responses reached max_tokens")
     return ", ".join(parts)
 
 

@@ -101,9 +101,9 @@ class StepRecord(Record):
     # What the step learnt.
     reward_mean: Number | None = None
     """The mean training reward."""
-    reward_gain: float | None = None
+    reward_gain: Number | None = None
     """The measured rise in the expected reward for one step. Its sum over a run estimates the run's whole gain."""
-    reward_gain_error: float | None = None
+    reward_gain_error: Amount | None = None
     """The standard error of that. The steps' errors are independent."""
     drift_loss: float | None = None
     """The reward that the steps since this batch was sampled lost by going too far. It is part of their gain."""
@@ -238,9 +238,9 @@ class StepRecord(Record):
 
     `passed_over` counts the prompts that were skipped, for which no group is issued.
     """
-    reward_gain_sum: float | None = None
+    reward_gain_sum: Number | None = None
     """The sum of `reward_gain` over the steps that made these weights, since the reward last changed its meaning."""
-    reward_gain_sum_error: float | None = None
+    reward_gain_sum_error: Amount | None = None
     """The standard error of that."""
     reward_gain_steps: Count | None = None
     """How many steps the sum covers. It leaves out those whose gain is missing."""

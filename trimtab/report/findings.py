@@ -67,8 +67,7 @@ def _outcome(run: Run) -> Iterator[str]:
         yield f"It made {figure(progress[1])} noise-free steps of progress."
     yield from held_out_reward(run)
     yield from measured_gain(run)
-    if distance := ends(run.column("kl_from_start")):
-        yield f"The model moved {distance[1]:.2g} nats a token (KL) from where it began."
+    yield from _distance(run)
     lengths = run.column("response_tokens_mean")
     lengths = lengths[lengths > 0]
     if len(lengths):
@@ -80,6 +79,14 @@ def _outcome(run: Run) -> Iterator[str]:
         first_rate, last_rate = (f"{rate:.3g}" for rate in rates)
         if first_rate != last_rate:
             yield f"The learning rate was {first_rate} at the first step, and {last_rate} at the last."
+
+
+def _distance(run: Run) -> Iterator[str]:
+    distances = run.column("kl_from_start")
+    if len(measured := np.flatnonzero(np.isfinite(distances))):
+        step = int(run.column("step")[measured[-1]])
+        opening = "The model moved" if step == run.last_step else f"By step {step}, the model had moved"
+        yield f"{opening} {distances[measured[-1]]:.2g} nats a token (KL) from where it began."
 
 
 def _saved_model(run: Run) -> Iterator[str]:

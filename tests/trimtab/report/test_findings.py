@@ -192,3 +192,15 @@ def test_each_alarm_is_given_once_with_its_cause_and_a_redone_step_forgets_its_o
         "Warning from step 10 to step 14: the entropy rose. Solved from step 35 to the last step."
     )
     assert (len(run["alarms"]), run["reward_gain"]) == (2, None)
+
+
+def test_a_distance_that_was_measured_before_the_end_names_its_step(tmp_path):
+    records = steps([1.0] * 40, kl_from_start=lambda step: 0.3 if step == 32 else None)
+    run = reported(tmp_path, write_run(tmp_path / "run", steps=records))[0]
+    assert "By step 32, the model had moved 0.3 nats" in run["findings"]["Outcome"]
+
+
+def test_an_absurd_gain_counts_as_a_damaged_line(tmp_path):
+    records = steps([1.0] * 40, reward_gain=lambda step: 1e308 if step == 15 else 0.01, reward_gain_error=0.001)
+    run = reported(tmp_path, write_run(tmp_path / "run", steps=records, decisions=[change(10, batch_groups=32)]))[0]
+    assert "reward_gain" in run["findings"]["Warnings"]
