@@ -91,12 +91,12 @@ def _choose(policy: Policy, observation: Observation, state: State, expected_ess
 def _corrected_estimates(policy: Policy, observation: Observation, state: State) -> tuple[Estimates, State]:
     """Compare this step's time with the model's, and return the estimates with all such corrections."""
     estimates = state.estimates(policy, observation)
+    slots = observation.limits.slots
     is_first = observation.step == 1  # it also fills the pipeline
-    if is_first or not state.review.is_settled(observation) or not _knobs_in(policy, "auto", "advise"):
-        return estimates, state
-    (modelled_s,) = estimates.modelled(observation.limits.slots, settings_of(observation.knobs)).step_s.tolist()
-    pace = state.pace.observe(observation, modelled_s, policy)
-    return replace(estimates, correction=pace.correction()), replace(state, pace=pace)
+    if not is_first and state.review.is_settled(observation) and _knobs_in(policy, "auto", "advise"):
+        modelled_s = estimates.modelled(slots, settings_of(observation.knobs)).step_s.item()
+        state = replace(state, pace=state.pace.observe(observation, modelled_s, policy))
+    return estimates.corrected(state.pace.correction(), slots, observation.knobs), state
 
 
 def _plan_is_due(policy: Policy, observation: Observation, state: State) -> bool:

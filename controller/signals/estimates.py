@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from controller.knobs import Knobs
 from controller.model.costs import Costs
 from controller.model.fitting import Array
 from controller.model.goodput import Learning
 from controller.model.latency import LatencyCurve
 from controller.model.outline import Timings
 from controller.model.pipeline import Prediction, Settings, predict
+from controller.model.search import settings_of
 from controller.model.workload import Lengths, Workload
 from controller.observation import Observation, Outline
 from controller.policy import Estimation, Policy
@@ -56,6 +58,21 @@ class Estimates:
         if self.cost_signals is None:
             return self
         return replace(self, costs=self.cost_signals.against_a_move(self.costs, direction))
+
+    def corrected(self, correction: Correction | None, slots: int, now: Knobs) -> "Estimates":
+        """The trainer is timed directly, so if all steps are surely slower than modelled, sampling is the cause.
+
+        It may not be with an environment, or while scoring sets the pace. What slower engines don't explain is left as
+        a factor on every step.
+        """
+        if correction is None or correction.level <= 0 or self.timings or self.work.episodes:
+            return replace(self, correction=correction)
+        today = self.modelled(slots, settings_of(now))
+        if today.scoring_s >= np.maximum(today.trainer_s, today.sampler_s):
+            return replace(self, correction=correction)
+        slowed = replace(self, costs=self.costs.slowed(sampling=math.exp(correction.level), training=1))
+        explained = math.log((slowed.modelled(slots, settings_of(now)).step_s / today.step_s).item())
+        return replace(slowed, correction=correction._replace(level=correction.level - explained))
 
     def predict(self, slots: int, settings: Settings) -> Prediction:
         """The model's prediction, corrected by the step times that were measured."""

@@ -67,7 +67,8 @@ class OnlineFit:
         mean_row = weights @ rows
         shape = self._guess(mean_row) if self.shape is None else self.shape
         level = self.level.mean_or(1 / max(float(mean_row @ shape), 1e-30))
-        if not 1 / OUTLIER_FACTOR < level * mean_row @ shape < OUTLIER_FACTOR:
+        uses_a_new_term = ((mean_row > 0) & (shape == 0) & (self.moment == 0)).any()  # which may explain any time
+        if not uses_a_new_term and not 1 / OUTLIER_FACTOR < level * mean_row @ shape < OUTLIER_FACTOR:
             if self.doubted_steps + 1 < level_half_life:
                 return replace(self, doubted_steps=self.doubted_steps + 1)
             return OnlineFit(self.guessed_shares).add(features[usable], targets[usable], weights, step, half_lives)

@@ -11,6 +11,7 @@ from controller.knobs import KNOBS
 from controller.model.latency import LatencyCurve
 from controller.observation import DecodeReading, SamplerReading
 from controller.policy import KnobPolicy
+from controller.signals.pace import Pace
 from tests.scenarios import PINNED, Run, scenario, static
 from tests.trimtab.commands import ROOT
 from trimtab.config.policy_file import load_policy
@@ -286,3 +287,15 @@ def test_the_pace_under_a_slow_judge_is_predicted():
     later = run.steps[len(run.steps) // 5 :]
     measured = np.average([step["measured_goodput"] for step in later], weights=[step["interval_s"] for step in later])
     assert run.mean("predicted_goodput") == pytest.approx(measured, rel=0.1)
+
+
+def test_a_model_that_thinks_sampling_is_twice_as_fast_is_corrected_by_the_step_times(tamper, monkeypatch):
+    def engines_seem_faster(seen):
+        decode = [each._replace(seconds=each.seconds / 2) for each in seen.samplers.decode]
+        return replace(seen, samplers=replace(seen.samplers, decode=decode))
+
+    tamper(engines_seem_faster)
+    workload = scenario(first={"response_tokens": 2500}, target_progress=30)
+    corrected_hours = sum(Run(workload, seed).hours for seed in range(2))
+    monkeypatch.setattr(Pace, "correction", lambda _: None)
+    assert corrected_hours < 0.95 * sum(Run(workload, seed).hours for seed in range(2))
