@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.command_line import run_command
-from benchmarks.real_learner import SEEDS, TASKS, scenario_of
+from benchmarks.real_learner import TASKS, scenario_of
 from benchmarks.tables import print_table
 from controller.model.goodput import ideal_rate_scale
 from trimtab.simulation.learning.student import Student
 from trimtab.simulation.learning.tasks import task_named
 
+SEEDS = range(10)
 USUAL_BATCH = 64
 USUAL_LAG = 2
 OTHER_BATCHES = (16, 32, 128, 256)

@@ -3,8 +3,9 @@
 Each mode has a prior, and the measured gain corrects it. `signals/gain.py` gives an interval for the best rate, and a
 prior outside that interval moves to its nearer end. So a run whose gain is too faint to measure keeps the prior.
 
-- In `job` mode the prior is the job's rate, scaled for the batch size. The gain only chooses between that and the job's
-  own rate. A rise beyond the job's rate needs a measured noise scale, or the gain's support.
+- In `job` mode the prior is the job's rate, scaled for the batch size. The gain may take it back to the job's own
+  rate, or on to what the batch would call for if it were all noise. A rise beyond the job's rate needs a measured
+  noise scale, or the gain's support.
 - In `auto` mode the prior is the job's rate, moved into a range of KL a step. The range starts at the KL of an ordinary
   step, and ends at the part of the KL budget that is signal. The gain may use the whole budget. The run starts far
   below the job's rate, and goes to it if its first steps show no drift. Any other rise needs a clear reading from this
@@ -115,8 +116,9 @@ def _job_aim(observation: Observation, batch_groups: int, state: State) -> Aim:
         why += f"; {noise_in_words(noise)}"
     prior = Aim(state.rate_scale_for(batch_groups), why)
     aim = _corrected(prior, observation, state)
-    ends = sorted((prior.scale, state.base_rate_scale))
-    aim = aim._replace(scale=clamp(aim.scale, *ends))
+    furthest = state.base_rate_scale * math.sqrt(batch_groups / state.start_batch_groups)
+    ends = prior.scale, furthest, state.base_rate_scale
+    aim = aim._replace(scale=clamp(aim.scale, min(prior.scale, state.base_rate_scale), max(ends)))
     return _decayed(prior if aim.scale == prior.scale else aim, state.base_rate_scale, state)
 
 
