@@ -197,7 +197,7 @@ class Observation:
             return self.trainer.taught_groups > 0
         rewards = self.batch.rewards
         all_equal = len(rewards) > 1 and min(rewards) == max(rewards)
-        return not all_equal and self.trainer.update_kl != 0
+        return not all_equal and self.trainer.update_kl != 0 and self.trainer.grad_norm != 0
 
     @property
     def loss_groups(self) -> int:

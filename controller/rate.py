@@ -152,10 +152,16 @@ def _aim_at(step_kl: float, policy: Policy, observation: Observation, batch_grou
 
 
 def _corrected(prior: Aim, observation: Observation, state: State) -> Aim:
-    """Move a prior into the interval of the best rate. The gain may lower a rate by half in one step."""
+    """Move a prior into the interval of the best rate.
+
+    A fall needs a reading from this step. It is by half at most, and never to where rounding would hide the next one.
+    """
     best = state.signals.best_rate
+    travel = state.signals.drift.travel
+    now = state.learning_rate_scale
+    lowest = clamp(travel.lowest_visible_share, 1 / DOUBLING, 1.0) * now if travel else now
     highest = best.high / observation.schedule_scale if observation.schedule_scale else math.inf
-    scale = clamp(prior.scale, best.low, max(highest, state.learning_rate_scale / DOUBLING))
+    scale = clamp(prior.scale, best.low, max(highest, lowest))
     return Aim(scale, prior.why, by_gain=scale != prior.scale)
 
 
@@ -180,7 +186,8 @@ def _reach(observation: Observation, state: State) -> float:
     has_entropy = signals.health.entropy.step == observation.step
     if signals.drift.warming_up or not has_entropy or not signals.health.may_raise_rate:
         return now
-    sampled_by = observation.step - 1 - observation.batch.staleness_mean
+    scored_at = signals.health.reward.step if signals.health.reward.samples else observation.step
+    sampled_by = scored_at - 1 - observation.batch.staleness_mean
     if sampled_by > state.rate_rose_at:
         return DOUBLING * now
     return clamp(signals.best_rate.low, now, DOUBLING * now)

@@ -32,14 +32,19 @@ class Learning:
     clip_cost: float = 0.0
     """`c` in `exp(-c d)`, the share of progress that is left when the loss has clipped the tokens at a drift of `d`."""
     momentum: float = MOMENTUM
+    headroom: float = 1.0
+    """How many times higher a rate the noise would allow, by the measured gain. Then a smaller batch loses less."""
+    rate_elasticity: float = 1.0
+    """How closely the rate follows the batch size: 1 is as the noise calls for, and 0 is not at all."""
 
     def progress(self, batch_groups: Array, lag: Array) -> Array:
         return self.progress_at(self.noise_groups, batch_groups, lag)
 
     def progress_at(self, noise_groups: Array | float, batch_groups: Array, lag: Array) -> Array:
         """The progress at another noise scale. A column of noise scales gives a row for each."""
-        ideal_scale = self.start_rate_scale * ideal_rate_scale(noise_groups, self.start_batch_groups, batch_groups)
-        scale = np.clip(ideal_scale, *self.rate_scale_bounds)
+        for_batch = ideal_rate_scale(noise_groups, self.start_batch_groups, batch_groups)
+        ideal_scale = self.headroom * self.start_rate_scale * for_batch
+        scale = np.clip(self.start_rate_scale * for_batch**self.rate_elasticity, *self.rate_scale_bounds)
         drift = lag * scale
         linear, square = self.lag_variance
         noise = noise_groups * (1 + drift * (linear + square * drift))

@@ -44,6 +44,11 @@ class Travel(NamedTuple):
     own_share: float
     """The share of the stale tokens' KL that the steps caused. The rest is the floor."""
 
+    @property
+    def lowest_visible_share(self) -> float:
+        """The share of the rate at which the drift would be twice what a reading needs."""
+        return math.sqrt(2 * (1 - self.own_share) / self.own_share)
+
 
 @dataclass(frozen=True)
 class DriftSignals:

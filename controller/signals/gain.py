@@ -19,6 +19,8 @@ from controller.signals.drift import Travel
 
 LASTING = 3.5
 """It was fitted to sweeps of the rate on the numpy learners."""
+BEYOND_SURE = 1.5
+"""The lowest rate that two 80% intervals allow is very cautious, so it may go this far toward the likely one."""
 MEMORY_SHARE = 0.15
 """The readings' half-life is this share of the steps so far, as a run changes more slowly the older it is."""
 
@@ -51,7 +53,7 @@ class GainCurve:
         groups = max(observation.batch.groups, 1)
 
         def added(average: Average, value: float) -> Average:
-            return average.add(value, observation.step, 1 + MEMORY_SHARE * observation.step, groups)
+            return average.add(average.clipped(value), observation.step, 1 + MEMORY_SHARE * observation.step, groups)
 
         curve = replace(self, loss=added(self.loss, trainer.drift_loss * travel.own_share / travel.squared_distance))
         if trainer.reward_gain is None or not trainer.reward_gain_error:
@@ -71,20 +73,38 @@ class GainCurve:
 
     def best_rate(self, taught_share: float) -> BestRate:
         """`taught_share` is the share of groups with a gradient now. If it has just fallen, so has the gain."""
-        if not (self.gain.samples and self.gain_variance.samples and self.loss.samples):
+        if not self._is_known:
             return BestRate()
         gain_margin = self.gain.margin(self.gain_variance.mean)
-        loss = abs(self.loss.mean)
-        loss_margin = self.loss.margin(loss**2)
-        if not loss_margin:
-            return BestRate()
         least_gain = self.gain.mean - gain_margin
         most_gain = self.gain.mean + gain_margin
+        least_loss = abs(self.loss.mean) - self._loss_margin
+        most_loss = abs(self.loss.mean) + self._loss_margin
         if most_gain <= 0:
-            return BestRate(high=self._peak(most_gain, loss + loss_margin))
-        low = self._peak(least_gain, loss + loss_margin) if least_gain > 0 else 0.0
-        high = self._peak(most_gain, loss - loss_margin) if loss > loss_margin else math.inf
+            return BestRate(high=self._peak(most_gain, most_loss))
+        sure = self._peak(least_gain, most_loss) if least_gain > 0 else 0.0
+        likely = self._peak(self.gain.mean, abs(self.loss.mean))
+        low = min(likely, BEYOND_SURE * sure)
+        high = self._peak(most_gain, least_loss)
         return BestRate(low * min(taught_share / self.taught_share.mean, 1.0), high)
 
+    def noise_limit(self) -> float:
+        """A multiple of the job's rate that the gradient's noise surely allows, or 0 if nothing is known.
+
+        Noise only ever loses reward. So a drift loss below zero limits the rate, but a larger batch wouldn't mend it.
+        """
+        if not self._is_known:
+            return 0.0
+        least_gain = self.gain.mean - self.gain.margin(self.gain_variance.mean)
+        return self._peak(least_gain, self.loss.mean + self._loss_margin) if least_gain > 0 else 0.0
+
+    @property
+    def _is_known(self) -> bool:
+        return bool(self.gain.samples and self.gain_variance.samples and self.loss.samples and self._loss_margin)
+
+    @property
+    def _loss_margin(self) -> float:
+        return self.loss.margin(self.loss.mean**2)
+
     def _peak(self, gain: float, loss: float) -> float:
-        return max(0.0, self.rate.mean + gain / (LASTING * loss)) / 2
+        return max(0.0, self.rate.mean + gain / (LASTING * loss)) / 2 if loss > 0 else math.inf

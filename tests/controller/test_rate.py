@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from controller.knobs import Knobs
+from controller.model.goodput import Learning
 from controller.policy import Policy
 from controller.rate import after_collapse
 from controller.signals.gain import LASTING
@@ -200,14 +201,14 @@ def test_a_state_with_an_infinity_is_strict_json_and_comes_back_whole():
     assert again._progress.controller.signals.costs.profile.reward_workers == float("inf")
 
 
-def parabola(controller, steps, best, error=0.1, **more):
+def parabola(controller, steps, best, error=0.1, floor=0.0, seed=0, **more):
     """The scales of a run at lag 1 whose gain is a parabola in the rate. `error` is a share of its linear part."""
-    rng, found = np.random.default_rng(0), [controller.learning_rate_scale] * 2
+    rng, found = np.random.default_rng(seed), [controller.learning_rate_scale] * 2
     for _ in range(steps):
         scale = found[-2]  # stale tokens show the step before
         loss = 1e-3 * scale**2 / (2 * best)
         readings = {
-            "kl_by_lag": {0: (100, 0.0), 1: (900, 1e-5 * scale**2)},
+            "kl_by_lag": {0: (100, floor), 1: (900, floor + 1e-5 * scale**2)},
             "rewards": rng.binomial(8, 0.4, GROUPS) / 8,
             "reward_gain": 1e-3 * scale * (1 + rng.normal(0, error)) - loss,
             "reward_gain_error": 1e-3 * scale * error,
@@ -241,3 +242,29 @@ def test_under_default_the_gain_only_chooses_between_the_jobs_rate_and_the_scale
     controller = Controller(Policy.model_validate(sections), **options)
     found = parabola(controller, 100, best, noise_signal=1.0, noise_variance=1e4)
     assert found[-1] == pytest.approx(expected, rel=0.2)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_unlucky_gain_never_takes_the_rate_to_where_rounding_hides_the_next_reading(seed):
+    found = parabola(lagging(), 60, best=0.01, error=3, floor=3e-6, seed=seed)
+    assert 1e-5 * min(found[10:]) ** 2 > 3e-6
+
+
+def test_a_doubling_waits_for_a_reward_from_after_the_last_one():
+    controller = autopilot()
+
+    def signals(step, rng):
+        return learning(controller, rng) | ({} if step % 16 == 0 else {"rewards": None})
+
+    assert max(scales(controller, 16, signals)) == 1 < max(scales(controller, 40, signals))
+
+
+def test_the_planner_wants_a_smaller_batch_while_the_gain_shows_that_noise_costs_nothing():
+    batches = np.arange(1.0, 200)
+
+    def best_batch(**measured):
+        learning = Learning(200, start_batch_groups=16, rate_scale_bounds=(0.01, 100), **measured)
+        return batches[np.argmax(learning.progress(batches, 0 * batches) / (10 + batches))]
+
+    assert best_batch() == pytest.approx((200 * 10) ** 0.5, abs=1)
+    assert best_batch(headroom=10, rate_elasticity=0.1) < 15
