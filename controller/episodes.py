@@ -39,8 +39,8 @@ def set_episodes(policy: Policy, observation: Observation, after: Knobs, state: 
     growth = after.batch_groups / observation.knobs.batch_groups
     for_the_batch = min(math.ceil(now * growth), _outstanding_episodes(after, observation.limits), high)
     if policy.episodes.mode == "auto" and for_the_batch > now:  # it is part of a change that has passed the gate
-        change = Change(after, "more_episodes", "a larger batch needs more episodes", episodes=for_the_batch)
-        return change, replace(state, episodes=for_the_batch)
+        follows = Change(after, "more_episodes", "a larger batch needs more episodes", episodes=for_the_batch)
+        return follows, replace(state, episodes=for_the_batch)
 
     change, state = state.weighed_if_any("episodes", _more_episodes(observation, now, high), policy, observation)
     if change is None or change.is_blocked:
