@@ -222,14 +222,14 @@ class Policy(Section):
     def _migrate(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(given, dict):
             return validate(given)
-        values, note = migrated(given)
+        values, note = migrated(given, Guards().change_cost_steps)
         policy = validate(values)
         policy._note = note
         return policy
 
     @property
     def retired_note(self) -> str | None:
-        """Names the keys that were given but have no effect, because they are an earlier release's."""
+        """Names the keys that were given but are retired."""
         return self._note
 
     @field_validator("tune")

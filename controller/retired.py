@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from controller.section import LARGEST
+
 
 class Retired(NamedTuple):
     defaults: tuple[Any, ...]
@@ -36,17 +38,27 @@ RETIRED = {
 }
 
 
-def migrated(policy: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """The policy's values without retired keys, and one note on those of the user's choices that are dropped."""
+CALMING = ("guards.min_gain", "guards.persist_steps", "guards.cooldown_steps")
+"""A user who raised one of these wanted fewer changes, so the cost of a change rises by the same factor."""
+
+
+def migrated(policy: Mapping[str, Any], change_cost_steps: float) -> tuple[dict[str, Any], str | None]:
+    """The policy's values without retired keys, and one note on those of the user's choices that are dropped.
+
+    `change_cost_steps` is the default of that key.
+    """
     values = {name: dict(each) if isinstance(each, dict) else each for name, each in policy.items()}
     tune = flattened(values["tune"]) if isinstance(values.get("tune"), dict) else {}
     dropped: dict[str, list[str]] = {}
+    calming = 1.0
     for key, retired in RETIRED.items():
         section, name = key.split(".")
         table = values.get(section)
         value = table.pop(name, None) if isinstance(table, dict) else None
         is_chosen = value is not None and value not in retired.defaults
         asked = tune.pop(key, None)
+        if is_chosen and key in CALMING and isinstance(value, int | float):
+            calming = max(calming, value / retired.defaults[0])
         if not retired.successor:
             if is_chosen or asked not in (None, "pinned"):
                 dropped.setdefault(retired.instead, []).append(key)
@@ -56,12 +68,14 @@ def migrated(policy: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
             values[new_section].setdefault(new_name, _scaled(value, retired.factor))
         if asked is not None:
             tune.setdefault(retired.successor, _scaled(asked, retired.factor))
+    if calming > 1:
+        values["guards"].setdefault("change_cost_steps", min(calming * change_cost_steps, LARGEST))
     if isinstance(values.get("tune"), dict):
         values["tune"] = tune
     if not dropped:
         return values, None
     clauses = "; ".join(f"{', '.join(keys)} ({instead})" for instead, keys in dropped.items())
-    return values, f"These keys of the policy are retired, and have no effect: {clauses}."
+    return values, f"These keys of the policy are retired: {clauses}."
 
 
 def flattened(tune: Mapping[str, Any]) -> dict[str, Any]:

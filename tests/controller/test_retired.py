@@ -38,3 +38,11 @@ def test_a_retired_key_can_still_be_overridden():
 
 def test_no_retired_key_is_in_the_schema():
     assert not set(RETIRED) & set(values(Policy().model_dump()))
+
+
+def test_a_policy_that_asked_for_calm_keeps_it():
+    def cost(**guards):
+        return Policy.model_validate({"guards": guards}).guards.change_cost_steps / Policy().guards.change_cost_steps
+
+    assert cost(cooldown_steps=40, persist_steps=6) == pytest.approx(10)
+    assert cost(cooldown_steps=1) == cost(min_gain=0.01) == cost(min_gain=1, change_cost_steps=0.05) == 1
