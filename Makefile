@@ -12,7 +12,7 @@ install: $(VENV)/.installed
 
 demo: install
 	$(VENV)/bin/trimtab run examples/quickstart/job.toml --policy examples/quickstart/demo-policy.toml \
-		--set train.learning_rate=3e-5
+		--set train.learning_rate=3e-5 --set monitor.line_every_s=5
 
 test: install
 	$(VENV)/bin/pytest $(PARALLEL)

@@ -49,7 +49,7 @@ class Metrics:
         self._alarm_began: StepRecord | None = None
         """The step in which the alarm last changed. Later causes have fresh figures, and each would be a new series."""
         self._decisions: Counter[tuple[str, ...]] = Counter()
-        self._guarded: Counter[tuple[str, ...]] = Counter()
+        self._guarded: Counter[tuple[str, ...]] = Counter({("payback",): 0})  # so that the series is never absent
         self._changes: Counter[tuple[str, ...]] = Counter(dict.fromkeys(product(SETTINGS, ("up", "down")), 0))
         self._durations = Histogram("trimtab_step_duration_seconds", "The time between two steps", STEP_BOUNDS_S)
         self._decode = Histogram(

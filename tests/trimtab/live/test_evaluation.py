@@ -56,7 +56,7 @@ def test_the_record_the_terminal_and_the_metrics_say_what_a_score_left_out(job, 
     counts = {"prompts": 15, "too_long": 100, "unusable": 5, "failed": 80, "in_training": 2, "partial": True}
     assert record.items() >= (counts | {"reward_mean": 1.0}).items()
 
-    step = StepRecord(step=8, eval_reward_mean=record["reward_mean"], eval=figures_of(record))
+    step = StepRecord(step=8, time_s=1.0, eval_reward_mean=record["reward_mean"], eval=figures_of(record))
     Terminal().step(step)
     assert capsys.readouterr().err.splitlines()[-1] == (
         "  == step 7: held-out reward 1.000, pass@1 1.000 (15 of 200 prompts: 100 too long, 5 unusable, 80 failed; "

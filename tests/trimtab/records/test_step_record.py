@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from controller.decision import Check
 from tests.trimtab.commands import ROOT
 from trimtab.errors import InputError
 from trimtab.records.decision_record import DecisionRecord
@@ -17,7 +18,10 @@ def test_every_record_of_both_releases_is_read_with_nothing_lost(file, kind):
     lines = [line for path in ROOT.glob(f"tests/release/*/*/{file}") for line in iter_records(path)]
     assert len(lines) > 100
     for line in lines:
-        assert json.loads(json.dumps(kind.from_json(line).to_json())) == line
+        written = json.loads(json.dumps(kind.from_json(line).to_json()))
+        if line.get("check"):  # the fields that a check has gained since have their defaults
+            line["check"] = Check._field_defaults | line["check"]
+        assert written == line
 
 
 def test_absent_stays_absent_and_null_stays_null():

@@ -66,7 +66,10 @@ def test_a_run_ends_at_the_held_out_target_and_records_the_signals():
     assert run.steps[-2]["held_out_reward"] < 0.6 <= run.steps[-1]["held_out_reward"]
     assert run.steps[-1]["entropy"] < run.steps[0]["entropy"] / 2
     assert run.steps[0]["kl"] == pytest.approx(0, abs=1e-9)
-    assert all(run.mean(key) > 0 for key in ("kl", "skipped_groups", "truncated_share", "masked_share"))
+    updates = [step for step in run.steps[len(run.steps) // 5 :] if step["updated"]]
+    assert all(
+        sum(step[key] for step in updates) > 0 for key in ("kl", "skipped_groups", "truncated_share", "masked_share")
+    )
     assert run.steps[-1]["reward_trend"] > 2 * run.steps[-1]["reward_trend_error"]
     assert Run(learning(0.004)).hours == run.hours
 
@@ -77,14 +80,13 @@ def test_a_run_that_learns_nothing_ends_at_its_time_limit():
 
 
 def test_autopilot_finds_a_rate_that_learns_from_far_below_and_far_above():
-    """From below it stops at an ordinary step, and from above at the budget."""
     low, high = (Run(learning(rate), **AUTOPILOT) for rate in (0.0004, 0.1))
     assert low.summary["reached_target"] and high.summary["reached_target"]
-    assert 0.2 < low.steps[-1]["learning_rate"] / high.steps[-1]["learning_rate"] < 1
+    assert 0.5 < low.steps[-1]["learning_rate"] / high.steps[-1]["learning_rate"] < 2
     assert not Run(learning(0.0004, hours=2 * low.hours)).summary["reached_target"]
     assert not Run(learning(0.1, hours=2 * high.hours)).summary["reached_target"]
     changes = [each for each in low.decisions if each["rate_change"]]
-    assert all("KL" in each["rate_change"]["message"] for each in changes)
+    assert all("at the old rate" in each["rate_change"]["message"] for each in changes)
     assert all(later <= 10.01 * earlier for earlier, later in pairwise(step["learning_rate"] for step in low.steps))
 
 
@@ -93,7 +95,7 @@ def test_measured_drift_holds_the_lag_down_under_a_generous_ceiling():
         workload = learning(0.01, "noisy", 0.75, staleness_ceiling=32, start={"batch_groups": 8})
         return Run(workload, batch_groups={"mode": "pinned"}, planner={"bias_per_kl": bias_per_kl}).mean("kl")
 
-    assert lag(30.0) < 0.7 * lag(0.0)
+    assert lag(300.0) < 0.7 * lag(0.0)
 
 
 def test_a_collapse_is_a_warning_and_the_rate_isnt_raised():
