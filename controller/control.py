@@ -33,7 +33,8 @@ for 50 steps.
 **The rate** (`rate.py`) costs nothing to change, so it needs no gate. The trainer measures each step's gain, and the
 part of it that the step's size lost. Together they give an interval for the best rate. The rate is the policy's prior
 (the job's rate scaled for the batch, or under `auto` one whose step has an ordinary KL), moved to the nearer end of
-that interval. It never rises under an alarm, and beyond the job's by at most 2 times a step.
+that interval. It never rises under an alarm, and beyond the job's by at most 2 times a step. Under `auto`, a step's KL
+also stays within the share of a budget that is surely signal.
 
 The numbers are the defaults of `policy.py`. Pickles refer to `decide` by this module's name, so that must not change.
 """

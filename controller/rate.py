@@ -7,9 +7,10 @@ prior outside that interval moves to its nearer end. So a run whose gain is too 
   rate, or on to what the batch would call for if it were all noise. A rise beyond the job's rate needs a measured
   noise scale, or the gain's support.
 - In `auto` mode the prior is the job's rate, moved into a range of KL a step. The range starts at the KL of an ordinary
-  step, and ends at the part of the KL budget that is signal. The gain may use the whole budget. The run starts far
-  below the job's rate, and goes to it if its first steps show no drift. Any other rise needs a clear reading from this
-  very step. Beyond the job's rate it is a doubling at most, after the last has been seen to be healthy.
+  step, and ends at the part of the KL budget that is surely signal. The gain may not go beyond that, as it can't see
+  harm that comes late. The run starts far below the job's rate, and goes to it if its first steps show no drift. Any
+  other rise needs a clear reading from this very step. Beyond the job's rate it is a doubling at most, after the last
+  has been seen to be healthy.
 
 The rate rises only in a step in which the reward moved the weights, and never under an alarm.
 
@@ -99,7 +100,7 @@ def after_collapse(state: State) -> State:
 
 
 def kl_budget(policy: Policy, lowest_entropy: float, batch_groups: int, noise_groups: float | None) -> float:
-    """The KL by which one step may move the model, unless the measured gain supports more.
+    """The KL by which one step may move the model. It is never less than that of an ordinary step.
 
     The budget is a share of the entropy, because a model that has become sure of itself shows little KL for even a
     harmful step. It is the lowest entropy so far that counts, because a rising one is a sign of harm. The budget also
@@ -144,11 +145,12 @@ def _aim_at(step_kl: float, policy: Policy, observation: Observation, batch_grou
     rules = policy.learning_rate
     entropy = state.signals.health.lowest_entropy or 0.0
     ordinary_kl = rules.ordinary_kl * entropy
-    budget = kl_budget(policy, entropy, batch_groups, state.signals.learning.noise_groups())
+    noise = state.signals.learning.noise()
+    budget = kl_budget(policy, entropy, batch_groups, noise.high if noise else None)
     why = f"an ordinary one has {ordinary_kl:.2g}, and the budget is {budget:.2g}"
     prior = Aim(clamp(state.base_rate_scale, math.sqrt(ordinary_kl / step_kl), math.sqrt(budget / step_kl)), why)
     aim = _corrected(_decayed(prior, prior.scale, state), observation, state)
-    return aim._replace(scale=min(aim.scale, math.sqrt(rules.kl_budget * entropy / step_kl)))
+    return aim._replace(scale=min(aim.scale, math.sqrt(budget / step_kl)))
 
 
 def _corrected(prior: Aim, observation: Observation, state: State) -> Aim:

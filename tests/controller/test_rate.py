@@ -19,6 +19,7 @@ from trimtab.errors import InputError
 
 GROUPS = 16
 ABSURD = (1e30, 1e300, -1.0, 0.0, 1e-300, float("nan"), float("inf"))
+CLEAR = {"noise_signal": 1.0, "noise_variance": 1.0}
 
 
 def autopilot(**options):
@@ -222,7 +223,7 @@ def lagging():
     return Controller("autopilot", knobs={}, fixed={"batch_groups": GROUPS, "max_staleness": 1}, quiet=True)
 
 
-@pytest.mark.parametrize("best", [0.2, 3.0, 25.0])
+@pytest.mark.parametrize("best", [0.2, 3.0, 12.0])
 def test_a_clear_gain_takes_the_rate_to_its_best_from_either_side_of_the_prior(best):
     found = parabola(lagging(), 80, best)
     assert found[-1] == pytest.approx(best, rel=0.35)
@@ -231,8 +232,9 @@ def test_a_clear_gain_takes_the_rate_to_its_best_from_either_side_of_the_prior(b
 
 def test_a_gain_that_is_too_faint_to_measure_leaves_the_prior_and_the_budget_binds_a_clear_one():
     rules = load_policy("autopilot").learning_rate
-    faint_kl, clear_kl = (1e-5 * parabola(lagging(), 60, 1e4, error)[-1] ** 2 for error in (100, 0.1))
+    faint_kl, clear_kl = (1e-5 * parabola(lagging(), 60, 1e4, error, **CLEAR)[-1] ** 2 for error in (100, 0.1))
     assert 0.4 * rules.ordinary_kl < faint_kl <= rules.ordinary_kl < clear_kl <= rules.kl_budget
+    assert 1e-5 * parabola(lagging(), 60, 1e4)[-1] ** 2 <= rules.ordinary_kl  # the noise is not measured
 
 
 @pytest.mark.parametrize(("batch", "best", "expected"), [(4, 10, 1), (4, 0.1, 0.5), (64, 10, 2), (64, 0.1, 1)])
