@@ -57,7 +57,8 @@ class FollowingEngine(TorchEngine):
         """The cache has no way to leave a row out of a pass, so a resting one is computed and taken back."""
         running, prefill_tokens = super()._advance(version)
         rows = [row for row, rollout in enumerate(running) if id(rollout) in self.resting]
-        if rows and isinstance(self._decoder, BatchedDecoder):
+        blocks_others = bool(self._waiting) and len(rows) == len(running)  # resting rows would never free the cache
+        if rows and not blocks_others and isinstance(self._decoder, BatchedDecoder):
             self._decoder.take_back(rows)
             for row in rows:
                 running[row].take_back()

@@ -263,3 +263,9 @@ def test_a_run_that_misses_the_target_never_looks_fast(sums, rewards, horizons):
 def test_other_scenarios_import_no_torch():
     code = "import sys, trimtab.simulation.commands; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_rollouts_that_rest_dont_keep_others_out_of_a_full_real_cache(tmp_path):
+    path = write_task(tmp_path, rest=SUMS.replace("64\n", "3\ncpu_kv_cache_gb = 0.003\n"), prompts=2)
+    scenario = load_scenario(path, ["learner.token_scale=1000", "learner.max_hours=0.03"])
+    assert prove_fixed(scenario, KNOBS._replace(batch_groups=8), 0)["steps"] > 0
