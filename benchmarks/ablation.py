@@ -81,11 +81,17 @@ def nothing(*_: Any) -> None:
 
 RULES = {
     "the gate, or the release's payback": Rule((*USUAL, "swings"), {"guards.payback_factor": 0.0}),
-    "the first move's head start": Rule((*USUAL, "poor split"), {"controller.gate:Gate._head_start_steps": lambda *_: 0}),
+    "the first move's head start": Rule(
+        (*USUAL, "poor split"), {"controller.gate:Gate._head_start_steps": lambda *_: 0}
+    ),
     "claims against turning back": Rule(USUAL, {"controller.gate:Gate.uncontradicted": lambda *_: 1.0}),
-    "measured step times": Rule((*FORMULA, "wrong model", "costly sharding"), {"controller.signals.pace:Pace.correction": nothing}),
+    "measured step times": Rule(
+        (*FORMULA, "wrong model", "costly sharding"), {"controller.signals.pace:Pace.correction": nothing}
+    ),
     "undo": Rule(("costly sharding",), {"controller.review:_surely_lost": nothing}),
-    "cautious moves": Rule((*FORMULA, "costly moves"), {"controller.signals.estimates:Estimates.against_a_move": lambda self, _: self}),
+    "cautious moves": Rule(
+        (*FORMULA, "costly moves"), {"controller.signals.estimates:Estimates.against_a_move": lambda self, _: self}
+    ),
     "the noise scale's interval": Rule(USUAL, {"controller.planner:WORST_CASE_SHARE": 1e-9}),
     "tolerance": Rule(FORMULA, {"planner.tolerance": 0.0}),
     "limit on a change": Rule((*FORMULA, "large batch"), {"guards.max_change_factor": 1e6}),
