@@ -31,12 +31,12 @@ from benchmarks.proving_runs import (
 )
 from benchmarks.proving_sweep import Sweep
 from benchmarks.tables import print_table
+from trimtab.monitoring.formatting import NORMAL_QUANTILE_95
 from trimtab.proving.curve import hours_to
 
 BASELINES = ("job-rate", "swept")
 AUTOPILOT_FACTORS = {"autopilot-low": 0.1, "autopilot-high": 10.0}
 ARMS = ("job-rate", "default", "swept", *AUTOPILOT_FACTORS)
-ERRORS_FOR_95 = 1.96
 UNFINISHED = 3
 STANDING_STILL = {"learning_rate": 1e-12, "evaluations": 1, "text": None}
 
@@ -204,7 +204,7 @@ def _gain_cells(run: Record) -> list[str]:
         if after.steps_with_gain > before.steps_with_gain:
             miss = (after.gain - before.gain) - (after.reward - before.reward)
             variance = after.gain_error**2 - before.gain_error**2 + after.change_error**2
-            covered.append(abs(miss) <= ERRORS_FOR_95 * math.sqrt(variance))
+            covered.append(abs(miss) <= NORMAL_QUANTILE_95 * math.sqrt(variance))
     return [
         f"{last.gain:.3f} ± {last.gain_error:.3f}",
         f"{last.reward - curve[0].reward:.3f} ± {last.rise_error:.3f}",

@@ -20,6 +20,7 @@ from benchmarks.runs import EXAMPLES
 from benchmarks.tables import print_table
 from controller.knobs import KNOBS, Knobs
 from trimtab.config.policy_file import load_policy
+from trimtab.monitoring.formatting import NORMAL_QUANTILE_95
 from trimtab.records.step_record import StepRecord
 from trimtab.simulation.baseline_search import SEARCH_SEED, SWEPT_CEILING, Choice, best_choice, fixed_hours
 from trimtab.simulation.baselines import Fixed
@@ -31,7 +32,6 @@ SEEDS = range(5)
 TASKS = ("dense", "sparse", "noisy", "long", "mixed")
 EQUAL_TIME = 2.0
 """Final rewards are compared at this multiple of the time that the best swept settings need for the target."""
-ERRORS_FOR_95 = 1.96
 WINDOW_STEPS = 10
 
 
@@ -97,7 +97,7 @@ def gain_cells(runs: list[list[StepRecord]]) -> list[str]:
                 errors.append((step.reward_gain - fmean(rises, list(lags.values())), step.reward_gain_error))
         for first in range(0, len(errors) - WINDOW_STEPS + 1, WINDOW_STEPS):
             misses, margins = zip(*errors[first : first + WINDOW_STEPS], strict=True)
-            covered.append(abs(sum(misses)) <= ERRORS_FOR_95 * math.hypot(*margins))
+            covered.append(abs(sum(misses)) <= NORMAL_QUANTILE_95 * math.hypot(*margins))
     return [f"{min(ratios):.2f} to {max(ratios):.2f}", f"{sum(covered)} of {len(covered)}"]
 
 

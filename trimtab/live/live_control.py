@@ -15,6 +15,17 @@ from trimtab.live.stop_rule import LiveStopRule
 from trimtab.scheduling.control_loop import ControlLoop, Listener
 
 
+def with_skipped_prompts(
+    observation: Observation, prompts: PromptOrder, equal_rewards: Mapping[int, float], in_file_order: bool
+) -> Observation:
+    """Add the prompts that were skipped since the last call. Each counts with its latest reward, and gained nothing."""
+    rewards = [equal_rewards[row] for row in prompts.skipped_rows if row in equal_rewards]
+    prompts.skipped_rows.clear()
+    batch = replace(observation.batch, passed_over_rewards=rewards, in_file_order=in_file_order)
+    trainer = observation.trainer.diluted(batch.groups / (batch.groups + len(rewards)))
+    return replace(observation, batch=batch, trainer=trainer)
+
+
 class LiveControlLoop(ControlLoop):
     def __init__(
         self,
@@ -59,12 +70,9 @@ class LiveControlLoop(ControlLoop):
             self._evaluation = evaluation
 
     def after_step(self, observation: Observation) -> Knobs | None:
-        rewards = [self._equal_rewards[row] for row in self._prompts.skipped_rows if row in self._equal_rewards]
-        self._prompts.skipped_rows.clear()
-        batch = replace(observation.batch, passed_over_rewards=rewards, in_file_order=self._in_file_order)
+        observation = with_skipped_prompts(observation, self._prompts, self._equal_rewards, self._in_file_order)
         self._step = observation.step
-        trainer = observation.trainer.diluted(batch.groups / (batch.groups + len(rewards)))
-        knobs = super().after_step(self._with_held_out(replace(observation, batch=batch, trainer=trainer)))
+        knobs = super().after_step(self._with_held_out(observation))
         self._end_on_plateau()
         return None if self.stopped_by_collapse or self._live_stop_rule.reached else knobs
 

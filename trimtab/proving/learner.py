@@ -7,6 +7,7 @@ from controller.observation import Observation, TrainerReading
 from trainer.batch import Batch
 from trimtab.config.user_code.errors import PromptTooLong
 from trimtab.live.checkpoints.progress import at_the_start
+from trimtab.live.live_control import with_skipped_prompts
 from trimtab.live.prompts.order import Position, PromptOrder
 from trimtab.live.prompts.suspects import Suspects
 from trimtab.live.scoring import Scoring
@@ -110,12 +111,8 @@ class JobLearner(Learner):
 
     def completed(self, observation: Observation) -> Observation:
         """Add what a live run's controller is told about how the prompts were drawn, and of the job's evaluations."""
-        known = self._rule.equal_rewards
-        rewards = [known[row] for row in self._order.skipped_rows if row in known]
-        self._order.skipped_rows.clear()
-        batch = replace(observation.batch, passed_over_rewards=rewards, in_file_order=not self._job.data.shuffle)
-        trainer = observation.trainer.diluted(batch.groups / (batch.groups + len(rewards)))
-        observation = replace(observation, batch=batch, trainer=trainer)
+        in_file_order = not self._job.data.shuffle
+        observation = with_skipped_prompts(observation, self._order, self._rule.equal_rewards, in_file_order)
         settings = self._job.eval
         if "every_steps" not in settings.model_fields_set or observation.step % settings.every_steps:
             return observation
