@@ -36,7 +36,8 @@ class Samplers:
                 self._clock.remove(slot, now)
 
     def dispatch(self, now: float) -> None:
-        if self._loading and self._roles.colocated and "waking" in self._roles.engines.values():
+        all_are_idle = self._roles.colocated or not self._scheduler.ledger.outstanding
+        if self._loading and all_are_idle and "waking" in self._roles.engines.values():
             return  # or the first engine up would take a full load, and leave the last ones nothing
         for slot, ticket in self._scheduler.dispatch(now):
             self._generate(slot, ticket, now)

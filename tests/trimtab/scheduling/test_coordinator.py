@@ -48,3 +48,19 @@ def test_a_sampler_gets_a_queue_of_what_it_finishes_during_a_refill(refill_s, as
     scheduler.take_batch()
     coordinator.stepped(TrainerReading(1.0, 0.0, 1), now=4.0)
     assert scheduler.samplers[1].rollouts == assigned
+
+
+def test_the_first_groups_are_shared_among_the_engines_whichever_is_up_first():
+    class Roomy(Chaos):
+        def random_knobs(self):
+            return Knobs(trainers=1, batch_groups=4, max_staleness=4, concurrency=64)
+
+        def random_policy(self):
+            return Policy()
+
+    executor = Roomy(random.Random(0), slots=4, group_size=1, max_groups=80)
+    coordinator = Coordinator(executor.scheduler, executor.limits, executor, executor)
+    coordinator.start()
+    for slot in (1, 2, 3):
+        coordinator.loaded(slot, 0.0, now=slot)
+    assert [load.rollouts for load in executor.scheduler.samplers.values()] == [4, 4, 4]
