@@ -12,6 +12,9 @@ Two things turn that into the gain of one step, for responses of any length:
 - The ratio of many tokens is so scattered that a batch can't average it. So the product starts again from 1 once it has
   wandered far. That leaves out how distant tokens gain together, which is small beside what each gains alone.
 
+Old samples show only the responses that the old weights were likely to give. After a leap, the new weights give others,
+and the estimate sees a fraction of the gain or of the loss. So it is then missing.
+
 This module doesn't import torch, so the simulator and other people's loops share it with the trainer.
 """
 
@@ -22,14 +25,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.advantages import centered
 from trainer.ess import MAX_LOG_WEIGHT
 
-STRETCH_VARIANCE = 0.1
+STRETCH_VARIANCE = 0.5
 """The product of ratios starts again each time that their squared logarithms add up to this."""
 LEAST_STALE_SHARE = 0.2
 """With fewer stale tokens than this share, they can't stand for the rest."""
-MOST_DRIFT_LOSS = 0.5
-"""Once the drift loss is this share of the advantages' size, the old samples no longer describe the new weights."""
+LEAP = 0.5
+"""A token's move is `|r - 1| / (r + 1)`, which is this if its probability has tripled or fallen to a third.
+
+The weights have leapt if the mean move is larger. Each token counts by its own move, so that the many tokens that any
+weights are sure of don't hide a leap.
+"""
 
 
 class GainTerms(NamedTuple):
@@ -39,6 +47,8 @@ class GainTerms(NamedTuple):
     drift_loss: float = 0.0
     stale_weight: float = 0.0
     weight: float = 0.0
+    moves: float = 0.0
+    squared_moves: float = 0.0
 
 
 class Gain(NamedTuple):
@@ -56,13 +66,10 @@ class Gain(NamedTuple):
     """
 
 
-def advantage_weights(rewards: Sequence[float]) -> NDArray[np.float64]:
+def advantage_weights(rewards: Sequence[float]) -> list[float]:
     """Each response's leave-one-out advantage, divided by the size of its group."""
-    values = np.asarray(rewards, dtype=np.float64)
-    if len(values) < 2 or values.min() == values.max():
-        return np.zeros(len(values))
-    weights: NDArray[np.float64] = (values - values.mean()) / (len(values) - 1)
-    return weights
+    others = max(len(rewards) - 1, 1)
+    return [advantage / others for advantage in centered(rewards)]
 
 
 def gain_terms(
@@ -76,23 +83,30 @@ def gain_terms(
     `log_ratios` (the trainer's log-probability less the sampler's) and `lags` cover the responses' tokens, end to end.
     `lengths` and `weights`, from `advantage_weights`, have a value for each response.
     """
-    responses = np.repeat(np.arange(len(lengths)), lengths)
+    responses = np.arange(len(lengths)).repeat(lengths)
     is_stale = lags > 0
-    logs = np.where(is_stale, np.clip(log_ratios, -MAX_LOG_WEIGHT, MAX_LOG_WEIGHT), 0.0).astype(np.float64)
+    logs = np.where(is_stale, log_ratios, 0.0).astype(np.float64).clip(-MAX_LOG_WEIGHT, MAX_LOG_WEIGHT)
+    rises = np.expm1(logs)
+    moves = np.abs(rises) / (rises + 2)
 
-    opens_response = np.diff(responses, prepend=-1) > 0
+    opens_response = _differs_from_previous(responses)
     stretches = np.trunc(_sums_before(logs**2, opens_response) / STRETCH_VARIANCE)
-    opens_stretch = opens_response | (np.diff(stretches, prepend=0) != 0)
-    changes = np.exp(_sums_before(logs, opens_stretch)) * np.expm1(logs)
+    opens_stretch = opens_response | _differs_from_previous(stretches)
+    changes = np.exp(_sums_before(logs, opens_stretch)) * rises
 
     def by_response(values: NDArray[np.generic]) -> NDArray[np.float64]:
-        return np.bincount(responses, values, len(lengths)).astype(np.float64)
+        return np.bincount(responses, values, len(lengths))  # type: ignore[return-value]
 
-    gains = by_response(changes / np.maximum(lags, 1))
-    losses = by_response(logs - changes)
-    stale_shares = by_response(is_stale) / np.maximum(lengths, 1)
     sizes = np.abs(weights)
-    return np.stack([weights * gains, weights * losses, sizes * stale_shares, sizes], axis=1)
+    columns = [
+        weights * by_response(changes / np.maximum(lags, 1)),
+        weights * by_response(logs - changes),
+        sizes * by_response(is_stale) / np.maximum(lengths, 1),
+        sizes,
+        sizes * by_response(moves),
+        sizes * by_response(moves**2),
+    ]
+    return np.array(columns).T
 
 
 def measured_gain(by_group: Iterable[Sequence[float]], groups: int) -> Gain | None:
@@ -104,7 +118,7 @@ def measured_gain(by_group: Iterable[Sequence[float]], groups: int) -> Gain | No
     total = GainTerms(*table.sum(axis=0).tolist())
     if groups < 2 or not np.isfinite(table).all() or total.stale_weight <= LEAST_STALE_SHARE * total.weight:
         return None
-    if abs(total.drift_loss) > MOST_DRIFT_LOSS * total.weight:
+    if total.squared_moves > LEAP * total.moves:
         return Gain(None, None, total.drift_loss / groups)
     gain = total.gain / groups
     squares = float(table[:, 0] @ table[:, 0])
@@ -113,8 +127,14 @@ def measured_gain(by_group: Iterable[Sequence[float]], groups: int) -> Gain | No
     return Gain(gain / stale_share, math.sqrt(variance / groups) / stale_share, total.drift_loss / groups)
 
 
+def _differs_from_previous(values: NDArray[np.number]) -> NDArray[np.bool_]:
+    differs = np.ones(len(values), np.bool_)
+    differs[1:] = values[1:] != values[:-1]
+    return differs
+
+
 def _sums_before(values: NDArray[np.float64], opens: NDArray[np.bool_]) -> NDArray[np.float64]:
     """For each place, the sum of the values before it, back to the latest place that `opens` marks."""
-    before = np.cumsum(values) - values
-    sums: NDArray[np.float64] = before - before[opens][np.cumsum(opens) - 1]
+    before = values.cumsum() - values
+    sums: NDArray[np.float64] = before - before[opens][opens.cumsum() - 1]
     return sums

@@ -186,7 +186,7 @@ class GradientPass:
 def _rows_of(group: Group, index: int) -> list[Row]:
     """The gain is in units of the task's own reward, whatever the recipe makes of it for the advantages."""
     weights = advantage_weights([sample.reward for sample in group])
-    rows = zip(group, advantages(group), weights.tolist(), strict=True)
+    rows = zip(group, advantages(group), weights, strict=True)
     return [Row(sample, advantage, index, weight) for sample, advantage, weight in rows if sample.loss_mask.any()]
 
 

@@ -83,3 +83,25 @@ def test_what_the_batch_cannot_show_is_missing(lags, reward, groups, rounding):
 def test_a_leap_that_the_old_samples_cannot_describe_gives_a_drift_loss_and_no_gain():
     gain = measure(np.random.default_rng(0), steady(-2.0, -2.5, 4), np.full(4, 2), all_right)
     assert gain.reward_gain is None and abs(gain.drift_loss) > 0.1
+
+
+def test_tokens_that_any_weights_are_sure_of_do_not_hide_a_leap():
+    logits = steady(12.0, 0.0, 500)
+    logits[:, 0] = steady(-2.0, -2.5, 1)[:, 0]
+    assert measure(np.random.default_rng(0), logits, np.full(500, 2), first_right, 16).reward_gain is None
+
+
+def test_a_noisy_drift_loss_of_long_responses_is_no_leap():
+    """Leaving out the steps whose drift loss happens to be large would leave out those that read highest."""
+    rng, logits = np.random.default_rng(0), steady(0.0, 0.4, 300)
+    logits[1, 1:] = rng.normal(0, 0.8, 299)
+    found = [measure(rng, logits, np.ones(300, int), first_right, 2) for _ in range(20)]
+    assert max(abs(gain.drift_loss) for gain in found) > 0.5
+    assert None not in [gain.reward_gain for gain in found]
+
+
+def test_what_two_tokens_that_have_both_moved_far_gain_together_is_found():
+    rng, logits = np.random.default_rng(0), steady(-0.6, 0.8, 2)
+    truth = chance(logits[0]).prod() - chance(logits[1]).prod()
+    gain = measure(rng, logits, np.ones(2, int), all_right, groups=4000)
+    assert gain.reward_gain == pytest.approx(truth, rel=0.1)

@@ -75,6 +75,7 @@ class RewardGain:
         if not values.size == len(ids) == len(logprobs):
             given = f"{values.size} rewards" if groups is None else f"{values.size} rewards and {len(ids)} groups"
             raise InputError(f"there are {len(logprobs)} responses, but {given}; give one for each response")
+        values[np.isinf(values)] = np.nan
         generated = _array(mask).astype(bool)
         lags = _token_lags(lag, generated)
         log_ratios = _array(logprobs)[generated] - _array(sampler_logprobs)[generated]

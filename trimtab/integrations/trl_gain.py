@@ -58,7 +58,7 @@ class GrpoGain:
         output[ROWS] = torch.arange(first, first + count, device=output["completion_ids"].device)
         for group, row in enumerate(rewards.tolist(), self._groups):
             if np.isfinite(row).all():
-                self._untrained[group] = Untrained(advantage_weights(row), self._trainer.state.global_step)
+                self._untrained[group] = Untrained(np.array(advantage_weights(row)), self._trainer.state.global_step)
         self._groups += len(rewards)
 
     def take(self) -> dict[str, float]:
