@@ -116,7 +116,8 @@ def table(
             settings += [[task.folder.name, arm, run["seed"], *_path_cells(run)] for run in runs]
     times = ["target", "minutes to it", "missed", "over the baseline's"]
     print_table(["task", "arm", "seeds", *times, "final reward", "less the baseline's", "perplexity"], scores)
-    print_table(["task", "arm", "seed", "summed gain", "held-out gain", "steps with a gain", "covered"], gains)
+    sums = ["summed gain", "its measured part", "held-out gain", "steps with a gain"]
+    print_table(["task", "arm", "seed", *sums, "sums that cover", "parts that cover"], gains)
     if paths:
         print_table(["task", "arm", "seed", "batch", "limit", "trainers", "rate"], settings)
 
@@ -196,20 +197,30 @@ def _final(run: Record) -> float:
 
 
 def _gain_cells(run: Record) -> list[str]:
-    """An interval is the 95% one of the gain between two evaluations, widened by the error of the held-out change."""
+    """Two kinds of 95% interval are checked, each widened by the error of the held-out reward.
+
+    One is of the run's whole gain at each evaluation. The other is of the measured gain since the evaluation before,
+    unless a gap lies between them.
+    """
     curve = curve_of(run)
+    start = curve[0].reward
     last = curve[-1]
-    covered = []
+    wholes = []
+    parts = []
     for before, after in pairwise(curve):
-        if after.steps_with_gain > before.steps_with_gain:
+        if after.whole_gain is not None and after.whole_gain_error is not None:
+            miss = after.whole_gain - (after.reward - start)
+            wholes.append(abs(miss) <= NORMAL_QUANTILE_95 * math.hypot(after.whole_gain_error, after.rise_error))
+        if after.steps_with_gain > before.steps_with_gain and after.bridged_steps == before.bridged_steps:
             miss = (after.gain - before.gain) - (after.reward - before.reward)
-            variance = after.gain_error**2 - before.gain_error**2 + after.change_error**2
-            covered.append(abs(miss) <= NORMAL_QUANTILE_95 * math.sqrt(variance))
+            variance = max(0.0, after.gain_error**2 - before.gain_error**2) + after.change_error**2
+            parts.append(abs(miss) <= NORMAL_QUANTILE_95 * math.sqrt(variance))
     return [
-        f"{last.gain:.3f} ± {last.gain_error:.3f}",
-        f"{last.reward - curve[0].reward:.3f} ± {last.rise_error:.3f}",
+        "missing" if last.whole_gain is None else f"{last.whole_gain:.3f} ± {last.whole_gain_error:.3f}",
+        f"{last.gain:.3f}",
+        f"{last.reward - start:.3f} ± {last.rise_error:.3f}",
         f"{last.steps_with_gain / max(1, last.steps):.0%}",
-        f"{sum(covered)} of {len(covered)}",
+        *(f"{sum(covered)} of {len(covered)}" for covered in (wholes, parts)),
     ]
 
 

@@ -129,6 +129,7 @@ class Signals:
         scoring_s = batch.groups * batch.scoring_s / (observation.limits.reward_workers or math.inf)
         idle_s = max(0.0, interval_s - observation.trainer.train_s - observation.trainer.publish_s)
         drift = self.drift.observe(observation, settings, rate_scale)
+        health = self.health.observe(observation)
         return Signals(
             costs=self.costs.observe(observation, settings),
             lengths=self.lengths.observe(observation, settings),
@@ -137,13 +138,13 @@ class Signals:
             deadline_wait_share=with_share(self.deadline_wait_share, observation.deadline_wait_s),
             drift=drift,
             gain_curve=self.gain_curve.observe(observation, drift.travel),
-            health=self.health.observe(observation),
+            health=health,
             scoring_share=with_share(self.scoring_share, min(scoring_s, interval_s)),
             step_s=self.step_s.add(self.step_s.clipped(interval_s), observation.step, settings.half_life_steps),
             episodes=self.episodes.observe(observation, settings),
             idle_share=with_share(self.idle_share, idle_s),
             outline=self.outline.observe(observation, settings),
-            gain_sum=self.gain_sum.observe(observation.trainer),
+            gain_sum=self.gain_sum.observe(observation, health.reward),
         )
 
     @property

@@ -49,12 +49,14 @@ groups:
           description: End the run, or set train.stop_after_plateau_steps in its job.
 
       # The steps' errors are independent, so the variance of the sum's change is the change of its variance.
-      # A rollback lowers the sum too, but it also lowers the count of steps.
+      # A rollback lowers the sum too, but it also lowers the count of steps. After a gap, the sum's error falls for a
+      # while as the rewards correct the sum, and that is no loss either.
       - alert: TrimtabLosingReward
         expr: |
           trimtab_run_reward_gain - trimtab_run_reward_gain offset 30m
             < -4 * sqrt(trimtab_run_reward_gain_error ^ 2 - (trimtab_run_reward_gain_error offset 30m) ^ 2)
           unless resets(trimtab_run_reward_gain_steps[31m]) > 0
+          unless resets(trimtab_run_reward_gain_error[31m]) > 0
         for: 5m
         labels:
           severity: warning

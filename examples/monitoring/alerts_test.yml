@@ -92,6 +92,9 @@ tests:
       - {series: 'trimtab_run_reward_gain{instance="rolled-back"}', values: 0.5x19 0.2x20}
       - {series: 'trimtab_run_reward_gain_error{instance="rolled-back"}', values: 0.01+0.001x40}
       - {series: 'trimtab_run_reward_gain_steps{instance="rolled-back"}', values: 10+1x19 5+2x20}
+      - {series: 'trimtab_run_reward_gain{instance="corrected"}', values: 0.5x19 0.6x4 0.45x15}
+      - {series: 'trimtab_run_reward_gain_error{instance="corrected"}', values: 0.05x19 0.1x4 0.051x15}
+      - {series: 'trimtab_run_reward_gain_steps{instance="corrected"}', values: 10+1x40}
     alert_rule_test:
       - alertname: TrimtabLosingReward
         eval_time: 40m

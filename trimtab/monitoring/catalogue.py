@@ -73,7 +73,8 @@ GAUGES = (
     _single("reward_gain_error", "reward_gain_error", "The standard error of that rise"),
     _single("run_reward_gain", "reward_gain_sum", "The measured gain, summed over the run; a rollback takes it back"),
     _single("run_reward_gain_error", "reward_gain_sum_error", "The standard error of that sum"),
-    _single("run_reward_gain_steps", "reward_gain_steps", "The steps that the sum covers"),
+    _single("run_reward_gain_steps", "reward_gain_steps", "The steps in that sum that had a measured gain"),
+    _single("run_reward_gain_bridged", "reward_gain_bridged", "The part of that sum that the training reward showed"),
     _single("kl_from_start_nats", "kl_from_start", "The KL divergence from the starting model, for each token"),
     _single("cut_off_ratio", "cut_off_share", "The share of the last step's responses that reached max_tokens"),
     _by("kind", "plateau", "1 while the run has stopped learning", stalled="plateau/stalled", solved="plateau/solved"),
@@ -104,7 +105,7 @@ GAUGES = (
     ),
 )
 
-NEVER_HELD = ("reward_gain", "reward_gain_error", "reward_gain_sum", "reward_gain_sum_error")
+NEVER_HELD = ("reward_gain", "reward_gain_error", "reward_gain_sum", "reward_gain_sum_error", "reward_gain_bridged")
 """The readings whose gauges are absent after a step that lacks them, since an earlier step's would mislead."""
 
 ENVIRONMENT_GAUGES = (

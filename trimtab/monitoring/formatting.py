@@ -13,11 +13,14 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.2f} h"
 
 
-def summed_gain(total: float, error: float, covered_steps: int, steps: int) -> str:
-    """A sum of the measured gain, with its 95% interval and the steps that it covers."""
+def summed_gain(total: float, error: float, measured_steps: int, steps: int, bridged: float | None) -> str:
+    """A run's gain, with its 95% interval and what it rests on."""
     margin = NORMAL_QUANTILE_95 * error
-    interval = f"{total - margin:+.3f} to {total + margin:+.3f}"
-    return f"{total:+.3f} ({interval}) over {covered_steps:,} of {counted(steps, 'step')}"
+    whole = f"{total:+.3f} ({total - margin:+.3f} to {total + margin:+.3f})"
+    share = f"{measured_steps:,} of {counted(steps, 'step')}"
+    if bridged is None:
+        return f"{whole} over {share}"
+    return f"{whole}: {total - bridged:+.3f} over {share}, {bridged:+.3f} by the reward"
 
 
 def latency_formula(decode: dict[str, float]) -> str:

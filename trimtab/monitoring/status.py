@@ -159,7 +159,8 @@ def _goodput(steps: Sequence[StepRecord]) -> str | None:
 def _gain(step: StepRecord) -> str | None:
     if step.reward_gain_sum is None or step.reward_gain_sum_error is None:
         return None
-    return summed_gain(step.reward_gain_sum, step.reward_gain_sum_error, step.reward_gain_steps or 0, step.step)
+    measured = step.reward_gain_steps or 0
+    return summed_gain(step.reward_gain_sum, step.reward_gain_sum_error, measured, step.step, step.reward_gain_bridged)
 
 
 def _learning(step: StepRecord) -> str:

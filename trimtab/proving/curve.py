@@ -19,14 +19,19 @@ class Point:
     steps: int
     steps_with_gain: int
     gain: float
-    """The sum of `reward_gain` so far, without the steps that a rollback has undone."""
+    """The measured part of the run's gain so far, without the steps that a rollback has undone."""
     gain_error: float
     drift_loss: float
-    """The sum of that reading so far."""
+    """The sum of that reading over the steps with a gain, even those that were undone."""
     settings: dict[str, float]
     """The knobs and the learning rate of the latest step."""
     workload: dict[str, float]
     """The simulated lengths of the groups trained since the point before."""
+    bridged_steps: int = 0
+    """The steps whose gain was taken from the training reward."""
+    whole_gain: float | None = None
+    """The run's gain with those steps, as `reward_gain_sum` shows it."""
+    whole_gain_error: float | None = None
 
 
 def hours_to(target: float, curve: Sequence[Point]) -> float | None:

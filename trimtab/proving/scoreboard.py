@@ -7,6 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from controller.observation import BatchReading, Observation
+from controller.signals.gain_sum import GainSum
 from sampler.torch_engine import TorchEngine
 from trimtab.live.scoring import Scoring
 from trimtab.preflight.checks import CheckedJob
@@ -24,15 +25,15 @@ _starts: dict[str, Rewards] = {}
 class Scoreboard:
     def __init__(self, checked: CheckedJob, engine: TorchEngine, code: UserCode, scoring: Scoring) -> None:
         self.points: list[Point] = []
-        self.gain = 0.0
-        """The sum of `reward_gain` over the steps that made the present weights."""
+        self.gain = GainSum()
+        """That of the present weights. Whoever steers the run keeps it up to date."""
         self.updates = 0
         self._checked = checked
         self._engine = engine
         self._code = code
         self._scoring = scoring
-        self._gain_variance = self._drift_loss = 0.0
-        self._steps = self._steps_with_gain = 0
+        self._drift_loss = 0.0
+        self._steps = 0
         self._settings: dict[str, float] = {}
         self._batches: list[BatchReading] = []  # since the latest point
         self._first: Rewards = []
@@ -43,10 +44,7 @@ class Scoreboard:
         self._steps += 1
         self.updates += trainer.grad_norm is not None
         if trainer.reward_gain is not None:
-            self._steps_with_gain += 1
-            self.gain += trainer.reward_gain
             self._drift_loss += trainer.drift_loss or 0.0
-            self._gain_variance += (trainer.reward_gain_error or 0.0) ** 2
         self._settings = observation.knobs._asdict() | {"learning_rate": learning_rate}
         self._batches.append(observation.batch)
 
@@ -60,6 +58,7 @@ class Scoreboard:
                 _starts[inputs] = self._measure()
             rewards = self._first = self._latest = _starts[inputs]
         reward, error = mean_and_error(rewards)
+        whole_gain, whole_gain_error = self.gain.whole or (None, None)
         point = Point(
             hours=time_s / 3600,
             reward=reward,
@@ -68,12 +67,15 @@ class Scoreboard:
             change_error=mean_and_error(rewards, self._latest)[1],
             prompts=sum(int(np.isfinite(each).sum()) for each in rewards),
             steps=self._steps,
-            steps_with_gain=self._steps_with_gain,
-            gain=self.gain,
-            gain_error=math.sqrt(self._gain_variance),
+            steps_with_gain=self.gain.steps,
+            gain=self.gain.total,
+            gain_error=math.sqrt(self.gain.variance),
             drift_loss=self._drift_loss,
             settings=self._settings,
             workload=_workload(self._batches),
+            bridged_steps=self.gain.bridge.steps,
+            whole_gain=whole_gain,
+            whole_gain_error=whole_gain_error,
         )
         self.points.append(point)
         self._latest = rewards

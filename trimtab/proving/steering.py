@@ -7,6 +7,7 @@ from controller.knobs import Knobs
 from controller.observation import Observation
 from controller.policy import Policy
 from controller.state import State
+from controller.watchdog.health import Health
 from trainer.shards import Shard
 from trimtab.config.user_code.logic import load_logic
 from trimtab.proving.learner import JobLearner
@@ -23,7 +24,6 @@ class Kept(NamedTuple):
     tensors: Shard
     state: State
     knobs: Knobs
-    gain: float
 
 
 class Controlled(ControlLoop):
@@ -38,6 +38,7 @@ class Controlled(ControlLoop):
 
     def after_step(self, observation: Observation) -> Knobs | None:
         knobs = super().after_step(self._learner.completed(observation))
+        self._learner.scoreboard.gain = self.state.signals.gain_sum
         if knobs and observation.step % KEEP_EVERY_STEPS == 0:
             self._keep(observation.step, knobs)
         return knobs
@@ -49,7 +50,7 @@ class Controlled(ControlLoop):
         kept = self._kept[good]
         self._kept = {good: kept}
         self._learner.model.restore(kept.tensors)
-        self._learner.scoreboard.gain = kept.gain
+        self._learner.scoreboard.gain = kept.state.signals.gain_sum
         self.state = kept.state.rolled_back(self.state.rollbacks, self.state.rate_cap)
         self.roll_back_to = self.decision = None
         return kept.knobs
@@ -62,7 +63,7 @@ class Controlled(ControlLoop):
         good = self._last_kept(self.state.signals.health.healthy_step)
         self._kept = {at: kept for at, kept in self._kept.items() if at >= good}
         if len(self._kept) < self._most_kept:
-            self._kept[step] = Kept(self._learner.model.snapshot(), self.state, knobs, self._learner.scoreboard.gain)
+            self._kept[step] = Kept(self._learner.model.snapshot(), self.state, knobs)
 
     def _last_kept(self, step: int) -> int:
         return max((at for at in self._kept if at <= step), default=min(self._kept, default=0))
@@ -80,9 +81,14 @@ class Fixed:
         self.min_lend_groups = 0.0
         self._knobs = knobs
         self._learner = learner
+        self._health = Health()  # only for the sum of the gain
 
     def after_step(self, observation: Observation) -> Knobs | None:
-        self._learner.account(self._learner.completed(observation))
+        observation = self._learner.completed(observation)
+        self._learner.account(observation)
+        self._health = self._health.observe(observation)
+        scoreboard = self._learner.scoreboard
+        scoreboard.gain = scoreboard.gain.observe(observation, self._health.reward)
         payback_s = LENDING_PAYBACK * self._learner.conditions.costs.lend_s
         self.min_lend_groups = payback_s * observation.batch.groups / max(observation.interval_s, 1e-9)
         return self._knobs

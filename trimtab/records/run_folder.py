@@ -25,7 +25,10 @@ REWOUND = ("steps", "decisions", "samples", "evals", "resumes")
 ENDINGS = ("summary.json", "error.txt")
 """The files that say how a run ended, which a run that goes on must not have."""
 UPDATED = b'"updated": true'
-LEARNING_FIGURES = ("reward_gain_sum", "reward_gain_sum_error", "reward_gain_steps", "kl_from_start")
+LEARNING_FIGURES = (
+    *("reward_gain_sum", "reward_gain_sum_error", "reward_gain_steps", "reward_gain_bridged"),
+    "kl_from_start",
+)
 """The fields of the last step that every summary repeats."""
 
 

@@ -239,11 +239,13 @@ class StepRecord(Record):
     `passed_over` counts the prompts that were skipped, for which no group is issued.
     """
     reward_gain_sum: Number | None = None
-    """The sum of `reward_gain` over the steps that made these weights, since the reward last changed its meaning."""
+    """The whole gain of the steps that made these weights, since the reward last changed its meaning."""
     reward_gain_sum_error: Amount | None = None
     """The standard error of that."""
     reward_gain_steps: Count | None = None
-    """How many steps the sum covers. It leaves out those whose gain is missing."""
+    """How many of those steps had a `reward_gain`."""
+    reward_gain_bridged: Number | None = None
+    """The part of the sum that is the training reward's rise across the gaps in `reward_gain`, if there are any."""
     role_moves: int | None = None
     """The changes of the split between trainers and samplers."""
     rollbacks: int | None = None

@@ -94,4 +94,9 @@ def _summed_gain(run: Run) -> dict[str, Any] | None:
     last = run.steps.latest[-1] if run.steps else None
     if last is None or last.reward_gain_sum is None:
         return None
-    return {"sum": last.reward_gain_sum, "error": last.reward_gain_sum_error, "steps": last.reward_gain_steps}
+    return {
+        "sum": last.reward_gain_sum,
+        "error": last.reward_gain_sum_error,
+        "steps": last.reward_gain_steps,
+        "bridged": last.reward_gain_bridged,
+    }

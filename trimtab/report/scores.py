@@ -56,9 +56,11 @@ def held_out_reward(run: Run) -> Iterator[str]:
 def measured_gain(run: Run) -> Iterator[str]:
     if not run.steps:
         return
-    total, error, steps = (run.column(f"reward_gain_{name}")[-1] for name in ("sum", "sum_error", "steps"))
+    names = ("sum", "sum_error", "steps", "bridged")
+    total, error, steps, bridged = (run.column(f"reward_gain_{name}")[-1] for name in names)
     if np.isfinite(total + error + steps):
-        yield f"The measured gain sums to {summed_gain(total, error, int(steps), run.last_step)}."
+        summed = summed_gain(total, error, int(steps), run.last_step, bridged if np.isfinite(bridged) else None)
+        yield f"The measured gain sums to {summed}."
     elif steps == 0 and run.has("reward_mean"):
         yield "The gain could not be measured in any step."
 

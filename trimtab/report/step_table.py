@@ -22,6 +22,7 @@ NUMBERS = (
     *("masked_share", "truncated_share", "collapsed", "reward_mean"),
     *("progress", "predicted_goodput", "measured_goodput", "moved", "move_s", "wanted_trainers", "rollbacks"),
     *("reward_gain", "reward_gain_error", "reward_gain_sum", "reward_gain_sum_error", "reward_gain_steps"),
+    "reward_gain_bridged",
     *("held_out_reward", "kl_from_start", "cut_off_share"),
 )
 """The fields of `StepRecord` that a report draws or sums over the whole run."""

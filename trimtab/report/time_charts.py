@@ -68,6 +68,8 @@ class TimeCharts:
             traces.append(line("training", self._x, self._bins.last(rise), BLUE, width=1.5))
         covered = int(np.nan_to_num(run.column("reward_gain_steps")[-1]))
         caption = f"Rises since the start. The sum covers {covered:,} of {run.last_step:,} steps, with a 95% band."
+        if np.isfinite(run.column("reward_gain_bridged")[-1]):
+            caption += " The training reward's rise bridges its gaps."
         layout = self._with_events(self.clock.layout(rangemode="tozero"))
         return Chart("Measured gain", caption, traces + self._held_out_rise(), layout)
 

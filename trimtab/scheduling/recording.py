@@ -1,6 +1,5 @@
 """Makes the records of a step and of its decision, from what the controller saw and answered."""
 
-import math
 from statistics import fmean
 
 from controller.decision import Decision
@@ -131,9 +130,9 @@ def _add_estimates(record: StepRecord, state: State) -> None:
     record.plateau = health.plateau
     record.rollbacks = state.rollbacks
     gains = state.signals.gain_sum
-    record.reward_gain_sum = gains.total if gains.steps else None
-    record.reward_gain_sum_error = math.sqrt(gains.variance) if gains.steps else None
+    record.reward_gain_sum, record.reward_gain_sum_error = gains.whole or (None, None)
     record.reward_gain_steps = gains.steps
+    record.reward_gain_bridged = gains.bridge.gain if gains.whole and gains.bridge.steps else None
 
 
 def _add_episodes(record: StepRecord, observation: Observation) -> None:

@@ -21,6 +21,8 @@ def test_scores_say_since_when_they_count_and_whether_they_are_partial():
 def test_the_summed_gain_says_how_many_steps_it_covers_and_a_missing_one_is_left_out():
     gain = {"reward_gain_sum": 0.5, "reward_gain_sum_error": 0.1, "reward_gain_steps": 31}
     assert "+0.500 (+0.304 to +0.696) over 31 of 40 steps" in results.summary(ENDED | gain)
+    bridged = results.summary(ENDED | gain | {"reward_gain_bridged": 0.4})
+    assert "+0.500 (+0.304 to +0.696): +0.100 over 31 of 40 steps, +0.400 by the reward" in bridged
     assert "gain" not in results.summary(ENDED | {"reward_gain_sum": None, "reward_gain_steps": 0})
 
 

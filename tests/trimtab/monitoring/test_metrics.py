@@ -53,6 +53,7 @@ def test_a_simulation_feeds_every_gauge_but_those_of_real_training(simulated):
     of_learning = {"reward_mean", "reward_trend", "gradient_norm", "collapsed", "entropy_nats", "clipped_tokens_ratio"}
     missing = {each.name for each in GAUGES if f"trimtab_{each.name}" not in served}
     of_gain = {"reward_gain", "reward_gain_error", "run_reward_gain", "run_reward_gain_error"}
+    of_gain |= {"run_reward_gain_bridged"}
     assert missing == of_learning | of_gain | {"kl_nats", "kl_by_lag_nats", "kl_from_start_nats", "plateau"}
 
 

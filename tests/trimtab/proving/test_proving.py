@@ -95,7 +95,8 @@ def test_a_job_learns_and_its_run_folder_is_like_any_other(sums, tmp_path):
     assert summary["perplexity"]["start"] != summary["perplexity"]["end"]
     steps = [json.loads(line) for line in (tmp_path / "run/steps.jsonl").read_text().splitlines()]
     assert all(is_balanced(step["ledger"]) and step["staleness_max"] <= step["max_staleness"] for step in steps)
-    assert last["gain"] == pytest.approx(sum(step["reward_gain"] or 0 for step in steps))
+    assert last["whole_gain"] == steps[-1]["reward_gain_sum"] > 0
+    assert last["steps_with_gain"] == sum(step["reward_gain"] is not None for step in steps)
     assert [each.reward_mean for each in load_run(tmp_path / "run", "run").evaluations] == [
         p["reward"] for p in summary["held_out"]
     ]
@@ -155,7 +156,7 @@ def test_a_rollback_brings_back_the_weights_and_the_run_goes_on(sums, monkeypatc
     policy = load_policy("static").changed({"collapse.max_rollbacks": 1})
     summary, steps = recorded(sums, "learner.max_hours=0.09", "learner.evaluations=3", policy=policy)
     start, recovering, *_ = summary["held_out"]
-    assert (recovering["steps"], recovering["gain"]) == (4, 0)
+    assert (recovering["steps"], recovering["gain"], recovering["gain_error"]) == (4, 0, 0)
     assert (recovering["reward"], recovering["rise_error"]) == (start["reward"], 0)
     assert summary["rollbacks"] == 1 and is_balanced(summary["groups"])
     assert steps[4].staleness_max == 0 and steps[4].logprob_gap < 1e-4

@@ -171,7 +171,7 @@ def test_the_summed_gain_is_drawn_with_its_band_beside_the_rewards(tmp_path):
     folder = write_run(tmp_path / "run", steps=records, evals=[scored(0, 0.1), scored(40, 0.5)])
     run, _, page = reported(tmp_path, folder)
     assert "sums to +0.380 (+0.282 to +0.478) over 38 of 40 steps." in run["findings"]["Outcome"]
-    assert run["reward_gain"] == {"sum": 0.38, "error": 0.05, "steps": 38}
+    assert run["reward_gain"] == {"sum": 0.38, "error": 0.05, "steps": 38, "bridged": None}
     assert page.trace("Measured gain", "summed gain")["y"][:3] == [None, None, 0.01]
     assert [page.trace("Measured gain", name)["y"][-1] for name in ("low", "high", "held out")] == [0.282, 0.478, 0.4]
     assert page.trace("Measured gain", "training")["y"][-1] == pytest.approx(0.375)
