@@ -21,19 +21,15 @@ STRAGGLER_QUANTILES = -np.expm1(-STRAGGLER_NODES)
 """An expectation over the worst straggler is a weighted sum over these quantiles, which reach far into its tail."""
 
 # Corrections for what a model of averages leaves out. They were fitted to the simulator, over random workloads.
-RIVAL_BATCHES = 1.3
-"""The worst straggler is drawn from this many batches, because any batch in flight can stall the trainer."""
 BALANCE_LOSS = 0.07
-"""Roles that are exactly balanced lose this share of the time, as the queue between them is short."""
-OWN_GROUP_FACTOR = 1.6
-"""A straggler's engine is slowed by this multiple of the load of the straggler's own group."""
-SYNC_EXTRA_GROUPS = 1.85
-"""In a synchronous step, the busiest engine has this many more groups to sample than the average engine."""
+"""Roles that are exactly balanced wait for each other this share of the time, as the queue between them is short.
+
+So a role is ahead, and fills that queue, only once it has more than this share to spare.
+"""
 CROWDING_COST = 0.1
 """Sampling slows by this share for each KV cache that the seats would need beyond the one that there is."""
 UNEVEN_ARRIVAL_LAG = 0.25
-THROTTLED_SLACK = 0.04
-"""Once the samplers are idle for this share of the time, ready groups queue up to the admission window."""
+"""Groups arrive unevenly, so a batch waits this share of a step for its last."""
 
 
 class Settings(NamedTuple):
@@ -106,7 +102,6 @@ class _Flow:
         variable_s = variable_s * (1 + CROWDING_COST * np.maximum(0, kv_share - 1))
         sampling_s = variable_s + tokens * self.base_s / self.running  # slot-seconds for a batch, with full seats
 
-        self.group_s = sampling_s / self.batch
         engines = np.where(self.colocated, slots, samplers)
         alone_s = sampling_s / engines + costs.load_s
         lent_s, reprefill_s, lent_share = self._lending(trainers, samplers, sampling_s)
@@ -186,11 +181,10 @@ class _Flow:
 
     def step_with_stragglers(self) -> Array:
         """Solve `step = trainer + E[(straggler - limit * step)+]` by bisection. The right side falls as step grows."""
-        rivals = self.batch * np.where(self.limit > 0, RIVAL_BATCHES, 1)
-        slowest = self.work.lengths.slowest_of(rivals, STRAGGLER_QUANTILES)
+        slowest = self.work.lengths.slowest_of(self.batch, STRAGGLER_QUANTILES)
         own_s = self._own_group_s(slowest)
         episodes = self.work.episodes
-        waits_s = episodes.slowest_of(rivals, STRAGGLER_QUANTILES) if episodes else 0.0
+        waits_s = episodes.slowest_of(self.batch, STRAGGLER_QUANTILES) if episodes else 0.0
         ready_after = self._ready_after(slowest, waits_s)
 
         slower = np.maximum(self.trainer_s, self.sampler_s)
@@ -220,8 +214,7 @@ class _Flow:
         ratio = self.work.lengths.mean / self.longest_mean
         sequences = tokens * (1 + siblings * ratio)
         kv_tokens = tokens**2 / 2 * (1 + siblings * ratio**2)
-        own_s = OWN_GROUP_FACTOR * (curve.per_sequence_s * sequences + curve.per_kv_token_s * kv_tokens)
-        return np.where(self.limit > 0, own_s, SYNC_EXTRA_GROUPS * self.group_s)
+        return curve.per_sequence_s * sequences + curve.per_kv_token_s * kv_tokens
 
     def _ready_after(self, tokens: Array, waits_s: Array | float) -> Callable[[Array], Array]:
         """The time until a group of this length is ready, as a function of the step time.
@@ -254,9 +247,9 @@ class _Flow:
         group_s = self._group_latency_s(step_s)
         fed = UNEVEN_ARRIVAL_LAG + (group_s + np.where(self.colocated, 0, self.trainer_s)) / step_s
         windowed = 1 + group_s / np.where(self.colocated, step_s, self.trainer_s)
-        throttled = np.clip((step_s / self.sampler_s - 1) / THROTTLED_SLACK, 0, 1)
+        throttled = np.clip((step_s / self.sampler_s - 1) / BALANCE_LOSS, 0, 1)
         if self.work.episodes:  # if episodes are scarce, groups are trained as soon as they arrive
-            throttled = throttled * np.clip((1 - self.environment_s(step_s) / step_s) / THROTTLED_SLACK, 0, 1)
+            throttled = throttled * np.clip((1 - self.environment_s(step_s) / step_s) / BALANCE_LOSS, 0, 1)
         lag = np.minimum(fed + throttled * (windowed - fed), self.limit)
         # Groups queue for slow reward workers until the staleness limit stops their admission.
         return np.where(self.scoring_s > np.maximum(self.trainer_s, self.sampler_s), self.limit, lag)

@@ -8,11 +8,6 @@ import numpy as np
 
 from controller.model.fitting import Array
 
-TAIL_DAMPING = 0.8
-"""Shrinks the tail's exponent, because long responses are rarer than a power law fitted to the tail suggests."""
-UNSEEN_WAIT_FACTOR = 1.25
-"""Waits have no known cap, so none is expected to exceed the longest so far by more than this factor."""
-
 
 @dataclass(frozen=True)
 class Lengths:
@@ -34,8 +29,15 @@ class Lengths:
         return float(self.longest.mean())
 
     def slowest_of(self, groups: Array, quantiles: Array) -> Array:
-        """Quantiles of the longest response among `groups` groups: a row for each quantile."""
-        return _slowest_of(self.longest, self.cap, groups, quantiles)
+        """Quantiles of the longest response among `groups` groups: a row for each quantile.
+
+        Rare stalls matter most, and the sample has too few of them, so its tail is extrapolated (Hill's estimator).
+        """
+        beyond = _beyond(self.longest, groups, quantiles)
+        tail = self.longest[-math.isqrt(len(self.longest)) :]
+        exponent = np.log(tail / tail[0]).mean()
+        extended = np.minimum(tail[0] * (len(tail) / np.maximum(beyond, 1e-9)) ** exponent, self.cap)
+        return np.where(beyond < len(tail) / 2, extended, _from_the_top(self.longest, beyond))
 
 
 @dataclass(frozen=True)
@@ -52,19 +54,17 @@ class Episodes:
     """The most episodes that may be in flight."""
 
     def slowest_of(self, groups: Array, quantiles: Array) -> Array:
-        sample = np.maximum(self.longest_waits_s, 1e-9)
-        return _slowest_of(sample, UNSEEN_WAIT_FACTOR * sample[-1], groups, quantiles)
+        """The same for waits. A slow call or a timeout takes a set time, so their tail is not extrapolated."""
+        return _from_the_top(self.longest_waits_s, _beyond(self.longest_waits_s, groups, quantiles))
 
 
-def _slowest_of(sample: Array, cap: float, groups: Array, quantiles: Array) -> Array:
-    count = len(sample)
-    beyond = (1 - quantiles[:, None] ** (1 / groups)) * count  # how many of the sample would be longer
-    observed = sample[np.maximum(count - 1 - beyond.astype(int), 0)]
-    # Rare stalls matter most, and the sample has too few of them, so extrapolate its tail (Hill's estimator).
-    tail = sample[-math.isqrt(count) :]
-    exponent = TAIL_DAMPING * np.log(tail / tail[0]).mean()
-    extended = np.minimum(tail[0] * (len(tail) / np.maximum(beyond, 1e-9)) ** exponent, cap)
-    return np.where(beyond < len(tail) / 2, extended, observed)
+def _beyond(sample: Array, groups: Array, quantiles: Array) -> Array:
+    """How many of the sample would exceed each quantile of the largest of `groups` draws."""
+    return (1 - quantiles[:, None] ** (1 / groups)) * len(sample)
+
+
+def _from_the_top(sample: Array, beyond: Array) -> Array:
+    return sample[np.maximum(len(sample) - 1 - beyond.astype(int), 0)]
 
 
 @dataclass(frozen=True)

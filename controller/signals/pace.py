@@ -63,10 +63,15 @@ class Pace:
     def correction(self) -> Correction | None:
         if not self.layouts:
             return None
-        logs = np.log([each.pace.mean for each in self.layouts])
-        margins = np.array([each.pace.relative_margin for each in self.layouts])
-        level = np.average(logs, weights=margins**-2)
-        sure_level = float(_sure_part(level, np.sum(margins**-2) ** -0.5))
+        paces = [each.pace for each in self.layouts]
+        logs = np.log([pace.mean for pace in paces])
+        steps = np.array([pace.effective_samples for pace in paces])
+        # Stalls are rare, so a layout's own steps may have had none. Their scatter is therefore taken from all layouts.
+        scatter = np.average([pace.variance / pace.mean**2 for pace in paces], weights=steps)
+        margins = np.array([pace._replace(variance=scatter * pace.mean**2).relative_margin for pace in paces])
+        precisions = 1 / margins**2
+        level = np.average(logs, weights=precisions)
+        sure_level = float(_sure_part(level, 1 / np.sqrt(precisions.sum())))
         places = np.concatenate([_places(each.slots, settings_of(each.knobs)) for each in self.layouts])
         return Correction([each.knobs for each in self.layouts], places, sure_level, _sure_part(logs - level, margins))
 
