@@ -89,8 +89,7 @@ def judge_gain(before: Steps, after: Steps, normal_quantile: float = NORMAL_QUAN
     """
     if not all(_mostly_measured(side) and _mostly_trained(side) for side in (before, after)):
         return None
-    readings = np.count_nonzero(_has_gain(before)) + np.count_nonzero(_has_gain(after))
-    quantile = student(normal_quantile, int(readings) - 4)  # each side's line has two parameters
+    quantile = student(normal_quantile, _freedom(before) + _freedom(after))
     old_mean, old_end = _gains_a_second(before, change_at=len(before.seconds))
     new_mean, new_start = _gains_a_second(after, change_at=-1)
     of_means = _ratio_interval(new_mean, old_mean, quantile)
@@ -111,7 +110,12 @@ def _mostly_trained(side: Steps) -> bool:
 
 def _mostly_measured(side: Steps) -> bool:
     """Whether at least half of the steps have a gain, and more do than a line would fit exactly."""
-    return bool(np.count_nonzero(_has_gain(side)) >= max(3, len(side.seconds) / 2))
+    return bool(np.count_nonzero(_has_gain(side)) >= len(side.seconds) / 2) and _freedom(side) > 0
+
+
+def _freedom(side: Steps) -> int:
+    """The degrees of freedom that are left after a line is fitted to the gains."""
+    return int(np.count_nonzero(_has_gain(side))) - 2
 
 
 def _has_gain(side: Steps) -> NDArray[np.bool_]:
@@ -155,7 +159,7 @@ def _gains_a_second(side: Steps, change_at: int) -> tuple[_Estimate, _Estimate]:
     slope = (offsets @ gains) / (offsets @ offsets)
     residuals = gains - gains.mean() - slope * offsets
     # Steps' true gains differ too, so their scatter may be more than their errors explain.
-    scatter = max((residuals @ residuals) / (len(known) - 2), (side.gain_error[known] ** 2).mean())
+    scatter = max((residuals @ residuals) / _freedom(side), (side.gain_error[known] ** 2).mean())
     distance = change_at - known.mean()
     mean = _Estimate(gains.mean(), scatter / len(known))
     at_change = _Estimate(mean.value + slope * distance, mean.variance + scatter * distance**2 / (offsets @ offsets))

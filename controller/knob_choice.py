@@ -73,8 +73,7 @@ def _choose(policy: Policy, observation: Observation, state: State, expected_ess
         return hold("between_plans", "no new plan is due yet", observation, state), state
     estimates, state = _corrected_estimates(policy, observation, state)
     if is_due:
-        payback_s = policy.guards.payback_factor * estimates.costs.lend_s
-        lend_groups = payback_s * observation.batch.groups / max(observation.interval_s, 1e-9)
+        lend_groups = observation.groups_in(policy.guards.payback_factor * estimates.costs.lend_s)
         state = replace(state, planned_at=step, min_lend_groups=lend_groups)
         change, state = _resize(policy, observation, estimates, state)
         if change and not change.is_blocked:

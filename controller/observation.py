@@ -204,3 +204,7 @@ class Observation:
         """The groups that the step's gradient is a mean over. Groups that were replaced are not among them."""
         replaced = self.batch.skipped_groups if self.limits.replaces_equal else 0
         return max(1, self.batch.groups - replaced)
+
+    def groups_in(self, seconds: float) -> float:
+        """How many groups the run gets through in so many seconds, at this step's pace."""
+        return seconds * self.batch.groups / max(self.interval_s, 1e-9)

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 
+ROBUST_PASSES = 4
+
 
 def solve_nonnegative(gram: Array, moment: Array) -> Array:
     """Minimise `x' gram x - 2 moment' x` over `x >= 0`, exactly, by trying every set of non-zero coefficients."""
@@ -29,10 +31,10 @@ def fit_relative(features: Array, targets: Array, weights: Array | None = None) 
     rows = features / targets[:, None]
     weights = np.ones(len(rows)) if weights is None else weights
     robust_weights = weights
-    for _ in range(6):
+    for _ in range(ROBUST_PASSES):
         coefficients = solve_nonnegative((rows.T * robust_weights) @ rows, robust_weights @ rows)
         errors = np.abs(rows @ coefficients - 1)
-        usual = max(2 * float(np.median(errors)), 0.01)
+        usual = max(2 * float(np.median(errors)), 1e-9)
         robust_weights = weights * usual / np.maximum(errors, usual)
     return coefficients
 

@@ -4,6 +4,7 @@
 No coefficient is negative, so latency is positive and never falls with load.
 """
 
+import math
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -13,9 +14,8 @@ from controller.model.fitting import Array, fit_relative
 
 Number = TypeVar("Number", float, Array)
 
-MIN_POINTS_EACH_SIDE = 3
 HINGE_ERROR_RATIO = 0.6
-"""A curve with a knee is used only if it cuts the error to this share. A smaller cut may only be fitting noise."""
+"""A new knee is used only if it cuts the error to this share. A smaller cut may only be fitting noise."""
 
 
 @dataclass(frozen=True)
@@ -42,20 +42,24 @@ class LatencyCurve:
         )
 
 
-def fit_latency(sequences: Array, kv_tokens: Array, seconds: Array, knees_tried: int = 32) -> LatencyCurve:
-    features = np.column_stack([np.ones(len(seconds)), sequences, kv_tokens])
-    best = LatencyCurve(*map(float, fit_relative(features, seconds)))
+def fit_latency(sequences: Array, kv_tokens: Array, seconds: Array, known_knee: float = math.inf) -> LatencyCurve:
+    """Fit a curve with the known knee, or with none, unless another knee fits far better."""
+    line = np.column_stack([np.ones(len(seconds)), sequences, kv_tokens])
+
+    def curve_with(knee: float) -> LatencyCurve:
+        features = np.column_stack([line, np.maximum(0, sequences - knee)])
+        base_s, per_sequence_s, per_kv_token_s, past_knee_s = fit_relative(features, seconds).tolist()
+        return LatencyCurve(base_s, per_sequence_s, per_kv_token_s, knee if past_knee_s else 0.0, past_knee_s)
 
     def error(curve: LatencyCurve) -> float:
-        return float(np.abs(curve(sequences, kv_tokens) / seconds - 1).mean())
+        return max(float(np.abs(curve(sequences, kv_tokens) / seconds - 1).mean()), 1e-6)
 
-    to_beat = HINGE_ERROR_RATIO * error(best) - 0.001
-    knees = np.unique(sequences)[MIN_POINTS_EACH_SIDE - 1 : -MIN_POINTS_EACH_SIDE]
-    for knee in knees[:: 1 + len(knees) // knees_tried]:
-        with_hinge = np.column_stack([features, np.maximum(0, sequences - knee)])
-        base_s, per_sequence_s, per_kv_token_s, past_knee_s = fit_relative(with_hinge, seconds).tolist()
-        hinged = LatencyCurve(base_s, per_sequence_s, per_kv_token_s, float(knee), past_knee_s)
-        if error(hinged) < to_beat:
-            best = hinged
-            to_beat = error(hinged)
-    return best
+    usual = curve_with(known_knee)
+    terms = line.shape[1]
+    knees = np.unique(sequences.round())[terms - 1 : -terms].tolist()  # each side has enough loads to fix a line
+    if not knees:
+        return usual
+    stride = math.isqrt(len(knees))
+    rough = min(range(0, len(knees), stride), key=lambda index: error(curve_with(knees[index])))
+    best = min(map(curve_with, knees[max(rough - stride + 1, 0) : rough + stride]), key=error)
+    return best if error(best) < HINGE_ERROR_RATIO * error(usual) else usual

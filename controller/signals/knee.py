@@ -8,9 +8,6 @@ from controller.model.fitting import Array
 from controller.model.latency import LatencyCurve, fit_latency
 
 KEPT_POINTS = 96
-KNEES_TRIED = 6
-MOVED_FACTOR = 1.25
-"""A new knee is used only if it differs by this factor, because it restarts the online fit."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +24,5 @@ class KneeSearch:
         if not self.points.size:
             return None
         sequences, kv_tokens, seconds = self.points.reshape(-1, 3).T
-        if sequences.max() < MOVED_FACTOR * self.sequences < np.inf:  # no reading is far enough past the known knee
-            return None
-        curve = fit_latency(sequences, kv_tokens, seconds, KNEES_TRIED)
-        moved = not 1 / MOVED_FACTOR < curve.knee_sequences / self.sequences < MOVED_FACTOR
-        return curve if curve.past_knee_s and moved else None
+        curve = fit_latency(sequences, kv_tokens, seconds, self.sequences)
+        return curve if curve.past_knee_s and curve.knee_sequences != self.sequences else None

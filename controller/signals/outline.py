@@ -6,23 +6,27 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from controller.model.outline import Timings
+from controller.model.pipeline import BALANCE_LOSS
 from controller.observation import Observation
 from controller.policy import Estimation
 from controller.signals.average import Average
+from controller.signals.costs import DECODE_SHARES, TRAIN_SHARES
 from controller.signals.online_fit import OnlineFit
 
-TRAINING_SHARES = (0.15, 0.85)
-SAMPLING_SHARES = (0.5, 0.5)
-"""First guesses at a phase's fixed share, and the share that grows with the batch. Another batch size settles it."""
-WAITING_SHARE = 0.05
 HIDDEN_SHARE = 0.7
 """Samplers that hide behind something slower are taken to need this share of its time, until they show."""
 
 
+def _unfitted(shares: tuple[float, ...]) -> OnlineFit:
+    """A phase has a fixed time, and one that grows with the batch. Another batch size corrects the guess at them."""
+    fixed, *growing = shares
+    return OnlineFit((fixed, sum(growing)))
+
+
 @dataclass(frozen=True)
 class OutlineSignals:
-    training: OnlineFit = field(default_factory=lambda: OnlineFit(TRAINING_SHARES))
-    rest: OnlineFit = field(default_factory=lambda: OnlineFit(SAMPLING_SHARES))
+    training: OnlineFit = field(default_factory=lambda: _unfitted(TRAIN_SHARES))
+    rest: OnlineFit = field(default_factory=lambda: _unfitted(DECODE_SHARES))
     """In a loop that takes turns, all of a step that isn't training."""
     sampling_group_s: Average = field(default_factory=Average)
     delay_s: Average = field(default_factory=Average)
@@ -70,7 +74,7 @@ class OutlineSignals:
         step_s = observation.interval_s
         sample_s = observation.outline.sample_s
         lag = observation.batch.staleness_mean
-        trainer_waits = trainer_s < (1 - WAITING_SHARE) * step_s
+        trainer_waits = trainer_s < (1 - BALANCE_LOSS) * step_s
         at_limit = round(lag) >= observation.knobs.max_staleness
         samplers = max(1, observation.limits.slots - observation.trainer_ranks)
         samplers_per_group = samplers / observation.batch.groups

@@ -274,8 +274,8 @@ class Health:
             return None
         if self.extremes.top_share.mean >= 1 - (DIP if self.plateau == "solved" else 1 / FAR):
             return "solved"
-        rise = reward.late_rise()
-        if rise is None or len(reward.blocks) * reward.block_size < 3 * WINDOW_STEPS:
+        rise = reward.late_rise(fewest=WINDOW_STEPS)
+        if rise is None:
             return None
         rises = [each for each in (rise, self.held_out.late_rise(), *self._summed_gains()[-1:]) if each]
         errors = LIKELY_ERRORS if self.plateau else 1.0

@@ -156,10 +156,10 @@ class Score:
     def error(self, level: Level) -> float:
         return self.spread / math.sqrt(level.groups) if level.groups else 0.0
 
-    def late_rise(self) -> Rise | None:
-        """How far the last third of the readings lies above the third before it."""
+    def late_rise(self, fewest: int = 1) -> Rise | None:
+        """How far the last third of the readings lies above the third before it, if each has `fewest` readings."""
         third = len(self.blocks) // 3
-        if not third:
+        if third * self.block_size < fewest:
             return None
         before = pooled(self.blocks[-2 * third : -third])
         after = pooled(self.blocks[-third:])

@@ -83,7 +83,7 @@ class Fixed:
     def after_step(self, observation: Observation) -> Knobs | None:
         self.learner.account(observation)
         payback_s = self.policy.guards.payback_factor * self.learner.conditions.costs.lend_s
-        self.min_lend_groups = payback_s * observation.batch.groups / max(observation.interval_s, 1e-9)
+        self.min_lend_groups = observation.groups_in(payback_s)
         if self.learner.reached:
             return None
         self.knobs = self._next_knobs(observation)
