@@ -26,6 +26,8 @@ BALANCE_LOSS = 0.07
 
 So a role is ahead, and fills that queue, only once it has more than this share to spare.
 """
+OWN_GROUP_FACTOR = 1.6
+"""While other groups keep coming, a straggler's engine is slowed by this multiple of the load of its own group."""
 CROWDING_COST = 0.1
 """Sampling slows by this share for each KV cache that the seats would need beyond the one that there is."""
 UNEVEN_ARRIVAL_LAG = 0.25
@@ -214,7 +216,8 @@ class _Flow:
         ratio = self.work.lengths.mean / self.longest_mean
         sequences = tokens * (1 + siblings * ratio)
         kv_tokens = tokens**2 / 2 * (1 + siblings * ratio**2)
-        return curve.per_sequence_s * sequences + curve.per_kv_token_s * kv_tokens
+        own_s = curve.per_sequence_s * sequences + curve.per_kv_token_s * kv_tokens
+        return own_s * np.where(self.limit > 0, OWN_GROUP_FACTOR, 1)
 
     def _ready_after(self, tokens: Array, waits_s: Array | float) -> Callable[[Array], Array]:
         """The time until a group of this length is ready, as a function of the step time.
