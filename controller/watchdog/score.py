@@ -89,8 +89,13 @@ class Score:
     has_dipped: bool = False
     """Set once the evidence of a dip is sure, and until all of it has drained."""
 
-    def add(self, reading: Level, step: int, error: float | None = None, notable: float = 0.0) -> "Score":
-        """`error` is the reading's standard error, if that is known. No fall of less than `notable` counts."""
+    def add(
+        self, reading: Level, step: int, error: float | None = None, notable: float = 0.0, trusts_first: bool = True
+    ) -> "Score":
+        """`error` is the reading's standard error, if that is known. No fall of less than `notable` counts.
+
+        With `trusts_first`, one high first reading is a level to fall from, as the first update may ruin a model.
+        """
         score = replace(
             self._with_block(reading),
             samples=self.samples + 1,
@@ -99,7 +104,7 @@ class Score:
             variance=self.variance.add(self._variance_shown(reading, error), self.variance.samples, WINDOW_STEPS),
         )
         if score.samples <= RECENT_STEPS:
-            has_fallen_at_once = score.recent[0] == max(score.recent)  # the first update may have ruined the model
+            has_fallen_at_once = trusts_first and score.recent[0] == max(score.recent)
             first = score.now if has_fallen_at_once else stretches(score.recent)[-1]
             return replace(score, first=first, peak=first)
         comparable = score.recent[self.restarted_at - score.samples :]

@@ -62,7 +62,7 @@ def test_a_gap_that_runs_away_is_a_warning_unless_it_is_tiny_or_was_always_large
     assert [alarm(1e-3, 0.05), alarm(1e-12, 1e-6), alarm(0.1, 0.1)] == ["warning", None, None]
 
 
-@pytest.mark.parametrize(("step", "reward"), [(2, 0.95), (100, 0.95), (20, 100.0)])
+@pytest.mark.parametrize(("step", "reward"), [(1, 0.95), (2, 0.95), (100, 0.95), (20, 100.0)])
 def test_one_high_batch_sets_no_best_that_the_run_then_falls_from(step, reward):
     rewards = [0.4] * 220
     rewards[step - 1] = reward
