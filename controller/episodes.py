@@ -36,11 +36,12 @@ def set_episodes(policy: Policy, observation: Observation, after: Knobs, state: 
         message = "the policy's pinned value or bounds require it"
         return Change(observation.knobs, "policy", message, episodes=allowed), state
 
-    growth = after.batch_groups / observation.knobs.batch_groups
-    for_the_batch = min(math.ceil(now * growth), _outstanding_episodes(after, observation.limits), high)
-    if policy.episodes.mode == "auto" and for_the_batch > now:  # it is part of a change that has passed the gate
-        follows = Change(after, "more_episodes", "a larger batch needs more episodes", episodes=for_the_batch)
-        return follows, replace(state, episodes=for_the_batch)
+    outstanding = _outstanding_episodes(after, observation.limits)
+    growth = outstanding / _outstanding_episodes(observation.knobs, observation.limits)
+    following = min(math.ceil(now * growth), outstanding, high)
+    if policy.episodes.mode == "auto" and following > now:  # it is part of a change that has passed the gate
+        follows = Change(after, "more_episodes", "more groups in flight need more episodes", episodes=following)
+        return follows, replace(state, episodes=following)
 
     change, state = state.weighed_if_any("episodes", _more_episodes(observation, now, high), policy, observation)
     if change is None or change.is_blocked:
