@@ -16,8 +16,6 @@ from controller.signals.average import NORMAL_QUANTILE, OUTLIER_FACTOR, STEP_SCA
 
 STIFFNESS = 0.03
 """How strongly the shape resists change, against a weight of 1 for each step's readings."""
-SMALLEST_SHARE = 0.1
-"""A known term resists as if it had at least this share of the total, or readings that hardly use it would move it."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +76,7 @@ class OnlineFit:
         moment = self.moment * kept + mean_row * level
         weight = self.weight * kept + 1
         typical = moment / weight
-        least = np.divide(SMALLEST_SHARE, shape, out=np.zeros(len(shape)), where=shape > 0)
-        pull = STIFFNESS * np.maximum(typical, least) ** 2
+        pull = STIFFNESS * typical**2
         shape = np.where(typical > 0, solve_nonnegative(gram + np.diag(pull), moment + pull * shape), shape)
         new_level = self.level.add(1 / max(float(mean_row @ shape), 1e-30), step, level_half_life)
         return OnlineFit(self.guessed_shares, shape, new_level, gram, moment, weight)
