@@ -19,11 +19,11 @@ This module doesn't import torch, so the simulator and other people's loops shar
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from trainer.advantages import centered
 from trainer.ess import MAX_LOG_WEIGHT
@@ -109,12 +109,12 @@ def gain_terms(
     return np.array(columns).T
 
 
-def measured_gain(by_group: Iterable[Sequence[float]], groups: int) -> Gain | None:
+def measured_gain(by_group: ArrayLike, groups: int) -> Gain | None:
     """Estimate the gain from each group's summed `GainTerms`, or return None if they can't show it.
 
     `groups` also counts those whose rewards were all equal. Their terms are 0, so they may be left out of `by_group`.
     """
-    table = np.array(list(by_group), dtype=np.float64).reshape(-1, len(GainTerms._fields))
+    table = np.asarray(by_group, dtype=np.float64).reshape(-1, len(GainTerms._fields))
     total = GainTerms(*table.sum(axis=0).tolist())
     if groups < 2 or not np.isfinite(table).all() or total.stale_weight <= LEAST_STALE_SHARE * total.weight:
         return None

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -21,7 +22,7 @@ from trainer.buckets import Layout, fingerprint, layouts_of, pack, part_sizes, u
 from trainer.config import TrainerConfig
 from trainer.distance import Start, first_responses
 from trainer.ess import pooled, sequence_ess
-from trainer.gain import Gain, measured_gain
+from trainer.gain import measured_gain
 from trainer.loss import MASKED
 from trainer.moments import moment_factors
 from trainer.noise import NoiseEstimate
@@ -303,14 +304,5 @@ def _result(grad_norm: float, computed_tokens: int, noise: NoiseEstimate | None,
         masked_share=metrics.pop(MASKED, 0.0) if tokens else None,
         loss_metrics=metrics,
         truncated_share=sum(drift.truncated_tokens for drift in drifts) / tokens if tokens else None,
-        gain=_gain(drifts, groups),
+        gain=measured_gain(np.sum([drift.gain_terms for drift in drifts], axis=0), groups),
     )
-
-
-def _gain(drifts: list[Drift], groups: int) -> Gain | None:
-    """A group's responses may be on several ranks."""
-    by_group: dict[int, Any] = {}
-    for drift in drifts:
-        for group, terms in drift.gain_terms.items():
-            by_group[group] = by_group.get(group, 0.0) + terms
-    return measured_gain(by_group.values(), groups)

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.batch import Batch, Group, Sample, advantages, has_gradient
 from trainer.config import StepConfig
 from trainer.ess import WeightSums, sums_by_lag
-from trainer.gain import advantage_weights, gain_terms
+from trainer.gain import GainTerms, advantage_weights, gain_terms
 from trainer.logprobs import token_logprobs
 from trainer.loss import LossInputs, token_losses, token_weights
 from trainer.noise import NoiseEstimate, halves_norms, noise_for_adam, random_halves
@@ -29,6 +29,8 @@ SUMMED_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}
 class Drift:
     """How far the trainer's probabilities were from the sampler's, over one rank's tokens."""
 
+    gain_terms: np.ndarray
+    """A row for each group of the batch, with the `GainTerms` of this rank's responses."""
     token_weights: list[dict[int, WeightSums]] = field(default_factory=list)
     sequence_log_weights: list[float] = field(default_factory=list)
     absolute_gap: float = 0.0
@@ -36,8 +38,6 @@ class Drift:
     on_policy_tokens: int = 0
     truncated_tokens: int = 0
     metric_sums: Counter[str] = field(default_factory=Counter)
-    gain_terms: dict[int, np.ndarray] = field(default_factory=dict)
-    """For each group, by its place in the batch, the `GainTerms` of this rank's responses."""
 
 
 class Row(NamedTuple):
@@ -62,7 +62,7 @@ class GradientPass:
         self._reference = reference
         self._sequences = sum(map(len, batch.groups))
         self._loss_tokens = sum(int(sample.loss_mask.sum()) for group in batch.groups for sample in group)
-        self.drift = Drift()
+        self.drift = Drift(np.zeros((len(batch.groups), len(GainTerms._fields))))
 
     def run(self, mean_squares: Mapping[Tensor, Tensor], max_norm: float) -> tuple[float, NoiseEstimate | None]:
         """Returns the gradient's norm, and the noise estimate if the batch asks for one.
@@ -126,9 +126,11 @@ class GradientPass:
         self.drift.on_policy_tokens += int(on_policy.sum())
         self.drift.metric_sums.update({name: float(each.detach().sum()) for name, each in metrics.items()})
         self.drift.truncated_tokens += int((log_weights > np.log(self._config.loss.max_importance_weight)).sum())
+        self._add_gain(rows, log_weights, lags, counts)
+
+    def _add_gain(self, rows: list[Row], log_weights: np.ndarray, lags: np.ndarray, counts: np.ndarray) -> None:
         terms = gain_terms(log_weights, lags, counts, np.array([row.gain_weight for row in rows]))
-        for row, own in zip(rows, terms, strict=True):
-            self.drift.gain_terms[row.group] = self.drift.gain_terms.get(row.group, 0.0) + own
+        np.add.at(self.drift.gain_terms, [row.group for row in rows], terms)
 
     def _backward_nothing(self) -> None:
         """Run a dummy pass with zero gradient, so that this rank takes part in the other ranks' collectives."""

@@ -108,7 +108,7 @@ class RewardGain:
                 by_lag[lag].append(WeightSums(*part))
         totals = {lag: pooled(parts) for lag, parts in by_lag.items()}
         kl_by_lag = {lag: (sums.tokens, sums.kl) for lag, sums in totals.items() if np.isfinite(sums.total)}
-        gain = measured_gain(by_group.values(), len(rewards_of))
+        gain = measured_gain(list(by_group.values()), len(rewards_of))
         return ({"kl_by_lag": kl_by_lag} if kl_by_lag else {}) | (gain._asdict() if gain else {})
 
     def _ids_of_rows(self, rewards: NDArray[np.float64]) -> list[Hashable]:
