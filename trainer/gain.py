@@ -8,7 +8,8 @@ Two things turn that into the gain of one step, for responses of any length:
 
 - `w - 1` is a sum over tokens, of `r - 1` times the ratio of all the tokens before, where `r` is the token's own ratio.
   Each term is divided by its token's lag, so a response may span several versions. Tokens at lag 0 show nothing, and
-  are taken to have gained like the others.
+  are taken to have gained like the others. A sampler that keeps its KV cache through a change of weights is a little
+  older than its lag says, so the gain of such a response reads high.
 - The ratio of many tokens is so scattered that a batch can't average it. So the product starts again from 1 once it has
   wandered far. That leaves out how distant tokens gain together, which is small beside what each gains alone.
 

@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import InputError
-from trimtab.monitoring.formatting import duration, latency_formula, summed_gain
+from trimtab.monitoring.formatting import WIDEST, duration, latency_formula, summed_gain
 
 SHOWN_ENDS = 1500
 """A long text is shown as this many characters from each of its ends."""
 SHOWN_KEYS = 6
-WIDEST = 120
 
 Table = list[tuple[str, ...]]
 

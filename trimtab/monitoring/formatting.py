@@ -1,6 +1,8 @@
 """Formats the figures that several commands show."""
 
 NORMAL_QUANTILE_95 = 1.96
+WIDEST = 120
+"""The most columns in a line of prose."""
 
 
 def counted(count: int, noun: str) -> str:

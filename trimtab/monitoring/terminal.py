@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trimtab.monitoring import library_logs
+from trimtab.monitoring.formatting import WIDEST
 from trimtab.monitoring.live_view import LiveView
 from trimtab.monitoring.readings import describe_change, describe_coverage
 from trimtab.monitoring.status import Status
@@ -43,7 +44,6 @@ LINE_EVERY_S = 5.0
 """On a terminal, steps that end sooner than this after the last line get none, so that changes don't scroll away."""
 FIRST_LINES = 3
 """So many steps get a line however fast they are."""
-WIDEST = 120
 WARNING = "warning: "
 MOST_WARNINGS = 100
 

@@ -90,5 +90,5 @@ class Fixed:
         scoreboard = self._learner.scoreboard
         scoreboard.gain = scoreboard.gain.observe(observation, self._health.reward)
         payback_s = LENDING_PAYBACK * self._learner.conditions.costs.lend_s
-        self.min_lend_groups = payback_s * observation.batch.groups / max(observation.interval_s, 1e-9)
+        self.min_lend_groups = observation.groups_in(payback_s)
         return self._knobs
