@@ -139,8 +139,9 @@ def _rewards(result: dict[str, Any]) -> list[str]:
 def _learning(result: dict[str, Any]) -> list[str]:
     lines = []
     if result.get("reward_gain_sum") is not None:
-        figures = (result[key] for key in ("reward_gain_sum", "reward_gain_sum_error", "reward_gain_steps", "steps"))
-        lines.append(f"  gain         {summed_gain(*figures, result.get('reward_gain_bridged'))}")
+        total, error, measured = (result[f"reward_gain_{name}"] for name in ("sum", "sum_error", "steps"))
+        summed = summed_gain(total, error, measured, result["steps"], result.get("reward_gain_bridged"))
+        lines.append(f"  gain         {summed}")
     if result.get("kl_from_start") is not None:
         lines.append(f"  moved        a KL of {result['kl_from_start']:.2g} nats a token from the starting model")
     if state := result.get("ended_by") or result.get("alarm") or result.get("plateau"):
