@@ -82,15 +82,15 @@ CASES = {
     "ESS falls": small({"at": 0.3}, {"at": 0.31, "ess_decay_per_lag": 3.0}, target_progress=20),
     "hinge": small(costs={"decode": HINGE}, target_progress=45),
     "poor split": small(LONGER, start={"trainers": 13}, target_progress=10),
+    "short run": small(LONGER, start={"trainers": 13}, target_progress=4)._replace(policy="conservative"),
     "costly moves": shipped("tuning/slow-moves"),
     "full cache": shipped("scenarios/growing-8", "target_progress=20", "start.concurrency=512"),
-    "even lengths": small({"at": 0.01, "length_sigma": 0.1}),
     "few episodes": shipped("scenarios/search-agent-16", "target_progress=8", "start.episodes=64"),
 }
 RULES = {
     "the gate": Rule(("steady", "jitter", "dense", "swings"), {"guards.payback_factor": 0.0}),
     "the first move's head start": Rule(
-        ("steady", "poor split"), {"controller.gate.Gate._head_start_steps": lambda *_: 0}
+        ("steady", "poor split", "short run"), {"controller.gate.Gate._head_start_steps": lambda *_: 0}
     ),
     "claims against turning back": Rule(("jitter", "dense"), {"controller.gate.Gate.uncontradicted": lambda *_: 1.0}),
     "measured step times": Rule(
@@ -108,7 +108,6 @@ RULES = {
     "ESS reflex": Rule(("ESS falls",), {"guards.ess_floor": 0.0}),
     "search for a hinge": Rule(("hinge",), {"controller.signals.knee.KneeSearch.better_curve": nothing}),
     "the cost of a full cache": Rule(("full cache",), {"controller.model.pipeline.CROWDING_COST": 0.0}),
-    "the cost of balanced roles": Rule(("even lengths",), {"controller.model.pipeline.BALANCE_LOSS": 1e-6}),
     "more episodes": Rule(("few episodes",), {"controller.episodes._more_episodes": nothing}),
 }
 

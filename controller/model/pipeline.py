@@ -16,16 +16,9 @@ from controller.model.costs import Costs
 from controller.model.fitting import Array
 from controller.model.workload import Workload
 
-STRAGGLER_NODES, STRAGGLER_WEIGHTS = np.polynomial.laguerre.laggauss(6)
-STRAGGLER_QUANTILES = -np.expm1(-STRAGGLER_NODES)
-"""An expectation over the worst straggler is a weighted sum over these quantiles, which reach far into its tail."""
-
 # Corrections for what a model of averages leaves out. They were fitted to the simulator, over random workloads.
-BALANCE_LOSS = 0.07
-"""Roles that are exactly balanced wait for each other this share of the time, as the queue between them is short.
-
-So a role is ahead, and fills that queue, only once it has more than this share to spare.
-"""
+AHEAD_SHARE = 0.07
+"""A role is ahead of the other, and not merely level with it, once it has this share of its time to spare."""
 OWN_GROUP_FACTOR = 1.6
 """While other groups keep coming, a straggler's engine is slowed by this multiple of the load of its own group."""
 CROWDING_COST = 0.1
@@ -183,27 +176,20 @@ class _Flow:
 
     def step_with_stragglers(self) -> Array:
         """Solve `step = trainer + E[(straggler - limit * step)+]` by bisection. The right side falls as step grows."""
-        slowest = self.work.lengths.slowest_of(self.batch, STRAGGLER_QUANTILES)
-        own_s = self._own_group_s(slowest)
-        episodes = self.work.episodes
-        waits_s = episodes.slowest_of(self.batch, STRAGGLER_QUANTILES) if episodes else 0.0
-        ready_after = self._ready_after(slowest, waits_s)
-
-        slower = np.maximum(self.trainer_s, self.sampler_s)
-        faster = np.minimum(self.trainer_s, self.sampler_s)
-        # The loss fades once the faster role has about that share of its time to spare.
-        waiting = BALANCE_LOSS * np.exp((faster / slower - 1) / BALANCE_LOSS)
-        unhindered_s = np.maximum(slower * (1 + waiting), self.scoring_s)
+        tokens, waits_s, chances = self.work.stragglers(self.batch)
+        own_s = self._own_group_s(tokens)
+        ready_after = self._ready_after(tokens, waits_s)
+        unhindered_s = np.maximum(np.maximum(self.trainer_s, self.sampler_s), self.scoring_s)
         # A trainer with spare time catches up after a short wait. In a long wait the samplers run out of work too.
         spare_steps = np.minimum(1, self.sampler_s / self.trainer_s)
         harmless_s = unhindered_s - self.trainer_s + spare_steps * unhindered_s
 
         def excess(step_s: Array) -> Array:
             late = ready_after(step_s) + own_s - self.limit * step_s
-            trainer_waits = self.trainer_s + STRAGGLER_WEIGHTS @ np.maximum(0, late)
-            samplers_wait = unhindered_s + STRAGGLER_WEIGHTS @ np.maximum(0, late - harmless_s)
+            trainer_waits = self.trainer_s + (chances * np.maximum(0, late)).sum(axis=0)
+            samplers_wait = unhindered_s + (chances * np.maximum(0, late - harmless_s)).sum(axis=0)
             slowest_s = np.maximum(trainer_waits, samplers_wait)
-            if episodes:
+            if self.work.episodes:
                 slowest_s = np.maximum(slowest_s, self.environment_s(step_s))
             return slowest_s - step_s
 
@@ -250,9 +236,9 @@ class _Flow:
         group_s = self._group_latency_s(step_s)
         fed = UNEVEN_ARRIVAL_LAG + (group_s + np.where(self.colocated, 0, self.trainer_s)) / step_s
         windowed = 1 + group_s / np.where(self.colocated, step_s, self.trainer_s)
-        throttled = np.clip((step_s / self.sampler_s - 1) / BALANCE_LOSS, 0, 1)
+        throttled = np.clip((step_s / self.sampler_s - 1) / AHEAD_SHARE, 0, 1)
         if self.work.episodes:  # if episodes are scarce, groups are trained as soon as they arrive
-            throttled = throttled * np.clip((1 - self.environment_s(step_s) / step_s) / BALANCE_LOSS, 0, 1)
+            throttled = throttled * np.clip((1 - self.environment_s(step_s) / step_s) / AHEAD_SHARE, 0, 1)
         lag = np.minimum(fed + throttled * (windowed - fed), self.limit)
         # Groups queue for slow reward workers until the staleness limit stops their admission.
         return np.where(self.scoring_s > np.maximum(self.trainer_s, self.sampler_s), self.limit, lag)

@@ -3,10 +3,15 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from controller.model.fitting import Array
+
+STRAGGLER_NODES, STRAGGLER_WEIGHTS = np.polynomial.laguerre.laggauss(6)
+STRAGGLER_QUANTILES = -np.expm1(-STRAGGLER_NODES)
+"""An expectation over the longest response is a weighted sum over these quantiles, which reach far into its tail."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +38,13 @@ class Lengths:
 
         Rare stalls matter most, and the sample has too few of them, so its tail is extrapolated (Hill's estimator).
         """
-        beyond = _beyond(self.longest, groups, quantiles)
-        tail = self.longest[-math.isqrt(len(self.longest)) :]
+        count = len(self.longest)
+        beyond = (1 - quantiles[:, None] ** (1 / groups)) * count  # how many of the sample would be longer
+        observed = self.longest[np.maximum(count - 1 - beyond.astype(int), 0)]
+        tail = self.longest[-math.isqrt(count) :]
         exponent = np.log(tail / tail[0]).mean()
         extended = np.minimum(tail[0] * (len(tail) / np.maximum(beyond, 1e-9)) ** exponent, self.cap)
-        return np.where(beyond < len(tail) / 2, extended, _from_the_top(self.longest, beyond))
+        return np.where(beyond < len(tail) / 2, extended, observed)
 
 
 @dataclass(frozen=True)
@@ -53,18 +60,21 @@ class Episodes:
     most: float
     """The most episodes that may be in flight."""
 
-    def slowest_of(self, groups: Array, quantiles: Array) -> Array:
-        """The same for waits. A slow call or a timeout takes a set time, so their tail is not extrapolated."""
-        return _from_the_top(self.longest_waits_s, _beyond(self.longest_waits_s, groups, quantiles))
+    @cached_property
+    def wait_bins(self) -> tuple[Array, Array]:
+        """The longest waits in bins that narrow toward the top: the edges, as shares of the sample, and the means."""
+        count = len(self.longest_waits_s)
+        from_the_top = np.geomspace(1, count, 2 * count.bit_length()).round().astype(int)
+        edges = np.unique(np.append(count - from_the_top, count))
+        return edges / count, np.add.reduceat(self.longest_waits_s, edges[:-1]) / np.diff(edges)
 
 
-def _beyond(sample: Array, groups: Array, quantiles: Array) -> Array:
-    """How many of the sample would exceed each quantile of the largest of `groups` draws."""
-    return (1 - quantiles[:, None] ** (1 / groups)) * len(sample)
+class Stragglers(NamedTuple):
+    """What a batch's slowest group may be like: a row for each possibility, and a column for each batch size."""
 
-
-def _from_the_top(sample: Array, beyond: Array) -> Array:
-    return sample[np.maximum(len(sample) - 1 - beyond.astype(int), 0)]
+    tokens: Array
+    waits_s: Array | float
+    chances: Array
 
 
 @dataclass(frozen=True)
@@ -87,3 +97,14 @@ class Workload:
     @property
     def context_tokens(self) -> float:
         return self.given_tokens + self.lengths.mean_age
+
+    def stragglers(self, groups: Array) -> Stragglers:
+        """Waits come in clumps, such as one slow call or two, and a quantile would jump between them as a batch grows.
+
+        So with an environment the possibilities are fixed, and only their chances depend on the batch size.
+        """
+        if not self.episodes:
+            return Stragglers(self.lengths.slowest_of(groups, STRAGGLER_QUANTILES), 0.0, STRAGGLER_WEIGHTS[:, None])
+        edges, waits_s = self.episodes.wait_bins
+        tokens = self.lengths.slowest_of(np.ones(1), (edges[:-1] + edges[1:]) / 2)
+        return Stragglers(tokens, waits_s[:, None], np.diff(edges[:, None] ** groups, axis=0))

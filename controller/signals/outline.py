@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from controller.model.outline import Timings
-from controller.model.pipeline import BALANCE_LOSS
+from controller.model.pipeline import AHEAD_SHARE
 from controller.observation import Observation
 from controller.policy import Estimation
 from controller.signals.average import Average
@@ -74,7 +74,7 @@ class OutlineSignals:
         step_s = observation.interval_s
         sample_s = observation.outline.sample_s
         lag = observation.batch.staleness_mean
-        trainer_waits = trainer_s < (1 - BALANCE_LOSS) * step_s
+        trainer_waits = trainer_s < (1 - AHEAD_SHARE) * step_s
         at_limit = round(lag) >= observation.knobs.max_staleness
         samplers = max(1, observation.limits.slots - observation.trainer_ranks)
         samplers_per_group = samplers / observation.batch.groups

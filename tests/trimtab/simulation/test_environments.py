@@ -1,8 +1,10 @@
 """The controller, the performance model and the simulator, with an environment."""
 
+import numpy as np
 import pytest
 
 from controller.knobs import Knobs
+from controller.model.search import settings_of
 from tests.scenarios import Run, scenario, static
 from trimtab.errors import InputError
 from trimtab.monitoring.metrics import Metrics
@@ -68,6 +70,20 @@ def test_the_performance_model_predicts_the_simulated_step(environment):
     case = agent(environment.get("max_episodes", 1024), **environment)
     predicted = describe(case, stretches_of(case), Knobs(**START))
     assert predicted["step_s"] == pytest.approx(static(case, episodes=PINNED).mean("interval_s"), rel=0.2)
+
+
+def test_rare_slow_calls_make_no_cliff_in_the_predicted_step_for_the_planner_to_hide_under():
+    slow = agent(turns=5, wait_s=1, slow_share=0.01, slow_wait_s=240, max_episodes=8192)
+    settings = settings_of(*(Knobs(12, batch, 8, 64) for batch in range(20, 200)))
+    step_s = stretches_of(slow)[0].truth.predict(16, settings).step_s
+    assert np.abs(np.diff(np.log(step_s))).max() < 1 / 20
+
+
+def test_the_episodes_follow_a_higher_limit_at_once():
+    run = static(
+        agent(episodes=64, progress=2), max_staleness=PINNED | {"value": 1}, script=[{"step": 1, "max_staleness": 3}]
+    )
+    assert [step["episodes"] for step in run.steps[:2]] == [64, 128]
 
 
 def test_a_pinned_value_must_be_within_the_jobs_limit():

@@ -84,7 +84,7 @@ def describe(scenario: Scenario, stretches: list[Stretch], knobs: Knobs) -> Opti
         worst = max(worst, scenario.max_tokens * float(each.token_s[0]) / step_s)  # steps that a response can span
         if played := stretch.truth.work.episodes:
             episodes = max(episodes, played.most * min(1.0, SPARE_EPISODES * float(each.environment_s[0]) / step_s))
-            waits_s = float(played.slowest_of(settings.batch_groups, np.array([0.5]))[0, 0])
+            waits_s = float(np.quantile(played.longest_waits_s, 0.5 ** (1 / knobs.batch_groups)))  # a batch's median
             worst = max(worst, waits_s / step_s)
     return {
         **knobs._asdict(),
