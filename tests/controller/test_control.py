@@ -86,7 +86,12 @@ def test_a_slow_sync_is_met_with_larger_steps_not_more_samplers():
         static(scenario(gpus=gpus, start={"trainers": 4}, event=[{"at": 0.0, "sync_s": 60.0}], target_progress=10))
         for gpus in (12, 20)
     )
-    assert twice_as_many.mean("predicted_goodput") < 1.15 * few.mean("predicted_goodput")
+
+    def predicted_step_s(run):  # the goodputs share an estimate of the noise, which differs from run to run
+        last = run.steps[-1]
+        return last["interval_s"] * last["measured_goodput"] / last["predicted_goodput"]
+
+    assert predicted_step_s(few) < 1.15 * predicted_step_s(twice_as_many)
 
 
 @pytest.mark.parametrize("past_knee_ms", [0.0, 0.6])

@@ -112,6 +112,8 @@ def _bottleneck(sums: dict[str, float], wait_a_step_s: float) -> str:
         return "rewards"
     if sums["environment_s"] > (1 - BALANCED_WITHIN) * sums["step_s"]:
         return "environment"
+    if wait_a_step_s * sums["steps"] > (1 - BALANCED_WITHIN) * sums["step_s"]:
+        return "slow_calls"  # the batch was grown until the roles fill the time that these take
     if max(trainer_s, sampler_s) < (1 - BALANCED_WITHIN) * sums["step_s"]:
         return "slow_calls" if wait_a_step_s * sums["steps"] > sums["step_s"] / 2 else "stragglers"
     if sums["sync_s"] > sums["step_s"] / 3:
