@@ -97,6 +97,7 @@ class _Flow:
         variable_s = variable_s * (1 + CROWDING_COST * np.maximum(0, kv_share - 1))
         sampling_s = variable_s + tokens * self.base_s / self.running  # slot-seconds for a batch, with full seats
 
+        self.group_s = sampling_s / self.batch
         engines = np.where(self.colocated, slots, samplers)
         alone_s = sampling_s / engines + costs.load_s
         lent_s, reprefill_s, lent_share = self._lending(trainers, samplers, sampling_s)
@@ -203,7 +204,8 @@ class _Flow:
         sequences = tokens * (1 + siblings * ratio)
         kv_tokens = tokens**2 / 2 * (1 + siblings * ratio**2)
         own_s = curve.per_sequence_s * sequences + curve.per_kv_token_s * kv_tokens
-        return own_s * np.where(self.limit > 0, OWN_GROUP_FACTOR, 1)
+        # A synchronous step deals its groups whole, so the busiest engine has about one more than the average.
+        return np.where(self.limit > 0, OWN_GROUP_FACTOR * own_s, own_s + self.group_s)
 
     def _ready_after(self, tokens: Array, waits_s: Array | float) -> Callable[[Array], Array]:
         """The time until a group of this length is ready, as a function of the step time.
