@@ -1,7 +1,7 @@
 """Jobs with an environment: `python -m benchmarks.agents PART [ARGUMENT]`.
 
 `fit TURNS.csv` fits the search agent's scenario to PolyTrace's Search-R1 episodes. `simulated` compares `default` with
-the best fixed settings in the two agents' scenarios. `slow_tools FOLDER` does so in real runs whose tool takes a
+the best fixed settings in the two agents' scenarios. `slow-tools FOLDER` does so in real runs whose tool takes a
 second; finished runs in FOLDER are kept and reused. Run nothing else on the machine meanwhile.
 """
 
@@ -76,18 +76,17 @@ def slow_tools(folder: Path) -> None:
         "-".join(map(str, each)): dict(zip(names, each, strict=True)) | {"start.max_staleness": 8} for each in SWEEP
     }
     best = min(fixed, key=lambda name: seconds_to_target(folder, name, "static", SWEEP_SEED, fixed[name]))
-    settings = {
-        "default": ("default", START),
-        best: ("static", fixed[best]),
-        "one-episode-to-a-seat": ("static", START | {"start.episodes": SEATS, "start.max_staleness": 8}),
-    }
+    settings = {"default": ("default", START), best: ("static", fixed[best])}
     times = [
         [seconds_to_target(folder, name, policy, seed, keys) for name, (policy, keys) in settings.items()]
         for seed in REAL_SEEDS
     ]
-    rows = [[seed, *row] for seed, row in zip(REAL_SEEDS, times, strict=True)]
-    means = ["mean", *map(geometric_mean, zip(*times, strict=True))]
-    print_table(["seed", *settings], [*rows, means])
+    rows = [[seed, *row, row[1] / row[0]] for seed, row in zip(REAL_SEEDS, times, strict=True)]
+    means = ["mean", *map(geometric_mean, zip(*(row[1:] for row in rows), strict=True))]
+    print_table(["seed", *settings, "default's speed"], [*rows, means])
+    one_to_a_seat = START | {"start.episodes": SEATS, "start.max_staleness": 8}
+    for seed in REAL_SEEDS:  # these take longer than all the rest, so they come last
+        seconds_to_target(folder, "one-episode-to-a-seat", "static", seed, one_to_a_seat)
 
 
 if __name__ == "__main__":
