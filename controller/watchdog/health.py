@@ -127,8 +127,9 @@ class Health:
             return self
         trained = batch.groups if batch.groups > 1 else len(batch.rewards)  # a loop may give one mean for them all
         reading = Level(math.fsum(rewards) / len(rewards), trained + len(batch.passed_over_rewards))
+        reward = self.reward.with_groups(rewards) if len(rewards) == reading.groups > 1 else self.reward
         # Means don't show the reward's range, which alone tells a ruined model from an easy first batch.
-        reward = self.reward.add(reading, observation.step, trusts_first=len(rewards) > 1)
+        reward = reward.add(reading, observation.step, trusts_first=len(rewards) > 1)
         health = replace(self, reward=reward, extremes=self.extremes.add(rewards, observation.step))
         if reward.samples == 1:  # a run that resumes with no history starts from good weights too
             health = replace(health, healthy_step=observation.step - 1)

@@ -77,7 +77,9 @@ class Score:
     """All the readings, pooled `block_size` at a time. The size doubles as the run grows."""
     block_size: int = 1
     variance: Average = field(default_factory=Average)
-    """The variance of one group's score."""
+    """The variance of one group's score, by how the readings differ."""
+    group_variance: Average = field(default_factory=Average)
+    """The same, by how the groups within a reading differ. It shows a rare reward's noise much sooner."""
     first: Level = field(default_factory=Level)
     peak: Level = field(default_factory=Level)
     """The stretch of readings whose mean has the highest lower bound."""
@@ -113,9 +115,14 @@ class Score:
         peak = max(self.peak, self.first, *held, key=lambda level: level.lower_bound(spread))
         return replace(score, peak=peak)._with_evidence(reading, notable)
 
+    def with_groups(self, scores: Sequence[float]) -> "Score":
+        """Take the score of each group of a reading, before the reading itself."""
+        variance = float(np.var(scores, ddof=1))
+        return replace(self, group_variance=self.group_variance.add(variance, self.samples, WINDOW_STEPS))
+
     def restarted(self) -> "Score":
         """Take the present level as both the start and the best. Only the noise and the trend outlast that."""
-        score = Score(self.samples, self.step, self.recent, variance=self.variance)
+        score = Score(self.samples, self.step, self.recent, variance=self.variance, group_variance=self.group_variance)
         return replace(score, first=self.now, peak=self.now, restarted_at=self.samples)
 
     @property
@@ -134,7 +141,8 @@ class Score:
     @property
     def spread(self) -> float:
         """The standard deviation of one group's score. It errs on the high side while it rests on few readings."""
-        return math.sqrt(self.variance.mean * (1 + RECENT_STEPS / max(self.variance.samples, 1)))
+        by_readings = self.variance.mean * (1 + RECENT_STEPS / max(self.variance.samples, 1))
+        return math.sqrt(max(by_readings, self.group_variance.mean))
 
     @property
     def notable(self) -> float:

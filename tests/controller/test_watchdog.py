@@ -194,3 +194,12 @@ def test_real_collapses_raise_an_alarm_and_healthy_runs_seldom_do(longest):
     assert len(collapsed) == 9 and sum("alarm" in found for found in collapsed) >= 8
     assert not any("collapse" in found for found in healthy)
     assert sum("alarm" in found for found in healthy) <= len(healthy) / 8
+
+
+def test_a_rare_reward_that_a_few_small_batches_miss_is_no_collapse():
+    for seed in range(150):
+        rng, health = np.random.default_rng(seed), Health()
+        for step in range(1, 13):
+            groups = 4 if step < 4 else 12
+            health = health.observe(seen(step, rewards=list(rng.gamma(0.25, 0.25, groups))))
+            assert not health.collapse
