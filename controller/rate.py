@@ -9,8 +9,8 @@ prior outside that interval moves to its nearer end. So a run whose gain is too 
 - In `auto` mode the prior is the job's rate, moved into a range of KL a step. The range starts at the KL of an ordinary
   step, and ends at the part of the KL budget that is surely signal. The gain may not go beyond that, as it can't see
   harm that comes late. The run starts far below the job's rate, and goes to it if its first steps show no drift. Any
-  other rise needs a clear reading from this very step. Beyond the job's rate it is a doubling at most, after the last
-  has been seen to be healthy.
+  other rise needs a reading from this very step, or up to the job's rate a bound. Beyond the job's rate it is a
+  doubling at most, after the last has been seen to be healthy.
 
 The rate rises only in a step in which the reward moved the weights, and never under an alarm.
 
@@ -186,7 +186,7 @@ def _reach(observation: Observation, state: State) -> float:
         return state.base_rate_scale
     signals = state.signals
     has_entropy = signals.health.entropy.step == observation.step
-    if signals.drift.warming_up or not has_entropy or not signals.health.may_raise_rate:
+    if signals.drift.warming_up or signals.drift.is_bound or not has_entropy or not signals.health.may_raise_rate:
         return now
     scored_at = signals.health.reward.step if signals.health.reward.samples else observation.step
     sampled_by = scored_at - 1 - observation.batch.staleness_mean

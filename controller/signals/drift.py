@@ -5,7 +5,9 @@ trainer at lag 0, the rate is the multiple of the job's learning rate, and `step
 would add.
 
 A step gives a reading only if the reward moved the weights and the drift stands clear of the floor. Anything less
-would pass for a tiny `step_kl`, and so for room to raise the rate.
+would pass for a tiny `step_kl`, and so for room to raise the rate. Rounding can also pass for drift, most of all at a
+low rate. So readings weigh as the square of their rate, and a KL that is no more than the floor still corrects an
+estimate which predicted more than all of it.
 """
 
 import math
@@ -63,6 +65,8 @@ class DriftSignals:
     """The part of each that came from the job's schedule."""
     travel: Travel | None = None
     """What the latest batch showed, if it gave a reading."""
+    is_bound: bool = False
+    """Whether the latest step showed only that the drift is less than was thought."""
 
     @property
     def step_kl(self) -> float | None:
@@ -98,10 +102,12 @@ class DriftSignals:
         floor = self.floor.add(plausible(kl_floor), step, half_life)
         signals = self._after_step(floor, rate_scale)
         floor_now = max(floor.mean, kl_floor or 0.0)
-        if not rate_scale or not _stands_clear(kl, floor_now):
+        if not rate_scale:
             return signals
+        if not _stands_clear(kl, floor_now):
+            return signals._bounded_by(kl, floor_now, rate_scale**2, rate_scale, step, half_life)
         log_step_kl = math.log(min(kl - floor.mean, MOST_NATS)) - 2 * math.log(rate_scale)
-        return replace(signals, log_step_kl=self.log_step_kl.add(log_step_kl, step, half_life))
+        return replace(signals, log_step_kl=self.log_step_kl.add(log_step_kl, step, half_life, rate_scale**2))
 
     def add(
         self,
@@ -127,23 +133,36 @@ class DriftSignals:
             return signals
         stale_tokens = sum(tokens for tokens, _ in stale.values())
         mean_kl = sum(tokens * kl for tokens, kl in stale.values()) / stale_tokens
-        if not _stands_clear(mean_kl, max(floor.mean, at_lag_0 or 0.0)):
-            return signals
+        rate = sum(tokens * self._mean_rate(lag) for lag, (tokens, _) in stale.items()) / stale_tokens
+        half_life = settings.drift_half_life_steps
+        floor_now = max(floor.mean, at_lag_0 or 0.0)
+        if not _stands_clear(mean_kl, floor_now):
+            return signals._bounded_by(mean_kl, floor_now, expected / stale_tokens, rate, step, half_life)
 
         log_step_kl = math.log(stale_tokens * min(mean_kl - floor.mean, MOST_NATS) / expected)
         all_tokens = sum(tokens for tokens, _ in readings.values())
         at_mean_lag = all_tokens * squared_distance(max(lag_mean, 1.0), momentum)
         share = sum(distances.values()) / at_mean_lag
-        rate = sum(tokens * self._mean_rate(lag) for lag, (tokens, _) in stale.items()) / stale_tokens
         return replace(
             signals,
             travel=Travel(rate, expected / all_tokens, 1 - floor.mean / mean_kl),
-            log_step_kl=self.log_step_kl.add(log_step_kl, step, settings.drift_half_life_steps),
-            travel_share=self.travel_share.add(share, step, 4 * settings.drift_half_life_steps),
+            log_step_kl=self.log_step_kl.add(log_step_kl, step, half_life, rate**2),
+            travel_share=self.travel_share.add(share, step, half_life),
         )
 
+    def _bounded_by(
+        self, kl: float, floor: float, squared_distance: float, rate: float, step: int, half_life: float
+    ) -> "DriftSignals":
+        """Take a KL that is about the floor. One far below it, such as 0, means that something else is wrong."""
+        is_about_the_floor = ROUNDING_KL < floor < 2 * kl
+        if not (is_about_the_floor and self.step_kl and kl < self.step_kl * squared_distance):
+            return self
+        log_step_kl = self.log_step_kl.add(math.log(kl / squared_distance), step, half_life, rate**2)
+        return replace(self, log_step_kl=log_step_kl, is_bound=True)
+
     def _after_step(self, floor: Average, rate_scale: float) -> "DriftSignals":
-        return replace(self, floor=floor, rate_scales=(rate_scale, *self.rate_scales)[:REMEMBERED_STEPS], travel=None)
+        rate_scales = (rate_scale, *self.rate_scales)[:REMEMBERED_STEPS]
+        return replace(self, floor=floor, rate_scales=rate_scales, travel=None, is_bound=False)
 
     def _mean_rate(self, lag: int) -> float:
         scales = self.rate_scales[:lag]

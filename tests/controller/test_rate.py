@@ -232,7 +232,8 @@ def test_a_clear_gain_takes_the_rate_to_its_best_from_either_side_of_the_prior(b
 
 def test_a_gain_that_is_too_faint_to_measure_leaves_the_prior_and_the_budget_binds_a_clear_one():
     rules = load_policy("autopilot").learning_rate
-    faint_kl, clear_kl = (1e-5 * parabola(lagging(), 60, 1e4, error, **CLEAR)[-1] ** 2 for error in (100, 0.1))
+    settled = (np.median(parabola(lagging(), 150, 1e4, error, **CLEAR)[30:]) for error in (100, 0.1))
+    faint_kl, clear_kl = (1e-5 * scale**2 for scale in settled)
     assert 0.4 * rules.ordinary_kl < faint_kl <= rules.ordinary_kl < clear_kl <= rules.kl_budget
     assert 1e-5 * parabola(lagging(), 60, 1e4)[-1] ** 2 <= rules.ordinary_kl  # the noise is not measured
 
@@ -269,4 +270,18 @@ def test_the_planner_wants_a_smaller_batch_while_the_gain_shows_that_noise_costs
         return batches[np.argmax(learning.progress(batches, 0 * batches) / (10 + batches))]
 
     assert best_batch() == pytest.approx((200 * 10) ** 0.5, abs=1)
-    assert best_batch(headroom=10, rate_elasticity=0.1) < 15
+    assert best_batch(headroom=np.inf) <= best_batch(headroom=10) < 15
+
+
+def test_rounding_that_passed_for_drift_at_the_opening_rate_doesnt_keep_the_rate_down():
+    """As in bfloat16, where any change of the weights rounds them anew, so the first step's floor is too low."""
+    controller = lagging()
+
+    def signals(step, rng):
+        by_lag = {0: (100, 1e-4 if step else 4e-5), 1: (900, 1.4e-4)} if step else {0: (1000, 4e-5)}
+        if step == 1:
+            del by_lag[0]
+        return {"step_s": 1, "staleness": 1, "entropy": 1.0, "kl_by_lag": by_lag, "rewards": rng.random(GROUPS)}
+
+    found = scales(controller, 30, signals)
+    assert found[2] < 0.2 and found[10:] == [1] * 21
