@@ -16,9 +16,6 @@ from controller.signals.estimates import Estimates, Signals
 from controller.signals.pace import Pace
 from controller.sizing import Sizing
 
-MOST_HEADROOM = 10.0
-"""Further below the best rate, the gain is as good as linear in it."""
-
 
 @dataclass(frozen=True)
 class State:
@@ -126,20 +123,16 @@ class State:
         """The signals' estimates, with the learning rates that the controller would really use at each batch size."""
         found = self.signals.estimates(policy, observation, self.start_batch_groups)
         low, high = self.rate_bounds(policy)
+        is_auto = policy.learning_rate.mode == "auto"
+        if not is_auto:
+            high = clamp(self.highest_supported_scale(policy), low, high)
         learning = replace(found.learning, rate_scale_bounds=(low, high), start_rate_scale=self.base_rate_scale)
-        headroom = self.signals.gain_curve.noise_limit() / self.aimed_rate_scale
-        learning = replace(learning, headroom=clamp(headroom, 1.0, MOST_HEADROOM))
-        if policy.learning_rate.mode == "auto":
+        has_gain = self.signals.gain_sum.steps > 0
+        if has_gain:
+            learning = replace(learning, headroom=self.signals.gain_curve.headroom(self.aimed_rate_scale))
+        if has_gain or is_auto:
             batch = observation.knobs.batch_groups
-            learning = replace(
-                learning,
-                start_batch_groups=batch,
-                start_rate_scale=self.aimed_rate_scale,
-                rate_elasticity=1 / learning.headroom,
-            )
-        else:
-            highest = clamp(self.highest_supported_scale(policy), low, high)
-            learning = replace(learning, rate_scale_bounds=(low, highest))
+            learning = replace(learning, start_batch_groups=batch, start_rate_scale=self.aimed_rate_scale)
         return replace(found, learning=learning, correction=self.pace.correction())
 
 

@@ -11,7 +11,8 @@ from controller.knobs import MOMENTUM
 from controller.model.fitting import Array
 from controller.model.latency import Number
 
-LEAST_UNCLIPPED = 0.02
+LEAST_LEFT = 0.02
+"""Neither the tokens that were clipped nor a wrong rate are taken to leave less than this share of progress."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,11 @@ class Learning:
     """`c` in `exp(-c d)`, the share of progress that is left when the loss has clipped the tokens at a drift of `d`."""
     momentum: float = MOMENTUM
     headroom: float = 1.0
-    """How many times higher a rate the noise would allow, by the measured gain. Then a smaller batch loses less."""
-    rate_elasticity: float = 1.0
-    """How closely the rate follows the batch size: 1 is as the noise calls for, and 0 is not at all."""
+    """How many times higher a rate the noise would allow, by the measured gain.
+
+    A larger batch earns half of its worth by allowing a higher rate. That half fades as noise ceases to be the limit,
+    so with endless headroom a step's progress is only the root of `B / (B + phi)`.
+    """
 
     def progress(self, batch_groups: Array, lag: Array) -> Array:
         return self.progress_at(self.noise_groups, batch_groups, lag)
@@ -43,16 +46,16 @@ class Learning:
     def progress_at(self, noise_groups: Array | float, batch_groups: Array, lag: Array) -> Array:
         """The progress at another noise scale. A column of noise scales gives a row for each."""
         for_batch = ideal_rate_scale(noise_groups, self.start_batch_groups, batch_groups)
-        ideal_scale = self.headroom * self.start_rate_scale * for_batch
-        scale = np.clip(self.start_rate_scale * for_batch**self.rate_elasticity, *self.rate_scale_bounds)
+        used_share = 1 / self.headroom
+        scale = np.clip(self.start_rate_scale * for_batch**used_share, *self.rate_scale_bounds)
         drift = lag * scale
         linear, square = self.lag_variance
         noise = noise_groups * (1 + drift * (linear + square * drift))
         # Progress is a parabola in the learning rate, so it falls when the bounds keep the rate from its ideal.
-        miss = scale / ideal_scale - 1
-        rate_efficiency = np.maximum(1 - miss**2, 0.01)
+        followed = scale / (self.start_rate_scale * for_batch)
+        rate_efficiency = np.maximum(followed * (2 - used_share * followed) / (2 - used_share), LEAST_LEFT)
         bias = self.bias_per_lag * lag + self.drift_cost * scale**2 * squared_distance(lag, self.momentum)
-        unclipped = np.exp(-np.minimum(self.clip_cost * drift, 50))
+        unclipped = np.maximum(np.exp(-self.clip_cost * drift), 1e-20)
         return signal_share(batch_groups, noise) * rate_efficiency * unclipped / (1 + bias)
 
 
@@ -67,7 +70,7 @@ def unclipped_share(masked: Number) -> Number:
     A loss drops the tokens that have moved too far with their advantage. About as many have moved as far against it,
     and those only pull the weights back. So each dropped token costs two.
     """
-    share: Number = np.maximum(1 - 2 * masked, LEAST_UNCLIPPED)
+    share: Number = np.maximum(1 - 2 * masked, LEAST_LEFT)
     return share
 
 

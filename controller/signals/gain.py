@@ -5,8 +5,9 @@ earns. The second is what their size costs, and comes from the trainer's `drift_
 linear in the distance moved. It is charged whatever its sign, since a step that leaves the linear range goes where the
 gradient didn't look. Momentum carries the weights on the same way, so one step's loss is charged `LASTING` times.
 
-Both terms are free of the rate, so readings at several rates can be averaged. The best rate is `slope / (2 cost)`.
-There, one step's own loss is a `LASTING`th of its net gain.
+Both terms are free of the rate, so readings at several rates can be averaged. Each weighs as the square of its rate,
+since rounding blurs those of small steps. The best rate is `slope / (2 cost)`. There, one step's own loss is a
+`LASTING`th of its net gain.
 """
 
 import math
@@ -51,9 +52,10 @@ class GainCurve:
             return self
 
         groups = max(observation.batch.groups, 1)
+        weight = groups * travel.rate**2
 
         def added(average: Average, value: float) -> Average:
-            return average.add(average.clipped(value), observation.step, 1 + MEMORY_SHARE * observation.step, groups)
+            return average.add(average.clipped(value), observation.step, 1 + MEMORY_SHARE * observation.step, weight)
 
         curve = replace(self, loss=added(self.loss, trainer.drift_loss * travel.own_share / travel.squared_distance))
         if trainer.reward_gain is None or not trainer.reward_gain_error:
@@ -88,15 +90,16 @@ class GainCurve:
         high = self._peak(most_gain, least_loss)
         return BestRate(low * min(taught_share / self.taught_share.mean, 1.0), high)
 
-    def noise_limit(self) -> float:
-        """A multiple of the job's rate that the gradient's noise surely allows, or 0 if nothing is known.
+    def headroom(self, scale: float) -> float:
+        """How many times higher than `scale` the rate could go before the gradient's noise made a step gain less.
 
-        Noise only ever loses reward. So a drift loss below zero limits the rate, but a larger batch wouldn't mend it.
+        It is at least `LASTING`, as the best rate lies that far below. Noise only ever loses reward, so it has no part
+        in a drift loss below zero, or in steps whose drift is too small to see.
         """
-        if not self._is_known:
-            return 0.0
-        least_gain = self.gain.mean - self.gain.margin(self.gain_variance.mean)
-        return self._peak(least_gain, self.loss.mean + self._loss_margin) if least_gain > 0 else 0.0
+        if not (self.gain.samples and self.loss.samples):
+            return math.inf
+        best = self._peak(self.gain.mean, self.loss.mean) if self.gain.mean > 0 else 0.0
+        return max(best / scale, LASTING)
 
     @property
     def _is_known(self) -> bool:

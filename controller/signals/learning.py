@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from controller.knobs import clamp
 from controller.model.fitting import Array, solve_nonnegative
 from controller.model.goodput import unclipped_share
 from controller.observation import Observation
@@ -16,10 +15,10 @@ from controller.signals.average import Average
 LOWEST_ESS = 0.01
 DIMENSIONS = 6
 """Until readings show how much they vary, the gradient's noise is taken to lie in so few directions."""
-MAX_STRETCH = 3.0
-"""A batch far below the noise scale measures it poorly, so the half-life grows by up to this factor."""
 YOUNG_SHARE = 0.5
 """The noise changes fastest early in a run, so its half-life is at most this share of the steps so far."""
+ESS_TERMS = 3
+"""`1 / ESS` is fitted as a constant, a linear and a square term."""
 ON_POLICY_WEIGHT = 0.01
 """The weight of an assumed ESS of 1 at lag 0. With it, a run that sees only one lag blames a poor ESS on the lag."""
 
@@ -47,8 +46,8 @@ class LearningSignals:
     sequence_ess: Average = field(default_factory=Average)
     token_lag_share: Average = field(default_factory=Average)
     """The mean lag of tokens divided by the mean staleness of groups, which is that of each group's oldest token."""
-    gram: Array = field(default_factory=lambda: np.zeros((3, 3)))
-    moment: Array = field(default_factory=lambda: np.zeros(3))
+    gram: Array = field(default_factory=lambda: np.zeros((ESS_TERMS, ESS_TERMS)))
+    moment: Array = field(default_factory=lambda: np.zeros(ESS_TERMS))
     inverse_ess: tuple[float, float, float] = (1.0, 0.0, 0.0)
     """`1 / ESS` as a polynomial in lag times learning-rate scale. The constant is the mismatch left at lag 0."""
     clip_loss: Average = field(default_factory=Average)
@@ -71,7 +70,7 @@ class LearningSignals:
         if not observation.taught:  # a KL term still has a gradient, but its noise is not the task's
             return signals
         groups = observation.loss_groups
-        stretch = clamp((self.noise_groups() or 0) / groups, 1, MAX_STRETCH)
+        stretch = max((self.noise_groups() or 0) / groups, 1)  # a batch far below the noise scale measures it poorly
         half_life = min(settings.noise_half_life_steps * stretch, max(step, 1) * YOUNG_SHARE)
         return signals.with_noise(trainer.noise_signal, trainer.noise_variance, trainer.ess, groups, step, half_life)
 
@@ -106,7 +105,7 @@ class LearningSignals:
         if masked is None or not 0 <= masked <= 1 or not drift > 0 or not observation.taught:
             return self
         lost = -math.log(unclipped_share(masked))
-        half_life = 4 * settings.drift_half_life_steps
+        half_life = settings.drift_half_life_steps
         return replace(self, clip_loss=self.clip_loss.add(lost / drift, observation.step, half_life, weight=drift))
 
     def _with_ess_by_lag(self, observation: Observation, settings: Estimation, rate_scale: float) -> "LearningSignals":
@@ -117,7 +116,7 @@ class LearningSignals:
             return self
         lags, tokens, ess = np.array(points, dtype=float).T
         weights = tokens / tokens.sum()
-        rows = (lags[:, None] * rate_scale) ** np.arange(3) * ess[:, None]
+        rows = (lags[:, None] * rate_scale) ** np.arange(ESS_TERMS) * ess[:, None]
         kept = 0.5 ** (1 / settings.noise_half_life_steps)
         gram = self.gram * kept + (rows.T * weights) @ rows
         moment = self.moment * kept + weights @ rows
@@ -130,7 +129,7 @@ class LearningSignals:
             token_lag_share=self.token_lag_share.add(share, observation.step, settings.noise_half_life_steps),
             gram=gram,
             moment=moment,
-            inverse_ess=(max(floor, 0.5), linear, square),
+            inverse_ess=(max(floor, 1.0), linear, square),
         )
 
     def measured_noise(self) -> Noise | None:
