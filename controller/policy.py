@@ -160,7 +160,7 @@ class LearningRate(Section):
         0.025, gt=0, le=1, description="auto's ceiling on the KL of a noiseless step, as a share of the entropy"
     )
     ordinary_kl: float = Field(
-        0.004,
+        0.003,
         gt=0,
         le=1,
         description="An ordinary step's KL as a share of the entropy; an untried rise aims at it",

@@ -179,7 +179,8 @@ def _decayed(aim: Aim, raised_by: float, state: State) -> Aim:
 def _reach(observation: Observation, state: State) -> float:
     """How far `auto` may raise the rate in this step.
 
-    A rise has been seen to be healthy once its weights have been sampled and scored, or once the gain supports more.
+    A rise has been seen to be healthy once its weights have been sampled and scored, or have shown a sure gain on stale
+    samples. Until then the rate goes only as far as the gain supports.
     """
     now = state.learning_rate_scale
     if now < state.base_rate_scale:
@@ -190,7 +191,8 @@ def _reach(observation: Observation, state: State) -> float:
         return now
     scored_at = signals.health.reward.step if signals.health.reward.samples else observation.step
     sampled_by = scored_at - 1 - observation.batch.staleness_mean
-    if sampled_by > state.rate_rose_at:
+    still_gains = signals.best_rate.low > 0 and observation.step - 1 > state.rate_rose_at
+    if sampled_by > state.rate_rose_at or still_gains:
         return DOUBLING * now
     return clamp(signals.best_rate.low, now, DOUBLING * now)
 
