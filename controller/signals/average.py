@@ -34,6 +34,10 @@ class Average(NamedTuple):
         squared_weight = self.squared_weight * kept**2 + weight**2
         return Average(mean, max(0.0, variance), total, squared_weight, self.samples + 1, step)
 
+    def faded(self, kept: float) -> "Average":
+        """Let the readings so far keep only this share of their weight."""
+        return self._replace(weight=self.weight * kept, squared_weight=self.squared_weight * kept**2)
+
     def clipped(self, value: float | None, size: float = 0.0) -> float | None:
         """Clip an outlier to a few times the usual size. If such readings last, the average still reaches them."""
         usual = max(math.hypot(self.mean, math.sqrt(self.variance)), size)

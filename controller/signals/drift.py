@@ -6,7 +6,7 @@ would add.
 
 A step gives a reading only if the reward moved the weights and the drift stands clear of the floor. Anything less
 would pass for a tiny `step_kl`, and so for room to raise the rate. Rounding can also pass for drift, most of all at a
-low rate. So readings weigh as the square of their rate, and a KL that is no more than the floor still corrects an
+low rate. So a reading outweighs those at lower rates, and a KL that is no more than the floor still corrects an
 estimate which predicted more than all of it.
 """
 
@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from controller.knobs import MOMENTUM
+from controller.knobs import MOMENTUM, clamp
 from controller.model.goodput import squared_distance
 from controller.observation import Observation
 from controller.policy import Estimation
@@ -34,6 +34,11 @@ KlByLag = Mapping[int, tuple[int, float]]
 
 def plausible(nats: float | None) -> float | None:
     return nats if nats is not None and 0 <= nats < MOST_NATS else None
+
+
+def kept_after_a_rise(before: float, rate: float) -> float:
+    """The weight that readings at an earlier rate keep beside one at this rate. Rounding blurs those of small steps."""
+    return clamp(before / rate, 1e-6, 1.0) ** 2
 
 
 class Travel(NamedTuple):
@@ -57,6 +62,8 @@ class DriftSignals:
     floor: Average = field(default_factory=Average)
     log_step_kl: Average = field(default_factory=Average)
     """Single readings vary by a factor of several, so their logarithms are averaged."""
+    read_at_rate: float | None = None
+    """The rate of the latest of them."""
     travel_share: Average = field(default_factory=Average)
     """Tokens' mean `squared_distance` over that at the groups' mean lag. A group's lag is its oldest token's."""
     rate_scales: tuple[float, ...] = ()
@@ -107,7 +114,7 @@ class DriftSignals:
         if not _stands_clear(kl, floor_now):
             return signals._bounded_by(kl, floor_now, rate_scale**2, rate_scale, step, half_life)
         log_step_kl = math.log(min(kl - floor.mean, MOST_NATS)) - 2 * math.log(rate_scale)
-        return replace(signals, log_step_kl=self.log_step_kl.add(log_step_kl, step, half_life, rate_scale**2))
+        return signals._with_reading(log_step_kl, rate_scale, step, half_life)
 
     def add(
         self,
@@ -144,9 +151,8 @@ class DriftSignals:
         at_mean_lag = all_tokens * squared_distance(max(lag_mean, 1.0), momentum)
         share = sum(distances.values()) / at_mean_lag
         return replace(
-            signals,
+            signals._with_reading(log_step_kl, rate, step, half_life),
             travel=Travel(rate, expected / all_tokens, 1 - floor.mean / mean_kl),
-            log_step_kl=self.log_step_kl.add(log_step_kl, step, half_life, rate**2),
             travel_share=self.travel_share.add(share, step, half_life),
         )
 
@@ -157,8 +163,11 @@ class DriftSignals:
         is_about_the_floor = ROUNDING_KL < floor < 2 * kl
         if not (is_about_the_floor and self.step_kl and kl < self.step_kl * squared_distance):
             return self
-        log_step_kl = self.log_step_kl.add(math.log(kl / squared_distance), step, half_life, rate**2)
-        return replace(self, log_step_kl=log_step_kl, is_bound=True)
+        return replace(self._with_reading(math.log(kl / squared_distance), rate, step, half_life), is_bound=True)
+
+    def _with_reading(self, log_step_kl: float, rate: float, step: int, half_life: float) -> "DriftSignals":
+        earlier = self.log_step_kl.faded(kept_after_a_rise(self.read_at_rate or rate, rate))
+        return replace(self, log_step_kl=earlier.add(log_step_kl, step, half_life), read_at_rate=rate)
 
     def _after_step(self, floor: Average, rate_scale: float) -> "DriftSignals":
         rate_scales = (rate_scale, *self.rate_scales)[:REMEMBERED_STEPS]

@@ -5,9 +5,8 @@ earns. The second is what their size costs, and comes from the trainer's `drift_
 linear in the distance moved. It is charged whatever its sign, since a step that leaves the linear range goes where the
 gradient didn't look. Momentum carries the weights on the same way, so one step's loss is charged `LASTING` times.
 
-Both terms are free of the rate, so readings at several rates can be averaged. Each weighs as the square of its rate,
-since rounding blurs those of small steps. The best rate is `slope / (2 cost)`. There, one step's own loss is a
-`LASTING`th of its net gain.
+Both terms are free of the rate, so readings at several rates can be averaged. The best rate is `slope / (2 cost)`.
+There, one step's own loss is a `LASTING`th of its net gain.
 """
 
 import math
@@ -16,7 +15,7 @@ from typing import NamedTuple
 
 from controller.observation import Observation
 from controller.signals.average import Average
-from controller.signals.drift import Travel
+from controller.signals.drift import Travel, kept_after_a_rise
 
 LASTING = 3.5
 """It was fitted to sweeps of the rate on the numpy learners."""
@@ -52,10 +51,11 @@ class GainCurve:
             return self
 
         groups = max(observation.batch.groups, 1)
-        weight = groups * travel.rate**2
+        kept = kept_after_a_rise(self.rate.mean_or(travel.rate), travel.rate)
 
         def added(average: Average, value: float) -> Average:
-            return average.add(average.clipped(value), observation.step, 1 + MEMORY_SHARE * observation.step, weight)
+            half_life = 1 + MEMORY_SHARE * observation.step
+            return average.faded(kept).add(average.clipped(value), observation.step, half_life, groups)
 
         curve = replace(self, loss=added(self.loss, trainer.drift_loss * travel.own_share / travel.squared_distance))
         if trainer.reward_gain is None or not trainer.reward_gain_error:
@@ -82,8 +82,8 @@ class GainCurve:
         most_gain = self.gain.mean + gain_margin
         least_loss = abs(self.loss.mean) - self._loss_margin
         most_loss = abs(self.loss.mean) + self._loss_margin
-        if most_gain <= 0:
-            return BestRate(high=self._peak(most_gain, most_loss))
+        if most_gain <= 0:  # a further fall needs readings at the lower rate, as one run of bad luck can look like this
+            return BestRate(high=self._peak(0.0, most_loss))
         sure = self._peak(least_gain, most_loss) if least_gain > 0 else 0.0
         likely = self._peak(self.gain.mean, abs(self.loss.mean))
         low = min(likely, BEYOND_SURE * sure)
@@ -110,4 +110,4 @@ class GainCurve:
         return self.loss.margin(self.loss.mean**2)
 
     def _peak(self, gain: float, loss: float) -> float:
-        return max(0.0, self.rate.mean + gain / (LASTING * loss)) / 2 if loss > 0 else math.inf
+        return (self.rate.mean + gain / (LASTING * loss)) / 2 if loss > 0 else math.inf

@@ -232,8 +232,8 @@ def test_a_clear_gain_takes_the_rate_to_its_best_from_either_side_of_the_prior(b
 
 def test_a_gain_that_is_too_faint_to_measure_leaves_the_prior_and_the_budget_binds_a_clear_one():
     rules = load_policy("autopilot").learning_rate
-    settled = (np.median(parabola(lagging(), 150, 1e4, error, **CLEAR)[30:]) for error in (100, 0.1))
-    faint_kl, clear_kl = (1e-5 * scale**2 for scale in settled)
+    runs = ([parabola(lagging(), 80, 1e4, error, seed=seed, **CLEAR)[30:] for seed in range(5)] for error in (100, 0.1))
+    faint_kl, clear_kl = (1e-5 * np.median(scales) ** 2 for scales in runs)
     assert 0.4 * rules.ordinary_kl < faint_kl <= rules.ordinary_kl < clear_kl <= rules.kl_budget
     assert 1e-5 * parabola(lagging(), 60, 1e4)[-1] ** 2 <= rules.ordinary_kl  # the noise is not measured
 
@@ -285,3 +285,9 @@ def test_rounding_that_passed_for_drift_at_the_opening_rate_doesnt_keep_the_rate
 
     found = scales(controller, 30, signals)
     assert found[2] < 0.2 and found[10:] == [1] * 21
+
+
+@pytest.mark.parametrize("seed", [3, 6, 8, 10])
+def test_a_run_of_bad_luck_in_a_faint_gain_doesnt_halve_the_rate_again_and_again(seed):
+    found = parabola(lagging(), 150, best=1e4, error=100, seed=seed, **CLEAR)[30:]
+    assert min(found) > np.median(found) / 5
