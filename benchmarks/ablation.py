@@ -75,6 +75,9 @@ CASES = {
     "jitter": small(timing_noise=0.2),
     "dense": shipped("learners/dense"),
     "noisy": shipped("learners/noisy"),
+    "long": shipped("learners/long"),
+    "low rate": shipped("learners/noisy", "learner.learning_rate=0.0004", policy="autopilot"),
+    "high rate": shipped("learners/long", "learner.learning_rate=0.04", policy="autopilot"),
     "swings": small(*SWINGS, costs={"move_s": 60.0}, gpus=32, target_progress=50, controller_has_profile=True),
     "large batch": shipped("tuning/cold-moves-32b", "target_progress=30"),
     "wrong model": small(LONGER)._replace(readings=engines_seem_faster),
@@ -109,6 +112,13 @@ RULES = {
     "search for a hinge": Rule(("hinge",), {"controller.signals.knee.KneeSearch.better_curve": nothing}),
     "the cost of a full cache": Rule(("full cache",), {"controller.model.pipeline.CROWDING_COST": 0.0}),
     "more episodes": Rule(("few episodes",), {"controller.episodes._more_episodes": nothing}),
+    "the rate follows the batch": Rule(("dense", "noisy", "long"), {"learning_rate.follow_batch": False}),
+    "headroom": Rule(("dense", "noisy", "long"), {"controller.signals.gain.GainCurve.headroom": lambda *_: 1.0}),
+    "the gain corrects the rate": Rule(
+        ("noisy", "long", "low rate", "high rate"), {"controller.rate._corrected": lambda prior, *_: prior}
+    ),
+    "an ordinary step's KL": Rule(("low rate", "high rate"), {"learning_rate.ordinary_kl": 1e-9}),
+    "the KL budget": Rule(("low rate", "high rate"), {"controller.rate.kl_budget": lambda *_: math.inf}),
 }
 
 

@@ -9,6 +9,7 @@ import math
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
+from operator import itemgetter
 from statistics import fmean, geometric_mean, median_low
 from typing import Annotated, Any, NamedTuple
 
@@ -42,17 +43,21 @@ def scenario_of(task: str, *overrides: str) -> Scenario:
 def baselines(task: str) -> tuple[Choice, Choice]:
     """The best fixed settings at the job's rate, and with a swept one.
 
-    The search is local, so it may also start where `default` settles, and from a bold rate and limit.
+    The search is local, so it may also start where `default` settles, and from a bold rate and limit. It is made with
+    and without lending.
     """
     path = RESULTS / f"numpy-{task}.json"
     if not path.exists():
         scenario = scenario_of(task)
         _, steps = run(scenario, "default", SEARCH_SEED)
         settled = Knobs(*(median_low(getattr(step, knob) for step in steps) for knob in KNOBS))
-        static, _ = best_choice(scenario, "async", [Choice(settled._replace(lending=0))])
-        bold = Choice(static.knobs._replace(max_staleness=SWEPT_CEILING), 2.0)
-        swept, _ = best_choice(scenario, "async", [static, bold], swept=True)
-        path.write_text(json.dumps({"static": static, "swept": swept}) + "\n")
+        found: dict[str, list[tuple[Choice, float]]] = {"static": [], "swept": []}
+        for lending, family in enumerate(("async", "lending")):
+            static, hours = best_choice(scenario, family, [Choice(settled._replace(lending=lending))])
+            bold = Choice(static.knobs._replace(max_staleness=SWEPT_CEILING), 2.0)
+            found["static"].append((static, hours))
+            found["swept"].append(best_choice(scenario, family, [static, bold], swept=True))
+        path.write_text(json.dumps({kind: min(each, key=itemgetter(1))[0] for kind, each in found.items()}) + "\n")
     static, swept = (Choice(Knobs(*knobs), *rest) for knobs, *rest in json.loads(path.read_text()).values())
     return static, swept
 
@@ -88,7 +93,7 @@ def gain_cells(runs: list[list[StepRecord]]) -> list[str]:
     covered = []
     for steps in runs:
         rewards = [step.held_out_reward for step in steps]
-        ratios.append(sum(step.reward_gain or 0 for step in steps[1:]) / (rewards[-2] - rewards[0]))
+        ratios.append((steps[-1].reward_gain_sum or 0) / (rewards[-2] - rewards[0]))
         errors = []
         for index, step in enumerate(steps):
             lags = {lag: tokens for lag, (tokens, _) in step.kl_by_lag.items() if lag}

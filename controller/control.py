@@ -13,9 +13,9 @@ has been under half of what was expected for two steps.
 **The planner** (`planner.py`) chooses the split, lending, the concurrency, the batch and the limit together, for the
 most progress a second. A step's seconds come from a model of the pipeline, fitted to the engines' and the trainer's
 timings, and corrected by the step times measured at each layout (`signals/pace.py`). A step's progress is
-`B / (B + phi)` for `B` groups and a noise scale `phi`, less what lag costs (`model/goodput.py`). While the measured
-gain shows that noise doesn't limit the rate, it is nearer the root of that, so the batch stays small. Other rules add
-episodes while too few keep the trainer waiting (`episodes.py`), and give back slots that a time budget can spare
+`B / (B + phi)` for `B` groups and a noise scale `phi`, less what lag costs (`model/goodput.py`). The more headroom
+the measured gain shows for the rate, the nearer it is to the root of that, and the smaller the batch stays. Other rules
+add episodes while too few keep the trainer waiting (`episodes.py`), and give back slots that a time budget can spare
 (`sizing.py`). The user's own logic may take the planner's place.
 
 **The gate** (`gate.py`) judges what each of these wants. A change costs the seconds for which it pauses training, plus
