@@ -7,6 +7,7 @@ of examples/proving. Every run is stored as it ends, so a command that is stoppe
 import math
 import sys
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, geometric_mean
@@ -158,14 +159,18 @@ def _stored(task: Task, arm: str, seeds: list[int]) -> list[Record]:
 
 
 def _score_rows(task: Task, arms: dict[str, list[Record]]) -> Iterator[list[Any]]:
-    """`default` is compared with the best at the job's rate and `autopilot` with the best swept, seed by seed."""
+    """`default` is compared with the best at the job's rate, seed by seed.
+
+    `autopilot` is compared with the faster of both baselines, as the sweep's winner may have been lucky on its seeds.
+    """
     found = task.records(sweep=True)[-1]
     for arm, runs in arms.items():
         if not runs:
             continue
         target = _target_of(found, arm)
         missed = sum(hours_to(target, curve_of(run)) is None for run in runs)
-        baseline = {run["seed"]: run for run in arms["job-rate" if arm == "default" else "swept"]}
+        rivals = [arms[name] for name in (["job-rate"] if arm == "default" else BASELINES) if arms[name]]
+        baseline = {run["seed"]: run for run in min(rivals, key=partial(_mean_hours, task, target), default=[])}
         pairs = [(run, baseline[run["seed"]]) for run in runs if arm not in BASELINES and run["seed"] in baseline]
         ratios = [task.hours_to(target, ours) / task.hours_to(target, theirs) for ours, theirs in pairs]
         extrapolated = any(hours_to(target, curve_of(run)) is None for pair in pairs for run in pair)
@@ -176,13 +181,17 @@ def _score_rows(task: Task, arms: dict[str, list[Record]]) -> Iterator[list[Any]
             f"{arm}*" if outdated else arm,
             len(runs),
             target,
-            f"{60 * geometric_mean(task.hours_to(target, run) for run in runs):.1f}",
+            f"{60 * _mean_hours(task, target, runs):.1f}",
             missed,
             f"{geometric_mean(ratios):.2f}{'?' if extrapolated else ''}" if pairs else "",
             fmean(map(_final, runs)),
             f"{fmean(_final(ours) - _final(theirs) for ours, theirs in pairs):+.3f}" if pairs else "",
             " to ".join(f"{fmean(each[at] for each in perplexities):.1f}" for at in ("start", "end") if perplexities),
         ]
+
+
+def _mean_hours(task: Task, target: float, runs: list[Record]) -> float:
+    return geometric_mean(task.hours_to(target, run) for run in runs)
 
 
 def _target_of(found: Record, arm: str) -> float:

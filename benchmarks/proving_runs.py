@@ -1,5 +1,6 @@
 """A task of the proving ground, and its stored runs: one line of JSON each, added as soon as the run ends."""
 
+import ast
 import hashlib
 import json
 import math
@@ -185,7 +186,23 @@ def rounded_rate(rate: float) -> float:
 
 @cache
 def controller_digest() -> str:
-    return _digest([path.read_bytes() for pattern in CONTROLLER for path in sorted(EXAMPLES.parent.glob(pattern))])
+    paths = [path for pattern in CONTROLLER for path in sorted(EXAMPLES.parent.glob(pattern))]
+    return _digest([_without_prose(path).encode() for path in paths])
+
+
+def _without_prose(path: Path) -> str:
+    """A change to a comment or a docstring changes no run."""
+    if path.suffix == ".toml":
+        return json.dumps(read_settings(path), sort_keys=True)
+    tree = ast.parse(path.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [each for each in node.body if not _is_docstring(each)]
+    return ast.unparse(tree)
+
+
+def _is_docstring(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def _with_learner(scenario: ProvingScenario, **values: Any) -> ProvingScenario:
