@@ -118,3 +118,5 @@ class StepResult:
     """The mean over tokens of each further metric that the loss returned."""
     gain: Gain | None = None
     """What the steps before this one gained, as this batch's stale tokens show it."""
+    refused_updates: int = 0
+    """How many updates were not applied because their gradient wasn't finite."""

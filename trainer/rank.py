@@ -165,8 +165,10 @@ class TrainerRank:
                 self._adapt_moments(batch.growth, min(grad_norm, self.config.max_grad_norm))
             self._update(grad_norm, batch.learning_rate)
         self._model.zero_grad()
+        if not finite:
+            return StepResult(False, grad_norm, computed_tokens, {}, None, None, None, refused_updates=1)
         if not updated:
-            return StepResult(False, grad_norm, computed_tokens, {}, None, None, noise if finite else None)
+            return StepResult(False, grad_norm, computed_tokens, {}, None, None, noise)
         return _result(grad_norm, computed_tokens, noise, gradient.drift, len(batch.groups))
 
     def mark_start(self, batch: Batch) -> Start | None:

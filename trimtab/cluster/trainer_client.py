@@ -22,7 +22,7 @@ from trimtab.cluster.start_file import StartFile
 from trimtab.cluster.weights.broadcast import Broadcast
 from trimtab.cluster.weights.object_store import Manifest
 from trimtab.cluster.worker.messages import Call
-from trimtab.cluster.worker.trainer_role import Published, TrainerRole
+from trimtab.cluster.worker.trainer_role import Published, Stepped, TrainerRole
 from trimtab.config.job import Job
 from trimtab.errors import RunError
 from trimtab.records.trainer_reading import reading_of
@@ -113,31 +113,29 @@ class TrainerClient:
         before_publishing: Callable[[], Awaitable[None]] | None = None,
         is_last: Callable[[], bool] = lambda: False,
     ) -> tuple[StepResult, TrainerReading]:
-        """Take one optimizer step and publish the new weights. If memory runs out, try again in smaller passes.
+        """Make the step's optimizer updates, and publish the new weights.
 
         `is_last` is asked after the update, so that the run's last step gets a reading of the distance from the start.
         The caller must report the step before it awaits anything, or a sampler could load the new weights as the old.
         """
         self.version = None
-        while True:
-            batch = replace(batch, micro_batch_tokens=self.micro_batch_tokens)
-            if not (self._start or self._has_moved):
-                await self._mark_start(batch)
-            started = time.monotonic()
-            try:
-                stepped = await self._run_passes(TrainerRole.step, ray.put(batch))
-                break
-            except OutOfMemory as cause:
-                self._shrink_micro_batches(batch, cause)
-        result = stepped[0].result
+        updates = self._job.train.updates
+        batches = updates.of(batch)
+        results: list[StepResult] = []
+        seconds = 0.0
+        for number, each in enumerate(batches, 1):
+            has_changed = any(earlier.updated for earlier in results)
+            stepped, update_s = await self._update(each, number == len(batches), has_changed)
+            results.append(stepped[0].result)
+            seconds += update_s
+        result = updates.summed_up(batch, results)
         publish_s = max(each.publish_s for each in stepped)
-        train_s = time.monotonic() - started - publish_s
+        train_s = seconds - publish_s
         kl_from_start = await self._kl_from_start(batch, is_last())
         if before_publishing:
             await before_publishing()
         self.version = batch.version + 1
         self.weights_changed = result.updated
-        self._has_moved |= result.updated
         if result.updated:
             self._keep_manifest([each.published for each in stepped if each.published])
         reading = reading_of(result, batch.entropy, train_s, publish_s)
@@ -216,6 +214,24 @@ class TrainerClient:
         if checksum != checkpoint.checksum:
             raise Damaged("its tensors aren't those that were written")
 
+    async def _update(self, batch: Batch, ends_step: bool, has_changed: bool) -> tuple[list[Stepped], float]:
+        """Return each rank's result, and the seconds taken. If memory runs out, try again in smaller passes.
+
+        A step that `has_changed` the weights can't be taken again, so it goes on without a group that doesn't fit.
+        """
+        while True:
+            batch = replace(batch, micro_batch_tokens=self.micro_batch_tokens)
+            if not (self._start or self._has_moved):
+                await self._mark_start(batch)
+            started = time.monotonic()
+            try:
+                stepped = await self._run_passes(TrainerRole.step, ray.put(batch), ends_step, has_changed)
+            except OutOfMemory as cause:
+                batch = self._smaller(batch, cause, has_changed)
+                continue
+            self._has_moved |= stepped[0].result.updated
+            return stepped, time.monotonic() - started
+
     async def _mark_start(self, batch: Batch) -> None:
         """If memory runs out, it will in the step too, which then shrinks the passes for another try."""
         if self._start_file:
@@ -252,13 +268,21 @@ class TrainerClient:
             raise TrainerLost("the trainer's ranks didn't reconnect after one ran out of memory") from None
         raise cause
 
-    def _shrink_micro_batches(self, batch: Batch, cause: OutOfMemory) -> None:
+    def _smaller(self, batch: Batch, cause: OutOfMemory, has_changed: bool) -> Batch:
+        """Shrink the passes, or else the batch. Raise SequenceTooLong if the caller can still choose what to do."""
         longest = max((longest_sequence(group) for group in batch.groups), default=0)
-        if self.micro_batch_tokens <= max(longest, 1):
+        if self.micro_batch_tokens > max(longest, 1):
+            self.micro_batch_tokens = tokens = max(self.micro_batch_tokens // 2, longest)
+            self._say(f"warning: the trainer ran out of memory. Trying again with {tokens} tokens a pass.")
+            return batch
+        problem = (
+            f"the trainer runs out of memory on a single sequence of {longest} tokens ({cause}); raise "
+            "cluster.min_trainers, lower rollout.max_tokens, or set train.activation_checkpointing"
+        )
+        if not has_changed:
             self.version = batch.version
-            raise SequenceTooLong(
-                f"the trainer runs out of memory on a single sequence of {longest} tokens ({cause}); raise "
-                "cluster.min_trainers, lower rollout.max_tokens, or set train.activation_checkpointing"
-            )
-        self.micro_batch_tokens = max(self.micro_batch_tokens // 2, longest)
-        self._say(f"warning: the trainer ran out of memory. Trying again with {self.micro_batch_tokens} tokens a pass.")
+            raise SequenceTooLong(problem)
+        if not longest:
+            raise RunError(problem)
+        self._say(f"warning: an update of step {batch.version + 1} leaves out a group, because {problem}")
+        return replace(batch, groups=[group for group in batch.groups if longest_sequence(group) < longest])

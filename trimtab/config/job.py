@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from controller.knobs import Knobs, Limits
 from controller.section import Section
 from controller.setting import Setting, scale_limit
+from trainer.updates import Updates
 from trimtab.config.adapter_files import read_adapter_info
 from trimtab.config.algorithm import Algorithm
 from trimtab.config.gpus import GpuName
@@ -222,6 +223,8 @@ class Train(Section):
     max_learning_rate: float | None = Field(
         None, gt=0, description="The rate's ceiling for every policy, warm start and study"
     )
+    minibatches: int = Field(1, ge=1, le=1024, description="Divide each batch among this many optimizer updates")
+    reuse: int = Field(1, ge=1, le=64, description="How many times a step trains on each of its groups")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay")
     max_grad_norm: float = Field(1.0, gt=0, description="Clip the gradient to this norm")
     max_importance_weight: float = Field(2.0, ge=1, description="The cap on a token's importance weight")
@@ -258,6 +261,15 @@ class Train(Section):
     adam_epsilon: float = Field(1e-8, ge=1e-18, le=1, description="AdamW's epsilon")
     keep_best: bool = Field(True, description="Keep the model with the best held-out reward in `models/`")
     keep_model_every_steps: int | None = Field(None, ge=1, description="Also keep the model at this interval")
+
+    @property
+    def updates(self) -> Updates:
+        return Updates(self.minibatches, self.reuse)
+
+    @property
+    def momentum(self) -> float:
+        """The share of Adam's momentum that lasts from one step to the next."""
+        return self.adam_betas[0] ** self.updates.per_step
 
     @property
     def max_rate_scale(self) -> float | None:
@@ -410,7 +422,7 @@ class Job(Section):
             reward_workers=self.reward.workers,
             replaces_equal=self.algorithm.resolved().equal_rewards == "replace",
             max_episodes=self.environment.max_episodes if self.environment else None,
-            momentum=self.train.adam_betas[0],
+            momentum=self.train.momentum,
         )
         try:
             self.start.check_against(limits)

@@ -2,13 +2,14 @@
 
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from controller.model.costs import Costs
 from controller.model.latency import LatencyCurve
 from controller.section import Section
+from trainer.updates import Updates
 from trimtab.config.settings import load_settings, read_settings, validated
 from trimtab.config.shipped import file_or_shipped
 from trimtab.data.memory import ModelShape
@@ -94,6 +95,15 @@ class Profile(Section):
     decode: Decode
     memory: Memory | None = None
     sources: dict[str, str] = Field({}, description="Where each value came from: fitted, published or assumed")
+
+    def with_updates(self, updates: Updates) -> Self:
+        """A profile's step has one update. Each further one has the fixed costs again, and reuse those of a token."""
+        costs = {
+            "train_tokens_per_s": self.train_tokens_per_s / updates.reuse,
+            "train_base_s": self.train_base_s * updates.per_step,
+            "train_sharding_s": self.train_sharding_s * updates.per_step,
+        }
+        return self.model_copy(update=costs)
 
     def costs(self) -> Costs:
         return Costs(

@@ -58,7 +58,7 @@ class TrainingLoop:
                 coordinator.trainer_resized(now())
                 continue
 
-            # 1. Keep the model if it is due, now that its evaluation is known, and take one optimizer step.
+            # 1. Keep the model if it is due, now that its evaluation is known, and take the step.
             await self.keep_model_if_due(order.version)
             step = order.version + 1
             result, reading = await self._step(order)
@@ -114,8 +114,8 @@ class TrainingLoop:
         )
 
     def _record(self, step: int, order: Step, result: StepResult) -> None:
-        if result.computed_tokens and not result.updated:
-            self.say(f"warning: the gradient of step {step} was not finite, so it was not applied")
+        if result.refused_updates:
+            self.say(f"warning: a gradient of step {step} was not finite, so it was not applied")
         gap = result.on_policy_gap or 0
         if gap > ALARMING_GAP[self.job.model.dtype] and not self._warned_of_gap:
             self._warned_of_gap = True

@@ -115,6 +115,7 @@ def preflight(
     has_tools = rules is not None and any(offer.tools for offer in rules.offers.values())
 
     knobs = job.start.knobs(limits)
+    profile = job.cluster.profile
     memory = None
     if model.shape:
         memory = MemoryBudget(job, model.shape, machine).describe(policy.starting_knobs(knobs, limits).trainers)
@@ -125,7 +126,7 @@ def preflight(
         model=model,
         train=train,
         held_out=samples,
-        profile=load_profile(job.cluster.profile).costs() if job.cluster.profile else None,
+        profile=load_profile(profile).with_updates(job.train.updates).costs() if profile else None,
         machine=machine,
         memory=memory,
         warnings=[*data_warnings(train, job, trial.arguments, has_tools), *job_warnings],

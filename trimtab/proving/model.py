@@ -91,6 +91,7 @@ class Model:
         self._base = BaseWeights(weights, config.lora, "cpu") if config.lora else None
         sampling = replace(engine_config(checked, weights, 0), max_concurrency=UNLIMITED_SEATS)
         self.engine = FollowingEngine(sampling, self._weights)
+        self._updates = checked.job.train.updates
         self._start: Start | None = None
         self._has_moved = False
 
@@ -101,7 +102,7 @@ class Model:
     def step(self, batch: Batch) -> StepResult:
         if not (self._start or self._has_moved):
             self._start = self._rank.mark_start(batch)
-        result = self._rank.step(batch)
+        result = self._updates.summed_up(batch, [self._rank.step(each) for each in self._updates.of(batch)])
         self._has_moved |= result.updated
         self.engine.is_behind |= result.updated
         self.engine.version = batch.version + 1

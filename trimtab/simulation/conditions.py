@@ -16,7 +16,7 @@ class Conditions(NamedTuple):
 
 def conditions_at(scenario: Scenario, share: float) -> Conditions:
     gpus = scenario.gpus
-    profile = scenario.profile
+    profile = scenario.profile.with_updates(scenario.updates)
     decode_slowdown = train_slowdown = 1.0
     for event in (event for event in scenario.event if event.at <= share):
         gpus = event.gpus or gpus

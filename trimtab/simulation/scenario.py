@@ -14,6 +14,7 @@ from controller.knobs import KNOBS, Knob, Knobs, Limits
 from controller.section import Section
 from controller.setting import Setting
 from controller.signals.estimates import Estimates
+from trainer.updates import Updates
 from trimtab.config.job import Job, Start
 from trimtab.config.profile import Profile, load_profile, profile_from
 from trimtab.config.settings import read_settings, validated
@@ -225,6 +226,11 @@ class Scenario(Section):
         """Adds the work that a scenario's keys can't describe. Only the scenario of a job has any."""
         return estimates
 
+    @property
+    def updates(self) -> Updates:
+        """The optimizer updates of a step, where the profile doesn't count them yet."""
+        return Updates()
+
     def starting_knobs(self) -> Knobs:
         return self.start.knobs(self.limits())
 
@@ -240,11 +246,16 @@ class ProvingScenario(Scenario):
         return self.learner.load()
 
     def limits(self) -> Limits:
-        return replace(super().limits(), replaces_equal=self._replaces_equal)
+        replaces_equal = self._job.algorithm.resolved().equal_rewards == "replace"
+        return replace(super().limits(), replaces_equal=replaces_equal, momentum=self._job.train.momentum)
+
+    @property
+    def updates(self) -> Updates:
+        return self._job.train.updates
 
     @cached_property
-    def _replaces_equal(self) -> bool:
-        return self.job().algorithm.resolved().equal_rewards == "replace"
+    def _job(self) -> Job:
+        return self.job()
 
     def _model_in_words(self) -> str:
         job = Path(self.learner.job)

@@ -79,7 +79,7 @@ def starting_point(scenario: Scenario, policy: Policy) -> tuple[Policy, Knobs, S
     check_policy(policy, limits)
     policy, _ = adapted(policy, scenario.setting(), limits)
     start = policy.starting_knobs(scenario.starting_knobs(), limits)
-    profile = scenario.profile.costs() if scenario.controller_has_profile else None
+    profile = scenario.profile.with_updates(scenario.updates).costs() if scenario.controller_has_profile else None
     state = initial_state(policy, scenario.start.batch_groups, start, profile, warm=True)
     return policy, start, replace(state, episodes=starting_episodes(policy, scenario.start.episodes, start, limits))
 

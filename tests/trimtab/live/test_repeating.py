@@ -31,6 +31,7 @@ def test_a_synchronous_run_repeats_exactly(job, engine):
         cluster__slots=2,
         cluster__cpu_share=1.0,
         train__steps=5,
+        train__minibatches=2,
     )
 
     def outcome(out, cold):

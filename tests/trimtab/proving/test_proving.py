@@ -134,6 +134,16 @@ def test_weights_change_inside_responses_and_time_follows_the_real_tokens(sums, 
     assert drawn["wall_s"] == pytest.approx(real["wall_s"], rel=0.2)
 
 
+def test_reuse_moves_the_model_further_and_costs_the_trainer_its_time_again(sums):
+    def steps(reuse):
+        return recorded(sums, f"learner.set=['train.reuse={reuse}']", policy=load_policy("static"))[1][:2]
+
+    (once, after_once), (thrice, after_thrice) = steps(1), steps(3)
+    assert (thrice.computed_tokens, thrice.grad_norm) == (once.computed_tokens, pytest.approx(once.grad_norm))
+    assert thrice.train_s == pytest.approx(3 * once.train_s)
+    assert after_thrice.kl > 2 * after_once.kl
+
+
 def test_a_rollout_that_rests_goes_on_exactly_where_it_was(sums, monkeypatch):
     rests = []
     take_back = Rollout.take_back

@@ -42,7 +42,7 @@ class Published(NamedTuple):
 class Stepped(NamedTuple):
     result: StepResult
     published: Published | None
-    """None if the weights didn't change."""
+    """None if the step goes on, or didn't change the weights."""
     publish_s: float
 
 
@@ -102,10 +102,11 @@ class TrainerRole:
         self._stored = self._snapshot = None
         self.rank.leave()
 
-    def step(self, stored_batch: "ray.ObjectRef[Batch]") -> Stepped:
+    def step(self, stored_batch: "ray.ObjectRef[Batch]", ends_step: bool, has_changed: bool) -> Stepped:
+        """Make one update. The step's last publishes the weights, if it or an earlier one `has_changed` them."""
         with self._cores.during_passes(self._cores_for_writing):
             result, _ = self._pacer.timed(lambda: self.rank.step(ray.get(stored_batch)))
-        if not result.updated:
+        if not (ends_step and (result.updated or has_changed)):
             return Stepped(result, None, 0.0)
         published, publish_s = self._pacer.timed(self.publish)
         return Stepped(result, published, publish_s)

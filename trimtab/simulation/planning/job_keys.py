@@ -17,7 +17,8 @@ COUNTED = _keys(
     reward="workers",
     algorithm="preset equal_rewards kl_coef",
     rollout="engine group_size max_tokens max_concurrency gpu_memory_share",
-    train="steps max_groups max_time_s micro_batch_tokens activation_checkpointing offload staleness_ceiling",
+    train="steps max_groups max_time_s micro_batch_tokens activation_checkpointing offload staleness_ceiling "
+    "minibatches reuse",
     start="trainers batch_groups max_staleness concurrency",
     cluster="slots gpus_per_slot gpu min_trainers profile",
 )

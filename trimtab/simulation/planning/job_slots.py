@@ -36,6 +36,7 @@ def slots_of(job: Job, model: ModelInfo, gpus: int, notes: list[str]) -> dict[in
         widths = [job.cluster.gpus_per_slot, *(width for width in WIDTHS if width > job.cluster.gpus_per_slot)]
     budgets = _budgets(job, model, _gpu_bytes(job, measured), gpus, widths)
     profile = _for_the_recipe(measured or _derived(job, model, min(budgets), notes), job, notes)
+    profile = profile.with_updates(job.train.updates)
     slots = {}
     for width in widths_of(profile):
         if width in budgets:

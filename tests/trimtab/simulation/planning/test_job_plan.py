@@ -74,6 +74,8 @@ def test_every_key_of_a_job_is_counted_or_declared_not_to_be():
     [
         (["start.trainers=4"], "algorithm.kl_coef=0.01", ["hours", "trainer_bytes"], []),
         ([], "algorithm.equal_rewards=replace", ["step_s"], ["steps"]),
+        ([], "train.reuse=3", ["step_s"], []),
+        (["start.trainers=4"], "train.minibatches=32", ["step_s"], []),
         ([], "algorithm.preset=dapo", ["step_s"], []),
         (["start.concurrency=256"], "rollout.gpu_memory_share=0.3", ["hours"], ["kv_tokens"]),
         ([], "rollout.engine=torch", [], ["widths"]),
