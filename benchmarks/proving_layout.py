@@ -24,6 +24,7 @@ def timing_scenario(scenario: ProvingScenario, points: Sequence[Point], steps: i
     mean["zero_advantage_share"] = min(mean["zero_advantage_share"], 1 - NEGLIGIBLE)
     phase = Phase(at=0.0, noise_scale_groups=NEGLIGIBLE, ess_decay_per_lag=0.0, **mean)
     changes = {"learner": None, "phase": [phase], "environment": environment, "target_progress": steps - 0.5}
+    changes["profile"] = scenario.profile.with_updates(scenario.updates)
     return Scenario(**{name: getattr(scenario, name) for name in Scenario.model_fields} | changes)
 
 

@@ -97,17 +97,16 @@ def test_one_lucky_response_does_not_end_a_collapse():
 def watch_skipping(log_odds, seed, rows=200, groups=16, counts_skipped=True):
     """Prompts differ in difficulty, and are skipped by the run's own rule. `log_odds` gives each step's skill."""
     rng, health, history = np.random.default_rng(seed), Health(), []
-    ease, skipping, latest = rng.choice([-2.0, 4.0, 4.0], rows) + rng.standard_normal(rows) / 2, PromptHistory(), {}
+    ease, skipping = rng.choice([-2.0, 4.0, 4.0], rows) + rng.standard_normal(rows) / 2, PromptHistory(seed)
     turns = (row for _ in count() for row in rng.permutation(rows))
     for step, skill in enumerate(log_odds, 1):
         rewards, skipped = [], []
         while len(rewards) < groups:
             if skipping.skips(row := next(turns)):
-                skipped.append(latest[row])
+                skipped += skipping.stand_ins([row])
                 continue
-            latest[row] = rng.binomial(8, 1 / (1 + np.exp(-skill - ease[row]))) / 8
-            skipping.add(row, latest[row] in (0, 1))
-            rewards.append(latest[row])
+            rewards.append(rng.binomial(8, 1 / (1 + np.exp(-skill - ease[row]))) / 8)
+            skipping.add(row, rewards[-1] in (0, 1), rewards[-1])
         batch = {"passed_over_rewards": skipped if counts_skipped else ()}
         history.append(health := health.observe(seen(step, rewards, batch, entropy=0.3)))
     return history

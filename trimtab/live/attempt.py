@@ -85,9 +85,7 @@ class Attempt:
             weights,
             job.data.skip_equal_prompts,
         )
-        self.control = LiveControlLoop(
-            job, start, self.policy_file, self.stop_rule, self.prompts, self.listeners, self.saves_model
-        )
+        self.control = LiveControlLoop(job, start, self.policy_file, self.stop_rule, self.listeners, self.saves_model)
         self._groups = GroupStore(job.rollout.group_size, job.rollout.max_tokens)
         self._tasks = Tasks()
         held_out = checked.held_out

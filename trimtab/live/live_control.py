@@ -10,19 +10,14 @@ from trimtab.config.job import Job
 from trimtab.config.policy_file import PolicyFile
 from trimtab.config.user_code.logic import load_logic
 from trimtab.live.checkpoints.progress import Progress
-from trimtab.live.prompts.order import PromptOrder
 from trimtab.live.stop_rule import LiveStopRule
 from trimtab.scheduling.control_loop import ControlLoop, Listener
 
 
-def with_skipped_prompts(
-    observation: Observation, prompts: PromptOrder, equal_rewards: Mapping[int, float], in_file_order: bool
-) -> Observation:
-    """Add the prompts that were skipped since the last call. Each counts with its latest reward, and gained nothing."""
-    rewards = [equal_rewards[row] for row in prompts.skipped_rows if row in equal_rewards]
-    prompts.skipped_rows.clear()
-    batch = replace(observation.batch, passed_over_rewards=rewards, in_file_order=in_file_order)
-    trainer = observation.trainer.diluted(batch.groups / (batch.groups + len(rewards)))
+def with_skipped_prompts(observation: Observation, stand_ins: Sequence[float], in_file_order: bool) -> Observation:
+    """Add the prompts that were skipped. Each counts with a stand-in for its reward, and as if it gained nothing."""
+    batch = replace(observation.batch, passed_over_rewards=stand_ins, in_file_order=in_file_order)
+    trainer = observation.trainer.diluted(batch.groups / (batch.groups + len(stand_ins)))
     return replace(observation, batch=batch, trainer=trainer)
 
 
@@ -33,7 +28,6 @@ class LiveControlLoop(ControlLoop):
         start: Progress,
         policy_file: PolicyFile,
         stop_rule: LiveStopRule,
-        prompts: PromptOrder,
         listeners: Sequence[Listener],
         saves_model: bool,
     ) -> None:
@@ -45,9 +39,7 @@ class LiveControlLoop(ControlLoop):
         self.seat_s, self.taken_seat_s = start.seat_s
         self.saves_model = saves_model
         self._step = start.step
-        self._prompts = prompts
         self._in_file_order = not job.data.shuffle
-        self._equal_rewards = stop_rule.equal_rewards
         self._live_stop_rule = stop_rule
         self._evaluation: Mapping[str, Any] | None = None
         self._end_on_plateau()
@@ -70,7 +62,7 @@ class LiveControlLoop(ControlLoop):
             self._evaluation = evaluation
 
     def after_step(self, observation: Observation) -> Knobs | None:
-        observation = with_skipped_prompts(observation, self._prompts, self._equal_rewards, self._in_file_order)
+        observation = with_skipped_prompts(observation, self._live_stop_rule.stand_ins, self._in_file_order)
         self._step = observation.step
         knobs = super().after_step(self._with_held_out(observation))
         self._end_on_plateau()

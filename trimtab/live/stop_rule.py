@@ -13,6 +13,7 @@ from trimtab.config.job import Job
 from trimtab.live.checkpoints.progress import Progress, Rewards
 from trimtab.live.group_store import StoredGroup
 from trimtab.live.pass_rates import figures_of
+from trimtab.live.prompts.order import PromptOrder
 from trimtab.live.schedule import schedule_scale
 from trimtab.records.step_record import StepRecord
 
@@ -23,10 +24,9 @@ class LiveStopRule:
     def __init__(self, job: Job, start: Progress) -> None:
         self._last_step: tuple[list[StoredGroup], StepResult, int] | None = None
         self._evaluation: dict[str, Any] | None = None
-        self.equal_rewards = dict(start.rewards.equal)
-        """The latest reward of each row that the run may skip."""
+        self.stand_ins: list[float] = []
+        """A reward for each prompt that was skipped among those of the latest step."""
         self._settings = job.train
-        self._skips_equal = job.data.skip_equal_prompts
         self._trained = start.closed.get("trained", 0)
         self._last_rewards = deque(start.rewards.last, maxlen=job.train.target_window_groups)
         self._plateau_ends_at = math.inf
@@ -35,16 +35,15 @@ class LiveStopRule:
         """Set if the run is over because it has stopped learning."""
         self._check(start.step, start.time_s)
 
-    def trained(self, groups: list[StoredGroup], result: StepResult, faults: int) -> None:
-        """`faults` is the run's count of them so far."""
+    def trained(self, groups: list[StoredGroup], result: StepResult, faults: int, prompts: PromptOrder) -> None:
+        """Count a step, and tell `prompts` its rewards. `faults` is the run's count of them so far."""
         self._last_step = groups, result, faults
-        rewards = _mean_rewards(groups)
         self._trained += len(groups)
-        self._last_rewards += rewards
-        for group, reward in zip(groups, rewards, strict=True):
-            self.equal_rewards.pop(group.row, None)
-            if self._skips_equal and group.is_equal:
-                self.equal_rewards[group.row] = reward
+        self.stand_ins = []
+        for group, reward in zip(groups, _mean_rewards(groups), strict=True):
+            stand_ins = prompts.note(group.row, group.is_equal, reward)
+            self.stand_ins += stand_ins
+            self._last_rewards += (*stand_ins, reward)
 
     def evaluated(self, evaluation: dict[str, Any]) -> None:
         """Keep a record of `evals.jsonl` for the next step's record."""
@@ -66,7 +65,7 @@ class LiveStopRule:
         groups, result, faults = self._last_step
         self._last_step = None  # the groups hold every token of the batch
         names = {name: None for group in groups for name in group.metrics}
-        record.reward_mean = fmean(_mean_rewards(groups))
+        record.reward_mean = fmean(_mean_rewards(groups) + self.stand_ins)
         record.rewards = {name: fmean(each.metrics[name] for each in groups if name in each.metrics) for name in names}
         record.loss_metrics = {name: mean for name, mean in result.loss_metrics.items() if math.isfinite(mean)}
         record.grad_norm = result.grad_norm
@@ -105,7 +104,7 @@ class LiveStopRule:
         return target is not None and len(recent) == recent.maxlen and fmean(recent) >= target
 
     def rewards(self) -> Rewards:
-        return Rewards(last=tuple(self._last_rewards), equal=tuple(self.equal_rewards.items()))
+        return Rewards(last=tuple(self._last_rewards))
 
 
 def _mean_rewards(groups: list[StoredGroup]) -> list[float]:

@@ -126,12 +126,10 @@ class TrainingLoop:
             )
         self._watch_masking(result)
         self.prompts.trained([group.row for group in order.groups])
-        for group in order.groups:
-            self.prompts.note(group.row, group.is_equal)
         self.executor.rows_in_step = []
         if order.version % SAMPLE_EVERY_STEPS == 0:
             self._save_samples(step, order)
-        self.stop_rule.trained(order.groups, result, self.faults.count)
+        self.stop_rule.trained(order.groups, result, self.faults.count, self.prompts)
 
     def _watch_masking(self, result: StepResult) -> None:
         if result.masked_share is None or self._masked_steps >= MASKED_STEPS:

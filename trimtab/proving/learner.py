@@ -98,8 +98,7 @@ class JobLearner(Learner):
             result = self.model.step(batch)
             for group in groups:
                 self._order.scored(group.row)
-                self._order.note(group.row, group.is_equal)
-            self._rule.trained(groups, result, 0)
+            self._rule.trained(groups, result, 0, self._order)
             entropy = replace(batch, groups=[group.samples for group in groups]).entropy
             reading = reading_of(replace(result, computed_tokens=tokens), entropy, train_s, publish_s)
             had_gradient = result.updated and result.grad_norm > 0
@@ -112,7 +111,7 @@ class JobLearner(Learner):
     def completed(self, observation: Observation) -> Observation:
         """Add what a live run's controller is told about how the prompts were drawn, and of the job's evaluations."""
         in_file_order = not self._job.data.shuffle
-        observation = with_skipped_prompts(observation, self._order, self._rule.equal_rewards, in_file_order)
+        observation = with_skipped_prompts(observation, self._rule.stand_ins, in_file_order)
         settings = self._job.eval
         if "every_steps" not in settings.model_fields_set or observation.step % settings.every_steps:
             return observation

@@ -147,10 +147,12 @@ def test_a_reward_that_names_one_sources_answer_column_gets_every_sources_answer
 def test_skipping_revisits_every_prompt_even_if_all_are_equal():
     prompts = SimpleNamespace(dataset=Dataset("", [{"prompt": "?"}] * 4, None, None), fitting=lambda row: [row])
     order, drawn = PromptOrder(prompts, 0, True, Position(), Suspects((), print), skips_equal=True), Counter()
-    for _ in range(40):
+    stand_ins = []
+    for _ in range(200):
         drawn[row := order.take()[0]] += 1
-        order.note(row, equal=True)
-    assert (set(drawn.values()), order.passed_over > 100) == ({10}, True)
+        stand_ins += order.note(row, True, row / 4)
+    assert (len(drawn), min(drawn.values()) > 30, order.passed_over > 2000) == (4, True, True)
+    assert (len(stand_ins), set(stand_ins)) == (order.passed_over, {0, 0.25, 0.5, 0.75})
 
 
 def test_the_reference_costs_memory_only_without_lora():

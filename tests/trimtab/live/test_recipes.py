@@ -106,7 +106,8 @@ def test_prompts_that_never_vary_are_skipped_and_a_resume_remembers_them(run):
     trained = sum(row >= 2000 for step in steps for row in step["prompt_ids"])
     owed = sum(row >= 2000 for row in position["owed"])
     assert trained + owed + position["passed_over"] == position["taken_by_part"][1], "only that dataset is skipped"
-    assert sum(streak for row, streak, _ in position["history"] if row >= 2000) == trained
+    flat = [groups for row, groups, useful, reward in position["records"] if row >= 2000 and useful == reward == 0]
+    assert len(flat) == 2 and sum(flat) > 3
 
 
 def test_an_evaluation_is_of_one_steps_weights_with_pass_at_k_for_each_set(run):

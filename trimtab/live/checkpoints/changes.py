@@ -49,7 +49,7 @@ class Change:
             health = start.health.afresh(start.step)
             signals = replace(start.controller.signals, health=health, gain_sum=GainSum(), gain_curve=GainCurve())
             start = replace(start, controller=replace(start.controller, signals=signals))
-            start = replace(start, rewards=Rewards(), position=replace(start.position, history=()))
+            start = replace(start, rewards=Rewards(), position=replace(start.position, records=(), returns=()))
         if not self.held_out_comparable:
             start = replace(start.with_health(start.health.without_held_out()), evaluating=True)
         return start

@@ -23,8 +23,6 @@ class Rewards:
     """Stored checkpoints may have this, but nothing reads it."""
     last: tuple[float, ...] = ()
     """The mean reward of each of the latest groups."""
-    equal: tuple[tuple[int, float], ...] = ()
-    """With `skip_equal_prompts`, each row whose latest group had equal rewards, and that reward."""
 
 
 @dataclass(frozen=True)

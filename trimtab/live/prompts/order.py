@@ -9,7 +9,7 @@ import numpy as np
 
 from trimtab.data.prompts import Prompts
 from trimtab.errors import RunError
-from trimtab.live.prompts.history import Entry, PromptHistory
+from trimtab.live.prompts.history import PromptHistory, Record, Return
 from trimtab.live.prompts.suspects import Suspects
 
 TRIES = 3
@@ -32,7 +32,9 @@ class Position:
     """A row is listed once for each worker that has died with it since it was last trained on."""
     taken_by_part: tuple[int, ...] = ()
     """How `taken` divides among the datasets of a mix."""
-    history: tuple[Entry, ...] = ()
+    records: tuple[Record, ...] = ()
+    returns: tuple[Return, ...] = ()
+    """These two are the `PromptHistory`."""
     passed_over: int = 0
     """How often a row has been skipped for its history."""
     credits: tuple[float, ...] = ()
@@ -128,11 +130,11 @@ class PromptOrder:
         self._parts = [Epochs(rows, [seed, i] if i else [seed], shuffle, counts[i]) for i, rows in enumerate(ranges)]
         self._turns = RoundRobin(weights or list(map(len, ranges)), position.credits)
         self._keeps_shares = len(weights) > 1
-        self._history = PromptHistory(position.history)
+        self._history = PromptHistory(hash((seed, position.taken)), position.records, position.returns)
         self._skips_equal = skips_equal
         self.passed_over = position.passed_over
-        self.skipped_rows: list[int] = []
-        """The rows that were passed over for their history, until the run takes them from here after a step."""
+        self._skipped_rows: list[int] = []  # since a row was last taken
+        self._skipped_before: dict[int, list[int]] = {}
         self._tokenizing = ThreadPoolExecutor(1, "tokenizing")
 
     @property
@@ -151,6 +153,9 @@ class PromptOrder:
             elif tokens := self._prompts.fitting(row):
                 if row in self.suspects:
                     self._on_trial.add(row)
+                if self._skipped_rows:
+                    self._skipped_before.setdefault(row, []).extend(self._skipped_rows)
+                    self._skipped_rows = []
                 return row, tokens
         raise RunError(NOTHING_LEFT)
 
@@ -168,10 +173,12 @@ class PromptOrder:
         self._on_trial.difference_update(rows)
         self.suspects.trained(rows)
 
-    def note(self, row: int, equal: bool) -> None:
-        """Remember whether the rewards of a trained group were all equal."""
+    def note(self, row: int, is_equal: bool, reward: float) -> list[float]:
+        """Remember a trained group. Return a stand-in reward for each turn that was skipped just before its own."""
+        stand_ins = self._history.stand_ins(self._skipped_before.pop(row, ()))
         if self._skips_equal:
-            self._history.add(row, equal)
+            self._history.add(row, is_equal, reward)
+        return stand_ins
 
     def scored(self, row: int) -> None:
         self._failures.pop(row, None)
@@ -197,7 +204,8 @@ class PromptOrder:
             left_out=tuple(sorted(self.suspects.left_out)),
             losses=self.suspects.losses,
             taken_by_part=tuple(part.taken for part in self._parts) if is_mix else (),
-            history=self._history.entries(),
+            records=self._history.records,
+            returns=self._history.returns,
             passed_over=self.passed_over,
             credits=self._turns.credits if is_mix else (),
         )
@@ -238,7 +246,7 @@ class PromptOrder:
             self._tokenizing.submit(self._prompts.prepare, coming)
         if self._skips_equal and self._history.skips(row):
             self.passed_over += 1
-            self.skipped_rows.append(row)
+            self._skipped_rows.append(row)
             return None
         return row
 

@@ -83,7 +83,7 @@ def test_a_mix_keeps_its_weights_when_most_of_one_source_is_left_out(weights, be
                 order.leave_out_as_too_long(row)
             else:
                 trained[row >= 100] += 1
-                order.note(row, equal=row >= 120)
+                order.note(row, row >= 120, 0.0)
         position = order.position([])
     assert trained[True] == pytest.approx(240 * weights[1] / sum(weights), abs=1)
 
