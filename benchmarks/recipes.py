@@ -5,11 +5,15 @@ PART is `presets`, `against_trl` or `skipping`. The part `replay` takes a CSV fi
 
 import csv
 import os
+import random
 import subprocess
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, stdev
+
+import pandas as pd
 
 from benchmarks.command_line import run_command
 from benchmarks.runs import EXAMPLES, run_once, steps_of
@@ -73,23 +77,37 @@ def against_trl(folder: Path) -> None:
 
 
 def replay(pass_rates_csv: Path) -> None:
-    """Apply `data.skip_equal_prompts` to recorded pass rates.
+    """Apply `data.skip_equal_prompts` to recorded pass rates. The rule was chosen on the file's even rows alone.
 
-    A skipped group's result is hidden from the history, and counts as lost if its rewards differed.
+    A skipped group's result is hidden from the history. A group is useful if its rewards differ.
     """
-    history = PromptHistory()
-    groups = []
     with pass_rates_csv.open() as file:
-        for row, line in enumerate(csv.DictReader(file)):
-            for correct in line["correct_of_8_by_epoch"].split():
-                equal = correct in ("0", "8")
-                skipped = history.skips(row)
-                groups.append((equal, skipped))
-                if not skipped:
-                    history.add(row, equal)
-    saved = fmean(skipped for _, skipped in groups)
-    lost = fmean(skipped for equal, skipped in groups if not equal)
-    print(f"Of {len(groups)} groups, {saved:.1%} were skipped. That lost {lost:.1%} of those whose rewards differed.")
+        correct = [list(map(int, line["correct_of_8_by_epoch"].split())) for line in csv.DictReader(file)]
+    rows = []
+    for name, prompts in (("even", correct[::2]), ("odd", correct[1::2])):
+        turns = pd.DataFrame(turn for seed in SEEDS for turn in _replayed(prompts, seed))
+        for epochs in (2, 5, 10, turns.epoch.max()):
+            every = turns[turns.epoch <= epochs]
+            taken = every[~every.skipped]
+            truth = every.groupby("epoch").reward.mean()
+            errors = every.groupby("epoch").counted.mean() - truth, taken.groupby("epoch").reward.mean() - truth
+            useful = taken.useful.mean() / every.useful.mean(), taken.useful.sum() / every.useful.sum()
+            rows.append([name, epochs, *useful, *(error.abs().max() for error in errors)])
+    useful_columns = ["useful groups a rollout, over no skipping", "share of the useful ones kept"]
+    print_table(["rows", "epochs", *useful_columns, "worst epoch's error in the reward", "without stand-ins"], rows)
+
+
+def _replayed(prompts: list[list[int]], seed: int) -> Iterator[dict[str, float]]:
+    history = PromptHistory(seed)
+    for epoch, counts in enumerate(zip(*prompts, strict=False), 1):
+        for row in random.Random(epoch).sample(range(len(counts)), len(counts)):
+            reward = counts[row] / 8
+            useful = 0 < reward < 1
+            if skipped := history.skips(row):
+                [counted] = history.stand_ins([row])
+            else:
+                history.add(row, not useful, counted := reward)
+            yield {"epoch": epoch, "skipped": skipped, "useful": useful, "reward": reward, "counted": counted}
 
 
 def skipping(folder: Path) -> None:

@@ -105,7 +105,7 @@ class BatchReading:
     episodes: Sequence[Sequence[EpisodeReading]] = ()
     """With an environment, the episodes of each group."""
     passed_over_rewards: Sequence[float] = ()
-    """For each prompt whose turn was skipped since the last step, the mean reward of its latest group."""
+    """For each prompt whose turn was skipped since the last step, a stand-in for its mean reward."""
     in_file_order: bool = False
     """Whether the prompts come unshuffled, so that a step's may be harder than an earlier step's."""
     stated_tokens_mean: float | None = None

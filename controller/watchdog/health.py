@@ -120,7 +120,7 @@ class Health:
     # Taking the readings.
 
     def _with_rewards(self, observation: Observation) -> "Health":
-        """A skipped prompt counts with its latest reward. Otherwise, skipping the solved ones would be a fall."""
+        """A skipped prompt counts with a stand-in reward. Otherwise, skipping the solved ones would be a fall."""
         batch = observation.batch
         rewards = [float(reward) for reward in (*batch.rewards, *batch.passed_over_rewards)]
         if not len(batch.rewards) or not all(map(_is_number, rewards)):

@@ -97,7 +97,7 @@ class Data(Section):
     )
     keep_unanswered: bool = Field(False, description="Keep rows with no answer, even if the reward reads answers")
     skip_equal_prompts: bool = Field(
-        False, description="Skip a prompt for some epochs if its rewards keep coming out equal"
+        False, description="Give fewer turns to a prompt whose rewards keep coming out equal"
     )
     mix: list[WeightedSource] | None = Field(None, min_length=1)
 

@@ -59,6 +59,11 @@ def weights_in(folder):
     return torch.cat([each.flatten() for each in AutoModelForCausalLM.from_pretrained(folder).parameters()])
 
 
+def skipped_turns(step):
+    """How many the mean reward has counted, given that each earns 0."""
+    return step["groups"] * (step["rewards"]["right"] / step["reward_mean"] - 1) if step["reward_mean"] else 0
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """The second dataset has two prompts, on which the reward never varies. The run is resumed once."""
@@ -85,7 +90,7 @@ def test_every_batch_has_its_size_in_groups_that_teach(run):
 def test_each_reward_and_metric_is_logged_by_itself(run):
     for step in run[3]:
         rewards = step["rewards"]
-        assert rewards["right"] == pytest.approx(step["reward_mean"]), "the other reward has no weight"
+        assert skipped_turns(step) == pytest.approx(round(skipped_turns(step))), "the other reward has no weight"
         assert (rewards["right/characters"], rewards["calls"]) == (pytest.approx(rewards["length"]), 1)
         assert (rewards.get("source/flat", 0), "right/note" in rewards) == (0, False)
     first, *_, last = (each["reference_kl"] for step in run[3] if "reference_kl" in (each := step["loss_metrics"]))
@@ -106,6 +111,7 @@ def test_prompts_that_never_vary_are_skipped_and_a_resume_remembers_them(run):
     trained = sum(row >= 2000 for step in steps for row in step["prompt_ids"])
     owed = sum(row >= 2000 for row in position["owed"])
     assert trained + owed + position["passed_over"] == position["taken_by_part"][1], "only that dataset is skipped"
+    assert 0 < round(sum(map(skipped_turns, steps))) <= position["passed_over"], "the mean reward counts them"
     flat = [groups for row, groups, useful, reward in position["records"] if row >= 2000 and useful == reward == 0]
     assert len(flat) == 2 and sum(flat) > 3
 

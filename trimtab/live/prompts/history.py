@@ -41,6 +41,10 @@ class Record(NamedTuple):
         return min(max((share / SURE_SHARE) ** 2, LEAST_CHANCE), 1.0)
 
 
+PlainRecord = tuple[int, float, float, float | None]
+"""A checkpoint has a `Record` for every row, so it stores them without the names."""
+
+
 class Return(NamedTuple):
     """A turn that might have been skipped."""
 
@@ -51,10 +55,10 @@ class Return(NamedTuple):
 
 
 class PromptHistory:
-    def __init__(self, seed: int, records: Iterable[Record] = (), returns: Iterable[Return] = ()) -> None:
+    def __init__(self, seed: int, records: Iterable[PlainRecord] = (), returns: Iterable[Return] = ()) -> None:
         self._random = random.Random(seed)
         self._stand_in_random = random.Random(seed + 1)
-        self._records = {record.row: record for record in records}
+        self._records = {record[0]: Record(*record) for record in records}
         self._returns = deque(returns, maxlen=RETURNS_KEPT)
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from trimtab.data.prompts import Prompts
 from trimtab.errors import RunError
-from trimtab.live.prompts.history import PromptHistory, Record, Return
+from trimtab.live.prompts.history import PlainRecord, PromptHistory, Return
 from trimtab.live.prompts.suspects import Suspects
 
 TRIES = 3
@@ -32,7 +32,7 @@ class Position:
     """A row is listed once for each worker that has died with it since it was last trained on."""
     taken_by_part: tuple[int, ...] = ()
     """How `taken` divides among the datasets of a mix."""
-    records: tuple[Record, ...] = ()
+    records: tuple[PlainRecord, ...] = ()
     returns: tuple[Return, ...] = ()
     """These two are the `PromptHistory`."""
     passed_over: int = 0

@@ -9,6 +9,7 @@ from tests.trimtab.commands import ROOT
 from trimtab.errors import InputError
 from trimtab.live.checkpoints.encoding import decode, encode
 from trimtab.live.checkpoints.progress import Progress
+from trimtab.live.prompts.history import PromptHistory
 from trimtab.records import controller_state
 from trimtab.scheduling import control_loop
 
@@ -48,7 +49,18 @@ def test_every_value_that_a_release_stored_is_read(file):
     assert stored["controller"].get("version", 1) == 1
     assert again["controller"].pop("version") == len(controller_state.MIGRATIONS) + 1
     stored = controller_state.migrated(stored, file)
+    streaks = stored["position"].pop("history", [])
     assert without_new_fields(again, stored) == stored
+    assert [record[0] for record in again["position"]["records"]] == [row for row, _, _ in streaks]
+
+
+def test_a_released_streak_of_equal_groups_gives_the_chance_that_those_groups_would_give_today(stored):
+    stored["position"]["history"] = [[7, 3, 1]]
+    today = PromptHistory(0)
+    for _ in range(3):
+        today.add(7, True, 0.0)
+    [record] = PromptHistory(0, decode(stored, "run.json").position.records).records
+    assert (record.row, record.chance) == (7, pytest.approx(today.records[0].chance))
 
 
 @pytest.mark.parametrize("path", [(), ("signals",), ("signals", "learning", "signal")])
