@@ -24,8 +24,9 @@ from controller.control import decide
 from controller.knobs import KNOBS
 from controller.observation import Observation
 from trimtab.config.policy_file import load_policy
+from trimtab.proving.run import prove
 from trimtab.simulation.records import Records
-from trimtab.simulation.scenario import Scenario, load_scenario, scenario_from
+from trimtab.simulation.scenario import ProvingScenario, Scenario, load_scenario, scenario_from
 from trimtab.simulation.simulate import simulate
 
 PHASE = {"at": 0.0, "prompt_tokens": 300, "response_tokens": 1000, "noise_scale_groups": 16}
@@ -78,6 +79,7 @@ CASES = {
     "long": shipped("learners/long"),
     "low rate": shipped("learners/noisy", "learner.learning_rate=0.0004", policy="autopilot"),
     "high rate": shipped("learners/long", "learner.learning_rate=0.04", policy="autopilot"),
+    "transformer": shipped("proving/growing/scenario", "learner.target_reward=0.696", "learner.max_hours=0.9"),
     "swings": small(*SWINGS, costs={"move_s": 60.0}, gpus=32, target_progress=50, controller_has_profile=True),
     "large batch": shipped("tuning/cold-moves-32b", "target_progress=30"),
     "wrong model": small(LONGER)._replace(readings=engines_seem_faster),
@@ -95,13 +97,16 @@ RULES = {
     "the first move's head start": Rule(
         ("steady", "poor split", "short run"), {"controller.gate.Gate._head_start_steps": lambda *_: 0}
     ),
-    "claims against turning back": Rule(("jitter", "dense"), {"controller.gate.Gate.uncontradicted": lambda *_: 1.0}),
+    "claims against turning back": Rule(
+        ("jitter", "dense", "costly sharding"), {"controller.gate.Gate.uncontradicted": lambda *_: 1.0}
+    ),
     "measured step times": Rule(
         ("jitter", "wrong model", "costly sharding"), {"controller.signals.pace.Pace.correction": nothing}
     ),
     "undo": Rule(("costly sharding",), {"controller.review._surely_lost": nothing}),
     "cautious moves": Rule(
-        ("jitter", "costly moves"), {"controller.signals.estimates.Estimates.against_a_move": lambda self, _: self}
+        ("jitter", "costly moves", "costly sharding"),
+        {"controller.signals.estimates.Estimates.against_a_move": lambda self, _: self},
     ),
     "the noise scale's interval": Rule(("steady", "dense", "noisy"), {"controller.planner.WORST_CASE_SHARE": 1e-9}),
     "tolerance": Rule(("steady", "growing"), {"planner.tolerance": 0.0}),
@@ -113,9 +118,12 @@ RULES = {
     "the cost of a full cache": Rule(("full cache",), {"controller.model.pipeline.CROWDING_COST": 0.0}),
     "more episodes": Rule(("few episodes",), {"controller.episodes._more_episodes": nothing}),
     "the rate follows the batch": Rule(("dense", "noisy", "long"), {"learning_rate.follow_batch": False}),
-    "headroom": Rule(("dense", "noisy", "long"), {"controller.signals.gain.GainCurve.headroom": lambda *_: 1.0}),
+    "headroom": Rule(
+        ("dense", "noisy", "long", "transformer"), {"controller.signals.gain.GainCurve.headroom": lambda *_: 1.0}
+    ),
     "the gain corrects the rate": Rule(
-        ("noisy", "long", "low rate", "high rate"), {"controller.rate._corrected": lambda prior, *_: prior}
+        ("noisy", "long", "low rate", "high rate", "transformer"),
+        {"controller.rate._corrected": lambda prior, *_: prior},
     ),
     "an ordinary step's KL": Rule(("low rate", "high rate"), {"learning_rate.ordinary_kl": 1e-9}),
     "the KL budget": Rule(("low rate", "high rate"), {"controller.rate.kl_budget": lambda *_: math.inf}),
@@ -140,7 +148,10 @@ def simulated(case: Case, without: dict[str, Any], seed: int) -> Result:
         patches.enter_context(patch("trimtab.scheduling.control_loop.decide", decide_on_readings))
         for name, value in in_code.items():
             patches.enter_context(patch(name, value))
-        hours = simulate(case.scenario, policy, seed, [records])["hours"]
+        if isinstance(case.scenario, ProvingScenario):
+            hours = prove(case.scenario, policy, seed, [records])["hours"]
+        else:
+            hours = simulate(case.scenario, policy, seed, [records])["hours"]
     changes = sum(each.before != each.after for each in records.decisions)
     return Result(hours, changes, sum(reversals(records, knob) for knob in KNOBS))
 

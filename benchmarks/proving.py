@@ -8,9 +8,9 @@ import math
 import sys
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import fmean, geometric_mean, median
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option
@@ -33,7 +33,7 @@ from benchmarks.proving_runs import (
 from benchmarks.proving_sweep import Sweep
 from benchmarks.tables import print_table
 from trimtab.monitoring.formatting import NORMAL_QUANTILE_95
-from trimtab.proving.curve import hours_to
+from trimtab.proving.curve import Point, hours_to
 
 BASELINES = ("job-rate", "swept")
 AUTOPILOT_FACTORS = {"autopilot-low": 0.1, "autopilot-high": 10.0}
@@ -113,12 +113,12 @@ def table(
         arms = {arm: _stored(task, arm, seeds or _scored_seeds(task)) for arm in ARMS}
         scores += _score_rows(task, arms)
         for arm, runs in arms.items():
-            gains += [[task.folder.name, arm, run["seed"], *_gain_cells(run)] for run in runs]
+            gains += [[task.folder.name, arm, *_gain_cells(runs)]] if runs else []
             settings += [[task.folder.name, arm, run["seed"], *_path_cells(run)] for run in runs]
     times = ["target", "minutes to it", "missed", "over the baseline's"]
     print_table(["task", "arm", "seeds", *times, "final reward", "less the baseline's", "perplexity"], scores)
-    sums = ["summed gain", "its measured part", "held-out gain", "steps with a gain"]
-    print_table(["task", "arm", "seed", *sums, "sums that cover", "parts that cover"], gains)
+    sums = ["summed gain over the held-out gain", "within 25%", "steps with a gain"]
+    print_table(["task", "arm", *sums, "sums that cover", "parts that cover"], gains)
     if paths:
         print_table(["task", "arm", "seed", "batch", "limit", "trainers", "rate"], settings)
 
@@ -205,15 +205,30 @@ def _final(run: Record) -> float:
     return curve_of(run)[-1].reward
 
 
-def _gain_cells(run: Record) -> list[str]:
+def _gain_cells(runs: list[Record]) -> list[str]:
+    curves = list(map(curve_of, runs))
+    ratios = [(curve[-1].whole_gain or 0) / (curve[-1].reward - curve[0].reward or math.inf) for curve in curves]
+    wholes, parts = (list(chain(*each)) for each in zip(*map(_covered, curves), strict=True))
+    return [
+        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        _count([abs(ratio - 1) <= 0.25 for ratio in ratios]),
+        f"{fmean(curve[-1].steps_with_gain / max(1, curve[-1].steps) for curve in curves):.0%}",
+        _count(wholes),
+        _count(parts),
+    ]
+
+
+def _count(answers: list[bool]) -> str:
+    return f"{sum(answers)} of {len(answers)}"
+
+
+def _covered(curve: list[Point]) -> tuple[list[bool], list[bool]]:
     """Two kinds of 95% interval are checked, each widened by the error of the held-out reward.
 
     One is of the run's whole gain at each evaluation. The other is of the measured gain since the evaluation before,
     unless a gap lies between them.
     """
-    curve = curve_of(run)
     start = curve[0].reward
-    last = curve[-1]
     wholes = []
     parts = []
     for before, after in pairwise(curve):
@@ -224,13 +239,7 @@ def _gain_cells(run: Record) -> list[str]:
             miss = (after.gain - before.gain) - (after.reward - before.reward)
             variance = max(0.0, after.gain_error**2 - before.gain_error**2) + after.change_error**2
             parts.append(abs(miss) <= NORMAL_QUANTILE_95 * math.sqrt(variance))
-    return [
-        "missing" if last.whole_gain is None else f"{last.whole_gain:.3f} ± {last.whole_gain_error:.3f}",
-        f"{last.gain:.3f}",
-        f"{last.reward - start:.3f} ± {last.rise_error:.3f}",
-        f"{last.steps_with_gain / max(1, last.steps):.0%}",
-        *(f"{sum(covered)} of {len(covered)}" for covered in (wholes, parts)),
-    ]
+    return wholes, parts
 
 
 def _path_cells(run: Record) -> list[str]:
