@@ -1,7 +1,7 @@
 """Jobs with an environment: `python -m benchmarks.agents PART [ARGUMENT]`.
 
 `fit TURNS.csv` fits the search agent's scenario to PolyTrace's Search-R1 episodes. `simulated` compares `default` with
-the best fixed settings in the two agents' scenarios. `slow-tools FOLDER` does so in real runs whose tool takes a
+the best fixed settings in the two agents' scenarios. `slow_tools FOLDER` does so in real runs whose tool takes a
 second; finished runs in FOLDER are kept and reused. Run nothing else on the machine meanwhile.
 """
 

@@ -79,9 +79,9 @@ def score(
         raise BadParameter(f"{task} has no finished sweep for its present files; run `sweep {task}` first")
     text = text or chosen.text
     try:
-        for seed in seeds or _scored_seeds(chosen):
+        for seed in seeds or scored_seeds(chosen):
             for name in arm or ARMS:
-                key = _key_of(chosen, name)
+                key = key_of(chosen, name)
                 if name in BASELINES:
                     run = chosen.fixed_run(Setting.read(key), seed, text)
                 else:
@@ -110,7 +110,7 @@ def table(
         task = Task.named(name, results)
         if not task.records(sweep=True):
             continue
-        arms = {arm: _stored(task, arm, seeds or _scored_seeds(task)) for arm in ARMS}
+        arms = {arm: _stored(task, arm, seeds or scored_seeds(task)) for arm in ARMS}
         scores += _score_rows(task, arms)
         for arm, runs in arms.items():
             gains += [[task.folder.name, arm, *_gain_cells(runs)]] if runs else []
@@ -140,11 +140,11 @@ def timing(task: str, seed: int = 100) -> None:
     print_table(["trainers", "steps", "groups a second", "in the plain simulator", "ratio"], rows)
 
 
-def _scored_seeds(task: Task) -> list[int]:
+def scored_seeds(task: Task) -> list[int]:
     return list(range(3 if task.is_pretrained else 5))
 
 
-def _key_of(task: Task, arm: str) -> Record:
+def key_of(task: Task, arm: str) -> Record:
     best = task.records(sweep=True)[-1]["best"]
     if arm in BASELINES:
         return best[arm]
@@ -154,7 +154,7 @@ def _key_of(task: Task, arm: str) -> Record:
 
 
 def _stored(task: Task, arm: str, seeds: list[int]) -> list[Record]:
-    key = _key_of(task, arm)
+    key = key_of(task, arm)
     return [run for seed in seeds for run in task.records(seed=seed, **key)[-1:]]
 
 
@@ -167,10 +167,10 @@ def _score_rows(task: Task, arms: dict[str, list[Record]]) -> Iterator[list[Any]
     for arm, runs in arms.items():
         if not runs:
             continue
-        target = _target_of(found, arm)
+        target = target_for(found, arm)
         missed = sum(hours_to(target, curve_of(run)) is None for run in runs)
         rivals = [arms[name] for name in (["job-rate"] if arm == "default" else BASELINES) if arms[name]]
-        baseline = {run["seed"]: run for run in min(rivals, key=partial(_mean_hours, task, target), default=[])}
+        baseline = {run["seed"]: run for run in min(rivals, key=partial(mean_hours, task, target), default=[])}
         pairs = [(run, baseline[run["seed"]]) for run in runs if arm not in BASELINES and run["seed"] in baseline]
         ratios = [task.hours_to(target, ours) / task.hours_to(target, theirs) for ours, theirs in pairs]
         extrapolated = any(hours_to(target, curve_of(run)) is None for pair in pairs for run in pair)
@@ -181,27 +181,27 @@ def _score_rows(task: Task, arms: dict[str, list[Record]]) -> Iterator[list[Any]
             f"{arm}*" if outdated else arm,
             len(runs),
             target,
-            f"{60 * _mean_hours(task, target, runs):.1f}",
+            f"{60 * mean_hours(task, target, runs):.1f}",
             missed,
             f"{geometric_mean(ratios):.2f}{'?' if extrapolated else ''}" if pairs else "",
-            fmean(map(_final, runs)),
-            f"{fmean(_final(ours) - _final(theirs) for ours, theirs in pairs):+.3f}" if pairs else "",
+            fmean(map(final_of, runs)),
+            f"{fmean(final_of(ours) - final_of(theirs) for ours, theirs in pairs):+.3f}" if pairs else "",
             " to ".join(f"{fmean(each[at] for each in perplexities):.1f}" for at in ("start", "end") if perplexities),
         ]
 
 
-def _mean_hours(task: Task, target: float, runs: list[Record]) -> float:
+def mean_hours(task: Task, target: float, runs: list[Record]) -> float:
     return geometric_mean(task.hours_to(target, run) for run in runs)
 
 
-def _target_of(found: Record, arm: str) -> float:
+def target_for(found: Record, arm: str) -> float:
     target = target_of(found["start"], found["best_reward"])
     if arm in ("job-rate", "default"):
         return reachable_target(target, found["start"], found["job_rate_reward"])
     return target
 
 
-def _final(run: Record) -> float:
+def final_of(run: Record) -> float:
     return curve_of(run)[-1].reward
 
 

@@ -133,6 +133,19 @@ class Task:
 
         return self._once({"seed": seed, "policy": policy, "rate": rate, "controller": controller_digest()}, text, run)
 
+    def changed_run(self, policy: str, changes: list[str], seed: int) -> Record:
+        """Run a policy from the job's own rate, with `changes` to the job's keys."""
+
+        def run() -> Record:
+            from trimtab.proving.run import prove
+
+            keys = json.dumps([*self.scenario.learner.set, *changes])
+            scenario = load_scenario(self.folder / "scenario.toml", [f"learner.set={keys}"])
+            assert isinstance(scenario, ProvingScenario)
+            return prove(_with_learner(scenario, target_reward=None, text=None), load_policy(policy), seed)
+
+        return self._once({"seed": seed, "changed": [policy, *changes], "controller": controller_digest()}, None, run)
+
     def hours_to(self, target: float, record: Record) -> float:
         """A run that misses the target is carried on at the pace of its second half, if that is the slower."""
         curve = curve_of(record)

@@ -55,6 +55,11 @@ class JobLearner(Learner):
         self._plays: dict[int, Play] = {}
         self._rate = 0.0  # of the latest step
 
+    @property
+    def passed_over(self) -> int | None:
+        """How many turns of prompts were skipped, if the job skips any."""
+        return self._order.passed_over if self._job.data.skip_equal_prompts else None
+
     def start_group(self, group_id: int) -> Play:
         play = self.sampling.start(group_id, *self._order.take(), self._job.rollout.group_size)
         self._plays[group_id] = play

@@ -119,6 +119,7 @@ class Run:
         target = self._settings.target_reward
         hours = None if target is None else hours_to(target, self._curve)
         self.learner.overshoot_s = self._events.now - 3600 * hours if hours else 0.0
+        self._cluster.coordinator.scheduler.ledger.passed_over = self.learner.passed_over
         summary = summary_of(self._scenario, self._events, self._cluster, self.learner) | {
             "seed": self._seed,
             "updates": self.learner.scoreboard.updates,
