@@ -198,12 +198,15 @@ def _reach(observation: Observation, state: State) -> float:
 
 
 def _explained(before: float, aim: Aim, observation: Observation, state: State) -> RateChange:
-    """A change, with the comparison that decided it."""
+    """A change, with the comparison that decided it. If the gain prefers the old rate, a prior or a bound decided."""
     signals = state.signals
     if aim.by_gain:
         old, new = (signals.gain_curve.gain_at(scale * observation.schedule_scale) for scale in (before, aim.scale))
-        message = f"by the measured gain, a step earns {old:.2g} at the old rate and should earn {new:.2g} at the new"
-        return RateChange(before, aim.scale, message, new / old - 1 if min(old, new) > 0 else None)
+        if new > old:
+            message = (
+                f"by the measured gain, a step earns {old:.2g} at the old rate and should earn {new:.2g} at the new"
+            )
+            return RateChange(before, aim.scale, message, new / old - 1 if old > 0 else None)
     step_kl = signals.drift.step_kl
     if step_kl and state.rate_mode == "auto" and signals.health.lowest_entropy:
         old, new = (step_kl * scale**2 for scale in (before, aim.scale))

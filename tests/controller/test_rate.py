@@ -238,6 +238,14 @@ def test_a_gain_that_is_too_faint_to_measure_leaves_the_prior_and_the_budget_bin
     assert 1e-5 * parabola(lagging(), 60, 1e4)[-1] ** 2 <= rules.ordinary_kl  # the noise is not measured
 
 
+def test_a_fall_that_the_budget_forces_is_not_put_down_to_a_gain_that_wants_more():
+    controller = lagging()
+    parabola(controller, 60, 1e4, **CLEAR)
+    changes = (controller.step(step_s=1, staleness=1, entropy=0.1).rate_change for _ in range(10))
+    change = next(filter(None, changes))
+    assert change.after < change.before and "the budget is" in change.message and change.predicted_gain is None
+
+
 @pytest.mark.parametrize(("batch", "best", "expected"), [(4, 10, 1), (4, 0.1, 0.5), (64, 10, 2), (64, 0.1, 1)])
 def test_under_default_the_gain_only_chooses_between_the_jobs_rate_and_the_scaled_one(batch, best, expected):
     sections = {"script": [{"step": 2, "batch_groups": batch}], "batch_groups": {"mode": "pinned"}}
