@@ -73,7 +73,7 @@ class Task:
         """Every run lasts the whole of `max_hours`, so that their final rewards can be compared."""
         scenario = load_scenario(self.folder / "scenario.toml")
         assert isinstance(scenario, ProvingScenario), f"{self.folder / 'scenario.toml'} names no job"
-        return _with_learner(scenario, target_reward=None)
+        return with_learner(scenario, target_reward=None)
 
     @property
     def text(self) -> Path | None:
@@ -142,7 +142,7 @@ class Task:
             keys = json.dumps([*self.scenario.learner.set, *changes])
             scenario = load_scenario(self.folder / "scenario.toml", [f"learner.set={keys}"])
             assert isinstance(scenario, ProvingScenario)
-            return prove(_with_learner(scenario, target_reward=None, text=None), load_policy(policy), seed)
+            return prove(with_learner(scenario, target_reward=None, text=None), load_policy(policy), seed)
 
         return self._once({"seed": seed, "changed": [policy, *changes], "controller": controller_digest()}, None, run)
 
@@ -163,7 +163,7 @@ class Task:
         return self.results / f"{self.folder.name}.jsonl"
 
     def _at(self, rate: float, text: Path | None) -> ProvingScenario:
-        return _with_learner(self.scenario, learning_rate=rate, text=str(text.resolve()) if text else None)
+        return with_learner(self.scenario, learning_rate=rate, text=str(text.resolve()) if text else None)
 
     def _once(self, key: Record, text: Path | None, run: Callable[[], Record]) -> Record:
         """A process that wants a run which another is making waits for it."""
@@ -218,7 +218,7 @@ def _is_docstring(node: ast.stmt) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def _with_learner(scenario: ProvingScenario, **values: Any) -> ProvingScenario:
+def with_learner(scenario: ProvingScenario, **values: Any) -> ProvingScenario:
     return scenario.model_copy(update={"learner": scenario.learner.model_copy(update=values)})
 
 

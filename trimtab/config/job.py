@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from controller.knobs import Knobs, Limits
 from controller.section import Section
 from controller.setting import Setting, scale_limit
-from trainer.updates import Updates
 from trimtab.config.adapter_files import read_adapter_info
 from trimtab.config.algorithm import Algorithm
 from trimtab.config.gpus import GpuName
@@ -17,6 +16,9 @@ from trimtab.config.rate_checks import check_rate_ceiling
 from trimtab.config.settings import absolute_path, read_settings, validated
 from trimtab.data.sources import resolve_source
 from trimtab.errors import InputError
+
+if TYPE_CHECKING:
+    from trainer.updates import Updates
 
 DEFAULT_STEPS = 100
 DEFAULT_MAX_STALENESS = 4
@@ -263,7 +265,9 @@ class Train(Section):
     keep_model_every_steps: int | None = Field(None, ge=1, description="Also keep the model at this interval")
 
     @property
-    def updates(self) -> Updates:
+    def updates(self) -> "Updates":
+        from trainer.updates import Updates  # it imports numpy, which reading a job doesn't need
+
         return Updates(self.minibatches, self.reuse)
 
     @property

@@ -66,7 +66,8 @@ def test_output_that_is_no_terminal_gets_plain_lines_and_text_stays_text(simulat
     out, err = capsys.readouterr()
     assert out == ""
     assert "\x1b" not in err
-    assert [int(number) for number in re.findall(r"^ +(\d+) ", err, re.M)] == [s.step for s in simulated.records.steps]
+    rows = re.findall(r"^ +(\d+) (?!.*[a-z]{2})", err, re.M)  # a wrapped reason may also begin with a number
+    assert list(map(int, rows)) == [step.step for step in simulated.records.steps]
     assert err.count("  >> step") == len(simulated.shown)
     assert err.endswith("[bold]reward[/nothing] :smile:\n")
 

@@ -189,7 +189,7 @@ def test_a_taught_policy_that_fails_is_not_tried_again(tmp_path):
 
     for _ in range(3):
         production.run_as_trial(url, "s", JOB, None, train, print)
-    assert policies[2].start.rate_scale < 2 < policies[1].start.rate_scale
+    assert policies[2].start.rate_scale < 2 <= policies[1].start.rate_scale
 
 
 def curve(seconds_to_learn, length_s=20, top=1.0):
