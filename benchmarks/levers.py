@@ -11,7 +11,7 @@ from typer import Argument, BadParameter, Option
 
 from benchmarks.command_line import run_command
 from benchmarks.proving import BASELINES, Results, Seeds, final_of, key_of, mean_hours, scored_seeds, target_for
-from benchmarks.proving_runs import RESULTS, TASKS, Record, Setting, Task
+from benchmarks.proving_runs import RESULTS, Record, Setting, Task, task_names
 from benchmarks.tables import print_table
 
 LEVERS = {
@@ -19,9 +19,7 @@ LEVERS = {
     "skipping": ["data.skip_equal_prompts=true"],
     "reuse": ["train.reuse=2"],
     "minibatches": ["train.minibatches=2"],
-    "ceiling 16": ["train.staleness_ceiling=16"],
     "ceiling 32": ["train.staleness_ceiling=32"],
-    "cosine": ["train.schedule=cosine", "train.final_rate_share=0.1"],
 }
 
 
@@ -46,7 +44,7 @@ def main(
 ) -> None:
     if unknown := set(lever or ()) - set(LEVERS):
         raise BadParameter(f"there is no lever {min(unknown)}; choose from {', '.join(LEVERS)}")
-    names = tasks or sorted(path.parent.name for path in TASKS.glob("*/scenario.toml"))
+    names = tasks or task_names()
     chosen = [Task.named(name, results) for name in names]
     rows: list[list[Any]] = []
     for name in lever or LEVERS:

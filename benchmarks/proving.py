@@ -19,7 +19,6 @@ from benchmarks.command_line import run_command
 from benchmarks.proving_layout import groups_per_s
 from benchmarks.proving_runs import (
     RESULTS,
-    TASKS,
     OutOfTime,
     Record,
     Setting,
@@ -29,6 +28,7 @@ from benchmarks.proving_runs import (
     reachable_target,
     rounded_rate,
     target_of,
+    task_names,
 )
 from benchmarks.proving_sweep import Sweep
 from benchmarks.tables import print_table
@@ -106,7 +106,7 @@ def table(
     scores = []
     gains = []
     settings = []
-    for name in tasks or sorted(path.parent.name for path in TASKS.glob("*/scenario.toml")):
+    for name in tasks or task_names():
         task = Task.named(name, results)
         if not task.records(sweep=True):
             continue

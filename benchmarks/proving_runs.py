@@ -180,6 +180,10 @@ class Task:
             return record
 
 
+def task_names() -> list[str]:
+    return sorted(path.parent.name for path in TASKS.glob("*/scenario.toml"))
+
+
 def curve_of(record: Record) -> list[Point]:
     return [Point(**point) for point in record["held_out"]]
 

@@ -16,6 +16,7 @@ from trimtab.records.step_record import StepRecord
 from trimtab.simulation.calibration.run import scenario_of_steps
 from trimtab.simulation.scenario import Scenario, scenario_from
 from trimtab.tuning.estimator import with_bias
+from trimtab.tuning.reward_curve import rising_part
 
 
 def steps_of(folder: Path, summary: dict[str, Any]) -> list[StepRecord]:
@@ -94,3 +95,12 @@ class PastRun:
     def learnt(self) -> bool:
         """Whether a model really learnt, so that the run can say something about the learning rate."""
         return self.steps[0].has("reward_mean")
+
+    @property
+    def measured_gain(self) -> bool:
+        return any(step.reward_gain is not None for step in self.steps)
+
+    def climb(self, steps: list[StepRecord]) -> list[StepRecord]:
+        """Those of `steps` in which the reward made the middle of its climb, or none if it never clearly rose."""
+        trained = [step for step in steps if step.groups_with_gradient and step.reward_mean is not None]
+        return rising_part([step for step in trained if step.step > self.rewards_after_step])

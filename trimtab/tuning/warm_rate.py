@@ -11,7 +11,6 @@ from controller.signals.drift import DriftSignals
 from controller.watchdog.vitals import Vitals
 from trimtab.records.step_record import StepRecord
 from trimtab.tuning.past_run import PastRun
-from trimtab.tuning.reward_curve import rising_part
 
 FIXED_RATE_MARGIN = 0.5
 """A rate that the drift will not steer is raised only to this share of what the KL budget allows."""
@@ -57,8 +56,7 @@ def _suggested(run: PastRun, base: Policy, noise: float | None, batch: int, chec
     if collapse is not None:
         steps = steps[: collapse + 1]
     trained = [step for step in steps if step.groups_with_gradient]
-    scored = [step for step in trained if step.reward_mean is not None and step.step > run.rewards_after_step]
-    rising = rising_part(scored)
+    rising = run.climb(steps)
     usual = median(used(rising or trained or steps))
     last_step = (rising or steps)[-1].step  # drift says little of a rate once the task is solved
     allowed = _within_budget(run, [step for step in steps if step.step <= last_step], base, noise, batch)

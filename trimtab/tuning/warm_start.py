@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from controller.adaptation import adapted
@@ -9,6 +10,7 @@ from controller.knobs import KNOBS, Knob, Knobs
 from controller.learned import HIGHEST_SCALE, LOWEST_SCALE, FittedCosts, Learned
 from controller.model.search import settings_of
 from controller.policy import Policy
+from controller.signals.gain import LASTING
 from trimtab.simulation.calibration.learning import noise_groups
 from trimtab.simulation.planning.outlook import Stretch, seconds_at, stretches_of
 from trimtab.simulation.planning.plan import best_fixed, least_stale
@@ -125,7 +127,7 @@ def _planned(run: PastRun, scenario: Scenario, base: Policy, free: list[Knob]) -
             bounds = _narrowed(bounds, *layout[knob])
         had = [knobs.get(knob) for knobs in run.knobs]
         space[knob] = _narrowed(bounds, math.floor(min(had) / REACH), math.ceil(max(had) * REACH))
-    stretches = _opening(scenario, run.steps[-1].time_s, base.planner.bias_per_lag)
+    stretches = _opening(scenario, run, base.planner.bias_per_lag)
     best = best_fixed(stretches, limits.slots, space)
     if "max_staleness" in free:
         best = least_stale(stretches, limits.slots, best)
@@ -144,16 +146,32 @@ def _layout(run: PastRun, scenario: Scenario) -> dict[Knob, tuple[int, int]]:
     ended = run.knobs[-1]
     slots = scenario.limits().slots
     trainers = (slots, slots) if ended.trainers >= slots else (1, slots - 1)
-    return {"trainers": trainers, "lending": (ended.lending, ended.lending), "batch_groups": (2, 2**20)}
+    return {"trainers": trainers, "lending": (ended.lending, ended.lending), "batch_groups": _batch_sizes(run)}
 
 
-def _opening(scenario: Scenario, run_s: float, bias_per_lag: float) -> list[Stretch]:
+def _batch_sizes(run: PastRun) -> tuple[int, int]:
+    """If the controller chose the batch by the measured gain, its usual choice while the model learnt is kept.
+
+    A plan would go by the noise scale of the whole run. That grows as a task is solved, so its batch is too large.
+    """
+    climb = run.climb(run.steps)
+    if climb and run.measured_gain:
+        sizes = [step.batch_groups for step in run.steps if step.step <= climb[-1].step]
+        if len(set(sizes)) > 1:
+            return median_low(sizes), median_low(sizes)
+    return 2, 2**20
+
+
+def _opening(scenario: Scenario, run: PastRun, bias_per_lag: float) -> list[Stretch]:
     """The stretches to plan for. The rate has no bounds in them, as it is learned too."""
-    left = scenario.target_progress * max(OPENING_SHARE, MOVES_WORTH * scenario.profile.move_s / run_s)
+    left = scenario.target_progress * max(OPENING_SHARE, MOVES_WORTH * scenario.profile.move_s / run.steps[-1].time_s)
+    headroom = LASTING if run.measured_gain else 1.0  # the least that the next run's controller will assume
     opening = []
     for stretch in stretches_of(scenario):
         if left > 0:
-            learning = replace(stretch.truth.learning, rate_scale_bounds=(0.0, math.inf), bias_per_lag=bias_per_lag)
+            learning = replace(
+                stretch.truth.learning, rate_scale_bounds=(0.0, math.inf), bias_per_lag=bias_per_lag, headroom=headroom
+            )
             truth = replace(stretch.truth, learning=learning)
             opening.append(stretch._replace(progress=min(left, stretch.progress), truth=truth))
         left -= stretch.progress

@@ -118,6 +118,26 @@ def test_a_warm_start_obeys_the_jobs_highest_rate_and_takes_no_changed_reward_fo
     assert warm_start_of(replace(past, steps=shifted, rewards_after_step=20), Policy()).policy.start.rate_scale <= 1
 
 
+def test_the_batch_that_the_gain_chose_during_the_climb_is_kept_and_any_other_is_planned():
+    run = default_run(3e-4, hours=0.15)
+    past = PastRun.of("the run", run.summary, run.records.steps)
+    climbed_by = len(past.steps) // 3
+
+    def batch_after(batch_at, **others):
+        steps = [
+            changed(step, reward_mean=min(step.step / climbed_by, 1), batch_groups=batch_at(step.step), **others)
+            for step in past.steps
+        ]
+        return warm_start_of(replace(past, steps=steps), Policy()).policy.start.batch_groups
+
+    def steered(step):
+        return 7 if 1 < step <= climbed_by else 48
+
+    assert batch_after(steered) == 7
+    assert batch_after(steered, reward_gain=None) > 7
+    assert batch_after(lambda _: 7) == 14
+
+
 def test_a_rate_that_collapsed_is_lowered():
     run = default_run(0.004, hours=0.05)
     run.records.steps[-1].collapsed = True
