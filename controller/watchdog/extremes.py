@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from controller.observation import Observation
 from controller.signals.average import Average
@@ -16,9 +16,12 @@ class Extremes:
     groups: int = 0
     groups_above: int = 0
     """Those that earned more than the lowest reward."""
+    reward_sum: float = 0.0
     stuck_steps: int = 0
     stuck_groups: int = 0
-    """The latest steps in which none did, and their groups."""
+    stuck_above: int = 0
+    stuck_sum: float = 0.0
+    """The latest steps in which hardly any group earned more than the lowest, and their part of the sums above."""
     top_share: Average = field(default_factory=Average)
     """The share of the recent groups that earned the highest reward."""
 
@@ -26,35 +29,60 @@ class Extremes:
         known = (self.lowest, self.highest) if self.groups else ()
         lowest = min((*rewards, *known))
         highest = max((*rewards, *known))
-        is_new_floor = lowest < self.lowest
-        above_before = self.groups if is_new_floor else self.groups_above
+        before = replace(self.unstuck(), groups_above=self.groups) if lowest < self.lowest else self
         above = sum(reward > lowest for reward in rewards)
-        stuck_steps, stuck_groups = (0, 0) if is_new_floor else (self.stuck_steps, self.stuck_groups)
         top_share = self.top_share._replace(mean=0.0) if highest > self.highest else self.top_share
         at_top = sum(reward == highest for reward in rewards) if highest > lowest else 0
-        return Extremes(
+        after = Extremes(
             lowest=lowest,
             highest=highest,
-            groups=self.groups + len(rewards),
-            groups_above=above_before + above,
-            stuck_steps=0 if above else stuck_steps + 1,
-            stuck_groups=0 if above else stuck_groups + len(rewards),
+            groups=before.groups + len(rewards),
+            groups_above=before.groups_above + above,
+            reward_sum=before.reward_sum + math.fsum(rewards),
+            stuck_steps=before.stuck_steps + 1,
+            stuck_groups=before.stuck_groups + len(rewards),
+            stuck_above=before.stuck_above + above,
+            stuck_sum=before.stuck_sum + math.fsum(rewards),
             top_share=top_share.add(at_top / len(rewards), step, 2 * RECENT_STEPS),
         )
+        return after if not above or after._is_only_luck(above / len(rewards)) else after.unstuck()
+
+    def unstuck(self) -> "Extremes":
+        return replace(self, stuck_steps=0, stuck_groups=0, stuck_above=0, stuck_sum=0.0)
 
     @property
     def is_stuck(self) -> bool:
-        """Whether a model that once earned more has earned only the lowest reward for a while."""
+        """Whether a model that once earned more has earned little but the lowest reward for a while."""
         return self.groups_above > 0 and self.stuck_steps >= 2 * RECENT_STEPS
 
     @property
     def is_surely_stuck(self) -> bool:
-        """Whether it can't be luck that all the better groups came before the latest steps."""
+        """Whether it can't be chance that so many of the better groups came before the latest steps."""
         if not self.is_stuck:
             return False
+        ways_before = _log_choose(self.groups - self.stuck_groups, self.groups_above - self.stuck_above)
+        ways_since = _log_choose(self.stuck_groups, self.stuck_above)
+        return ways_before + ways_since - _log_choose(self.groups, self.groups_above) < math.log(SURE_CHANCE)
+
+    def stuck_in_words(self) -> str:
+        if not self.stuck_above:
+            return f"each of the last {self.stuck_steps} steps got only the lowest reward, {self.lowest:.3g}"
+        lucky = f"only {self.stuck_above} of the last {self.stuck_groups} groups"
+        earlier = f"{self.groups_above - self.stuck_above} of the {self.groups - self.stuck_groups} before them did"
+        return f"{lucky} got more than the lowest reward, {self.lowest:.3g}, while {earlier}"
+
+    def _is_only_luck(self, latest_share: float) -> bool:
+        """Whether the better groups of the stuck steps are far rarer than before, and earn less than half as much.
+
+        A ruined model is still right now and then. A sound one may earn as much as ever from fewer prompts.
+        """
         earlier = self.groups - self.stuck_groups
-        log_chance = _log_choose(earlier, self.groups_above) - _log_choose(self.groups, self.groups_above)
-        return log_chance < math.log(SURE_CHANCE)
+        if not earlier:
+            return False
+        share = (self.groups_above - self.stuck_above) / earlier
+        halfway = ((self.reward_sum - self.stuck_sum) / earlier + self.lowest) / 2
+        are_rare = latest_share < share and self.stuck_above < DIP * share * self.stuck_groups
+        return are_rare and self.stuck_sum < halfway * self.stuck_groups
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class Health:
     held_out: Score = field(default_factory=Score)
     gains: tuple[Rise, ...] = ()
     """The measured gain of each recent step. It is 0 with no error where none was measured."""
+    lags: tuple[int, ...] = ()
+    """The highest lag of each recent batch."""
     extremes: Extremes = field(default_factory=Extremes)
     teaching: Teaching = field(default_factory=Teaching)
     vitals: Vitals = field(default_factory=Vitals)
@@ -131,6 +133,7 @@ class Health:
         # Means don't show the reward's range, which alone tells a ruined model from an easy first batch.
         reward = reward.add(reading, observation.step, trusts_first=len(rewards) > 1)
         health = replace(self, reward=reward, extremes=self.extremes.add(rewards, observation.step))
+        health = health._with_lag(batch.staleness_max)
         if reward.samples == 1:  # a run that resumes with no history starts from good weights too
             health = replace(health, healthy_step=observation.step - 1)
         if reward.samples <= RECENT_STEPS:
@@ -138,6 +141,16 @@ class Health:
         if reward.best > self.excused_at_reward + reward.notable:
             return replace(health, vitals=self.vitals.excused(), excused_at_reward=reward.best)
         return health
+
+    def _with_lag(self, lag: int) -> "Health":
+        """While the lag grows, short responses overtake long ones, and they may earn far more.
+
+        So the batches since this one's oldest group began were sorted by length, and they show no rise and no fall.
+        """
+        health = replace(self, lags=(*self.lags, lag)[-WINDOW_STEPS:])
+        if lag <= max(self.lags, default=0):
+            return health
+        return replace(health, reward=self.reward.out_of_order(lag + 1), extremes=self.extremes.unstuck())
 
     def _with_held_out(self, observation: Observation) -> "Health":
         score = observation.held_out_reward
@@ -214,8 +227,9 @@ class Health:
         extremes = self.extremes
         if self.reward.has_fallen and not may_be_the_prompts:
             return _fall_in_words("the reward", self.reward)
-        if extremes.is_surely_stuck or (extremes.is_stuck and self.vitals.entropy_exploded):
-            return f"each of the last {extremes.stuck_steps} steps got only the lowest reward, {extremes.lowest:.3g}"
+        is_stuck = extremes.is_surely_stuck or (extremes.is_stuck and self.vitals.entropy_exploded)
+        if is_stuck and extremes.stuck_steps > max(self.lags, default=0):  # a lower limit leaves the long ones for last
+            return extremes.stuck_in_words()
         may_have_gained = self.reward.mean > self.reward.first.mean + 2 * self.reward.notable
         if self._spent_entropy(FAR) and not may_have_gained and len(batch.rewards) > 1:  # means don't show the range
             return self._spent_entropy_in_words()

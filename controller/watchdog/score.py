@@ -83,8 +83,10 @@ class Score:
     first: Level = field(default_factory=Level)
     peak: Level = field(default_factory=Level)
     """The stretch of readings whose mean has the highest lower bound."""
+    peak_at: int = 0
+    """The number of readings when it was reached."""
     restarted_at: int = 0
-    """So many readings came before the present baseline."""
+    """So many readings came before those that may set a new peak."""
     dip_evidence: float = 0.0
     fall_evidence: float = 0.0
     """By how many standard errors the latest readings add up to less than a dip's level, and a fall's (a CUSUM)."""
@@ -111,9 +113,9 @@ class Score:
             return replace(score, first=first, peak=first)
         comparable = score.recent[self.restarted_at - score.samples :]
         held = stretches(comparable)[RECENT_STEPS - 1 :]
-        spread = score.spread
-        peak = max(self.peak, self.first, *held, key=lambda level: level.lower_bound(spread))
-        return replace(score, peak=peak)._with_evidence(reading, notable)
+        peak = score._highest(self.peak, self.first, *held)
+        peak_at = self.peak_at if peak == self.peak else score.samples
+        return replace(score, peak=peak, peak_at=peak_at)._with_evidence(reading, notable)
 
     def with_groups(self, scores: Sequence[float]) -> "Score":
         """Take the score of each group of a reading, before the reading itself."""
@@ -124,6 +126,21 @@ class Score:
         """Take the present level as both the start and the best. Only the noise and the trend outlast that."""
         score = Score(self.samples, self.step, self.recent, variance=self.variance, group_variance=self.group_variance)
         return replace(score, first=self.now, peak=self.now, restarted_at=self.samples)
+
+    def out_of_order(self, readings: int) -> "Score":
+        """Take it that the latest readings had their best groups first. They set no peak, and count only as a whole."""
+        if readings <= RECENT_STEPS:  # no shorter stretch counts by itself anyway
+            return self
+        score = replace(self, restarted_at=self.samples)
+        if self.samples <= readings:
+            score = replace(score, first=pooled(self.recent), peak=pooled(self.recent))
+        elif self.peak_at > self.samples - readings:
+            before = self.recent[:-readings]
+            held = stretches(before)[RECENT_STEPS - 1 :] if before else ()
+            score = replace(score, peak=self._highest(self.first, *held))
+        else:
+            return score
+        return replace(score, peak_at=0, dip_evidence=0.0, fall_evidence=0.0, has_dipped=False)
 
     @property
     def now(self) -> Level:
@@ -188,6 +205,10 @@ class Score:
         slope = float(steps @ means / (steps @ steps))
         residual_variance = np.var(means - slope * steps, ddof=2)
         return Rise(slope, math.sqrt(float(residual_variance / (steps @ steps))))
+
+    def _highest(self, *levels: Level) -> Level:
+        spread = self.spread
+        return max(levels, key=lambda level: level.lower_bound(spread))
 
     def _variance_shown(self, reading: Level, error: float | None) -> float | None:
         """Noise goes back and forth, so it is measured where the score turns. A trend or a cliff then adds nothing."""

@@ -94,6 +94,57 @@ def test_one_lucky_response_does_not_end_a_collapse():
     assert health.collapse and health.healthy_step == 0
 
 
+def test_a_model_that_is_ruined_at_once_has_collapsed_though_it_is_still_right_now_and_then():
+    lucky = [6, 7, 0, 0, 1, 2, 0, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 1, 1, 0]  # groups of 8 with any reward, in a real run
+    health, history = Health(), []
+    for step, groups in enumerate(lucky, 1):
+        rewards = [0.125] * groups + [0.0] * (8 - groups)
+        history.append(health := health.observe(seen(step, rewards, {"staleness_max": min(step - 1, 1)}, entropy=0.3)))
+    assert first_collapse(history) == 8
+    assert health.collapse == (
+        "only 3 of the last 48 groups got more than the lowest reward, 0, while 13 of the 16 before them did"
+    )
+    assert health.healthy_step == 0
+
+
+def test_as_much_reward_from_fewer_prompts_is_no_collapse():
+    rng, health = np.random.default_rng(0), Health()
+    for step in range(1, 100):
+        rewards = rng.binomial(8, 0.15, 64) / 8 if step < 10 else 1.0 * (rng.random(64) < 0.15)
+        health = health.observe(seen(step, rewards, entropy=0.3))
+        assert not health.alarm
+
+
+def watch_overtaking(limits, chances, seed, groups=32):
+    """Groups that earn anything end early, and the others run until they are cut off. The first to end are trained
+    first, unless an older one is due."""
+    rng, health, history, in_flight, now = np.random.default_rng(seed), Health(), [], [], 0.0
+    for version, (limit, chance) in enumerate(np.broadcast(limits, chances)):
+        for earns in rng.random(max(0, groups * (limit + 1) - len(in_flight))) < chance:
+            ends = now + (rng.uniform(0.1, 0.7) if earns else rng.uniform(0.95, 1))
+            in_flight.append((version, ends, earns * rng.integers(1, 9) / 8))
+        in_flight.sort(key=lambda group: (group[0] + limit > version, group[1]))
+        (versions, ends, rewards), in_flight = zip(*in_flight[:groups], strict=True), in_flight[groups:]
+        now = max(now, *ends) + 0.1
+        batch = {"staleness_max": version - min(versions)}
+        history.append(health := health.observe(seen(version + 1, rewards, batch, entropy=0.3)))
+    return history
+
+
+@pytest.mark.parametrize("chance", [0.05, 0.15, 0.4])
+@pytest.mark.parametrize(("limit", "later_limit"), [(4, 4), (8, 8), (1, 8), (8, 1)])
+def test_short_responses_that_overtake_the_long_ones_are_no_collapse(limit, later_limit, chance):
+    for seed in range(100, 104):
+        assert not first_collapse(watch_overtaking([limit] * 25 + [later_limit] * 45, chance, seed))
+
+
+@pytest.mark.parametrize("ruined_at", [1, 25, 28])
+def test_a_collapse_is_named_while_the_lag_grows(ruined_at):
+    history = watch_overtaking([4] * 25 + [8] * 45, [0.4] * ruined_at + [0.01] * (70 - ruined_at), seed=0)
+    assert ruined_at < first_collapse(history) <= ruined_at + 20
+    assert history[-1].collapse and history[-1].healthy_step <= ruined_at
+
+
 def watch_skipping(log_odds, seed, rows=200, groups=16, counts_skipped=True):
     """Prompts differ in difficulty, and are skipped by the run's own rule. `log_odds` gives each step's skill."""
     rng, health, history = np.random.default_rng(seed), Health(), []

@@ -47,7 +47,10 @@ def _reward(old: Stored) -> Stored:
 
 def _extremes(old: Stored) -> Stored:
     floor = dict(old["floor"])
-    return {"lowest": floor.pop("reward"), "highest": old["top_reward"], **floor}
+    lowest = floor.pop("reward")
+    stuck_sum = lowest * floor["stuck_groups"]
+    reward_sum = stuck_sum + old["first_reward"] * (floor["groups"] - floor["stuck_groups"])  # it wasn't stored
+    return {"lowest": lowest, "highest": old["top_reward"], "reward_sum": reward_sum, "stuck_sum": stuck_sum, **floor}
 
 
 def _entropy(old: Stored, strain: Stored) -> Stored:
