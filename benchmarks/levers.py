@@ -10,8 +10,8 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from benchmarks.command_line import run_command
-from benchmarks.proving import BASELINES, Results, Seeds, final_of, key_of, mean_hours, scored_seeds, target_for
-from benchmarks.proving_runs import RESULTS, Record, Setting, Task, task_names
+from benchmarks.proving import BASELINES, Results, Seeds, key_of, mean_final, mean_hours, scored_seeds, swept_target
+from benchmarks.proving_runs import RESULTS, Setting, Task, task_names
 from benchmarks.tables import print_table
 
 LEVERS = {
@@ -25,15 +25,11 @@ LEVERS = {
 
 def compared(task: Task, changes: list[str], seeds: list[int]) -> tuple[float, float]:
     """Return the time to the target over the baseline's, and the final reward less the baseline's."""
-    target = target_for(task.records(sweep=True)[-1], "swept")
+    target = swept_target(task)
     baselines = [[task.fixed_run(Setting.read(key_of(task, arm)), seed) for seed in seeds] for arm in BASELINES]
     theirs = min(baselines, key=lambda runs: mean_hours(task, target, runs))
     ours = [task.changed_run("autopilot", changes, seed) for seed in seeds]
-    return mean_hours(task, target, ours) / mean_hours(task, target, theirs), _final(ours) - _final(theirs)
-
-
-def _final(runs: list[Record]) -> float:
-    return fmean(map(final_of, runs))
+    return mean_hours(task, target, ours) / mean_hours(task, target, theirs), mean_final(ours) - mean_final(theirs)
 
 
 def main(

@@ -184,7 +184,7 @@ def _score_rows(task: Task, arms: dict[str, list[Record]]) -> Iterator[list[Any]
             f"{60 * mean_hours(task, target, runs):.1f}",
             missed,
             f"{geometric_mean(ratios):.2f}{'?' if extrapolated else ''}" if pairs else "",
-            fmean(map(final_of, runs)),
+            mean_final(runs),
             f"{fmean(final_of(ours) - final_of(theirs) for ours, theirs in pairs):+.3f}" if pairs else "",
             " to ".join(f"{fmean(each[at] for each in perplexities):.1f}" for at in ("start", "end") if perplexities),
         ]
@@ -192,6 +192,14 @@ def _score_rows(task: Task, arms: dict[str, list[Record]]) -> Iterator[list[Any]
 
 def mean_hours(task: Task, target: float, runs: list[Record]) -> float:
     return geometric_mean(task.hours_to(target, run) for run in runs)
+
+
+def swept_target(task: Task) -> float:
+    return target_for(task.records(sweep=True)[-1], "swept")
+
+
+def mean_final(runs: list[Record]) -> float:
+    return fmean(map(final_of, runs))
 
 
 def target_for(found: Record, arm: str) -> float:

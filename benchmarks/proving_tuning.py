@@ -6,13 +6,12 @@ each task's job three times, as `trimtab run --study` would. `benchmarks.proving
 
 import tempfile
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated, Any
 
 from typer import Argument
 
 from benchmarks.command_line import run_command
-from benchmarks.proving import Results, Seeds, final_of, mean_hours, scored_seeds, target_for
+from benchmarks.proving import Results, Seeds, mean_final, mean_hours, scored_seeds, swept_target
 from benchmarks.proving_runs import RESULTS, Record, Task, task_names, with_learner
 from benchmarks.tables import print_table
 from benchmarks.tuning import made, tuned
@@ -42,7 +41,7 @@ def search(folder: Path, trials: int = 24, jobs: int = 2) -> None:
     sources = [folder / f"{name}.toml" for name in TUNED_ON]
     for path in sources:
         task = Task.named(path.stem)
-        target = target_for(task.records(sweep=True)[-1], "swept")
+        target = swept_target(task)
         path.write_text(as_toml(with_learner(task.scenario, target_reward=target, text=None)))
     tuned(sources, folder / "tuned.toml", Options(str(base), trials=trials, jobs=jobs))
 
@@ -54,12 +53,12 @@ def study(
     rows: list[list[Any]] = []
     for name in tasks or task_names():
         task = Task.named(name, results)
-        target = target_for(task.records(sweep=True)[-1], "swept")
+        target = swept_target(task)
         first, *later = map(
             list, zip(*(runs_of_a_study(task, seed) for seed in seeds or scored_seeds(task)), strict=True)
         )
         speeds = [mean_hours(task, target, first) / mean_hours(task, target, runs) for runs in later]
-        finals = [fmean(map(final_of, runs)) - fmean(map(final_of, first)) for runs in later]
+        finals = [mean_final(runs) - mean_final(first) for runs in later]
         rows.append([name, *(f"{speed:.2f}, {final:+.3f}" for speed, final in zip(speeds, finals, strict=True))])
     print_table(["task", *(f"run {number}" for number in range(2, RUNS + 1))], rows)
 
