@@ -14,13 +14,9 @@ from benchmarks.command_line import run_command
 from benchmarks.proving import Results, Seeds, mean_final, mean_hours, scored_seeds, swept_target
 from benchmarks.proving_runs import RESULTS, Record, Task, task_names, with_learner
 from benchmarks.tables import print_table
-from benchmarks.tuning import made, tuned
-from controller.policy import Policy
+from benchmarks.tuning import made, simulated_trial, tuned
 from trimtab.config.policy_file import load_policy
 from trimtab.config.settings import as_toml
-from trimtab.records.run_folder import RunFolder
-from trimtab.simulation.simulate import simulate
-from trimtab.tuning.production import run_as_trial
 from trimtab.tuning.tune import Options
 
 TUNED_ON = ("skill", "sparse", "growing", "distilgpt2")
@@ -66,17 +62,9 @@ def study(
 def runs_of_a_study(task: Task, seed: int) -> list[Record]:
     """Each run has a seed of its own. The first is plain `autopilot`, as the study is new."""
     scenario = with_learner(task.scenario, text=None)
-    runs: list[Record] = []
+    seeds = range(RUNS * seed, RUNS * (seed + 1))
     with tempfile.TemporaryDirectory() as root:
-
-        def train(policy: Policy) -> Record:
-            folder = RunFolder(Path(root, str(len(runs))), scenario, policy)
-            runs.append(folder.close(simulate(scenario, policy, RUNS * seed + len(runs), [folder])))
-            return runs[-1] | {"policy_edited": False, "faults": 0}
-
-        for _ in range(RUNS):
-            run_as_trial(f"{root}/study.db", "trimtab", scenario.job(), load_policy("autopilot"), train, print)
-    return runs
+        return [simulated_trial(Path(root), scenario.job(), scenario, load_policy("autopilot"), each) for each in seeds]
 
 
 if __name__ == "__main__":

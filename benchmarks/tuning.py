@@ -1,9 +1,10 @@
 """What tuning finds: `python -m benchmarks.tuning PART FOLDER`. Finished work in FOLDER is kept and reused.
 
 The parts `quickstart`, `short_answers` and `production` make real runs, so run nothing else on the machine meanwhile.
-The parts `warm_start`, `hidden_lag`, `faint`, `shipped` and `shipped_gain` are simulated.
+The parts `warm_start`, `other_job`, `hidden_lag`, `faint`, `shipped` and `shipped_gain` are simulated.
 """
 
+import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -16,17 +17,21 @@ from benchmarks.command_line import run_command
 from benchmarks.runs import EXAMPLES, Run, mean_cost, run_once
 from benchmarks.tables import print_table
 from controller.policy import Policy
-from trimtab.config.job import load_job
+from trimtab.config.job import Job, load_job
 from trimtab.config.policy_file import load_policy
 from trimtab.config.settings import as_toml
+from trimtab.records.run_folder import RunFolder
 from trimtab.simulation import commands
 from trimtab.simulation.baseline_search import best_choice, fixed_hours, shortened
 from trimtab.simulation.scenario import Scenario, load_scenario
+from trimtab.simulation.simulate import simulate
+from trimtab.tuning.production import run_as_trial
 from trimtab.tuning.tune import Options, tune
 
 FIRST_UNSEEN_SEED = 900_000
 UNSEEN_SEEDS = range(FIRST_UNSEEN_SEED, FIRST_UNSEEN_SEED + 5)
 TRIAL_S = 15
+OTHER_JOBS = ("jump-64", "noise-growing-64", "slow-sync-64", "growing-8", "search-agent-16", "coding-agent-16")
 
 
 class Goal(NamedTuple):
@@ -146,6 +151,34 @@ def warm_start(folder: Path) -> None:
     print_table(["GPUs", "default", "warm start"], rows)
 
 
+def other_job(folder: Path) -> None:
+    """Time a job's first run in a study that has seen `steady-64`, which has the same model and another workload."""
+    folder = made(folder)
+    rows = []
+    for name in OTHER_JOBS:
+        row: list[Any] = [name]
+        for progress in (25, 100):
+            with tempfile.TemporaryDirectory(dir=folder) as root:
+                for each in ("steady-64", name):
+                    scenario = load_scenario(EXAMPLES / f"scenarios/{each}.toml", [f"target_progress={progress}"])
+                    job = Job.model_validate({"model": {"name": "the profile's"}, "data": {"path": each}})
+                    run = simulated_trial(Path(root), job, scenario, Policy(), seed=0)
+                policy = str(Path(run["run_folder"], "policy.toml"))
+                row += [run["steps"], hours(scenario, "default") / hours(scenario, policy)]
+        rows.append(row)
+    print_table(["first run of", *["steps", "times sooner"] * 2], rows)
+
+
+def simulated_trial(root: Path, job: Job, scenario: Scenario, base: Policy, seed: int) -> dict[str, Any]:
+    """Simulate the scenario as `trimtab run --study` would run the job. The study and the runs are in `root`."""
+
+    def train(policy: Policy) -> dict[str, Any]:
+        folder = RunFolder(Path(tempfile.mkdtemp(dir=root), "run"), scenario, policy)
+        return folder.close(simulate(scenario, policy, seed, [folder])) | {"policy_edited": False, "faults": 0}
+
+    return run_as_trial(f"{root}/study.db", "trimtab", job, base, train, lambda _: None)
+
+
 def hidden_lag(folder: Path) -> None:
     """Search for a cost of lag that no signal shows."""
     path = EXAMPLES / "tuning/hidden-lag-64.toml"
@@ -194,4 +227,6 @@ def shipped_gain(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_command(__doc__, quickstart, short_answers, production, warm_start, hidden_lag, faint, shipped, shipped_gain)
+    run_command(
+        __doc__, quickstart, short_answers, production, warm_start, other_job, hidden_lag, faint, shipped, shipped_gain
+    )

@@ -34,6 +34,14 @@ SAME_JOB: dict[str, Any] = {
     "cluster": {"slots", "gpus_per_slot"},
 }
 """Runs are compared with each other if they agree in these parts of their jobs, and in their fingerprints."""
+SAME_COSTS: dict[str, Any] = {
+    "model": True,
+    "rollout": {"engine"},
+    "train": {"minibatches", "reuse"},
+    "cluster": {"device", "gpus_per_slot"},
+}
+"""A token costs the same in jobs that agree in these parts, so one's layout is a good start for another."""
+LAYOUT = ("trainers", "concurrency", "lending")
 
 Summary = dict[str, Any]
 
@@ -53,10 +61,9 @@ def run_as_trial(
 ) -> Summary:
     """`fingerprints` are by default only those of the job's code."""
     study = Study(StudyAddress.of(url), name, base)
-    identity = job.model_dump_json(include=SAME_JOB, exclude_defaults=True)  # a later release's new keys don't count
-    settings_tag = f"run-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
     with study.guarded():
-        runs = JobRuns(study, workload_tag(study, settings_tag, fingerprints or code_fingerprints(job)))
+        workload = workload_tag(study, f"run-{_digest(job, SAME_JOB)}", fingerprints or code_fingerprints(job))
+    runs = JobRuns(study, workload, job)
     outcome: Summary = {}
     report: dict[str, Any] = {"url": str(study.address), "name": study.name, "trial": None, "score": None}
 
@@ -84,9 +91,11 @@ def run_as_trial(
 class JobRuns:
     """The runs of one job in a study. Each keeps its reward curve, and the policy that was learned from it."""
 
-    def __init__(self, study: Study, workload: str) -> None:
+    def __init__(self, study: Study, workload: str, job: Job) -> None:
         self._study = study
         self._workload = workload
+        self._job = job
+        self._costs_tag = _digest(job, SAME_COSTS)
 
     def next_policy(self, trial: optuna.Trial) -> tuple[Policy, str]:
         """Returns the trial's policy, and where it comes from in words. It stores the policy in the trial."""
@@ -95,6 +104,7 @@ class JobRuns:
             "values": self._study.space.values(policy),
             "policy": policy.model_dump(),
             "workload": self._workload,
+            "costs_tag": self._costs_tag,
             "real_run": True,
         }
         for key, value in notes.items():
@@ -108,8 +118,7 @@ class JobRuns:
         """
         runs = self._runs()
         if not runs:
-            base = self._study.space.base
-            return base if base.learned else self._study.chosen, "the best known policy"
+            return self._first_policy()
         sound = [run for run in runs if not run.user_attrs["collapsed"]]
         best = max(sound, key=lambda run: (run.value or 0, run.number)) if sound else runs[-1]
         trials = self._study.trials_of(self._workload)  # failed ones too
@@ -118,6 +127,33 @@ class JobRuns:
             return self._suggested(trial, best, "began", STRIDE), f"a policy near that of trial {best.number}"
         trial.set_user_attr("taught_by", best.number)
         return self._suggested(trial, best, "taught", 1.0), f"what trial {best.number} taught"
+
+    def _first_policy(self) -> tuple[Policy, str]:
+        """A new job takes the costs and the layout from another job's latest sound run, where nothing else gives them.
+
+        That job's batch, staleness limit and rate suited its own task, and could harm this one's model.
+        """
+        base = self._study.space.base
+        policy = base if base.learned else self._study.chosen
+        others = [
+            run
+            for run in self._study.trials(optuna.trial.TrialState.COMPLETE)
+            if run.user_attrs.get("costs_tag") == self._costs_tag and not run.user_attrs["collapsed"]
+        ]
+        if policy.learned or policy.start != Policy().start or not others:
+            return policy, "the best known policy"
+        taught = self._study.stored_policy(others[-1].user_attrs["taught"])
+        assert taught.learned
+        if not taught.learned.costs:
+            return policy, "the best known policy"
+        own = self._job.start.model_dump(exclude_none=True)
+        keys = [f"start.{knob}" for knob in LAYOUT if knob not in own]
+        if "trainers" in own:  # whether lending pays depends on the split
+            keys.remove("start.lending")
+        sources = {key: source for key, source in taught.learned.sources.items() if key in (*keys, "learned.costs")}
+        learned = taught.learned.model_copy(update={"noise_groups": None, "highest_rate": None, "sources": sources})
+        policy = policy.changed({key: taught.get(key) for key in keys}).model_copy(update={"learned": learned})
+        return policy, f"the costs and the layout of trial {others[-1].number}, which trained the same model"
 
     def score(self, trial: optuna.Trial, policy: Policy, run: PastRun, say: Callable[[str], None]) -> float:
         """The run's speed over that of the job's first run whose reward rose. Until there is one, runs score 1."""
@@ -191,6 +227,11 @@ class JobRuns:
             if isinstance(ends, list):
                 ranges[key] = each._replace(low=min(ends[0], each.high), high=min(ends[1], each.high))
         return {key: each for key, each in ranges.items() if not is_pinned(policy, key)}
+
+
+def _digest(job: Job, parts: dict[str, Any]) -> str:
+    settings = job.model_dump_json(include=parts, exclude_defaults=True)  # a later release's new keys don't count
+    return hashlib.sha256(settings.encode()).hexdigest()[:12]
 
 
 def _past_run(summary: Summary, number: int) -> PastRun:

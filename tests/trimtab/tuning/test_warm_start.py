@@ -196,7 +196,30 @@ def test_runs_of_a_study_get_faster_by_bounded_steps_and_each_job_has_its_own(tm
     assert second.params["start.rate_scale"] <= 4  # twice the rate of the first run, whose batch had grown
     other = JOB.updated(data={"path": "another"})
     assert production.run_as_trial(url, "s", other, None, train, print)["study"]["score"] == 1
-    assert ends[-1][1] == Policy()
+    assert (ends[-1][1].start.rate_scale, ends[-1][1].start.batch_groups) == (None, None)
+
+
+def test_a_new_job_starts_with_the_layout_of_another_on_the_same_model_and_nothing_that_changes_learning(tmp_path):
+    url, runs = f"sqlite:///{tmp_path}/study.db", []
+
+    def first_run(job, response_tokens):
+        def train(policy):
+            workload = scenario(first={"response_tokens": response_tokens}, **COLD)
+            runs.append((policy, folder_of(tmp_path / str(len(runs)), workload, policy)))
+            return runs[-1][1] | {"policy_edited": False, "faults": 0}
+
+        assert production.run_as_trial(url, "s", job, None, train, print)["study"]["score"] == 1
+        return runs[-1]
+
+    assert first_run(JOB, 1500)[0] == Policy()
+    unaided, alone = first_run(JOB.updated(model={"name": "another"}), 2500)
+    policy, aided = first_run(JOB.updated(data={"path": "another"}), 2500)
+    assert (unaided, aided["hours"] < 0.9 * alone["hours"]) == (Policy(), True)
+    assert (policy.start.knobs.keys(), policy.start.rate_scale) == ({"trainers", "concurrency", "lending"}, None)
+    assert policy.model_copy(update={"start": unaided.start, "learned": None}) == unaided
+
+    policy, _ = first_run(JOB.updated(data={"path": "a third"}, start={"trainers": 14}), 2500)
+    assert (policy.start.knobs.keys(), policy.learned.costs is None) == ({"concurrency"}, False)
 
 
 def test_a_taught_policy_that_fails_is_not_tried_again(tmp_path):
