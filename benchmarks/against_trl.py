@@ -1,8 +1,8 @@
-"""Trimtab beside TRL's `GRPOTrainer`: `python -m benchmarks.against_trl PART FOLDER [GSM8K_TRAIN_JSONL] SETTING...`.
+"""Throughput beside TRL's `GRPOTrainer`: `python -m benchmarks.against_trl PART FOLDER GSM8K_TRAIN_JSONL SETTING...`.
 
-PART is `settings`, which times each SETTING of `trl_run.py`, or else `throughput` or `learning`, which take the best
-one. It needs the `benchmark` extra, and `throughput` takes vLLM from the environment of `make test-vllm`. Contenders
-take turns on the same cores, so run nothing else meanwhile.
+PART is `settings`, which times each SETTING of `trl_run.py`, or else `throughput`, which takes the best one. It needs
+the `benchmark` extra, and `throughput` takes vLLM from the environment of `make test-vllm`. Contenders take turns on
+the same cores, so run nothing else meanwhile.
 
 TRL runs without activation checkpointing, and with the allocator settings of Trimtab's workers. It generates with
 `transformers`, because its colocated vLLM fails at the first weight update on vLLM's CPU build.
@@ -16,24 +16,22 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any, NamedTuple
 
 import psutil
 
 from benchmarks.command_line import run_command
-from benchmarks.runs import EXAMPLES, JOBS, steps_of, trained_tokens
+from benchmarks.runs import JOBS, steps_of, trained_tokens
 from benchmarks.tables import print_table
 from trimtab.cluster.worker.cpu_slots import keeping_environment
 from trimtab.records.step_record import StepRecord
 
 ROOT = Path(__file__).parent.parent
 GSM8K = JOBS / "gsm8k.toml"
-SHORT_ANSWERS = EXAMPLES / "short-answers/job.toml"
+SAME_BATCH = str(JOBS / "same-batch.toml")
 VLLM_PYTHON = ROOT / ".venv-vllm/bin/python"
 SEEDS = range(3)
-TARGET_REWARD = 0.4
-WINDOW_GROUPS = 32
 
 Contender = Callable[[Path, Path, list[str]], list[Any]]
 """Gives the command for a job, a run folder and overrides."""
@@ -61,9 +59,9 @@ def trl(setting: str, job: Path, out: Path, keys: list[str]) -> list[Any]:
     return ["env", *environment, sys.executable, "-m", "benchmarks.trl_run", job, out, setting, *keys]
 
 
-def trimtab(engine: str, job: Path, out: Path, keys: list[str]) -> list[Any]:
+def trimtab(engine: str, job: Path, out: Path, keys: list[str], policy: str = SAME_BATCH) -> list[Any]:
     python = VLLM_PYTHON if engine == "vllm" else sys.executable
-    options = [f"--out={out}", f"--policy={JOBS / 'same-batch.toml'}", f"--set=rollout.engine={engine}"]
+    options = [f"--out={out}", f"--policy={policy}", f"--set=rollout.engine={engine}"]
     return [python, "-m", "trimtab", "run", job, *options, *(f"--set={key}" for key in keys)]
 
 
@@ -131,22 +129,5 @@ def throughput(folder: Path, data: Path, trl_setting: str) -> None:
     print_table(["", "trained tokens/s", "times TRL", "after the first step", "times TRL", "peak GB"], rows)
 
 
-def learning(folder: Path, trl_setting: str) -> None:
-    """Compare the time to a reward on `examples/short-answers`."""
-    keys = [f"train.target_reward={TARGET_REWARD}", f"train.target_window_groups={WINDOW_GROUPS}"]
-    keys += ["train.max_groups=800", "train.keep_checkpoints=0"]
-    contenders = {"trl": partial(trl, trl_setting), "torch": partial(trimtab, "torch")}
-    results = take_turns(contenders, SHORT_ANSWERS, folder / "learning", keys)
-    trl_s = median(run.wall_s for run in results["trl"])
-    rows = []
-    for name, runs in results.items():
-        seconds = [run.wall_s for run in runs]
-        steps = spread([len(run.steps) for run in runs])
-        reward = median(fmean(step.reward_mean for step in run.steps[-WINDOW_GROUPS // 8 :]) for run in runs)
-        peak_gb = median(run.peak_gb for run in runs)
-        rows.append([name, spread(seconds), f"{trl_s / median(seconds):.2f}", steps, reward, f"{peak_gb:.1f}"])
-    print_table(["", "seconds", "times sooner", "steps", "last reward", "peak GB"], rows)
-
-
 if __name__ == "__main__":
-    run_command(__doc__, settings, throughput, learning)
+    run_command(__doc__, settings, throughput)

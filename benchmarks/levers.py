@@ -11,7 +11,8 @@ from typer import Argument, BadParameter, Option
 
 from benchmarks.command_line import run_command
 from benchmarks.proving import BASELINES, Results, Seeds, key_of, mean_final, mean_hours, scored_seeds, swept_target
-from benchmarks.proving_runs import RESULTS, Setting, Task, task_names
+from benchmarks.proving_runs import RESULTS, Setting, Task, curve_of, task_names
+from benchmarks.proving_sweep import PILOT_SEED, SEEDS
 from benchmarks.tables import print_table
 
 LEVERS = {
@@ -32,6 +33,13 @@ def compared(task: Task, changes: list[str], seeds: list[int]) -> tuple[float, f
     return mean_hours(task, target, ours) / mean_hours(task, target, theirs), mean_final(ours) - mean_final(theirs)
 
 
+def sweep_cost(task: Task) -> list[float]:
+    """Return the runs that the sweep made, their GPU-hours, and those of one whole run. Its timing runs are free."""
+    runs = [run for seed in (*SEEDS, PILOT_SEED) for run in task.records(seed=seed)]
+    gpus = task.scenario.gpus
+    return [len(runs), gpus * sum(curve_of(run)[-1].hours for run in runs), gpus * task.scenario.learner.max_hours]
+
+
 def main(
     tasks: Annotated[list[str] | None, Argument()] = None,
     lever: Annotated[list[str] | None, Option(help=f"By default all of {', '.join(LEVERS)}.")] = None,
@@ -49,6 +57,8 @@ def main(
         scores.append((geometric_mean(ratios), fmean(differences)))
         rows.append([name, *(f"{ratio:.2f}, {difference:+.3f}" for ratio, difference in scores)])
     print_table(["lever", *names, "mean"], rows)
+    costs = [[name, *sweep_cost(task)] for name, task in zip(names, chosen, strict=True)]
+    print_table(["task", "the sweep's runs", "their GPU-hours", "those of one run"], costs)
 
 
 if __name__ == "__main__":

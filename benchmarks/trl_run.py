@@ -1,10 +1,11 @@
 """A job file on TRL's `GRPOTrainer`: `python -m benchmarks.trl_run JOB OUT SETTING [KEY=VALUE]...`.
 
-It takes the job's model, prompts, reward, group size, batch, token limit, learning rate and end, and writes the same
-fields to `OUT/steps.jsonl` as a run of ours.
+It takes the job's model, prompts, reward, group size, batch, token limit, learning rate, LoRA rank and end. It writes
+`OUT/steps.jsonl` and `OUT/models` as a run of ours does.
 """
 
 import json
+import math
 import os
 import runpy
 import time
@@ -16,6 +17,8 @@ from typer import Argument
 
 from benchmarks.command_line import run_command
 from trimtab.config.job import Job, load_job
+from trimtab.config.trainer_settings import lora_of
+from trimtab.live.checkpoints.kept_models import KeptModels
 
 
 def _tuned(precision: str, attention: str, **more: Any) -> dict[str, Any]:
@@ -38,16 +41,22 @@ SETTINGS = {
 
 
 def prompts_of(job: Job) -> list[dict[str, Any]]:
+    """A `question` is put to a chat model, and a `prompt` is plain text."""
     system = [{"role": "system", "content": job.data.system_prompt}] if job.data.system_prompt else []
     rows = map(json.loads, Path(job.data.path).read_text().splitlines())
     return [
-        {"prompt": [*system, {"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows
+        {
+            "prompt": row.get("prompt") or [*system, {"role": "user", "content": row["question"]}],
+            "answer": row["answer"],
+        }
+        for row in rows
     ]
 
 
 def arguments_of(job: Job, out: Path, setting: str) -> dict[str, Any]:
     chosen = {"per_device_train_batch_size": job.rollout.group_size} | SETTINGS[setting]
     rollouts = job.start.batch_groups * job.rollout.group_size
+    chosen["per_device_train_batch_size"] = min(chosen["per_device_train_batch_size"], rollouts)
     return chosen | {
         **({"loss_type": "grpo"} if job.algorithm.preset == "grpo" else {}),
         "output_dir": str(out),
@@ -69,6 +78,7 @@ def arguments_of(job: Job, out: Path, setting: str) -> dict[str, Any]:
 
 def train(job: Job, out: Path, setting: str) -> None:
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
@@ -81,7 +91,8 @@ def train(job: Job, out: Path, setting: str) -> None:
 
     def reward(completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[float]:
         lengths.extend(map(len, completion_ids))
-        rewards.extend(score(each[0]["content"], right) for each, right in zip(completions, answer, strict=True))
+        texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
+        rewards.extend(map(score, texts, answer))
         return rewards[-len(completions) :]
 
     class Recorder(TrainerCallback):
@@ -93,12 +104,19 @@ def train(job: Job, out: Path, setting: str) -> None:
             record |= {"reward_mean": fmean(rewards[-rollouts:]), "response_tokens": [lengths[-rollouts:]]}
             with (out / "steps.jsonl").open("a") as steps:
                 print(json.dumps(record), file=steps)
+            if (every := job.train.keep_model_every_steps) and state.global_step % every == 0:
+                trainer.model.save_pretrained(KeptModels(out).path(state.global_step))
+            control.should_training_stop |= record["time_s"] >= (job.train.max_time_s or math.inf)
             if job.train.target_reward is not None and len(rewards) >= window:
                 control.should_training_stop |= fmean(rewards[-window:]) >= job.train.target_reward
 
     config = GRPOConfig(**arguments_of(job, out, setting))
     data = Dataset.from_list(prompts_of(job))
-    trainer = GRPOTrainer(job.model.name, reward, args=config, train_dataset=data, callbacks=[Recorder()])
+    lora = lora_of(job)
+    adapter = lora and LoraConfig("CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear")
+    trainer = GRPOTrainer(
+        job.model.name, reward, args=config, train_dataset=data, callbacks=[Recorder()], peft_config=adapter
+    )
     trainer.train()
     trainer.save_model(str(out / "model"))
 
