@@ -1,5 +1,6 @@
 """Runs a scenario that names a job, under a policy or with fixed settings, and returns the run's summary."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -74,6 +75,7 @@ class Run:
         give_up: GiveUp | None = None,
         evaluated: Evaluated = lambda _: None,
     ) -> None:
+        gc.collect()  # the last run's model is held by reference cycles
         self.checked = checked = checked_job(scenario, seed)
         code = stack.enter_context(UserCode(checked))
         self.learner = JobLearner(scenario, seed, checked, Model(checked, stack), code, say)
