@@ -109,6 +109,8 @@ class StandIns:
     async def call_trainer(self, slot: int, attempt: int, call: Call) -> Any:
         if call.method is TrainerRole.save_model:
             call.arguments[0].mkdir(exist_ok=True)
+        if call.method is TrainerRole.join:
+            return True
         if call.method not in (TrainerRole.publish, TrainerRole.step):
             return None
         manifest = Manifest([list(WEIGHTS.items())], torch.bfloat16, [], dict.fromkeys(WEIGHTS, 2**60), {})

@@ -6,7 +6,6 @@ separate processes, and they exit when their pipe to this one closes.
 """
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -17,6 +16,7 @@ from sampler import vllm_names, vllm_workers
 from sampler.engine import Engine, EngineConfig
 from sampler.internals import has_pass_in_flight
 from sampler.rollout import Rollout
+from sampler.vllm_workers import Sum
 
 
 class VllmEngine(Engine):
@@ -40,7 +40,7 @@ class VllmEngine(Engine):
             raise ValueError(str(error).replace("max_num_seqs", "rollout.max_concurrency")) from error
         self._runs_ahead = bool(self._llm.vllm_config.scheduler_config.async_scheduling)
         self._launched_under = 0
-        self._comparable: set[str] | None = None
+        self._check = LoadCheck()
         self._requests: dict[str, Rollout] = {}
         self._unprefilled: dict[str, int] = {}
         self._finished: list[str] = []
@@ -115,14 +115,13 @@ class VllmEngine(Engine):
         return unfinished
 
     def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        sent: Counter[str] = Counter()
+        sent: dict[str, Sum] = {}
 
         def owned() -> Iterator[tuple[str, Tensor]]:
-            """vLLM may keep a tensor until the rest of its layer arrives, after the sender's bucket is freed."""
             for name, weight in vllm_names.for_vllm(self._model_type, weights):
-                copy = weight.to(self.config.device, copy=True)
-                sent.update(vllm_workers.layer_sums([(name, copy)]))
-                yield name, copy
+                weight = own_copy(weight, self.config.device)
+                vllm_workers.add_to_sums(sent, name, weight)
+                yield name, weight
 
         if self._runs_ahead:
             self._llm.collective_rpc("synchronize_device")
@@ -130,7 +129,7 @@ class VllmEngine(Engine):
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": owned()})
         else:
             vllm_workers.load_across_processes(self._llm, owned(), self.config.devices)
-        self._comparable = confirm_layers(sent, self._llm.apply_model(vllm_workers.held_layer_sums), self._comparable)
+        self._check.confirm(sent, self._llm.apply_model(vllm_workers.held_sums))
         if self.config.device == "cpu":
             self._llm.apply_model(vllm_workers.repack_head)
             self._llm.apply_model(vllm_workers.repack_experts)
@@ -144,15 +143,40 @@ class VllmEngine(Engine):
         self._llm.wake_up()
 
 
-def confirm_layers(sent: Mapping[str, int], held: list[dict[str, int]], comparable: set[str] | None) -> set[str]:
-    """Check each layer's matrices against what the workers hold together, and return the layers that can be checked.
+def own_copy(weight: Tensor, device: str) -> Tensor:
+    """vLLM may keep a tensor until the rest of its layer arrives, so it mustn't be part of the sender's bucket."""
+    is_own = not weight.is_cpu and weight.untyped_storage().nbytes() == weight.nbytes
+    return weight if is_own else weight.to(device, copy=True)
 
-    Those are the ones that agree after the first load. In the others, vLLM repacks or replicates a matrix.
+
+class LoadCheck:
+    """Checks the matrices of each layer, and the head, against what the workers hold together.
+
+    vLLM only warns of a weight that it didn't load. Sums that agree after the first load must agree after every one.
+    Where vLLM reorders or replicates a matrix they differ, and then its sum must at least change with the sent one.
     """
-    agreeing = {name for name, total in sent.items() if (sum(each.get(name, 0) for each in held) - total) % 2**64 == 0}
-    if missed := (comparable or set()) - agreeing:
-        raise RuntimeError(f"after an update, {len(missed)} layers differ from the trainer's, such as {min(missed)}")
-    return agreeing if comparable is None else comparable
+
+    def __init__(self) -> None:
+        self._exact: set[str] | None = None
+        self._last: dict[str, tuple[int, int]] = {}
+
+    def confirm(self, sent: Mapping[str, Sum], of_workers: list[dict[str, Sum]]) -> None:
+        now = {}
+        for name, (bits, elements) in sent.items():
+            held_bits, held_elements = map(sum, zip(*(each.get(name, (0, 0)) for each in of_workers), strict=True))
+            if held_elements >= elements:  # the CPU backend keeps some matrices out of sight
+                now[name] = bits % 2**64, held_bits % 2**64
+        exact = {name for name, (ours, theirs) in now.items() if ours == theirs}
+        before = self._last
+        stuck = {
+            name for name in now.keys() & before if now[name][0] != before[name][0] and now[name][1] == before[name][1]
+        }
+        if missed := stuck | ((self._exact or set()) - exact):
+            raise RuntimeError(
+                f"after an update, {len(missed)} layers differ from the trainer's, such as {min(missed)}"
+            )
+        self._exact = exact if self._exact is None else self._exact
+        self._last = now
 
 
 def _engine_arguments(config: EngineConfig) -> dict[str, Any]:

@@ -16,6 +16,9 @@ import torch
 import torch.multiprocessing  # makes a tensor travel as a handle to its memory
 from torch import Tensor
 
+Sum = tuple[int, int]
+"""The sum of some matrices' bits, and the number of their elements."""
+
 
 def load_across_processes(llm: Any, weights: Iterable[tuple[str, Tensor]], workers: int) -> None:
     """Send one weight at a time, through shared memory or CUDA IPC. Each worker keeps its own slice."""
@@ -70,18 +73,19 @@ def replicated_weights(model: Any) -> list[tuple[str, Tensor]]:
     return [(name, weight.detach().cpu()) for name, weight in whole_weights(model) if "norm" in name or ".ln_" in name]
 
 
-def layer_sums(weights: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
-    """Add up the bits of each layer's matrices. Fusing matrices, or slicing them among workers, keeps the total."""
-    sums: dict[str, int] = {}
-    for name, weight in weights:
-        layer = re.search(r"layers\.\d+", name)
-        if layer and weight.dim() > 1 and weight.numel() and weight.shape[-1] * weight.element_size() % 8 == 0:
-            sums[layer[0]] = sums.get(layer[0], 0) + int(weight.detach().reshape(-1).view(torch.int64).sum())
+def add_to_sums(sums: dict[str, Sum], name: str, weight: Tensor) -> None:
+    """Add a matrix to the sum of its layer, or of the head. Fusing matrices, or slicing them, keeps the total."""
+    layer = re.search(r"layers\.\d+|lm_head", name)
+    if layer and weight.dim() > 1 and weight.numel() and weight.shape[-1] * weight.element_size() % 8 == 0:
+        bits, elements = sums.get(layer[0], (0, 0))
+        sums[layer[0]] = bits + int(weight.detach().reshape(-1).view(torch.int64).sum()), elements + weight.numel()
+
+
+def held_sums(model: Any) -> dict[str, Sum]:
+    sums: dict[str, Sum] = {}
+    for name, weight in model.named_parameters():
+        add_to_sums(sums, name, weight)
     return sums
-
-
-def held_layer_sums(model: Any) -> dict[str, int]:
-    return layer_sums(model.named_parameters())
 
 
 def _end_waiting(address: str, loading: Future[Any]) -> None:
@@ -107,5 +111,7 @@ def _load_from(worker: Any, address: str) -> None:
 
 
 def reseed(_worker: Any, seed: int) -> None:
-    """Requests have no seeds of their own, so vLLM draws from torch's global generator."""
-    torch.manual_seed(seed)
+    """Requests have no seeds of their own. vLLM draws from torch's generator on CPU, and from NumPy's on a GPU."""
+    from vllm.utils.torch_utils import set_random_seed
+
+    set_random_seed(seed)

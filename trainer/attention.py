@@ -13,7 +13,10 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tenso
     """Attend causally. Tensors are [rows, heads, tokens, dim]; keys and values may have fewer heads and more tokens."""
     if queries.is_cpu and queries.dtype == torch.bfloat16 and keys.shape[2] <= MOST_UNFUSED_KEYS:
         return _unfused(queries, keys, values, scale)
-    causal = causal_lower_right(queries.shape[2], keys.shape[2])
+    if queries.shape[2] == keys.shape[2]:
+        return scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale, enable_gqa=True)
+    causal = causal_lower_right(1, 1)  # with the real lengths it would reserve host memory for each pair of tokens
+    causal.seq_len_q, causal.seq_len_kv = queries.shape[2], keys.shape[2]
     return scaled_dot_product_attention(queries, keys, values, causal, scale=scale, enable_gqa=True)
 
 

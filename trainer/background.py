@@ -5,7 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 T = TypeVar("T")
 
@@ -34,8 +33,3 @@ class Background:
                     stream.synchronize()
 
         return self._thread.submit(on_stream)
-
-
-def pinned(tensor: Tensor) -> Tensor:
-    """Copy a tensor into host memory that a GPU reads at full speed. Once it is freed, torch keeps it for reuse."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)

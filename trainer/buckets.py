@@ -55,10 +55,20 @@ def unpack(layout: Layout, parts: Sequence[Tensor]) -> Iterator[tuple[str, Tenso
 
 
 def unpacked_on(device: str, buckets: Buckets) -> NamedWeights:
-    """Yield the whole weights. The parts are moved first, because a GPU joins them far faster than the host."""
+    """Yield the whole weights. A GPU gets each rank's rows straight into place, so it needs room for one at a time."""
     for layout, parts in buckets:
-        yield from unpack(layout, [part.to(device) for part in parts])
+        yield from unpack(layout, parts) if device == "cpu" else _joined_on(device, layout, parts)
         del parts
+
+
+def _joined_on(device: str, layout: Layout, parts: Sequence[Tensor]) -> NamedWeights:
+    for (name, shape), *of_ranks in zip(layout, *(pieces(layout, part, len(parts)) for part in parts), strict=True):
+        weight = torch.empty(shape, dtype=parts[0].dtype, device=device)
+        for room, (_, rows) in zip(weight.split(len(of_ranks[0][1])), of_ranks, strict=False):
+            room.copy_(rows[: len(room)])
+        del room
+        yield name, weight
+        del weight
 
 
 def fingerprint(rows: Tensor) -> int:

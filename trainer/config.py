@@ -8,6 +8,8 @@ ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
 LARGEST_GAP = {"bfloat16": 0.1, "float32": 1e-3}
 """The largest mean gap between both roles' log-probabilities that a check puts down to rounding."""
+FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+"""The models whose layers compute just what those of `fused.py` do."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class StepConfig:
     seed: int = 0
     adam_betas: tuple[float, float] = ADAM_BETAS
     adam_epsilon: float = ADAM_EPSILON
+    context_parallel: int = 1
+    """The ranks of a team, which share each pass. `micro_batch_tokens` is for one of them."""
 
 
 @dataclass(frozen=True)
@@ -59,4 +63,5 @@ class TrainerConfig:
     lora: Lora | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
     """Values that replace those in the model's config."""
-    compile: bool = False
+    compile: bool | None = None
+    """By default, layers that `fused.py` knows are fused on CUDA, and no others are compiled."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainer.prefix_tree import Indices, prefix_tree
+from trainer.team import ALONE, Team
 from trainer.tree_attention import TreeAttention, takes_trees
 
 CHUNK_LOGITS = {"cpu": 2**17, "cuda": 2**24}
@@ -18,42 +19,47 @@ Tokens = NDArray[np.integer]
 
 
 def token_logprobs(
-    model: Any, sequences: Sequence[Tokens], scored: Sequence[NDArray[np.bool_]], temperature: float
+    model: Any, sequences: Sequence[Tokens], scored: Sequence[NDArray[np.bool_]], temperature: float, team: Team = ALONE
 ) -> Tensor:
     """The log-probability of each scored token, in order. Each mask in `scored` is aligned with its sequence's end."""
     device = model.device
-    inputs, scored_places = _laid_out(model, sequences, scored)
+    inputs, scored_places, is_own = _laid_out(model, sequences, scored, team)
     scored_tokens = [tokens[len(tokens) - len(mask) :][mask] for tokens, mask in zip(sequences, scored, strict=True)]
-    pairs = np.stack([scored_places, np.concatenate(scored_tokens)])
+    pairs = np.stack([scored_places, np.concatenate(scored_tokens)[is_own]])
     # In a tree, several sequences may score a token at the same node, or even the same token. Compute each once.
     (places, chosen), choice_of_token = np.unique(pairs, axis=1, return_inverse=True)
     places, place_of_choice = np.unique(places, return_inverse=True)
     logits = _logits_at(model, inputs, _tensor(places, device))
     logprobs = _ChosenLogprobs.apply(logits, _tensor(place_of_choice, device), _tensor(chosen, device), temperature)
-    return logprobs[_tensor(choice_of_token.reshape(-1), device)]
+    return team.joined(logprobs[_tensor(choice_of_token.reshape(-1), device)], is_own)
 
 
-def token_logits(model: Any, sequences: Sequence[Tokens], scored: Sequence[NDArray[np.bool_]]) -> Tensor:
-    """The logits that each scored token was drawn from, in order."""
-    inputs, places = _laid_out(model, sequences, scored)
-    return _logits_at(model, inputs, _tensor(places, model.device))
+def token_logits(
+    model: Any, sequences: Sequence[Tokens], scored: Sequence[NDArray[np.bool_]], team: Team = ALONE
+) -> tuple[Tensor, NDArray[np.bool_]]:
+    """The logits that this member's scored tokens were drawn from, in order, and which of the tokens those are."""
+    inputs, places, is_own = _laid_out(model, sequences, scored, team)
+    return _logits_at(model, inputs, _tensor(places, model.device)), is_own
 
 
 def _laid_out(
-    model: Any, sequences: Sequence[Tokens], scored: Sequence[NDArray[np.bool_]]
-) -> tuple[dict[str, Any], Indices]:
-    """The model's inputs, and the place among them that predicts each scored token."""
-    lay_out = _as_tree if takes_trees(model) else _as_rows
-    inputs, paths = lay_out([tokens[:-1] for tokens in sequences], model.device)
-    places = [path[len(path) - len(mask) :][mask] for path, mask in zip(paths, scored, strict=True)]
-    return inputs, np.concatenate(places)
+    model: Any, sequences: Sequence[Tokens], scored: Sequence[NDArray[np.bool_]], team: Team
+) -> tuple[dict[str, Any], Indices, NDArray[np.bool_]]:
+    """This member's inputs, the places among them that predict a scored token, and which tokens those are."""
+    contexts = [tokens[:-1] for tokens in sequences]
+    inputs, paths = _as_tree(contexts, model.device, team) if takes_trees(model) else _as_rows(contexts, model.device)
+    places = np.concatenate([path[len(path) - len(mask) :][mask] for path, mask in zip(paths, scored, strict=True)])
+    members, own_places = np.divmod(places, inputs["input_ids"].numel())
+    is_own = members == team.place
+    return inputs, own_places[is_own], is_own
 
 
-def _as_tree(sequences: list[Tokens], device: torch.device) -> tuple[dict[str, Any], list[Indices]]:
+def _as_tree(sequences: list[Tokens], device: torch.device, team: Team) -> tuple[dict[str, Any], list[Indices]]:
     tree = prefix_tree(sequences)
-    tokens = _tensor(tree.tokens[None], device)
-    positions = _tensor(tree.positions[None], device)
-    return {"input_ids": tokens, "position_ids": positions, "tree_attention": TreeAttention(tree, device)}, tree.paths
+    tokens = _tensor(team.own(tree.tokens)[None], device)
+    positions = _tensor(team.own(tree.positions)[None], device)
+    attention = TreeAttention(tree, device, team)
+    return {"input_ids": tokens, "position_ids": positions, "tree_attention": attention}, tree.paths
 
 
 def _as_rows(sequences: list[Tokens], device: torch.device) -> tuple[dict[str, Any], list[Indices]]:

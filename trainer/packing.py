@@ -30,6 +30,14 @@ def plan_micro_batches(groups: list[list[int]], ranks: int, budget_tokens: int, 
     return [plan + [[]] * (passes - len(plan)) for plan in plans]
 
 
+def plan_for_teams(
+    groups: list[list[int]], ranks: int, team_size: int, budget_tokens: int, padded: bool
+) -> list[list[list[int]]]:
+    """Return each team's micro-batches, for a budget that is one rank's. Ranks that are left over get empty ones."""
+    plans = plan_micro_batches(groups, ranks // team_size, team_size * budget_tokens, padded)
+    return [*plans, [[]] * len(plans[0])] if ranks % team_size else plans
+
+
 def padded_blocks(lengths: list[int], budget_tokens: float = math.inf) -> list[list[int]]:
     """Sort sequences into blocks of similar length, and return their indices. Each block starts with its longest."""
     blocks: list[list[int]] = []

@@ -37,7 +37,7 @@ def pretrained(config: TrainerConfig) -> Any:
             listed = ", ".join(sorted(names)[:NAMED_WEIGHTS]) + (", ..." if len(names) > NAMED_WEIGHTS else "")
             raise IncompleteModel(f"the files in {config.model} {problem} {len(names)} of its weights: {listed}")
     torch.manual_seed(config.step.seed)  # every rank takes its rows of an adapter from the same random start
-    adapted = _with_adapter(model, config.lora)
+    adapted = with_adapter(model, config.lora)
     if config.lora and config.lora.start:
         for name, weight in read_adapter(config.lora.start).items():
             adapted.get_parameter(name).data = weight.float()
@@ -54,7 +54,7 @@ def trained_shapes(folder: str, lora: Lora | None) -> dict[str, tuple[int, ...]]
         )
     else:
         with torch.device("meta"):
-            model = _with_adapter(AutoModelForCausalLM.from_config(config), lora)
+            model = with_adapter(AutoModelForCausalLM.from_config(config), lora)
     return {name: tuple(weight.shape) for name, weight in model.named_parameters() if weight.requires_grad}
 
 
@@ -79,7 +79,7 @@ def adapter_config(lora: Lora, modules: list[str] | None = None) -> Any:
     )
 
 
-def _with_adapter(model: Any, lora: Lora | None) -> Any:
+def with_adapter(model: Any, lora: Lora | None) -> Any:
     """Stacked experts and their routers aren't linear layers, so they stay frozen, whatever peft would choose."""
     if lora:
         from peft import inject_adapter_in_model

@@ -5,6 +5,7 @@ import gc
 import math
 import os
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -17,11 +18,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from trainer import checkpoint, distance_pass, internals
-from trainer.batch import Batch, OutOfMemory, StepResult, has_gradient
-from trainer.buckets import Layout, fingerprint, layouts_of, pack, part_sizes, unpack
+from trainer.batch import Batch, OutOfMemory, StepResult
+from trainer.buckets import BUCKET_ELEMENTS, Layout, fingerprint, layouts_of, pack, part_sizes, size_of, unpack
 from trainer.config import TrainerConfig
 from trainer.distance import Start, first_responses
 from trainer.ess import pooled, sequence_ess
+from trainer.fused import compile_small_layers, fuse
 from trainer.gain import measured_gain
 from trainer.loss import MASKED
 from trainer.moments import moment_factors
@@ -30,14 +32,16 @@ from trainer.offload import Offload
 from trainer.pretrained import persistent_buffers, pretrained
 from trainer.reference import Reference
 from trainer.roll_call import roll_call
-from trainer.shards import MOMENTS, Shard, compile_small_layers, fill_from, local, reshard, shard, skeleton_of
+from trainer.shards import MOMENTS, Shard, fill_from, local, reshard, shard, skeleton_of
+from trainer.shares import Share, shares_of
 from trainer.step import Drift, GradientPass
-from trainer.tree_attention import use_trees_if_possible
+from trainer.team import ALONE, Team
+from trainer.tree_attention import takes_trees, use_trees_if_possible
 
 
 class TrainerRank:
-    """All ranks call `join`, `hand_on`, `step`, `mark_start`, `kl_from`, `gather`, `full_weights` and
-    `load_checkpoint` together."""
+    """All ranks call `join`, `hand_on`, `step`, `mark_start`, `kl_from`, `gather`, `gather_speed`, `full_weights`
+    and `load_checkpoint` together."""
 
     def __init__(self, config: TrainerConfig) -> None:
         self.config = config
@@ -53,6 +57,8 @@ class TrainerRank:
         self.before_change: Callable[[], None] = lambda: None
         """Called before the weights or Adam's state change or move, for the sake of threads that still read them."""
         self.buffers = persistent_buffers(self.skeleton)
+        self.takes_trees = takes_trees(self.skeleton)
+        self._team = ALONE
         self._model: Any = None
         self._optimizer: Any = None
         self._reference: Reference | None = None
@@ -60,14 +66,15 @@ class TrainerRank:
         self._rows: dict[str, Tensor] = {}
         self._carried: Shard = {}
         self._ranks = 0  # kept here, as torch forgets a group that is aborted
-        self._offload = Offload()
+        self._offload = Offload(self._device)
         self._aborted = threading.Event()
 
     def join(self, rendezvous_file: str, rank: int, ranks: int, earlier_ranks: int = 0) -> None:
         """Form a process group. Start from what the `earlier_ranks` handed on, or else from the pretrained weights."""
-        on_cuda = self._device.type == "cuda"
+        on_cuda = self._device.type != "cpu"
         if on_cuda:  # otherwise NCCL's watchdog would end this process when `abort` frees it from a dead peer
             os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        timeout = timedelta(seconds=self.config.timeout_s)
         store = dist.FileStore(rendezvous_file, ranks)  # a TCP store would listen on every interface
         roll_call(store, rank, ranks, give_up=self._aborted.is_set)
         dist.init_process_group(
@@ -75,7 +82,7 @@ class TrainerRank:
             store=store,
             rank=rank,
             world_size=ranks,
-            timeout=timedelta(seconds=self.config.timeout_s),
+            timeout=timeout,
             device_id=torch.device("cuda", torch.cuda.current_device()) if on_cuda else None,
         )
         carried, self._carried = self._carried, {}
@@ -84,7 +91,9 @@ class TrainerRank:
             carried = reshard(carried, self.shapes, earlier_ranks, ranks, self._device)
         mesh = DeviceMesh(self._device.type, list(range(ranks)))
         self._model = shard(self.skeleton, mesh, self._device, self.dtype, self.config.activation_checkpointing)
-        if self.config.compile:
+        self._team = Team.form(self.config.step.context_parallel, timeout)
+        fuses = on_cuda if self.config.compile is None else self.config.compile
+        if fuses and not fuse(self._model) and self.config.compile:
             compile_small_layers(self._model)
         self._weights = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
         # Adam is elementwise, so it can work on plain views of the local rows and skip DTensor's dispatch.
@@ -98,7 +107,7 @@ class TrainerRank:
             fused=True,
         )
         self._restore(carried if earlier_ranks else None, rank, ranks)
-        self._reference = Reference(self.config, self._model, self.skeleton, mesh) if step.loss.kl_coef else None
+        self._reference = Reference(self.config, self._model, self.skeleton, mesh, fuses) if step.loss.kl_coef else None
 
     def hand_on(self, ranks: int) -> None:
         """Leave the group, and keep the state for a group of this many ranks, whose first ranks are this one's."""
@@ -107,7 +116,8 @@ class TrainerRank:
         self._drop_model()
         gc.collect()  # FSDP's state refers to itself, and would keep the old rows
         if ranks < self._ranks:
-            carried = reshard(carried, self.shapes, self._ranks, ranks, self._device)
+            with _naming_lack_of_memory():
+                carried = reshard(carried, self.shapes, self._ranks, ranks, self._device)
         self.leave()
         self._carried = carried
 
@@ -146,10 +156,13 @@ class TrainerRank:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def step(self, batch: Batch) -> StepResult:
+    def step(self, work: Batch | Share) -> StepResult:
+        """Make one update, from the whole batch or from the share of this rank's team."""
         self._onload()
-        computed_tokens = sum(len(sample.tokens) for group in batch.groups if has_gradient(group) for sample in group)
-        gradient = GradientPass(self._model, self._device, batch, self.config.step, self._reference)
+        share = work if isinstance(work, Share) else self._own_share(work)
+        batch = share.batch
+        computed_tokens = share.computed_tokens
+        gradient = GradientPass(self._model, share, self.config.step, self._team, self._reference)
         squares = {
             weight: self._optimizer.state[self._rows[name]]["exp_avg_sq"] for name, weight in self._weights.items()
         }
@@ -169,22 +182,21 @@ class TrainerRank:
             return StepResult(False, grad_norm, computed_tokens, {}, None, None, None, refused_updates=1)
         if not updated:
             return StepResult(False, grad_norm, computed_tokens, {}, None, None, noise)
-        return _result(grad_norm, computed_tokens, noise, gradient.drift, len(batch.groups))
+        return _result(grad_norm, computed_tokens, noise, gradient.drift, share.groups)
 
     def mark_start(self, batch: Batch) -> Start | None:
         """Call this before the first step, with its batch. It returns None if the batch has no generated token."""
         responses = first_responses(batch)
         if not responses:
             return None
-        step = self.config.step
-        budget_tokens = batch.micro_batch_tokens or step.micro_batch_tokens
+        passes = self._passes(batch.micro_batch_tokens)
         with self._measuring():
-            return distance_pass.mark_start(self._model, responses, step.temperature, budget_tokens)
+            return distance_pass.mark_start(self._model, responses, self.config.step.temperature, passes)
 
     def kl_from(self, start: Start, micro_batch_tokens: int | None = None) -> float | None:
         """How far the model has moved from the start, in nats a token."""
         with self._measuring():
-            return distance_pass.kl_from(start, self._model, micro_batch_tokens or self.config.step.micro_batch_tokens)
+            return distance_pass.kl_from(start, self._model, self._passes(micro_batch_tokens))
 
     def part(self, layout: Layout) -> Tensor:
         """Return this rank's part of a bucket, in the dtype that the passes use."""
@@ -211,6 +223,15 @@ class TrainerRank:
                 dist.broadcast(part, rank)
         return parts
 
+    def gather_speed(self) -> float:
+        """Return the bytes a second at which the ranks gather a bucket. The first gather only connects them."""
+        layout = min(self.layouts, key=lambda each: abs(size_of([each], torch.uint8) - BUCKET_ELEMENTS))
+        for _ in range(2):
+            started = time.monotonic()
+            parts = self.gather(layout)
+            float(parts[-1, -1])  # waits for the device
+        return parts.nbytes / (time.monotonic() - started)
+
     def full_weights(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
         for layout in self.layouts:
             yield from unpack(layout, self.gather(layout, dtype).unbind())
@@ -222,6 +243,14 @@ class TrainerRank:
     def load_checkpoint(self, folder: str) -> int:
         self.before_change()
         return checkpoint.load(self.export(), self._weights, folder)
+
+    def _own_share(self, batch: Batch) -> Share:
+        step = self.config.step
+        return shares_of(batch, step, self._ranks, not self.takes_trees)[dist.get_rank() // step.context_parallel]
+
+    def _passes(self, micro_batch_tokens: int | None) -> distance_pass.Passes:
+        step = self.config.step
+        return distance_pass.Passes(micro_batch_tokens or step.micro_batch_tokens, step.context_parallel, self._team)
 
     def _onload(self) -> None:
         self._offload.bring_back()
@@ -236,10 +265,11 @@ class TrainerRank:
 
     def _drop_model(self) -> None:
         self._model = self._optimizer = self._reference = None
+        self._team = ALONE
         self._weights = {}
         self._rows = {}
         self._carried = {}
-        self._offload = Offload()
+        self._offload = Offload(self._device)
 
     def _adapt_moments(self, growth: float, clipped_norm: float) -> None:
         states = list(self._optimizer.state.values())

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from trainer.config import TrainerConfig
+from trainer.fused import fuse
 from trainer.pretrained import pretrained
 from trainer.shards import fill_from, free_gathered_weights, local, shard, skeleton_of
 
@@ -19,7 +20,7 @@ class Reference:
     The copy is read from the model's files each time that the ranks form, so role moves and checkpoints don't carry it.
     """
 
-    def __init__(self, config: TrainerConfig, trained: Any, skeleton: Any, mesh: DeviceMesh) -> None:
+    def __init__(self, config: TrainerConfig, trained: Any, skeleton: Any, mesh: DeviceMesh, fuses: bool) -> None:
         self._model = trained
         self._shared = config.lora is not None
         if not self._shared:
@@ -27,6 +28,8 @@ class Reference:
             dtype = getattr(torch, config.dtype)
             self._model = shard(frozen, mesh, torch.device(config.device), dtype, checkpointing=False)
             fill_from(pretrained(config), self._model, mesh.get_rank(), mesh.size())
+            if fuses:  # or its rounding would differ from the trained model's
+                fuse(self._model)
 
     @property
     def own_rows(self) -> list[Tensor]:

@@ -105,13 +105,6 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in names]
 
 
-def compile_small_layers(model: nn.Module) -> None:
-    """Fuse the elementwise work of the norms and the MLPs. Attention stays eager, as each pass has its own tree."""
-    for module in model.modules():
-        if type(module).__name__.endswith(("RMSNorm", "MLP")):
-            module.compile(dynamic=True)
-
-
 def fill_from(whole: nn.Module, sharded: nn.Module, rank: int, ranks: int) -> None:
     """Copy this rank's rows of every weight from an unsharded model."""
     weights = {name: weight.detach() for name, weight in whole.named_parameters()}

@@ -3,24 +3,23 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.batch import Batch, Group, Sample, advantages, has_gradient
 from trainer.config import StepConfig
 from trainer.ess import WeightSums, sums_by_lag
-from trainer.gain import GainTerms, advantage_weights, gain_terms
+from trainer.gain import GainTerms, gain_terms
 from trainer.logprobs import token_logprobs
 from trainer.loss import LossInputs, token_losses, token_weights
-from trainer.noise import NoiseEstimate, halves_norms, noise_for_adam, random_halves
-from trainer.packing import plan_micro_batches
+from trainer.noise import NoiseEstimate, halves_norms, noise_for_adam
 from trainer.reference import Reference
 from trainer.shards import local
-from trainer.tree_attention import takes_trees
+from trainer.shares import Part, Row, Share
+from trainer.team import ALONE, Team
 
 SUMMED_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}
 
@@ -40,69 +39,50 @@ class Drift:
     metric_sums: Counter[str] = field(default_factory=Counter)
 
 
-class Row(NamedTuple):
-    """A sample that has a token in the loss."""
-
-    sample: Sample
-    advantage: float
-    group: int
-    gain_weight: float
-
-
 class GradientPass:
     """Computes the batch's gradient and leaves it on the model. The result doesn't depend on the number of ranks."""
 
-    def __init__(
-        self, model: Any, device: torch.device, batch: Batch, config: StepConfig, reference: Reference | None = None
-    ) -> None:
+    def __init__(self, model: Any, share: Share, config: StepConfig, team: Team, reference: Reference | None) -> None:
         self._model = model
-        self._device = device
-        self._batch = batch
+        self._device = model.device
+        self._share = share
+        self._batch = share.batch
         self._config = config
+        self._team = team
         self._reference = reference
-        self._sequences = sum(map(len, batch.groups))
-        self._loss_tokens = sum(int(sample.loss_mask.sum()) for group in batch.groups for sample in group)
-        self.drift = Drift(np.zeros((len(batch.groups), len(GainTerms._fields))))
+        self.drift = Drift(np.zeros((share.groups, len(GainTerms._fields))))
 
     def run(self, mean_squares: Mapping[Tensor, Tensor], max_norm: float) -> tuple[float, NoiseEstimate | None]:
         """Returns the gradient's norm, and the noise estimate if the batch asks for one.
 
         `mean_squares` has Adam's second moment for this rank's rows of each weight.
         """
-        count = len(self._batch.groups)
-        if not self._batch.measure_noise or count < 2:
-            self._accumulate(list(range(count)))
-            return self._norm(), None
-        halves = random_halves(count, seed=self._config.seed * 1_000_003 + self._batch.version)
+        halves = self._share.parts
         self._accumulate(halves[0])
+        if len(halves) == 1:
+            return self._norm(), None
         early = self._take_gradients()
         self._accumulate(halves[1])
         self._add_back(early)
         norm = self._norm()
         sums = self._summed_over_ranks(self._halves_norms(early, mean_squares, max_norm / max(norm, max_norm)), 3)
-        return norm, noise_for_adam([len(half) for half in halves], sums)
+        return norm, noise_for_adam([half.groups for half in halves], sums)
 
-    def _accumulate(self, group_indices: list[int]) -> None:
-        groups = self._batch.groups
-        scored = [_rows_of(groups[index], index) for index in group_indices if has_gradient(groups[index])]
-        rows = [row for group in scored for row in group]
-        lengths = [[len(row.sample.tokens) for row in group] for group in scored]
-        budget = self._batch.micro_batch_tokens or self._config.micro_batch_tokens
-        plans = plan_micro_batches(lengths, dist.get_world_size(), budget, padded=not takes_trees(self._model))
-        for indices in plans[dist.get_rank()]:
-            if indices:
-                self._backward([rows[index] for index in indices])
+    def _accumulate(self, part: Part) -> None:
+        for rows in part.passes:
+            if rows:
+                self._backward(rows)
             else:
                 self._backward_nothing()
 
     def _backward(self, rows: list[Row]) -> None:
-        samples = [row.sample for row in rows]
+        samples = list(map(self._share.sample, rows))
         masks = [sample.loss_mask for sample in samples]
         counts = np.array([mask.sum() for mask in masks])
         sampled = np.concatenate([sample.logprobs[sample.loss_mask] for sample in samples])
         token_advantages = np.repeat(np.array([row.advantage for row in rows], dtype=np.float32), counts)
 
-        logprobs, reference = self._logprobs([sample.tokens for sample in samples], masks)
+        logprobs, reference = self._logprobs([sample.tokens for sample in samples], masks, self._team)
         sequences = self._tensor(np.repeat(np.arange(len(rows)), counts))
         inputs = LossInputs(
             logprobs=logprobs,
@@ -113,8 +93,10 @@ class GradientPass:
             reference_logprobs=reference,
         )
         losses, metrics = token_losses(inputs)
-        loss = (losses * token_weights(inputs, self._loss_tokens, self._sequences)).sum()
+        loss = (losses * token_weights(inputs, self._share.loss_tokens, self._share.sequences)).sum()
         (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and we want their sum
+        if self._team.place:  # the team's first member has the same log-probabilities, and counts them
+            return
 
         log_weights = logprobs.detach().cpu().numpy().astype(np.float64) - sampled
         lags = self._batch.version - np.concatenate([sample.versions[sample.loss_mask] for sample in samples])
@@ -134,15 +116,17 @@ class GradientPass:
 
     def _backward_nothing(self) -> None:
         """Run a dummy pass with zero gradient, so that this rank takes part in the other ranks' collectives."""
-        (self._logprobs([np.zeros(2, np.int32)], [np.ones(1, np.bool_)])[0].sum() * 0).backward()
+        (self._logprobs([np.zeros(2, np.int32)], [np.ones(1, np.bool_)], ALONE)[0].sum() * 0).backward()
 
-    def _logprobs(self, sequences: list[np.ndarray], masks: list[np.ndarray]) -> tuple[Tensor, Tensor | None]:
+    def _logprobs(
+        self, sequences: list[np.ndarray], masks: list[np.ndarray], team: Team
+    ) -> tuple[Tensor, Tensor | None]:
         """The trainer's and the reference's. The reference goes first, while no activations take up memory."""
         reference = None
         if self._reference:
             with self._reference.model() as model:
-                reference = token_logprobs(model, sequences, masks, self._config.temperature)
-        return token_logprobs(self._model, sequences, masks, self._config.temperature), reference
+                reference = token_logprobs(model, sequences, masks, self._config.temperature, team)
+        return token_logprobs(self._model, sequences, masks, self._config.temperature, team), reference
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
@@ -183,13 +167,6 @@ class GradientPass:
         totals = torch.stack(table).double().sum(dim=0)
         dist.all_reduce(totals)
         return totals.tolist()
-
-
-def _rows_of(group: Group, index: int) -> list[Row]:
-    """The gain is in units of the task's own reward, whatever the recipe makes of it for the advantages."""
-    weights = advantage_weights([sample.reward for sample in group])
-    rows = zip(group, advantages(group), weights, strict=True)
-    return [Row(sample, advantage, index, weight) for sample, advantage, weight in rows if sample.loss_mask.any()]
 
 
 def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:

@@ -1,5 +1,7 @@
 # Runs a job on four nodes with KubeRay. This manifest has not been run.
 # Give the head and the workers an image that has Trimtab installed, and one shared ReadWriteMany volume.
+# Over TCP, a large model's trainer spends most of its time on the network. So ask for RDMA, under the name that your
+# cluster's device plugin gives it.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata: { name: trimtab }
@@ -25,6 +27,7 @@ spec:
             containers:
               - name: ray
                 image: YOUR_IMAGE
-                resources: { limits: { nvidia.com/gpu: 8, cpu: 64 } }
+                resources: { limits: { nvidia.com/gpu: 8, cpu: 64, rdma/hca: 1 } }
+                securityContext: { capabilities: { add: [IPC_LOCK] } }
                 volumeMounts: [{ name: shared, mountPath: /shared }]
             volumes: [{ name: shared, persistentVolumeClaim: { claimName: shared } }]

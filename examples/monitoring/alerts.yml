@@ -2,11 +2,12 @@
 groups:
   - name: trimtab
     rules:
-      # A run that never took a step is timed from its start. One whose steps are slow gets five steps' time.
+      # A run whose steps are slow gets five steps' time. The first step gets an hour, as a large model loads slowly.
       - alert: TrimtabStalled
         expr: |
           time() - (trimtab_last_step_timestamp_seconds or trimtab_start_time_seconds) > 15 * 60
           unless time() - trimtab_last_step_timestamp_seconds < 5 * trimtab_last_step_duration_seconds
+          unless (time() - trimtab_start_time_seconds < 60 * 60 unless trimtab_last_step_timestamp_seconds)
         labels:
           severity: critical
         annotations:

@@ -8,16 +8,16 @@ tests:
   - name: stalled
     interval: 1m
     input_series:
-      - {series: 'trimtab_start_time_seconds{instance="stuck"}', values: 0x30}
-      - {series: 'trimtab_last_step_timestamp_seconds{instance="stuck"}', values: 0+60x5 300x24}
-      - {series: 'trimtab_last_step_duration_seconds{instance="stuck"}', values: 60x30}
-      - {series: 'trimtab_start_time_seconds{instance="never-stepped"}', values: 0x30}
-      - {series: 'trimtab_start_time_seconds{instance="healthy"}', values: 0x30}
-      - {series: 'trimtab_last_step_timestamp_seconds{instance="healthy"}', values: 0+60x30}
-      - {series: 'trimtab_last_step_duration_seconds{instance="healthy"}', values: 60x30}
-      - {series: 'trimtab_start_time_seconds{instance="slow-steps"}', values: 0x30}
-      - {series: 'trimtab_last_step_timestamp_seconds{instance="slow-steps"}', values: 0x30}
-      - {series: 'trimtab_last_step_duration_seconds{instance="slow-steps"}', values: 1800x30}
+      - {series: 'trimtab_start_time_seconds{instance="stuck"}', values: 0x70}
+      - {series: 'trimtab_last_step_timestamp_seconds{instance="stuck"}', values: 0+60x5 300x64}
+      - {series: 'trimtab_last_step_duration_seconds{instance="stuck"}', values: 60x70}
+      - {series: 'trimtab_start_time_seconds{instance="never-stepped"}', values: 0x70}
+      - {series: 'trimtab_start_time_seconds{instance="healthy"}', values: 0x70}
+      - {series: 'trimtab_last_step_timestamp_seconds{instance="healthy"}', values: 0+60x70}
+      - {series: 'trimtab_last_step_duration_seconds{instance="healthy"}', values: 60x70}
+      - {series: 'trimtab_start_time_seconds{instance="slow-steps"}', values: 0x70}
+      - {series: 'trimtab_last_step_timestamp_seconds{instance="slow-steps"}', values: 0x70}
+      - {series: 'trimtab_last_step_duration_seconds{instance="slow-steps"}', values: 1800x70}
     alert_rule_test:
       - {alertname: TrimtabStalled, eval_time: 14m, exp_alerts: []}
       - alertname: TrimtabStalled
@@ -28,9 +28,16 @@ tests:
               summary: stuck has taken no step for 20m 0s.
               description: &stalled >-
                 Look in logs/ in the run folder. At cluster.timeout_s the run ends, and says what it waited for.
+      - alertname: TrimtabStalled
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {instance: stuck, severity: critical}
+            exp_annotations:
+              summary: stuck has taken no step for 56m 0s.
+              description: *stalled
           - exp_labels: {instance: never-stepped, severity: critical}
             exp_annotations:
-              summary: never-stepped has taken no step for 25m 0s.
+              summary: never-stepped has taken no step for 1h 1m 0s.
               description: *stalled
 
   - name: collapse

@@ -74,7 +74,7 @@ class Ranks:
     def __init__(self, scratch):
         context = warm.processes()
         # Like a worker, a rank freezes what it has imported. The collection at each role move would walk it all.
-        self.processes = [ProcessPoolExecutor(1, context, initializer=gc.freeze) for _ in range(3)]
+        self.processes = [ProcessPoolExecutor(1, context, initializer=gc.freeze) for _ in range(5)]
         self.files = (str(scratch / str(number)) for number in itertools.count())
         self.size = 0
 

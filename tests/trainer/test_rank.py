@@ -214,7 +214,7 @@ def test_a_checkpoint_loads_on_other_ranks_and_training_goes_on_bit_for_bit(rank
     config, outcomes = replace(config, lora=lora), []
     for through_disk in (False, True):
         ranks.start(config, 0)
-        ranks.processes.reverse()  # as after a fault, a process may come back as another rank
+        ranks.processes[:3] = ranks.processes[2::-1]  # as after a fault, a process may come back as another rank
         ranks.start(config, 3)
         for version in range(2):
             ranks.step(Batch(make_groups(version, 3), version, RATE))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import pickle
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from itertools import count
@@ -22,10 +23,9 @@ from trimtab.preflight.checks import CheckedJob
 
 
 class RunnerPool(Scorer):
-    def __init__(self, checked: CheckedJob, weights: str, logs: Path, slots: SlotPool, faults: Faults) -> None:
+    def __init__(self, checked: CheckedJob, logs: Path, slots: SlotPool, faults: Faults) -> None:
         super().__init__()
         self._checked = checked
-        self._weights = weights
         self._logs = logs
         self._slots = slots
         self._faults = faults
@@ -114,7 +114,9 @@ class RunnerPool(Scorer):
         name = f"runner-{len(self._started)}"
         runner = RunnerClient(name, node, job.cluster.hang_timeout_s)
         self._started.append(runner)
-        setup = job, self._weights, self._checked.rules, self._hosts_each, self._logs / f"{name}.log"
+        rules = self._checked.rules
+        tokenizer = pickle.dumps(self._checked.model.tokenizer if rules else None)
+        setup = job, tokenizer, rules, self._hosts_each, self._logs / f"{name}.log"
         try:
             self.arguments = await asyncio.wait_for(runner.actor.start.remote(*setup), job.cluster.timeout_s)
         except RayTaskError as error:

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import ray
@@ -14,7 +15,9 @@ from ray.exceptions import RayError, RayTaskError
 from controller.observation import TrainerReading
 from trainer.batch import Batch, OutOfMemory, StepResult, longest_sequence
 from trainer.distance import Start
+from trainer.shares import shares_of
 from trimtab.cluster.faults import Damaged, TrainerLost, cause_of
+from trimtab.cluster.network import slow_network_warning
 from trimtab.cluster.rendezvous import Rendezvous
 from trimtab.cluster.slot import WorkerHandle
 from trimtab.cluster.slot_pool import SlotPool
@@ -24,6 +27,7 @@ from trimtab.cluster.weights.object_store import Manifest
 from trimtab.cluster.worker.messages import Call
 from trimtab.cluster.worker.trainer_role import Published, Stepped, TrainerRole
 from trimtab.config.job import Job
+from trimtab.config.trainer_settings import step_config
 from trimtab.errors import RunError
 from trimtab.records.trainer_reading import reading_of
 
@@ -48,6 +52,10 @@ class SequenceTooLong(RunError):
     """The trainer can't fit one sequence in its memory. It is unharmed, and can take another step."""
 
 
+class TooFewTrainers(Exception):
+    """The trainer has run out of memory since it gave up slots. It is unharmed, and the next attempt has them back."""
+
+
 class TrainerClient:
     manifest: "ray.ObjectRef[Manifest]"
     """A Ray reference to the manifest of the newest weights. It is stored once, because every sampler is sent it."""
@@ -67,6 +75,11 @@ class TrainerClient:
         """Whether the last step changed the weights."""
         self.slots_in_use = 0
         """The trainer is lost if one of this many first slots is. A resize depends on the old slots and the new."""
+        self.fewest_slots = 0
+        """The size that the trainer must keep, if it has run out of memory below that."""
+        self._shrunk_from = 0
+        self._takes_trees = True
+        self._has_timed_network = False
         self._slots = slots
         self._job = job
         self._rendezvous = rendezvous
@@ -86,6 +99,7 @@ class TrainerClient:
     async def start(self, trainers: int, checkpoint: SavedTensors | None) -> None:
         """Form the trainer on this many slots from the checkpoint, or else from the pretrained weights."""
         self._ranks = []
+        self._shrunk_from = 0
         self.slots_in_use = trainers
         self.version = None
         await self._form(trainers)
@@ -100,10 +114,13 @@ class TrainerClient:
     async def resize(self, trainers: int) -> None:
         """Move the weights and the optimizer's state to this many slots."""
         version, self.version = self.version, None
+        self._shrunk_from = self._size if trainers < self._size else 0
         try:
             await self._form(trainers)
             await self.publish()  # the old ranks own the last published copy, which would die with any of them
         except RayError as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, OutOfMemory):
+                self.fewest_slots = max(self.fewest_slots, self._shrunk_from)
             raise TrainerLost(f"the trainer failed while resizing: {cause_of(error)}") from error
         self.version = version
 
@@ -170,14 +187,22 @@ class TrainerClient:
 
         return checksum
 
-    async def save_model(self, folder: Path, merge_lora: bool) -> None:
-        """Write the model for `transformers` to load. Raise OSError if the disk fails."""
-        try:
-            await self._on_every_rank(TrainerRole.save_model, folder, self._job.model.name, merge_lora)
-        except RayTaskError as error:
-            if isinstance(error.cause, OSError) or "I/O error" in str(error.cause):  # safetensors has its own error
-                raise OSError(str(error.cause)) from error
-            raise
+    async def save_model(self, folder: Path, merge_lora: bool, may_linger: bool) -> Callable[[], Awaitable[None]]:
+        """Write the model for `transformers` to load, and return once the trainer is free to step again.
+
+        The result waits for whatever is still being written. Both raise OSError if the disk fails.
+        """
+        with _as_disk_error():
+            name = self._job.model.name
+            later, *_ = await self._on_every_rank(TrainerRole.save_model, folder, name, merge_lora, may_linger)
+        first = self._ranks[0]
+
+        async def written() -> None:
+            if later is not None:
+                with _as_disk_error():
+                    await first.trainer_result.remote(later)
+
+        return written
 
     async def _on_every_rank(
         self, method: Callable[[TrainerRole, *Arguments], Result], *arguments: *Arguments
@@ -197,7 +222,12 @@ class TrainerClient:
         self._size = trainers
         self._ranks = ranks
         joins = (self._on_rank(rank, TrainerRole.join, file, i, len(ranks), before) for i, rank in enumerate(ranks))
-        await asyncio.gather(*joins)
+        self._takes_trees, *_ = await asyncio.gather(*joins)
+        if len({slot.node for slot in self._slots.active[:trainers]}) > 1 and not self._has_timed_network:
+            self._has_timed_network = True
+            speeds = await self._on_every_rank(TrainerRole.gather_speed)
+            if warning := slow_network_warning(self._job, median(speeds)):
+                self._say(warning)
 
     def _keep_manifest(self, of_ranks: list[Published]) -> list[Any]:
         indexes = [rank.trainer_result.remote(each.parts) for rank, each in zip(self._ranks, of_ranks, strict=True)]
@@ -225,7 +255,7 @@ class TrainerClient:
                 await self._mark_start(batch)
             started = time.monotonic()
             try:
-                stepped = await self._run_passes(TrainerRole.step, ray.put(batch), ends_step, has_changed)
+                stepped = await self._run_passes(self._on_own_shares(batch, ends_step, has_changed))
             except OutOfMemory as cause:
                 batch = self._smaller(batch, cause, has_changed)
                 continue
@@ -236,7 +266,7 @@ class TrainerClient:
         """If memory runs out, it will in the step too, which then shrinks the passes for another try."""
         if self._start_file:
             with contextlib.suppress(OutOfMemory):
-                self._start, *_ = await self._run_passes(TrainerRole.mark_start, ray.put(batch))
+                self._start, *_ = await self._run_passes(self._on_every_rank(TrainerRole.mark_start, ray.put(batch)))
             self._start_file.replace(self._start)
 
     async def _kl_from_start(self, batch: Batch, is_last: bool) -> float | None:
@@ -244,19 +274,28 @@ class TrainerClient:
         if not self._start or not (is_last or self._start.is_due(batch)):
             return None
         try:
-            kl, *_ = await self._run_passes(TrainerRole.kl_from, ray.put(self._start), self.micro_batch_tokens)
+            measuring = self._on_every_rank(TrainerRole.kl_from, ray.put(self._start), self.micro_batch_tokens)
+            kl, *_ = await self._run_passes(measuring)
         except OutOfMemory:
             self._start = None
             self._say("warning: the trainer has no memory to measure kl_from_start, so it won't be measured")
             return None
         return kl
 
-    async def _run_passes(
-        self, method: Callable[[TrainerRole, *Arguments], Result], *arguments: *Arguments
-    ) -> list[Result]:
+    async def _on_own_shares(self, batch: Batch, ends_step: bool, has_changed: bool) -> list[Stepped]:
+        """Each team's share is stored by itself, so that a node fetches only what its own ranks need."""
+        config = step_config(self._job)
+        shares = list(map(ray.put, shares_of(batch, config, len(self._ranks), padded=not self._takes_trees)))
+        steps = (
+            self._on_rank(rank, TrainerRole.step, shares[index // config.context_parallel], ends_step, has_changed)
+            for index, rank in enumerate(self._ranks)
+        )
+        return await asyncio.gather(*steps)
+
+    async def _run_passes(self, passes: Awaitable[list[Result]]) -> list[Result]:
         """If a rank runs out of memory, this forms the group again and raises OutOfMemory."""
         try:
-            return await self._on_every_rank(method, *arguments)
+            return await passes
         except RayTaskError as error:
             if not isinstance(error.cause, OutOfMemory):
                 raise
@@ -271,14 +310,23 @@ class TrainerClient:
     def _smaller(self, batch: Batch, cause: OutOfMemory, has_changed: bool) -> Batch:
         """Shrink the passes, or else the batch. Raise SequenceTooLong if the caller can still choose what to do."""
         longest = max((longest_sequence(group) for group in batch.groups), default=0)
-        if self.micro_batch_tokens > max(longest, 1):
-            self.micro_batch_tokens = tokens = max(self.micro_batch_tokens // 2, longest)
+        fewest_tokens = -(-longest // self._job.train.context_parallel)
+        if self.micro_batch_tokens > max(fewest_tokens, 1):
+            self.micro_batch_tokens = tokens = max(self.micro_batch_tokens // 2, fewest_tokens)
             self._say(f"warning: the trainer ran out of memory. Trying again with {tokens} tokens a pass.")
             return batch
         problem = (
             f"the trainer runs out of memory on a single sequence of {longest} tokens ({cause}); raise "
-            "cluster.min_trainers, lower rollout.max_tokens, or set train.activation_checkpointing"
+            "cluster.min_trainers or train.context_parallel, lower rollout.max_tokens, or set "
+            "train.activation_checkpointing"
         )
+        if self._shrunk_from and not has_changed:
+            self.version = batch.version
+            self.fewest_slots = self._shrunk_from
+            raise TooFewTrainers(
+                f"the trainer ran out of memory on {self._size} slots, so it goes back to {self._shrunk_from}, and "
+                "keeps at least that many"
+            )
         if not has_changed:
             self.version = batch.version
             raise SequenceTooLong(problem)
@@ -286,3 +334,13 @@ class TrainerClient:
             raise RunError(problem)
         self._say(f"warning: an update of step {batch.version + 1} leaves out a group, because {problem}")
         return replace(batch, groups=[group for group in batch.groups if longest_sequence(group) < longest])
+
+
+@contextlib.contextmanager
+def _as_disk_error() -> Iterator[None]:
+    try:
+        yield
+    except RayTaskError as error:
+        if isinstance(error.cause, OSError) or "I/O error" in str(error.cause):  # safetensors has its own error
+            raise OSError(str(error.cause)) from error
+        raise

@@ -1,9 +1,9 @@
 """Translates a job into the settings of an engine and of a trainer rank."""
 
 from sampler.engine import EngineConfig
-from trainer.config import StepConfig, TrainerConfig
+from trainer.config import TrainerConfig
 from trimtab.config.job import Job
-from trimtab.config.trainer_settings import lora_of, loss_config
+from trimtab.config.trainer_settings import lora_of, step_config
 from trimtab.preflight.checks import CheckedJob
 
 THREADED_PARAMETERS = 30e6
@@ -41,19 +41,11 @@ def engine_config(checked: CheckedJob, weights: str, serial: int) -> EngineConfi
 def trainer_config(checked: CheckedJob, weights: str) -> TrainerConfig:
     job = checked.job
     train = checked.job.train
-    step = StepConfig(
-        temperature=job.rollout.temperature,
-        micro_batch_tokens=train.micro_batch_tokens,
-        loss=loss_config(job),
-        seed=train.seed,
-        adam_betas=(train.adam_betas[0], train.adam_betas[1]),
-        adam_epsilon=train.adam_epsilon,
-    )
     return TrainerConfig(
         model=weights,
         device=job.cluster.device,
         dtype=job.model.dtype,
-        step=step,
+        step=step_config(job),
         max_grad_norm=train.max_grad_norm,
         weight_decay=train.weight_decay,
         timeout_s=job.cluster.timeout_s,

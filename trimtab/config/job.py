@@ -239,12 +239,15 @@ class Train(Section):
     micro_batch_tokens: int = Field(
         4096,
         ge=1,
-        description="The most tokens in a pass, counting each response's prompt; by default 2048 on CPU",
+        description="A rank's tokens in a pass, with each prompt; if unset, 2048 on CPU, and more on a GPU with room",
     )
+    context_parallel: int = Field(1, ge=1, le=128, description="The trainer ranks that share one sequence")
     activation_checkpointing: bool | None = Field(
         None, description="Recompute activations to save memory; by default on for GPUs"
     )
-    compile: bool = Field(False, description="Apply `torch.compile` to the trainer's norms and MLPs")
+    compile: bool | None = Field(
+        None, description="Fuse the trainer's norms, RoPE and MLPs; by default on GPUs, for the families that it knows"
+    )
     offload: bool = Field(True, description="Keep a trainer's state in CPU memory while its GPU is lent")
     checkpoint_every_steps: int | None = Field(None, ge=1, description="Also checkpoint at this interval")
     checkpoint_every_s: float = Field(1800.0, gt=0, description="Checkpoint this often, and when the run stops")

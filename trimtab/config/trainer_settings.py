@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainer.config import Lora, LossConfig
+from trainer.config import Lora, LossConfig, StepConfig
 from trimtab.config.algorithm import LOSSES
 from trimtab.config.job import Job
 from trimtab.config.user_code.loading import NamedFunction
@@ -21,3 +21,16 @@ def loss_config(job: Job) -> LossConfig:
 def lora_of(job: Job) -> Lora | None:
     rank = job.model.lora_rank
     return Lora(rank, job.model.lora_alpha or 2 * rank, job.model.adapter) if rank else None
+
+
+def step_config(job: Job) -> StepConfig:
+    train = job.train
+    return StepConfig(
+        temperature=job.rollout.temperature,
+        micro_batch_tokens=train.micro_batch_tokens,
+        loss=loss_config(job),
+        seed=train.seed,
+        adam_betas=(train.adam_betas[0], train.adam_betas[1]),
+        adam_epsilon=train.adam_epsilon,
+        context_parallel=train.context_parallel,
+    )

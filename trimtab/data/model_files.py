@@ -22,6 +22,7 @@ class ModelInfo:
     """A description of the architecture, which stays the same when the model's folder is moved."""
     config: Any
     """The text model's config."""
+    whole_config: Any = None
 
     @property
     def beyond_shapes(self) -> dict[str, Any]:
@@ -77,6 +78,7 @@ def read_model_info(name: str) -> ModelInfo:
         shape=shape,
         fingerprint=f"{config.model_type}, {layers} layers of {hidden}, {vocabulary} tokens",
         config=text_config,
+        whole_config=config,
     )
 
 
@@ -92,7 +94,7 @@ def local_weights(name: str, revision: str | None = None) -> str:
     from huggingface_hub import snapshot_download
 
     try:
-        files = ["*.json", "*.safetensors", "*.model", "*.tiktoken", "*.txt"]
+        files = ["*.json", "*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
         folder = name if Path(name).is_absolute() else snapshot_download(name, revision=revision, allow_patterns=files)
     except Exception as error:
         raise InputError(f"model.name: can't download {name!r}: {_first_line(error)}") from error

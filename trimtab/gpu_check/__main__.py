@@ -2,7 +2,8 @@
 
 It checks that both roles agree on log-probabilities, that the gradient is that of a padded `transformers` step, offload
 and wake, a weight update, a checkpoint and the memory budget. It then reports tokens a second and MFU, with and without
-activation checkpointing and compilation. The model has Qwen3-1.7B's shape. It exits with 1 if a check fails.
+activation checkpointing and fused layers. The model has Qwen3-1.7B's shape. Where Ray is installed, it ends with a
+short run that lends the GPU, writes a checkpoint and resumes. It exits with 1 if a check fails.
 """
 
 import argparse
@@ -15,8 +16,8 @@ from pathlib import Path
 
 import torch
 
-from trimtab.gpu_check.checks import Line, run_checks
-from trimtab.gpu_check.workload import QWEN3_1_7B, SMALL
+from trimtab.gpu_check.checks import run_checks
+from trimtab.gpu_check.workload import QWEN3_1_7B, SMALL, Line
 
 
 def main() -> int:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,17 +17,20 @@ from torch import Tensor
 
 from sampler.engine import EngineConfig
 from sampler.torch_engine import TorchEngine
-from trainer.background import Background, pinned
+from trainer import fused, varlen
+from trainer.background import Background
 from trainer.batch import Batch, Group, OutOfMemory
-from trainer.buckets import fingerprint, unpacked_on
+from trainer.buckets import fingerprint, size_of, unpacked_on
 from trainer.checkpoint import write_index
 from trainer.config import ADAM_BETAS, LARGEST_GAP, StepConfig, TrainerConfig
+from trainer.pinned import ALIGNMENT, Arena
 from trainer.rank import TrainerRank
 from trimtab.config.gpus import GPUS
 from trimtab.data.memory import Training, trainer_budget
 from trimtab.gpu_check import workload
 from trimtab.gpu_check.padded import PaddedTrainer
-from trimtab.gpu_check.workload import Workload, made_up_groups, response_tokens, sampled_groups, useful_flops
+from trimtab.gpu_check.whole_run import whole_run
+from trimtab.gpu_check.workload import Line, Workload, made_up_groups, response_tokens, sampled_groups, useful_flops
 
 RATE = 1e-4
 TIMED_STEPS = 2
@@ -36,18 +38,10 @@ ENGINE_SHARE = 0.35
 MEMORY_TOLERANCE = 1.05
 
 
-class Line(NamedTuple):
-    what: str
-    passed: bool | None
-    """None for a figure that is only reported."""
-    detail: str
-    value: float | None = None
-
-
 def run_checks(work: Workload, device: str, scratch: Path) -> Iterator[Line]:
     """A stage that raises fails, and the later ones still run."""
     checks = Checks(work, device, scratch)
-    for stage in (checks.both_roles, checks.padded_speed, checks.trainer_speed):
+    for stage in (checks.both_roles, checks.padded_speed, checks.trainer_speed, checks.a_whole_run):
         try:
             yield from stage()
         except Exception as error:
@@ -145,9 +139,9 @@ class Checks:
 
     def trainer_speed(self) -> Iterator[Line]:
         """These steps measure gradient noise too, as a run's do."""
-        variants = [("The trainer, recomputing", True, False), ("The trainer", False, False)]
-        if self._work.compiles:
-            variants.append(("The trainer, compiled", False, True))
+        variants = [("The trainer, recomputing", True, None), ("The trainer", False, None)]
+        if self._on_cuda:
+            variants.append(("The trainer, recomputing, unfused", True, False))
         for what, recompute, compiled in variants:
             with self._rank(replace(self._config, activation_checkpointing=recompute, compile=compiled)) as rank:
                 try:
@@ -161,7 +155,22 @@ class Checks:
                     line = line._replace(detail=f"{line.detail}, {speedup:.2f} times the best padded step")
                 yield line
                 if self._on_cuda:
-                    yield self._memory(recompute)
+                    yield self._memory(recompute, is_fused=compiled is None)
+        if self._on_cuda:
+            yield self._kernels()
+
+    def a_whole_run(self) -> Iterator[Line]:
+        return whole_run(self._work.run_shape, self._device, self._scratch / "whole-run")
+
+    def _kernels(self) -> Line:
+        shape = self._work.shape
+        heads = (shape.heads, shape.kv_heads, shape.kv_heads)
+        query, key, value = (
+            torch.empty(1, each, shape.head_dim, dtype=torch.bfloat16, device="cuda") for each in heads
+        )
+        missing = [kernel.function.__name__ for kernel in fused.KERNELS if kernel.failed]
+        missing += [] if varlen.has_kernel(query, key, value) else ["varlen_attn"]
+        return Line("Its fast kernels", None, f"it does without {', '.join(missing)}" if missing else "all are in use")
 
     def _engine(self) -> TorchEngine:
         config = EngineConfig(
@@ -193,7 +202,7 @@ class Checks:
 
     def _staged(self, rank: TrainerRank) -> list[tuple[list[tuple[str, torch.Size]], list[Tensor]]]:
         """Take the weights through host memory on another thread, as a sync does."""
-        stage = pinned if self._on_cuda else Tensor.clone
+        stage = Arena(size_of(rank.layouts, rank.dtype) + ALIGNMENT * len(rank.layouts), self._device).copy_of
         background = Background(self._device)
         return [(layout, [*background.submit(partial(stage, rank.gather(layout))).result()]) for layout in rank.layouts]
 
@@ -220,8 +229,10 @@ class Checks:
             usage = f"{flops / 1e12:.3g} TFLOP/s"
         return Line(what, None, f"{speed:,.0f} response tokens/s, {usage}", speed)
 
-    def _memory(self, recompute: bool) -> Line:
-        budget = trainer_budget(self._work.shape, Training(self._work.pass_tokens, checkpointing=recompute), 1)
+    def _memory(self, recompute: bool, is_fused: bool) -> Line:
+        budget = trainer_budget(
+            self._work.shape, Training(self._work.pass_tokens, checkpointing=recompute, fused=is_fused), 1
+        )
         predicted = sum(budget.values()) - budget["sleeping engine"]
         peak = torch.cuda.max_memory_allocated()
         detail = f"{peak / 1e9:.1f} GB, and {predicted / 1e9:.1f} were predicted"

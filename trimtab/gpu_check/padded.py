@@ -15,7 +15,7 @@ class PaddedTrainer:
     """It has float32 weights and computes in `dtype`, as the trainer does, and shares no code with it."""
 
     def __init__(self, folder: str, device: str, dtype: torch.dtype, pass_tokens: int) -> None:
-        self.model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
         self.model.to(device).train()
         self._device = device
         self._dtype = dtype

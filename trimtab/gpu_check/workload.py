@@ -1,5 +1,6 @@
-"""The random model and the batches that the GPU check uses."""
+"""The random model and the batches that the GPU check uses, and a line of its result."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,11 +26,22 @@ class Workload(NamedTuple):
     timed_tokens: int
     """The median response in the batches that are timed. They are made up, as sampling them would take too long."""
     pass_tokens: int
-    compiles: bool
+    run_shape: ModelShape
+    """The model of the whole run, which is smaller so that its checkpoints take no time."""
 
 
-QWEN3_1_7B = Workload(ModelShape(28, 2048, 16, 8, 128, 6144, 151_936, tied=True), 8, 256, 256, 1200, 4096, True)
-SMALL = Workload(ModelShape(2, 64, 4, 2, 16, 128, 256, tied=True), 2, 8, 12, 24, 128, False)
+class Line(NamedTuple):
+    what: str
+    passed: bool | None
+    """None for a figure that is only reported."""
+    detail: str
+    value: float | None = None
+
+
+_FULL = ModelShape(28, 2048, 16, 8, 128, 6144, 151_936, tied=True, family="qwen3")
+_TINY = ModelShape(2, 64, 4, 2, 32, 128, 256, tied=True, family="qwen3")
+QWEN3_1_7B = Workload(_FULL, 8, 256, 256, 1200, 4096, replace(_FULL, layers=2, vocabulary=4096))
+SMALL = Workload(_TINY, 2, 8, 12, 24, 128, _TINY)
 
 
 def write_model(shape: ModelShape, device: str, folder: Path) -> None:

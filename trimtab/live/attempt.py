@@ -4,8 +4,9 @@ A recovery, a rollback and a resume are each just a new attempt.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from trimtab.cluster.faults import Faults, TrainerLost
@@ -70,7 +71,9 @@ class Attempt:
         slots = self.slots.active
         start = self.start
         capacity = min(slot.kv_capacity_tokens for slot in slots)
-        self.policy_file.limits = limits = replace(checked.limits, slots=len(slots), kv_capacity_tokens=capacity)
+        fewest = max(checked.limits.min_trainers, min(self.trainer.fewest_slots, len(slots)))
+        limits = replace(checked.limits, slots=len(slots), kv_capacity_tokens=capacity, min_trainers=fewest)
+        self.policy_file.limits = limits
         self.scheduler = Scheduler(start.knobs_for(limits), job.rollout.group_size, job.train.max_groups)
         self.scheduler.version = start.step
         self.scheduler.ledger = Ledger(start.closed)
@@ -108,7 +111,7 @@ class Attempt:
         self.coordinator = Coordinator(self.scheduler, limits, self._executor, self.control, refill_s(len(slots)))
         self._executor.coordinator = self.coordinator
         self.coordinator.roles.moves = start.role_moves
-        begin = self.trainer.begin_checkpoint
+        begin = self._begin_checkpoint
         self._checkpointing = Checkpointing(
             checked, self.checkpoints, start.step, self.control, self._progress, begin, self._tasks, self.say
         )
@@ -143,7 +146,7 @@ class Attempt:
             faults=self.faults,
             folder=self.folder,
             checkpoint_if_due=lambda: self._checkpointing.write_if_due(self.scheduler.version, self.stop_rule.reached),
-            keep_model_if_due=self.models.keep_if_due,
+            keep_model_if_due=lambda step: self.models.keep_if_due(step, self._tasks),
             say=self.say,
         )
         self._tasks.spawn("watching", watch_steps(self.coordinator, self.checked.job.cluster.timeout_s, self.say))
@@ -155,6 +158,7 @@ class Attempt:
                 self.suspects.lost(self._executor.rows_in_step)
             await self._save_what_is_sound(training, error)
             raise
+        await self.within_timeout("keeping a model", self.models.finish_keeping())
         writing = self._checkpointing.write(self.scheduler.version, self.stop_rule.reached)
         await self.within_timeout("writing a checkpoint", writing)
 
@@ -191,6 +195,19 @@ class Attempt:
         except Exception as second:
             if not isinstance(error.__cause__, OSError):  # a full disk has been reported already
                 self.say(f"warning: no checkpoint could be written after the failure: {second!r}")
+
+    async def _begin_checkpoint(self, folder: Path) -> Callable[[], Awaitable[int]]:
+        """A checkpoint is complete only after the models of earlier steps are, as a resume wouldn't write those."""
+        keeping = self.models.keeping
+        written = await self.trainer.begin_checkpoint(folder)
+
+        async def checksum() -> int:
+            result = await written()
+            if keeping:
+                await asyncio.wait([keeping])
+            return result
+
+        return checksum
 
     def _progress(self) -> Progress:
         """This is right only while the trainer's state is at the scheduler's version."""

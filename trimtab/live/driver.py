@@ -14,9 +14,10 @@ from trimtab.cluster.faults import Damaged, Faults, TrainerLost
 from trimtab.cluster.rendezvous import Rendezvous
 from trimtab.cluster.runner_pool import RunnerPool
 from trimtab.cluster.slot_pool import SlotPool
-from trimtab.cluster.trainer_client import TrainerClient
+from trimtab.cluster.trainer_client import TooFewTrainers, TrainerClient
 from trimtab.cluster.weight_sync import WeightSync
 from trimtab.cluster.worker.messages import Setup
+from trimtab.cluster.worker.node import as_on_this_node
 from trimtab.cluster.worker_configs import most_threads
 from trimtab.config.policy_file import PolicyFile
 from trimtab.data.held_out import HeldOut
@@ -75,14 +76,14 @@ class Driver:
         shared = Path(self._rendezvous.next_file("shared"))
         logs = folder.path / "logs"
         timing = cluster.cpu_share, cluster.hang_timeout_s, most_threads(checked)
-        setup = Setup(__version__, logs, shared, job.model.name, weights, *timing)
+        setup = as_on_this_node(Setup(__version__, logs, shared, job.model.name, weights, *timing))
         resume = resume or Resume(None, Changes(checked))
         latest = resume.collapsed or resume.progress
         self.slots = SlotPool(checked, setup, self._faults, latest.slots_started if latest else 0, say)
         self._trainer = TrainerClient(self.slots, job, self._rendezvous, say, folder.path)
         self._on_runners = bool(job.environment or reward.on_workers)
         self._pool = (
-            RunnerPool(checked, weights, logs, self.slots, self._faults)
+            RunnerPool(checked, logs, self.slots, self._faults)
             if self._on_runners
             else RewardPool(reward_set_of(job), reward.workers or 1, reward.timeout_s, reward_log)
         )
@@ -209,7 +210,7 @@ class Driver:
             if not self._checkpoints.latest():
                 check_may_start_again(self._folder.path)
             return False
-        except TrainerLost as loss:
+        except (TrainerLost, TooFewTrainers) as loss:
             self._faults.found(str(loss))
             return self._interrupted
         finally:

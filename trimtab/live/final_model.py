@@ -1,8 +1,10 @@
 """Saves the final model and those of the steps that are kept, and scores the final one on the held-out set."""
 
+import asyncio
+import contextlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,8 @@ class ModelKeeper:
         """The step that `model/` is from, if this process wrote it."""
         self._collapsed: Path | None = None
         self._resumed_step = 0
+        self.keeping: asyncio.Task[None] | None = None
+        """The task that writes the latest kept model, beside the training."""
 
     async def save_final(self, step: int) -> None:
         if (step_of_model(self._run_folder / "model") or 0) > step:
@@ -77,18 +81,30 @@ class ModelKeeper:
         if model.exists() and (saved is None or saved > step):
             self._say(f"warning: the earlier model/ is kept as {rename_aside(model, 'before-rollback').name}/")
 
-    async def keep_if_due(self, step: int) -> None:
-        """The trainer must be free, and still at this step. A full disk costs only this model.
+    async def keep_if_due(self, step: int, tasks: Tasks) -> None:
+        """The trainer must be free, and still at this step. It is free again before the files are written.
 
         A resume scores its first step anew if the earlier run ended there, whether or not the interval divides it.
         """
-        evaluated = step % self._job.eval.every_steps == 0 or step == self._resumed_step
-        if self._kept.is_due(step, self._job.train, self._job.eval.given and evaluated):
-            try:
-                await self._save(self._kept.path(step), step, merge_lora=False)
+        evaluated = self._job.eval.given and (step % self._job.eval.every_steps == 0 or step == self._resumed_step)
+        if not self._kept.is_due(step, self._job.train, evaluated):
+            return
+        await self.finish_keeping()
+        if not self._kept.is_due(step, self._job.train, evaluated):  # the one before may have been better
+            return
+
+        async def finish_and_prune() -> None:
+            with self._forgiving_the_disk(step):
+                await finish()
                 self._prune()
-            except OSError as error:
-                self._say(f"warning: the model of step {step} could not be kept: {error}")
+
+        with self._forgiving_the_disk(step):
+            finish = await self._begin(self._kept.path(step), step, merge_lora=False, may_linger=True)
+            self.keeping = tasks.spawn("keeping a model", finish_and_prune())
+
+    async def finish_keeping(self) -> None:
+        if self.keeping:
+            await asyncio.wait([self.keeping])
 
     def keep_final_if_due(self) -> None:
         """A resume would replace `model/`, so its files are also linked into `models/`."""
@@ -117,24 +133,49 @@ class ModelKeeper:
     def _prune(self) -> None:
         self._kept.prune(self._checkpoints.steps())
 
+    @contextlib.contextmanager
+    def _forgiving_the_disk(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._say(f"warning: the model of step {step} could not be kept: {error}")
+
     async def _save(self, folder: Path, step: int, merge_lora: bool) -> None:
+        finish = await self._begin(folder, step, merge_lora, may_linger=False)
+        await finish()
+
+    async def _begin(
+        self, folder: Path, step: int, merge_lora: bool, may_linger: bool
+    ) -> Callable[[], Awaitable[None]]:
         """A resumed run finds in `folder` the model that it saved when it last stopped."""
         sweep(folder.parent)
         draft = new_draft(folder.parent)
-        try:
+        with _removing_on_error(draft):
             folder.parent.mkdir(exist_ok=True)
-            await self._trainer.save_model(draft, merge_lora)
-            self._tokenizer.save_pretrained(draft)
-            write_manifest(draft, step)
-        except OSError:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise
-        if folder.parent != self._run_folder:
-            self._kept.mark(draft, step, self._job.train)
-        if os.path.lexists(folder) and (aside := retire_model(folder)):
-            self._say(f"warning: what Trimtab didn't write in {folder.name}/ is kept in {aside.name}/")
-        draft.rename(folder)
-        sweep(folder.parent)
+            written = await self._trainer.save_model(draft, merge_lora, may_linger)
+
+        async def finish() -> None:
+            with _removing_on_error(draft):
+                await written()
+                self._tokenizer.save_pretrained(draft)
+                write_manifest(draft, step)
+            if folder.parent != self._run_folder:
+                self._kept.mark(draft, step, self._job.train)
+            if os.path.lexists(folder) and (aside := retire_model(folder)):
+                self._say(f"warning: what Trimtab didn't write in {folder.name}/ is kept in {aside.name}/")
+            draft.rename(folder)
+            sweep(folder.parent)
+
+        return finish
+
+
+@contextlib.contextmanager
+def _removing_on_error(draft: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
 
 
 async def evaluate_model(

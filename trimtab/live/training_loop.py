@@ -119,10 +119,12 @@ class TrainingLoop:
         gap = result.on_policy_gap or 0
         if gap > ALARMING_GAP[self.job.model.dtype] and not self._warned_of_gap:
             self._warned_of_gap = True
+            has_choice = self.job.cluster.device == "cpu" and self.job.model.dtype != "float32"
+            other_dtype = ', or model.dtype = "float32"' if has_choice else ""  # a GPU has no flash attention in it
             self.say(
                 f"warning: in step {step}, the sampler's and the trainer's log-probabilities differ by {gap:.2g} a "
                 "token for the same weights. They don't compute the same model, so the importance weights are wrong; "
-                'try the other rollout.engine, or model.dtype = "float32"'
+                f"try the other rollout.engine{other_dtype}"
             )
         self._watch_masking(result)
         self.prompts.trained([group.row for group in order.groups])

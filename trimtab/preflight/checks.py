@@ -23,9 +23,9 @@ from trimtab.episodes.runner import Rules
 from trimtab.preflight.data_warnings import data_warnings, held_out_warnings
 from trimtab.preflight.environment_trial import try_environment
 from trimtab.preflight.hidden_neighbours import hidden_neighbours
-from trimtab.preflight.layout import count_slots, fit_to_machine, fit_to_model
+from trimtab.preflight.layout import count_slots, fit_to_machine, fit_to_model, layout_warnings
 from trimtab.preflight.machines import Machine
-from trimtab.preflight.memory_budget import MemoryBudget
+from trimtab.preflight.memory_budget import MemoryBudget, with_room_used
 from trimtab.preflight.recipe_trial import recipe_warnings, try_adapter, try_loss
 from trimtab.preflight.reward_trial import RewardTrial, try_reward
 
@@ -102,6 +102,7 @@ def preflight(
         *trial.warnings,
         *try_adapter(job, lora_of(job)),
         *recipe_warnings(job),
+        *layout_warnings(job, model),
         *policy_warnings(policy, limits),
         *hidden_neighbours(job, policy),
     ]
@@ -141,6 +142,7 @@ def _laid_out(job: Job, machine: Machine, model: ModelInfo, resuming: bool) -> t
     slots = count_slots(job, machine)
     job = fit_to_model(fit_to_machine(job, machine, slots), model)
     if model.shape:
+        job = with_room_used(job, model.shape, machine)
         fewest = MemoryBudget(job, model.shape, machine).min_trainers(slots)
         job = job.updated(cluster={"min_trainers": max(fewest, job.cluster.min_trainers)})
     if resuming and not job.cluster.min_trainers <= (job.start.trainers or 0) < slots:

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from trimtab.config.job import DEFAULT_STEPS
 from trimtab.preflight.checks import CheckedJob
 
 CHECKPOINT_BYTES = 12
@@ -27,12 +28,15 @@ def storage_warnings(checked: CheckedJob, run_folder: Path, store_bytes: float) 
     job = checked.job
     warnings = []
     count = max(job.train.keep_checkpoints, 1) + 1  # an old one goes only once the new one is whole
-    needed = trained * (count * CHECKPOINT_BYTES + MODEL_BYTES)
-    room = shutil.disk_usage(run_folder).free + sum(each.stat().st_size for each in run_folder.glob("checkpoints/*/*"))
+    models = 1 + _kept_models(checked)
+    needed = trained * (count * CHECKPOINT_BYTES + models * MODEL_BYTES)
+    written = [*run_folder.glob("checkpoints/*/*"), *run_folder.glob("models/*/*")]
+    room = shutil.disk_usage(run_folder).free + sum(each.stat().st_size for each in written)
     if needed > room:
         warnings.append(
-            f"{count} checkpoints and the model need {needed / 1e9:.3g} GB, and the run folder's disk has room for "
-            f"{room / 1e9:.3g} GB; make room, or lower train.keep_checkpoints"
+            f"{count} checkpoints and {'the model' if models == 1 else f'{models} models'} need {needed / 1e9:.3g} GB, "
+            f"and the run folder's disk has room for {room / 1e9:.3g} GB; make room, or lower train.keep_checkpoints"
+            + (", or keep fewer models" if models > 1 else "")
         )
     weight_bytes = 2 if job.model.dtype == "bfloat16" else 4
     published = 2 * trained * weight_bytes
@@ -42,3 +46,13 @@ def storage_warnings(checked: CheckedJob, run_folder: Path, store_bytes: float) 
             f"{store_bytes / 1e9:.3g} GB, so Ray will spill them to disk; give the node a larger /dev/shm"
         )
     return warnings
+
+
+def _kept_models(checked: CheckedJob) -> int:
+    """Those that `models/` will hold if the batch stays as it starts. A new best one is written before the old goes."""
+    job = checked.job
+    train = job.train
+    ends = train.steps, (train.max_groups or 0) // job.start.batch_groups
+    steps = min(filter(None, ends), default=DEFAULT_STEPS)
+    every = train.keep_model_every_steps
+    return (steps // every if every else 0) + (2 if train.keep_best and job.eval.given else 0)

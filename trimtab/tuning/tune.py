@@ -19,6 +19,7 @@ from trimtab.config.study_address import StudyAddress
 from trimtab.errors import InputError, RunError
 from trimtab.live.checkpoints.fingerprints import read_fingerprints
 from trimtab.preflight.checks import check_inputs
+from trimtab.preflight.machines import this_machine
 from trimtab.simulation.processes import Submit
 from trimtab.simulation.scenario import load_scenario
 from trimtab.tuning import plots, progress
@@ -70,6 +71,7 @@ def tune(paths: Sequence[Path], out: Path, options: Options) -> dict[str, Any]:
     with open_pool(processes, options.address) as submit, contextlib.closing(TrialPool()) as pool:
         sources = [_source(path, base, submit, pool, options) for path in paths]
         scorer = Scorer(sources)
+        _check_parallel(sources, options)
         check_writable(out)
         study = Study(StudyAddress.of(options.study or f"{out.with_suffix('')}.db"), options.study_name, base)
         base = study.space.base
@@ -137,6 +139,16 @@ def _source(path: Path, base: Policy, submit: Submit, pool: TrialPool, options: 
     job = load_job(path)
     check_inputs(job)
     return RealRuns(path, job, options.trial_s, options.objective, pool)
+
+
+def _check_parallel(sources: Sequence[Source], options: Options) -> None:
+    """Trials that start together would each find the same GPUs free."""
+    own_machine = [each.job.cluster for each in sources if isinstance(each, RealRuns) and not each.job.cluster.address]
+    if (options.jobs or 1) > 1 and any(this_machine(cluster.device).on_cuda for cluster in own_machine):
+        raise InputError(
+            "--jobs would put several runs on the same GPUs; leave it out, or start one `trimtab tune` for each set of "
+            "GPUs, with its own CUDA_VISIBLE_DEVICES and the same --study"
+        )
 
 
 def _last_run(sources: Sequence[Source]) -> PastRun | None:

@@ -35,7 +35,7 @@ class Nodes:
     def inside(self, number):
         return ("ip", "netns", "exec", f"{self.prefix}-{number}")
 
-    def add(self, number, hidden=()):
+    def add(self, number, hidden=(), gpus=0):
         """Node 1 is the head. `hidden` folders are empty on this node, as Ray's own is at first."""
         name, head = f"{self.prefix}-{number}", f"{self.prefix}-1"
         ip("netns", "add", name)
@@ -51,7 +51,8 @@ class Nodes:
             ip("-n", name, "link", "set", device, "up")
         role = ["--head", "--include-dashboard=false", f"--temp-dir={self.scratch}/ray"]
         role = role if number == 1 else [f"--address={ADDRESS}"]
-        options = ["--block", "--num-cpus=1", "--object-store-memory=200000000", f"--node-ip-address=10.77.0.{number}"]
+        options = ["--block", "--object-store-memory=200000000", f"--node-ip-address=10.77.0.{number}"]
+        options += [f"--num-cpus={max(gpus, 1)}", f"--num-gpus={gpus}"]
         folders = [] if number == 1 else [self.scratch / "ray", *hidden]
         mounts = "".join(f"mount -t tmpfs none '{folder}' && " for folder in folders)
         log = self.scratch / f"node-{number}.log"

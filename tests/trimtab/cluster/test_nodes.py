@@ -1,8 +1,11 @@
 """A run on several machines."""
 
+import json
+import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -104,3 +107,23 @@ def test_tune_simulates_on_the_cluster(nodes, tmp_path):
 def test_an_address_where_nothing_answers_is_refused_at_once(job):
     command = trimtab("run", job, *settings(cluster__address=f"127.0.0.1:{free_port()}"), cwd=job.parent)
     assert (command.status, "no Ray cluster answers" in command.stderr) == (2, True)
+
+
+def test_wide_slots_get_gpus_of_their_own_on_one_node_and_the_first_slots_share_a_node(nodes, job):
+    nodes.add(8, gpus=3)
+    nodes.add(9, gpus=4)
+    command = [*nodes.inside(1), sys.executable, Path(__file__).with_name("placing.py"), job, ADDRESS]
+    try:
+        ran = subprocess.run(
+            command, env=os.environ | nodes.env | {"NCCL_DEBUG": "WARN"}, capture_output=True, text=True
+        )
+    finally:
+        nodes.kill(8)
+        nodes.kill(9)
+    assert ran.returncode == 0, ran.stderr
+    slots = json.loads(ran.stdout.splitlines()[-1])
+    assert [sampler[0] for sampler, *_ in slots] == ["10.77.0.9", "10.77.0.9", "10.77.0.8"]
+    for sampler, *ranks in slots:
+        assert ranks == [[*sampler[:2], "WARN", device] for device in range(2)]
+    gpus = [(node, gpu) for (node, visible, *_), *_ in slots for gpu in visible.split(",")]
+    assert len(set(gpus)) == len(gpus) == 6

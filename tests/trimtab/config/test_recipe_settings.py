@@ -29,6 +29,7 @@ from trimtab.live.pass_rates import SetResult, pass_at, summed_up
 from trimtab.live.prompts.order import Position, PromptOrder
 from trimtab.live.prompts.suspects import Suspects
 from trimtab.live.schedule import schedule_scale
+from trimtab.live.tasks import Tasks
 
 MISTAKES = """
 def scalar(inputs):
@@ -178,8 +179,14 @@ def test_the_best_model_before_a_checkpoint_outlasts_a_later_best_that_may_be_un
 
 
 def test_a_resumes_first_step_is_kept_if_it_scores_best_between_two_intervals(job, tmp_path):
-    async def save_model(folder, merge_lora):
+    async def save_model(folder, merge_lora, may_linger):
         folder.mkdir()
+        return lambda: asyncio.sleep(0.05)
+
+    async def keep():
+        await keeper.keep_if_due(5, Tasks())
+        assert keeper.figures()["kept_steps"] == [], "training goes on while the model is written"
+        await keeper.finish_keeping()
 
     (run := tmp_path / "run").mkdir()
     (run / "evals.jsonl").write_text(json.dumps({"step": 5, "last_step": 5, "reward_mean": 0.5}) + "\n")
@@ -187,5 +194,5 @@ def test_a_resumes_first_step_is_kept_if_it_scores_best_between_two_intervals(jo
     settings = load_job(job, ["eval.path=train.jsonl", "eval.every_steps=2"])
     keeper = ModelKeeper(settings, writer, writer, run, CheckpointStore(run, 2, print), print)
     keeper.undo_after(5)
-    asyncio.run(keeper.keep_if_due(5))
+    asyncio.run(keep())
     assert keeper.figures()["best_step"] == 5

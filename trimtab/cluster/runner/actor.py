@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import pickle
 import traceback
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -10,7 +11,6 @@ from typing import Any, NamedTuple
 
 from trimtab.config.job import Job
 from trimtab.config.user_code.errors import EnvironmentFailed, RewardError
-from trimtab.data.model_files import load_tokenizer
 from trimtab.episodes.hosts.supervisor import HostPool
 from trimtab.episodes.rewards.pool import RewardPool, reward_set_of
 from trimtab.episodes.runner import Rules, Runner, host_settings
@@ -26,8 +26,11 @@ class Call(NamedTuple):
 
 
 class RunnerActor:
-    async def start(self, job: Job, weights: str, rules: Rules | None, hosts: int, log_file: Path) -> list[str]:
-        """Load the user's code, and return the names of the arguments that the rewards take."""
+    async def start(self, job: Job, tokenizer: bytes, rules: Rules | None, hosts: int, log_file: Path) -> list[str]:
+        """Load the user's code, and return the names of the arguments that the rewards take.
+
+        The tokenizer is the driver's own, pickled, so that no node's files can give it another chat template.
+        """
         self._log = log = log_file.open("ab", buffering=0)
         log.write(f"This is process {os.getpid()}.\n".encode())
         self._answers: dict[int, Any] = {}
@@ -38,10 +41,11 @@ class RunnerActor:
         if rules is None:
             self._target = self._hosts = RewardPool(reward_set_of(job), hosts, job.reward.timeout_s, log)
             return await self._hosts.start()
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or its threads would take the slots' cores
         with heavy_imports():
-            tokenizer = load_tokenizer(weights if Path(weights).is_dir() else job.model.name)
+            loaded = pickle.loads(tokenizer)
         self._hosts = HostPool(host_settings(job), hosts, log)
-        self._target = Runner(job, tokenizer, rules, self._hosts)
+        self._target = Runner(job, loaded, rules, self._hosts)
         return await self._hosts.start()
 
     async def order(self, calls: list[Call]) -> None:

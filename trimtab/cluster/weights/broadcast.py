@@ -5,8 +5,10 @@ vLLM's own weight-transfer engines leave no way to do that during an update, and
 """
 
 import os
+import threading
 import time
 import traceback
+from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -68,7 +70,7 @@ class Channel:
             return
         self.close()
         try:
-            self._group = self._form(member)
+            self._group = self._connected(self._form(member))
         except RuntimeError:
             traceback.print_exc()
 
@@ -87,6 +89,28 @@ class Channel:
         if self.working and self.device == "cuda":
             self._group.abort()
         self._group = None
+
+    def _connected(self, group: Any) -> Any:
+        """NCCL connects within a group's first collective, which then blocks with no time-out if a member has died.
+
+        So that one is made on a thread which can be left behind.
+        """
+        byte = torch.zeros(1, dtype=torch.uint8, device=self.device)
+        outcome: Future[None] = Future()
+
+        def connect() -> None:
+            try:
+                group.broadcast(byte, 0).wait(self._timeout)
+                outcome.set_result(None)
+            except RuntimeError as error:
+                outcome.set_exception(RuntimeError(str(error)))  # its frames would keep the group open
+
+        threading.Thread(target=connect, name="connecting", daemon=True).start()
+        try:
+            outcome.result(self._timeout.total_seconds())
+        except TimeoutError:
+            raise RuntimeError("the members of a broadcast didn't connect in time") from None
+        return group
 
     def _form(self, member: Broadcast) -> Any:
         store = dist.FileStore(member.rendezvous_file, member.members)

@@ -28,6 +28,10 @@ class Setup(NamedTuple):
     """The most cores that a CPU slot may use while the others leave them idle."""
     fixed_threads: int | None = None
     """The threads that it uses whatever is idle, if the run must repeat exactly. Their number changes its rounding."""
+    files: tuple[str, ...] = ()
+    """The files in `weights`. A node has the model only if it has them all, as the hub makes the folder first."""
+    environment: tuple[tuple[str, str], ...] = ()
+    """Variables of the driver's that a worker takes on, unless its node sets them too."""
 
 
 class NodeInfo(NamedTuple):

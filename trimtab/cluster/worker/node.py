@@ -14,6 +14,16 @@ from trimtab.errors import InputError
 NCCL_SETTINGS = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250"}
 """After any failed collective, such as a broadcast to a lost sampler, torch would wait a minute for a debug dump and
 later end the process. It reads these when the process's first group is made."""
+FORWARDED = ("NCCL_", "TORCH_NCCL_", "HF_TOKEN", "HF_HOME", "HF_HUB_", "HF_ENDPOINT")
+"""The beginnings of the names of variables that a joined cluster's workers get from the driver."""
+
+
+def as_on_this_node(setup: Setup) -> Setup:
+    """Add what the driver's node has. It goes with a call, because Ray would log and show a runtime environment."""
+    paths = Path(setup.weights).iterdir() if setup.weights else ()
+    files = tuple(path.name for path in paths if path.suffix in (".json", ".safetensors"))
+    environment = tuple(item for item in os.environ.items() if item[0].startswith(FORWARDED))
+    return setup._replace(files=files, environment=environment)
 
 
 def prepare_process(setup: Setup, name: str, gpus: str | None) -> NodeInfo:
@@ -22,6 +32,8 @@ def prepare_process(setup: Setup, name: str, gpus: str | None) -> NodeInfo:
     if setup.version != __version__:
         raise InputError(f"node {address} has Trimtab {__version__}, and the driver has {setup.version}")
     _log_to_run_folder(setup, name, address)
+    for variable, value in setup.environment:
+        os.environ.setdefault(variable, value)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if gpus is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus
@@ -53,8 +65,8 @@ def _log_to_run_folder(setup: Setup, name: str, address: str) -> None:
 
 
 def _weights(setup: Setup, address: str) -> str:
-    if Path(setup.weights).is_dir():
+    if Path(setup.weights).is_dir() and all(Path(setup.weights, name).is_file() for name in setup.files):
         return setup.weights
     if Path(setup.model).is_absolute():
-        raise InputError(f"node {address} has no folder {setup.model}; every node needs the model under that path")
+        raise InputError(f"node {address} has no folder {setup.model} with the driver's files; every node needs one")
     return local_weights(setup.model, Path(setup.weights).name)

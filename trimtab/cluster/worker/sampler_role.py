@@ -1,12 +1,16 @@
 """The sampling half of a worker. It carries out the driver's orders on an engine, and reports what happened."""
 
+import os
+import socket
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from itertools import chain
 from typing import TYPE_CHECKING
 
 import ray
+import torch
 
 from controller.observation import DecodeReading
 from sampler.engine import Engine, EngineConfig
@@ -24,6 +28,7 @@ from trimtab.cluster.worker.idle_cores import IdleCores
 from trimtab.cluster.worker.messages import Report, is_held_out
 from trimtab.data.model_files import load_tokenizer
 from trimtab.data.reply_text import ReplyText
+from trimtab.errors import InputError
 from trimtab.heavy_imports import heavy_imports
 
 if TYPE_CHECKING:
@@ -31,6 +36,9 @@ if TYPE_CHECKING:
 
 PROMPT_S = 0.01
 """Small weights arrive within this time, unless an engine step competes with them for the interpreter."""
+RELEASE_S = 30.0
+"""The processes of a slot that has just been replaced may hold its memory for this long."""
+OWN_CONTEXT_BYTES = 1.5e9
 
 
 def start_sampler(kind: str, config: EngineConfig, lora: Lora | None, pacer: Pacer, most_threads: int) -> "SamplerRole":
@@ -40,6 +48,8 @@ def start_sampler(kind: str, config: EngineConfig, lora: Lora | None, pacer: Pac
         from sampler.vllm_engine import VllmEngine
         from trimtab.cluster.weights.lora_merge import BaseWeights
 
+    if config.device == "cuda":
+        wait_for_free_memory(config.gpu_memory_share)
     engine = VllmEngine(config) if kind == "vllm" else TorchEngine(config)
     engine.sleep()
     base = BaseWeights(config.model, lora, config.device) if lora else None
@@ -48,6 +58,22 @@ def start_sampler(kind: str, config: EngineConfig, lora: Lora | None, pacer: Pac
         engine.stop_strings = StopStrings(config.stop_strings, tokenizer.decode)
     cores = IdleCores(1 if kind == "vllm" else most_threads)  # vLLM sizes its buffers for the threads that it has
     return SamplerRole(engine, ReplyText(tokenizer), base, pacer, cores)
+
+
+def wait_for_free_memory(share: float) -> None:
+    """Refuse a GPU that another program uses. Ray doesn't know of that one, and vLLM would just shrink its cache."""
+    deadline = time.monotonic() + RELEASE_S
+    while True:
+        free, total = torch.cuda.mem_get_info()
+        if free >= min(share * total, total - OWN_CONTEXT_BYTES):
+            return
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"GPU {os.environ.get('CUDA_VISIBLE_DEVICES', '0')} of {socket.gethostname()} has only "
+                f"{free / 1e9:.1f} of its {total / 1e9:.1f} GB free, which is less than rollout.gpu_memory_share. "
+                "Another program is using it; end that, or name other GPUs in CUDA_VISIBLE_DEVICES"
+            )
+        time.sleep(1)
 
 
 class SamplerRole:
@@ -152,7 +178,7 @@ class SamplerRole:
         buckets = transport.receive(manifest, self._channel)
         if not (self.has_work and self._staging.has_room(manifest.nbytes)):
             return lambda: buckets
-        stage = self._staging.stage
+        stage = self._staging.begin(manifest.layouts, manifest.dtype, len(manifest.indexes))
         arrived = self._receiving.submit(lambda: [(layout, [*map(stage, parts)]) for layout, parts in buckets])
         wait([arrived], PROMPT_S)
         while self.has_work and not arrived.done():

@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 import torch
+import torch.distributed as dist
 from ray.exceptions import RayTaskError
 from torch import Tensor
 
 from trainer.background import Background
 from trainer.batch import Batch, StepResult
-from trainer.buckets import size_of
+from trainer.buckets import NamedWeights, size_of
 from trainer.config import TrainerConfig
 from trainer.distance import Start
+from trainer.shares import Share
 from trimtab.cluster.weights.broadcast import Broadcast, Channel
 from trimtab.cluster.weights.object_store import Manifest, as_stored
 from trimtab.cluster.weights.staging import Staging
@@ -69,6 +71,7 @@ class TrainerRole:
         self._storing = Background(config.device)
         self._sending = Background(config.device)
         self._writing = Background(config.device)
+        self._saving = Background("cpu")
         self._under_way: dict[Later, Future[Any]] = {}
         self._numbers = count()
         self._first = False
@@ -80,11 +83,16 @@ class TrainerRole:
         """Wait for work that was started in the background. Any thread may call this, once for each piece of work."""
         return self._under_way.pop(later).result()
 
-    def join(self, rendezvous_file: str, rank: int, ranks: int, earlier_ranks: int) -> None:
+    def join(self, rendezvous_file: str, rank: int, ranks: int, earlier_ranks: int) -> bool:
+        """Return whether the model takes prefix trees, which decides how a batch is divided."""
         if not earlier_ranks:  # nobody will ask for what an abandoned attempt left
             self._under_way.clear()
         self._first = rank == 0
         self._pacer.timed(lambda: self.rank.join(rendezvous_file, rank, ranks, earlier_ranks))
+        return self.rank.takes_trees
+
+    def gather_speed(self) -> float:
+        return self.rank.gather_speed()
 
     def hand_on(self, ranks: int) -> None:
         self.rank.hand_on(ranks)
@@ -102,10 +110,10 @@ class TrainerRole:
         self._stored = self._snapshot = None
         self.rank.leave()
 
-    def step(self, stored_batch: "ray.ObjectRef[Batch]", ends_step: bool, has_changed: bool) -> Stepped:
+    def step(self, stored_share: "ray.ObjectRef[Share]", ends_step: bool, has_changed: bool) -> Stepped:
         """Make one update. The step's last publishes the weights, if it or an earlier one `has_changed` them."""
         with self._cores.during_passes(self._cores_for_writing):
-            result, _ = self._pacer.timed(lambda: self.rank.step(ray.get(stored_batch)))
+            result, _ = self._pacer.timed(lambda: self.rank.step(ray.get(stored_share)))
         if not (ends_step and (result.updated or has_changed)):
             return Stepped(result, None, 0.0)
         published, publish_s = self._pacer.timed(self.publish)
@@ -139,10 +147,12 @@ class TrainerRole:
             deque(map(self.rank.gather, self.rank.layouts), maxlen=0)
             return None
         channel = self._channel
-        staged = self._staging.has_room(size_of(self.rank.layouts, self.rank.dtype))
+        rank = self.rank
+        staged = self._staging.has_room(size_of(rank.layouts, rank.dtype))
+        stage = self._staging.begin(rank.layouts, rank.dtype, dist.get_world_size()) if staged else None
         sends: list[Future[Any]] = [self._sending.submit(partial(channel.open, sender))]
-        for layout in self.rank.layouts:
-            parts = self._staging.stage(self.rank.gather(layout)) if staged else self.rank.gather(layout)
+        for layout in rank.layouts:
+            parts = stage(rank.gather(layout)) if stage else rank.gather(layout)
             sends.append(self._sending.submit(partial(_send, channel, parts)))
             if not staged:
                 wait(sends[-1:])
@@ -167,25 +177,35 @@ class TrainerRole:
     def load_checkpoint(self, folder: str) -> int:
         return self.rank.load_checkpoint(folder)
 
-    def save_model(self, folder: Path, base: str, merge: bool) -> None:
-        """Write the model. Under LoRA, write the adapter for the model named `base`, or with `merge` both in one."""
+    def save_model(self, folder: Path, base: str, merge: bool, may_linger: bool) -> Later | None:
+        """Write the model. Under LoRA, write the adapter for the model named `base`, or with `merge` both in one.
+
+        If it `may_linger` and the node has room for a copy, the first rank writes that in the background.
+        """
+        weights = self.rank.full_weights(torch.float32)
+        try:
+            if not self._first:
+                return None
+            if may_linger and self._staging.has_room(size_of(self.rank.layouts, torch.float32)):
+                copies = [(name, weight.to("cpu", copy=True)) for name, weight in weights]
+                return self._later(self._saving.submit(partial(self._write_model, copies, folder, base, merge)))
+            self._write_model(weights, folder, base, merge)
+            return None
+        finally:
+            deque(weights, maxlen=0)  # the other ranks wait for this rank's gathers, even after a full disk
+
+    def _write_model(self, weights: NamedWeights, folder: Path, base: str, merge: bool) -> None:
         from trainer.saving import save_adapter, save_model
         from trimtab.cluster.weights.lora_merge import BaseWeights
 
         config = self.rank.config
-        weights = self.rank.full_weights(torch.float32)
-        try:
-            if not self._first:
-                return
-            if config.lora is None:
-                save_model(self.rank.skeleton, weights, folder)
-            elif merge:
-                merged = BaseWeights(config.model, config.lora, "cpu").merged(dict(weights), torch.float32)
-                save_model(self.rank.skeleton, merged, folder)
-            else:
-                save_adapter(self.rank.skeleton, config.lora, base, weights, folder)
-        finally:
-            deque(weights, maxlen=0)  # the other ranks wait for this rank's gathers, even after a full disk
+        if config.lora is None:
+            save_model(self.rank.skeleton, weights, folder)
+        elif merge:
+            merged = BaseWeights(config.model, config.lora, "cpu").merged(dict(weights), torch.float32)
+            save_model(self.rank.skeleton, merged, folder)
+        else:
+            save_adapter(self.rank.skeleton, config.lora, base, weights, folder)
 
     def _cores_for_writing(self) -> int:
         return 1 if self._written and not self._written.done() else 0

@@ -18,7 +18,7 @@ COUNTED = _keys(
     algorithm="preset equal_rewards kl_coef",
     rollout="engine group_size max_tokens max_concurrency gpu_memory_share",
     train="steps max_groups max_time_s micro_batch_tokens activation_checkpointing offload staleness_ceiling "
-    "minibatches reuse",
+    "minibatches reuse context_parallel",
     start="trainers batch_groups max_staleness concurrency",
     cluster="slots gpus_per_slot gpu min_trainers profile",
 )

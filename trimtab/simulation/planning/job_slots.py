@@ -1,5 +1,6 @@
 """The slots that a job could run on: their speeds, and what fits in them by the account that `--dry-run` uses."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from trimtab.data.model_files import ModelInfo
 from trimtab.errors import InputError
 from trimtab.preflight.layout import fit_to_machine
 from trimtab.preflight.machines import Machine
-from trimtab.preflight.memory_budget import MemoryBudget
+from trimtab.preflight.memory_budget import MemoryBudget, with_room_used
 from trimtab.simulation.first_principles import ModelOnGpu, derive_profile, with_lora, with_overlap, with_passes
 from trimtab.simulation.widths import LAYER_MS, WIDTHS, widened, widths_of
 
@@ -67,6 +68,8 @@ def _budgets(
         laid_out = job.updated(cluster={"gpus_per_slot": width, "cpu_share": None}, start={"trainers": None})
         try:
             fitted = fit_to_machine(laid_out, machine, gpus // width)
+            if model.shape and gpu_bytes:
+                fitted = with_room_used(fitted, model.shape, machine)
             budget = MemoryBudget(fitted, model.shape, machine) if model.shape and gpu_bytes else None
             fewest = budget.min_trainers(gpus // width) if budget else 1
             fitted.updated(cluster={"min_trainers": max(fewest, job.cluster.min_trainers)}).limits(gpus // width)
@@ -109,6 +112,7 @@ def _slot(profile: Profile, budget: MemoryBudget | None, job: Job, gpus: int) ->
     if budget:
         fewest = budget.min_trainers(gpus // profile.gpus_per_slot)
         capacity = budget.kv_capacity_tokens()
-    fitting = {"min_trainers": max(fewest, job.cluster.min_trainers), "kv_capacity_tokens": capacity}
+    for_a_team = math.ceil(job.train.context_parallel / profile.gpus_per_slot)
+    fitting = {"min_trainers": max(fewest, job.cluster.min_trainers, for_a_team), "kv_capacity_tokens": capacity}
     profile = profile.model_copy(update=fitting)
     return Slot(profile if job.cluster.profile else with_overlap(profile), budget)

@@ -66,8 +66,9 @@ def save(job, tmp_path):
     """Saves the final model of a step in the folder `run`."""
 
     def save(step):
-        async def save_model(folder, merge_lora):
+        async def save_model(folder, merge_lora, may_linger):
             put(folder, {"model.safetensors": str(step), "config.json": "{}"})
+            return lambda: asyncio.sleep(0)
 
         writer, run = SimpleNamespace(save_model=save_model, save_pretrained=lambda folder: None), tmp_path / "run"
         asyncio.run(ModelKeeper(load_job(job), writer, writer, run, None, print).save_final(step))
