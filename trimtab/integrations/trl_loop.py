@@ -91,6 +91,8 @@ class ElasticLoop:
         position.done += len(samples)
         position.in_epoch += len(samples)
         state.max_steps = state.global_step + 1 + self._steps_left()
+        if samples and left_in_run < left_in_step:  # before transformers 5.27, nothing else makes it step here
+            self.set_accumulation(position.in_epoch)
         if not samples:
             self._trainer.control.should_epoch_stop = True
         return samples, items

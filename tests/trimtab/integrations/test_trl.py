@@ -53,6 +53,13 @@ def test_a_changed_batch_trains_as_if_it_had_been_set_from_the_start(tmp_path):
     assert same_weights(steered, trained(grpo(tmp_path, [], max_steps=3, gradient_accumulation_steps=4)))
 
 
+def test_a_last_step_that_the_budget_cuts_short_is_one_step_of_that_size(tmp_path):
+    policy = Policy.model_validate(PINNED | {"start": {"batch_groups": 16}})
+    steered = trained(grpo(tmp_path, [callback(policy, run_folder=tmp_path / "run")], max_steps=5))
+    assert [step["groups"] for step in records(tmp_path / "run/steps.jsonl")] == [16, 4]
+    assert (len(steered.prompts), steered.args.gradient_accumulation_steps) == (20, 2)
+
+
 @pytest.mark.parametrize("length", [{"max_steps": 15}, {"num_train_epochs": 2, "rows": 30}])
 def test_a_run_trains_on_the_same_prompts_whatever_its_batches(tmp_path, length):
     plain = trained(grpo(tmp_path, [], **length))

@@ -120,7 +120,7 @@ def train_async(folder, callbacks, **arguments):
     from trl import AsyncGRPOConfig, AsyncGRPOTrainer
 
     stand_ins = {
-        "_flash_attn": lambda: SimpleNamespace(flash_attn_varlen_func=attention),
+        "_flash_attn": lambda *_: SimpleNamespace(flash_attn_varlen_func=attention),
         "AsyncVLLMClient": mock.Mock(),
         "WeightTransferClient": mock.Mock(),
         "AsyncRolloutWorker": Worker,
