@@ -32,6 +32,7 @@ from trainer.pretrained import with_adapter
 from trainer.rank import TrainerRank
 from trimtab.config.gpus import GPUS
 from trimtab.config.job import Job, load_job
+from trimtab.config.profile import load_profile
 from trimtab.config.trainer_settings import lora_of, step_config
 from trimtab.data.memory import ModelShape
 from trimtab.preflight.layout import fit_to_machine
@@ -45,8 +46,8 @@ MODELS = {  # from their published configs
 }
 GPU_EXAMPLES = ("gsm8k-8gpu", "from-verl", "qwen3-8b", "qwen3-agent", "qwen3-32b")
 SHORT_PROMPT_TOKENS = 8
-TYPICAL_TOKENS = (512, 4096)
-"""The prompt and the response of the sequences that `speed` counts."""
+TYPICAL_TOKENS = (512, 7680)
+"""The prompt and the response that `speed` counts. A token attends to 4,096 on average, as in the shipped profiles."""
 MATRIX_FLOPS = 680e12
 ATTENTION_FLOPS = 330e12
 BYTES_PER_S = 2.6e12
@@ -192,7 +193,7 @@ def counted_pass(example: Example, ranks: int) -> Counter[str]:
     with trainer_of(example) as (rank, meter):
         rank.join("", 0, ranks)
         for passes in (1, 2):
-            groups = [made_up_group(*TYPICAL_TOKENS, 2, seed) for seed in range(passes * ranks)]
+            groups = [made_up_group(*TYPICAL_TOKENS, 2, seed) for seed in range(passes * ranks // 2)]
             meter.reset()
             rank.step(Batch(groups, 0, 1e-6, measure_noise=False))
             counts.append(meter.counts.copy())
@@ -200,22 +201,23 @@ def counted_pass(example: Example, ranks: int) -> Counter[str]:
 
 
 def speed(as_json: Annotated[bool, Option("--json")] = False) -> None:
-    """A pass has one prompt and two responses. Its time leaves out the network, idle gaps and the optimizer."""
+    """A pass has one sequence. Its time leaves out the network, idle gaps and the optimizer."""
     prompt, response = TYPICAL_TOKENS
-    pairs = prompt**2 / 2 + 2 * response * (prompt + response / 2)
+    pairs = (prompt + response) ** 2 / 2
     rows = []
     for name, ranks in (("qwen3-8b", 4), ("qwen3-32b", 16)):
         for layers, changes in (("plain", ["train.compile=false"]), ("fused", [])):
             with mock.patch("trainer.varlen.has_kernel", lambda *_, kind=layers: kind == "fused"):
                 one, two = (counted_pass(Example.named(name, changes, count), ranks) for count in (1, 2))
             shape = Example.named(name, []).shape
+            profile = load_profile(f"h100-{name}")
             layer = two - one
             whole = {key: one[key] + (shape.layers - 1) * layer[key] for key in ("flops", "bytes", "matrix_bytes")}
             attention = shape.layers * 4 * pairs * shape.heads * shape.head_dim  # of one forward pass
             seconds = whole["flops"] / MATRIX_FLOPS + 4.5 * attention / ATTENTION_FLOPS
             seconds += (whole["bytes"] - whole["matrix_bytes"]) / BYTES_PER_S
-            in_layers = (prompt + 2 * response) * shape.layers * shape.layer_parameters(1)
-            useful = 6 * (in_layers + 2 * response * shape.vocabulary * shape.hidden) + 3 * attention
+            in_layers = (prompt + response) * shape.layers * shape.layer_parameters(1)
+            useful = 6 * (in_layers + response * shape.vocabulary * shape.hidden) + 3 * attention
             rows.append(
                 {
                     "example": name,
@@ -223,7 +225,8 @@ def speed(as_json: Annotated[bool, Option("--json")] = False) -> None:
                     "a layer's kernels": layer["kernels"],
                     "its GB": round(layer["bytes"] / 1e9, 1),
                     "of them outside matrix products": round((layer["bytes"] - layer["matrix_bytes"]) / 1e9, 1),
-                    "tokens/s a GPU": round(2 * (prompt + response) / seconds),
+                    "tokens/s a GPU": round((prompt + response) / seconds),
+                    "the profile's": round(profile.train_tokens_per_s / profile.gpus_per_slot),
                     "MFU": round(useful / seconds / GPUS["H100"].bfloat16_flops, 3),
                 }
             )

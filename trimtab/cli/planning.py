@@ -24,12 +24,13 @@ def plan(
     equal_share: Annotated[
         float | None, typer.Option(metavar="SHARE", help="The share of a job's groups whose rewards are all equal.")
     ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the job with the best settings.")] = None,
 ) -> None:
     """Predict the fastest and the cheapest settings for a job, a scenario or a run, beside its own."""
     from trimtab.simulation import commands
 
     planning = partial(commands.plan, source, overrides or [], gpus, response_tokens, budget, deadline, equal_share)
-    answer(planning, results.plan, as_json)
+    answer(partial(planning, out=out), results.plan, as_json)
 
 
 def calibrate(

@@ -220,55 +220,56 @@ BASELINES = {
 
 
 def plan(result: dict[str, Any]) -> str:
+    """The answer, then one table of what it was chosen among and what it depends on."""
     best = result["best"]
-    named = [("yours", result["yours"]), ("best", best), *_unnamed(result["runners_up"])]
-    named += [(name, result[name]) for name in ("lending", "colocated", "sync", "fastest", "cheapest") if result[name]]
-    slots = f", in slots of {result['gpus_per_slot']}" if result["gpus_per_slot"] > 1 else ""
+    slots = f" in slots of {best['gpus_per_slot']}" if best["gpus_per_slot"] > 1 else ""
+    split = "train on {trainers} slots and sample on {samplers}" if best["samplers"] else "train and sample on all"
     lines = [
-        *_options(f"Predicted for {result['gpus']} GPUs{slots}", named),
+        f"On {best['gpus']} GPUs{slots}, {split.format_map(best)}, with a batch of {best['batch_groups']} groups, "
+        f"a staleness limit of {best['max_staleness']} and a concurrency of {best['concurrency']}.",
+        f"That is predicted to take {duration(3600 * best['hours'])}, which is "
+        f"{result['yours']['hours'] / best['hours']:.2f} times as fast as yours.",
         f"\n  bottleneck   {BOTTLENECKS[best['bottleneck']]}",
         f"  steps        {best['steps']}, of {best['step_s']:.3g} s each",
         "  staleness    {staleness_mean:.1f} on average; a response may span {worst_lag:.1f} steps".format_map(best),
     ]
     if "episodes" in best:
         lines.append(f"  episodes     {best['episodes']} in flight")
-    lines.append(
-        f"  gain         {result['gain_over_sync']:.2f} times the speed of synchronous RL at its own best batch"
-    )
-    lines += [*_alternatives(result), *_memory(result["memory"])]
-    if "notes" in result:
-        lines += [SHARED_SLOTS, *(f"Note: {note}." for note in result["notes"])]
-    return "\n".join(lines)
-
-
-def _alternatives(result: dict[str, Any]) -> list[str]:
-    """The plan's tables for other widths, other sizes of cluster and other noise scales."""
-    lines = []
-    if len(result["widths"]) > 1:
-        lines += _options("\nThe fastest at each width of the samplers (gpus_per_slot)", _unnamed(result["widths"]))
-        lines.append(ASSUMED_WIDTHS)
-    if len(result["sizes"]) > 1:
-        lines += _options("\nThe cheapest on each size of cluster", _unnamed(result["sizes"]))
-    if result.get("noise_range"):
-        name = "{noise_scale_groups} groups: {speed_over_yours:.2f} x yours"
-        noises = [(name.format_map(option), option) for option in result["noise_range"]]
-        lines += _options("\nThe fastest at each gradient noise scale, which only a run can measure", noises)
-    return lines
-
-
-def _unnamed(options: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
-    return [("", option) for option in options]
-
-
-def _options(heading: str, named: list[tuple[str, dict[str, Any]]]) -> list[str]:
     keys = "gpus", "gpus_per_slot", "trainers", "samplers", "batch_groups", "max_staleness", "concurrency"
     rows: Table = [
         ("", "GPUs", "width", "trainers", "samplers", "batch", "limit", "concurrency", "lag", "time", "GPU-hours")
     ]
-    for name, each in named:
+    for name, each in _labelled_options(result):
         figures = (f"{each['staleness_mean']:.1f}", duration(3600 * each["hours"]), f"{each['gpu_hours']:.4g}")
         rows.append((name, *(str(each[key]) for key in keys), *figures))
-    return [f"{heading}:\n", *_table(rows)]
+    lines += ["", *_table(rows), *([ASSUMED_WIDTHS] if len(result["widths"]) > 1 else []), *_memory(result["memory"])]
+    if "notes" in result:
+        lines += [SHARED_SLOTS, *(f"Note: {note}." for note in result["notes"])]
+    if "job" in result:
+        lines.append(f"\nWrote {result['job']}, with these changes:")
+        lines += [f"  {key}: {_or_unset(old)} to {_or_unset(new)}" for key, (old, new) in result["changes"].items()]
+    return "\n".join(lines)
+
+
+def _labelled_options(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    best = result["best"]
+    named = [("best", best), ("yours", result["yours"])]
+    for side, sign in (("fewer trainers", -1), ("more trainers", 1)):
+        others = [each for each in result["runners_up"] if sign * (each["trainers"] - best["trainers"]) > 0]
+        named += [(side, each) for each in others[:1]]
+    named += [(name, result[name]) for name in ("lending", "colocated", "sync") if result[name]]
+    widths = [each for each in result["widths"] if each["gpus_per_slot"] != best["gpus_per_slot"]]
+    named += [(f"slots of {each['gpus_per_slot']}", each) for each in widths]
+    smaller = [each for each in result["sizes"] if each["gpus"] < best["gpus"] and each != result["cheapest"]]
+    named += [(f"on {each['gpus']} GPUs", each) for each in smaller[:2]]
+    named.append(("cheapest", result["cheapest"]))
+    named += [(f"if {each['if']}", each) for each in result["what_if"]]
+    noises = result.get("noise_range", [])[::2]  # the middle one is assumed in the other rows
+    return named + [(f"if the noise scale is {each['noise_scale_groups']}", each) for each in noises]
+
+
+def _or_unset(value: object) -> str:
+    return "unset" if value is None else str(value)
 
 
 def comparison(result: dict[str, Any]) -> str:

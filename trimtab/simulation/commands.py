@@ -47,6 +47,7 @@ def plan(
     budget_gpu_hours: float | None = None,
     deadline_hours: float | None = None,
     equal_share: float | None = None,
+    out: Path | None = None,
 ) -> dict[str, Any]:
     numbers = {"--response-tokens": response_tokens, "--budget": budget_gpu_hours, "--deadline": deadline_hours}
     for flag, number in numbers.items():
@@ -58,8 +59,17 @@ def plan(
     constraints = Constraints(budget_gpu_hours, deadline_hours)
     if not source.is_dir() and is_job(read_settings(source, overrides)):
         from trimtab.simulation.planning.job_scenario import Given, plan_job
+        from trimtab.simulation.planning.planned_job import check_is_new, write_planned
 
-        return plan_job(load_job(source, overrides), Given(gpus, response_tokens, equal_share), constraints)
+        job = load_job(source, overrides)
+        if out:
+            check_is_new(out)
+        result = plan_job(job, Given(gpus, response_tokens, equal_share), constraints)
+        if out:
+            result |= {"job": str(out), "changes": write_planned(job, result["best"], result["yours"], out)}
+        return result
+    if out:
+        raise InputError(f"--out writes a job, and {source} is none; `trimtab tune` turns a run into starting values")
     if response_tokens:
         raise InputError(f"--response-tokens is for a job, and {source} has its own lengths")
     if equal_share is not None:

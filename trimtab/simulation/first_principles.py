@@ -54,6 +54,7 @@ def derive_profile(wanted: ModelOnGpu, base: Path) -> Profile:
             "raise profile.gpus_per_slot"
         )
     sync_s = weight_bytes / SYNC_BYTES_PER_S
+    sizes = {key: value for key, value in asdict(shape).items() if key != "family"}
     profile = Profile(
         gpus_per_slot=count,
         kv_capacity_tokens=capacity,
@@ -72,7 +73,7 @@ def derive_profile(wanted: ModelOnGpu, base: Path) -> Profile:
             per_kv_token_ms=1e3 * shape.kv_bytes_per_token / (KV_READ_EFFICIENCY * bandwidth),
         ),
         transport="broadcast",
-        memory=Memory(gpu_gb=gpu.memory_bytes / 1e9, linked_gpus=gpu.most_linked, **asdict(shape)),
+        memory=Memory(gpu_gb=gpu.memory_bytes / 1e9, linked_gpus=gpu.most_linked, **sizes),
         sources={"all": f"assumed: first principles, for {wanted.model} on {wanted.gpu}"},
     )
     return with_lora(profile, wanted.lora_rank) if wanted.lora_rank else profile

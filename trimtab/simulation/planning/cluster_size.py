@@ -10,6 +10,7 @@ from trimtab.config.profile import Profile
 from trimtab.errors import InputError
 from trimtab.simulation.planning.outlook import stretches_of
 from trimtab.simulation.planning.plan import Option, best_in, describe, plan
+from trimtab.simulation.planning.what_if import what_if
 from trimtab.simulation.scenario import Scenario
 
 WORTH_WIDENING = 0.97
@@ -107,6 +108,7 @@ def whole_plan(scenario: Scenario, constraints: Constraints, keeps_slots: bool) 
         "sizes": [min(same, key=itemgetter("gpu_hours")) for same in _by_size(options)],
         "cheapest": min(allowed, key=itemgetter("gpu_hours")),
         "yours": own_option(scenario),
+        "what_if": what_if(planned),
     }
 
 

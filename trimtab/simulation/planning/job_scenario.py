@@ -40,6 +40,8 @@ RESPONSE_SHARE = 0.3
 EQUAL_SHARE = 0.25
 """The assumed share of groups whose rewards are all equal."""
 SAMPLED_PROMPTS = 200
+FEWEST_STEPS = 50
+"""A batch isn't grown so far that the run has fewer steps. Adam needs dozens, however little noise they have."""
 
 
 class Given(NamedTuple):
@@ -181,7 +183,11 @@ def _until_the_end(scenario: JobScenario, job: Job) -> JobScenario:
     ends = train.steps, (train.max_groups or 0) / groups_a_step, (train.max_time_s or 0) / own["step_s"]
     steps = min(filter(None, ends), default=DEFAULT_STEPS)
     progress = scenario.target_progress * steps * own["step_s"] / (3600 * own["hours"])
-    return scenario.model_copy(update={"target_progress": progress})
+    most_groups = scenario.most_groups
+    if (share := progress / FEWEST_STEPS) < 1:  # the largest share of signal that a step may have
+        noise = scenario.phase[0].noise_scale_groups * (1 - scenario.replaced_share)
+        most_groups = min(most_groups or 2**20, max(job.start.batch_groups, int(noise * share / (1 - share))))
+    return scenario.model_copy(update={"target_progress": progress, "most_groups": most_groups})
 
 
 def _evaluations(job: Job, notes: list[str]) -> Evaluations | None:

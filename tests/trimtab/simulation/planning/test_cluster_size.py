@@ -52,10 +52,10 @@ def test_a_job_is_planned_beside_its_own_settings_and_lora_needs_fewer_gpus(job)
     config.write_text(
         json.dumps(json.loads(config.read_text()) | QWEN3_8B | {"head_dim": 128, "max_position_embeddings": 40960})
     )
-    keys = ["cluster.gpu=A100-40GB", "rollout.max_tokens=2048", "train.steps=50", "train.max_groups=9999"]
+    keys = ["cluster.gpu=A100-40GB", "rollout.max_tokens=2048", "train.steps=500", "train.max_groups=9999"]
     keys += ["model.dtype=bfloat16", "rollout.engine=auto"]
     full = commands.plan(job, keys, gpus=16)
-    assert (full["yours"]["steps"], full["yours"]["batch_groups"]) == (50, 8)
+    assert (full["yours"]["steps"], full["yours"]["batch_groups"]) == (500, 8)
     assert full["best"]["hours"] < full["yours"]["hours"]
     batches = [each["batch_groups"] for each in full["noise_range"]]
     assert batches[0] < batches[-1]

@@ -1,11 +1,14 @@
 """`plan` counts a job's keys, and proposes only what `--dry-run` accepts."""
 
 import json
+import re
 from typing import get_args
 
 import pytest
 
+from controller.knobs import Knobs
 from tests.trimtab.simulation.test_commands import QWEN3_8B
+from trimtab.cli import results
 from trimtab.config.job import Job, load_job
 from trimtab.config.shipped import write_example
 from trimtab.data.model_files import read_model_info
@@ -130,3 +133,25 @@ def test_a_dry_run_accepts_every_layout_of_a_plan_and_agrees_on_its_memory(job):
 def test_a_job_that_fits_nowhere_is_refused_with_the_dry_runs_remedies(job):
     with pytest.raises(InputError, match=r"doesn't fit on 2 GPUs: the trainer needs .* model\.lora_rank = 16"):
         commands.plan(job, BASE, gpus=2)
+
+
+def test_the_job_that_a_plan_writes_is_accepted_elsewhere_and_is_its_own_best(job, tmp_path):
+    out = tmp_path / "elsewhere/planned.toml"
+    first = commands.plan(job, BASE, gpus=32, out=out)
+    assert dry_run(out, None, [])["memory"] == first["memory"]
+    assert load_job(out).train.learning_rate <= load_job(job).train.learning_rate
+    assert "micro_batch_tokens" not in out.read_text()
+    again = commands.plan(out, [])
+    assert [again["yours"][knob] for knob in Knobs._fields] == [first["best"][knob] for knob in Knobs._fields]
+    assert 0.98 < again["yours"]["hours"] / first["best"]["hours"] < 1.2, "it has a few more steps for its lower rate"
+    assert commands.plan(job, [*BASE, "train.steps=20"])["best"]["batch_groups"] <= 64, "a short run keeps its steps"
+    with pytest.raises(InputError, match="already exists"):
+        commands.plan(job, BASE, out=out)
+
+    short, long, strict, loose = first["what_if"]
+    assert short["hours"] < first["best"]["hours"] < long["hours"]
+    assert (strict["max_staleness"] <= 2, strict["hours"] > loose["hours"]) == (True, True)
+    table = [
+        line for line in results.plan(first).splitlines() if len(re.findall(r" \d+ ", line)) > 5 and line[0] == " "
+    ]
+    assert len(table) > 10 and all(line.strip()[0].isalpha() for line in table)
