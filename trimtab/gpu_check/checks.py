@@ -139,6 +139,7 @@ class Checks:
 
     def trainer_speed(self) -> Iterator[Line]:
         """These steps measure gradient noise too, as a run's do."""
+        variants: list[tuple[str, bool, bool | None]]
         variants = [("The trainer, recomputing", True, None), ("The trainer", False, None)]
         if self._on_cuda:
             variants.append(("The trainer, recomputing, unfused", True, False))

@@ -1,5 +1,6 @@
 """Shows what a plan's answer depends on, by planning again under other assumptions."""
 
+from controller.model.search import Space
 from trimtab.simulation.planning.outlook import layouts, stretches_of
 from trimtab.simulation.planning.plan import Option, best_in
 from trimtab.simulation.scenario import Scenario
@@ -19,6 +20,6 @@ def what_if(scenario: Scenario) -> list[Option]:
     stretches = stretches_of(scenario)
     own = scenario.staleness_ceiling
     for ceiling in sorted({own // 4, max(2 * own, 2)} - {own}):
-        limited = space | {"max_staleness": (0, ceiling)}
+        limited: Space = {**space, "max_staleness": (0, ceiling)}
         options.append({"if": f"the staleness ceiling is {ceiling}"} | best_in(scenario, stretches, limited))
     return options
