@@ -31,7 +31,7 @@ from trimtab.tuning.tune import Options, tune
 FIRST_UNSEEN_SEED = 900_000
 UNSEEN_SEEDS = range(FIRST_UNSEEN_SEED, FIRST_UNSEEN_SEED + 5)
 TRIAL_S = 15
-OTHER_JOBS = ("jump-64", "noise-growing-64", "slow-sync-64", "growing-8", "search-agent-16", "coding-agent-16")
+OTHER_JOBS = ("jump-64", "noise-growing-64", "slow-sync-64", "oscillating-64", "costly-lag-64", "lost-node-64")
 
 
 class Goal(NamedTuple):
@@ -152,21 +152,18 @@ def warm_start(folder: Path) -> None:
 
 
 def other_job(folder: Path) -> None:
-    """Time a job's first run in a study that has seen `steady-64`, which has the same model and another workload."""
+    """Time a job's first run in a study that has seen `steady-64`, which has the same cluster and another workload."""
     folder = made(folder)
     rows = []
     for name in OTHER_JOBS:
-        row: list[Any] = [name]
-        for progress in (25, 100):
-            with tempfile.TemporaryDirectory(dir=folder) as root:
-                for each in ("steady-64", name):
-                    scenario = load_scenario(EXAMPLES / f"scenarios/{each}.toml", [f"target_progress={progress}"])
-                    job = Job.model_validate({"model": {"name": "the profile's"}, "data": {"path": each}})
-                    run = simulated_trial(Path(root), job, scenario, Policy(), seed=0)
-                policy = str(Path(run["run_folder"], "policy.toml"))
-                row += [run["steps"], hours(scenario, "default") / hours(scenario, policy)]
-        rows.append(row)
-    print_table(["first run of", *["steps", "times sooner"] * 2], rows)
+        with tempfile.TemporaryDirectory(dir=folder) as root:
+            for each in ("steady-64", name):
+                scenario = load_scenario(EXAMPLES / f"scenarios/{each}.toml", ["target_progress=25"])
+                job = Job.model_validate({"model": {"name": "the profile's"}, "data": {"path": each}})
+                run = simulated_trial(Path(root), job, scenario, Policy(), seed=0)
+            policy = str(Path(run["run_folder"], "policy.toml"))
+            rows.append([name, run["steps"], hours(scenario, "default") / hours(scenario, policy)])
+    print_table(["first run of", "steps", "times sooner"], rows)
 
 
 def simulated_trial(root: Path, job: Job, scenario: Scenario, base: Policy, seed: int) -> dict[str, Any]:

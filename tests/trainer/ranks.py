@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from tests import warm
 from trainer.checkpoint import write_index
+from trainer.fused import KERNELS
 from trainer.rank import TrainerRank
 from trainer.saving import save_model
 
@@ -48,6 +49,10 @@ def _weights():
 def first_moments():
     state = here["rank"].export().items()
     return {key.removeprefix("exp_avg/"): rows.numpy().copy() for key, rows in state if key.startswith("exp_avg/")}
+
+
+def failed_kernels():
+    return [kernel.function.__name__ for kernel in KERNELS if kernel.failed]
 
 
 def _save(folder):

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.models import VOCABULARY, plain_logprobs, random_llama
-from tests.trainer.ranks import step_with_little_memory
+from tests.trainer.ranks import failed_kernels, step_with_little_memory
 from trainer.batch import Batch, Sample
 from trainer.config import Lora
 from trainer.ess import pooled
@@ -247,6 +247,7 @@ def test_compiled_layers_give_the_same_update(ranks, config):
     ranks.start(replace(config, activation_checkpointing=True, compile=True), 1)
     for version, groups in enumerate(batches):
         ranks.step(Batch(groups, version, RATE))
+    assert ranks.all(failed_kernels) == [[]]
     assert_same_update(ranks.weights(), plain_training(batches)[0])
 
 

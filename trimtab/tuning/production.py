@@ -38,9 +38,10 @@ SAME_COSTS: dict[str, Any] = {
     "model": True,
     "rollout": {"engine"},
     "train": {"minibatches", "reuse"},
-    "cluster": {"device", "gpus_per_slot"},
+    "environment": {"tools", "factory"},
+    "cluster": {"device", "slots", "gpus_per_slot"},
 }
-"""A token costs the same in jobs that agree in these parts, so one's layout is a good start for another."""
+"""Jobs that agree in these parts run through the same pipeline, so one's layout is a good start for another."""
 LAYOUT = ("trainers", "concurrency", "lending")
 
 Summary = dict[str, Any]
