@@ -91,6 +91,8 @@ class Race:
                 best, best_s = best * factor, seconds
             if best != self.job.train.learning_rate:
                 break
+        if best_s == math.inf:
+            raise SystemExit("TRL reached the target at none of the rates around the job's; try another SETTING")
         return best
 
     def _crossing(self, models: KeptModels, times: dict[int, tuple[float, float]]) -> tuple[float, ...]:
