@@ -9,8 +9,10 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Iterator
-from functools import partial
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Annotated, NamedTuple
@@ -46,7 +48,7 @@ TASKS = {
 
 
 class Finish(NamedTuple):
-    """When the held-out reward reached the target for good. Both times are infinite if it never did."""
+    """When the held-out reward reached the target. Both times are infinite if it never did."""
 
     command_s: float
     training_s: float
@@ -96,20 +98,19 @@ class Race:
         return best
 
     def _crossing(self, models: KeptModels, times: dict[int, tuple[float, float]]) -> tuple[float, ...]:
-        """Score the models from the last one back, and interpolate between the two around the target."""
+        """Bisect for two neighbouring models on either side of the target, and interpolate between them."""
         target = self._task.target
-        steps = sorted(times, reverse=True)
-        later: tuple[float, ...] = (math.inf, math.inf)
-        later_reward = None
-        for step, reward in zip(steps, _rewards(self.job, map(models.path, steps)), strict=True):
-            print(f"step {step}: {reward:.3f}", flush=True)
-            if reward < target:
-                if later_reward is None:
-                    break
-                share = (target - reward) / (later_reward - reward)
-                return tuple(early + share * (late - early) for early, late in zip(times[step], later, strict=True))
-            later, later_reward = times[step], reward
-        return later
+        steps = sorted(times)
+        with _scorer(self.job) as reward_of:
+            reward_at = cache(lambda step: reward_of(models.path(step)))
+            first = bisect_left(steps, target, key=reward_at)
+            if first == len(steps):
+                return math.inf, math.inf
+            if not first:
+                return times[steps[0]]
+            before, after = steps[first - 1 : first + 1]
+            share = (target - reward_at(before)) / (reward_at(after) - reward_at(before))
+        return tuple(early + share * (late - early) for early, late in zip(times[before], times[after], strict=True))
 
 
 def _with_held_out(job: Job, folder: Path) -> Job:
@@ -123,7 +124,8 @@ def _with_held_out(job: Job, folder: Path) -> Job:
     return job.updated(data={"path": str(train)}, eval={"path": str(held_out), "samples": 4})
 
 
-def _rewards(job: Job, models: Iterator[Path]) -> Iterator[float]:
+@contextmanager
+def _scorer(job: Job) -> Iterator[Callable[[Path], float]]:
     from transformers import AutoModelForCausalLM
 
     from trimtab.cluster.worker_configs import engine_config
@@ -138,9 +140,14 @@ def _rewards(job: Job, models: Iterator[Path]) -> Iterator[float]:
     config = engine_config(checked, local_weights(job.model.name), 0)
     with UserCode(checked) as code:
         scoring = Scoring(code.pool, checked.train, job, print)
-        for folder in models:
+
+        def reward_of(folder: Path) -> float:
             engine = CommonDraws(config, AutoModelForCausalLM.from_pretrained(folder, dtype=config.dtype))
-            yield mean_and_error(held_out_rewards(checked, engine, code, scoring))[0]
+            reward, _ = mean_and_error(held_out_rewards(checked, engine, code, scoring))
+            print(f"{folder.name}: {reward:.3f}", flush=True)
+            return reward
+
+        yield reward_of
 
 
 def main(
