@@ -2,18 +2,16 @@
 
 from itertools import pairwise
 
-import numpy as np
 import pytest
 import torch
 from torch.nn.attention import varlen as torch_varlen
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.models import ATTENTION, FAMILIES, SIZES, plain_logprobs
-from tests.trainer.test_logprobs import SEQUENCES
+from tests.models import ATTENTION, FAMILIES, SIZES
+from tests.trainer.test_logprobs import SEQUENCES, assert_like_a_plain_pass
 from trainer import fused, varlen
 from trainer.config import FUSED_FAMILIES
-from trainer.logprobs import token_logprobs
 from trainer.tree_attention import use_trees_if_possible
 
 HEADS = [torch.Size(each) for each in ((4, 8), (2, 8), (2, 8))]
@@ -64,15 +62,7 @@ def test_fused_layers_and_one_attention_call_give_the_plain_gradient(family, seq
     plain, model = model_of(family), model_of(family)
     use_trees_if_possible(model)
     assert fused.fuse(model)
-    expected = torch.cat([plain_logprobs(plain, prompt, response, 0.7) for prompt, response in sequences])
-    tokens = [np.array(prompt + response) for prompt, response in sequences]
-    logprobs = token_logprobs(model, tokens, [np.ones(len(response), bool) for _, response in sequences], 0.7)
-    assert logprobs.tolist() == pytest.approx(expected.tolist(), abs=5e-4)
-    weights = torch.randn(len(expected))
-    (expected @ weights).backward()
-    (logprobs @ weights).backward()
-    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
-        assert (ours.grad - theirs.grad).norm() <= 1e-3 * theirs.grad.norm() + 1e-4
+    assert_like_a_plain_pass(model, plain, sequences, 5e-4)
     assert fused.rotated.failed
 
 

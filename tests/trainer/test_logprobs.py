@@ -30,21 +30,25 @@ def test_a_tree_has_each_prefix_once_and_its_paths_spell_the_sequences(sequences
     assert all(tree.positions[path].tolist() == list(range(len(path))) for path in tree.paths)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_gives_the_values_and_the_gradient_of_a_plain_pass(family):
-    plain, model = random_model(family), random_model(family)
-    use_trees_if_possible(model)
-    assert takes_trees(model) == (family in ("gpt2", "qwen3", "qwen3_moe"))
-    expected = torch.cat([plain_logprobs(plain, prompt, response, 0.7) for prompt, response in SEQUENCES])
-    tokens = [np.array(prompt + response) for prompt, response in SEQUENCES]
-    logprobs = token_logprobs(model, tokens, [np.ones(len(response), bool) for _, response in SEQUENCES], 0.7)
-    assert logprobs.tolist() == pytest.approx(expected.tolist(), abs=2e-4)
+def assert_like_a_plain_pass(model, plain, sequences, tolerance):
+    expected = torch.cat([plain_logprobs(plain, prompt, response, 0.7) for prompt, response in sequences])
+    tokens = [np.array(prompt + response) for prompt, response in sequences]
+    logprobs = token_logprobs(model, tokens, [np.ones(len(response), bool) for _, response in sequences], 0.7)
+    assert logprobs.tolist() == pytest.approx(expected.tolist(), abs=tolerance)
 
     weights = torch.randn(len(expected))
     (expected @ weights).backward()
     (logprobs @ weights).backward()
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert (ours.grad - theirs.grad).norm() <= 1e-3 * theirs.grad.norm() + 1e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_gives_the_values_and_the_gradient_of_a_plain_pass(family):
+    plain, model = random_model(family), random_model(family)
+    use_trees_if_possible(model)
+    assert takes_trees(model) == (family in ("gpt2", "qwen3", "qwen3_moe"))
+    assert_like_a_plain_pass(model, plain, SEQUENCES, 2e-4)
 
 
 def test_a_prompt_goes_through_the_model_once_and_masked_tokens_get_no_logits():

@@ -68,9 +68,10 @@ def _budgets(
         laid_out = job.updated(cluster={"gpus_per_slot": width, "cpu_share": None}, start={"trainers": None})
         try:
             fitted = fit_to_machine(laid_out, machine, gpus // width)
+            budget = None
             if model.shape and gpu_bytes:
                 fitted = with_room_used(fitted, model.shape, machine)
-            budget = MemoryBudget(fitted, model.shape, machine) if model.shape and gpu_bytes else None
+                budget = MemoryBudget(fitted, model.shape, machine)
             fewest = budget.min_trainers(gpus // width) if budget else 1
             fitted.updated(cluster={"min_trainers": max(fewest, job.cluster.min_trainers)}).limits(gpus // width)
             budgets[width] = budget
