@@ -40,9 +40,11 @@ from trimtab.preflight.machines import named_machine
 from trimtab.preflight.memory_budget import MemoryBudget, pass_tokens, with_room_used
 
 MODELS = {  # from their published configs
-    "Qwen/Qwen2.5-1.5B-Instruct": ModelShape(28, 1536, 12, 2, 128, 8960, 151_936, tied=True, family="qwen2"),
-    "Qwen/Qwen3-8B": ModelShape(36, 4096, 32, 8, 128, 12_288, 151_936, family="qwen3"),
-    "Qwen/Qwen3-32B": ModelShape(64, 5120, 64, 8, 128, 25_600, 151_936, family="qwen3"),
+    "Qwen/Qwen2.5-1.5B-Instruct": ModelShape(
+        28, 1536, 12, 2, 128, 8960, 151_936, tied=True, family="qwen2", fusable=True
+    ),
+    "Qwen/Qwen3-8B": ModelShape(36, 4096, 32, 8, 128, 12_288, 151_936, family="qwen3", fusable=True),
+    "Qwen/Qwen3-32B": ModelShape(64, 5120, 64, 8, 128, 25_600, 151_936, family="qwen3", fusable=True),
 }
 GPU_EXAMPLES = ("gsm8k-8gpu", "from-verl", "qwen3-8b", "qwen3-agent", "qwen3-32b")
 SHORT_PROMPT_TOKENS = 8

@@ -37,6 +37,11 @@ def is_stateful(model: Any) -> bool:
     return getattr(model, "_is_stateful", False)
 
 
+def step_core(llm: Any) -> list[Any]:
+    """Step a vLLM engine's core, and return its `EngineCoreOutput` for each request that got a token."""
+    return _attribute("vllm", llm, "engine_core.get_output")().outputs
+
+
 def has_pass_in_flight(llm: Any) -> bool:
     """Whether a vLLM engine that schedules ahead has launched a forward pass whose tokens it hasn't returned."""
     return bool(_attribute("vllm", llm, "engine_core.engine_core.batch_queue"))

@@ -3,6 +3,8 @@
 vLLM runs inside this process, which calls its `step` directly. So weights reach it without being serialised, each
 token's version is exact, and there is no engine process that could outlive its parent. Only tensor-parallel workers are
 separate processes, and they exit when their pipe to this one closes.
+
+Tokens are read straight from vLLM's core. Its output processor makes several objects for each, on this one thread.
 """
 
 import os
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from sampler import vllm_names, vllm_workers
 from sampler.engine import Engine, EngineConfig
-from sampler.internals import has_pass_in_flight
+from sampler.internals import has_pass_in_flight, step_core
 from sampler.rollout import Rollout
 from sampler.vllm_workers import Sum
 
@@ -42,7 +44,6 @@ class VllmEngine(Engine):
         self._launched_under = 0
         self._check = LoadCheck()
         self._requests: dict[str, Rollout] = {}
-        self._unprefilled: dict[str, int] = {}
         self._finished: list[str] = []
         self._submitted = 0
         cache = self._llm.vllm_config.cache_config
@@ -65,28 +66,27 @@ class VllmEngine(Engine):
             version, self._launched_under = self._launched_under, version
         advanced = []
         prefill_tokens = 0
-        for output in self._llm.step():
-            rollout = self._requests[output.request_id]
-            completion = output.outputs[0]
+        for output in step_core(self._llm):
+            rollout = self._requests.get(output.request_id)
+            if rollout is None:  # it was aborted while its pass was in flight
+                continue
             advanced.append(rollout)
-            if context_tokens := self._unprefilled.pop(output.request_id, 0):
-                prefill_tokens += context_tokens - (output.num_cached_tokens or 0)
-            for token, logprobs in zip(completion.token_ids, completion.logprobs, strict=True):
-                rollout.append(token, logprobs[token].logprob, version)
-            if output.finished:
+            if stats := output.prefill_stats:
+                prefill_tokens += rollout.context_tokens - stats.num_cached_tokens
+            for position, token in enumerate(output.new_token_ids):
+                rollout.append(token, output.new_logprobs.logprobs.item(position, 0), version)
+            if output.finish_reason is not None:
                 if not self._is_finished(rollout):
-                    raise RuntimeError(f"vLLM ended a rollout early, with reason {completion.finish_reason!r}")
+                    raise RuntimeError(f"vLLM ended a rollout early, with reason {output.finish_reason}")
                 self._finished.append(output.request_id)
             elif self.stop_strings and self._is_finished(rollout):  # vLLM has no tokenizer, so it can't know
-                self._llm.abort_request([output.request_id])
                 self._finished.append(output.request_id)
         return advanced, prefill_tokens
 
     def _add_request(self, rollout: Rollout) -> None:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+        from vllm.sampling_params import SamplingParams
 
         self._submitted += 1
-        request_id = str(self._submitted)
         sampling = SamplingParams(
             temperature=self._temperature(rollout),
             max_tokens=rollout.max_tokens - len(rollout.tokens),
@@ -94,25 +94,23 @@ class VllmEngine(Engine):
             ignore_eos=True,
             logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
         )
         # The salt keeps a prefix cached under older weights from serving this request. Resetting the cache
         # instead is refused while any request is running.
         prompt = {"prompt_token_ids": rollout.context, "cache_salt": self._prefix_tag(rollout)}
-        self._llm.add_request(request_id, prompt, sampling)
-        self._requests[request_id] = rollout
-        self._unprefilled[request_id] = rollout.context_tokens
+        self._requests[self._llm.add_request(str(self._submitted), prompt, sampling)] = rollout
 
     def _retire(self) -> list[Rollout]:
         finished, self._finished = self._finished, []
-        return [self._requests.pop(request_id) for request_id in finished]
+        return self._remove(finished)
 
     def _evict(self) -> list[Rollout]:
-        self._llm.abort_request(list(self._requests))
-        unfinished = self._running()
-        self._requests = {}
-        self._unprefilled = {}
-        return unfinished
+        return self._remove(list(self._requests))
+
+    def _remove(self, request_ids: list[str]) -> list[Rollout]:
+        """Even a request that has ended is aborted, because the output processor wouldn't forget it otherwise."""
+        self._llm.abort_request(request_ids, internal=True)
+        return [self._requests.pop(request_id) for request_id in request_ids]
 
     def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         sent: dict[str, Sum] = {}
@@ -136,7 +134,7 @@ class VllmEngine(Engine):
 
     def _sleep(self) -> None:
         while self._runs_ahead and has_pass_in_flight(self._llm):
-            self._llm.step()
+            step_core(self._llm)
         self._llm.sleep(level=2)
 
     def _wake(self) -> None:

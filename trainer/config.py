@@ -1,6 +1,6 @@
 """The trainer's settings. This module doesn't import torch, so the driver can use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,15 @@ LARGEST_GAP = {"bfloat16": 0.1, "float32": 1e-3}
 """The largest mean gap between both roles' log-probabilities that a check puts down to rounding."""
 FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 """The models whose layers compute just what those of `fused.py` do."""
+
+
+def can_fuse(model_config: Mapping[str, Any]) -> bool:
+    """Whether `fused.py` takes this model. The memory budget asks too, so it goes by the config alone."""
+    kinds = model_config.get("layer_types")
+    has_window = model_config.get("sliding_window") and model_config.get("use_sliding_window", True)
+    is_plain = set(kinds) == {"full_attention"} if kinds else not has_window
+    is_gated_by_silu = model_config.get("hidden_act", "silu") == "silu"
+    return model_config.get("model_type") in FUSED_FAMILIES and is_gated_by_silu and is_plain
 
 
 @dataclass(frozen=True)

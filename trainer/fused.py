@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
-from trainer.config import FUSED_FAMILIES
+from trainer.config import can_fuse
 from trainer.tree_attention import TreeAttention, takes_trees
 
 
 def fuse(model: Any) -> bool:
     """Return False, and change nothing, if the model's layers are of another kind."""
-    config = model.config
-    if config.model_type not in FUSED_FAMILIES or config.hidden_act != "silu" or not takes_trees(model):
+    if not (can_fuse(model.config.to_dict()) and takes_trees(model)):
         return False
     for module in model.modules():
         for ending, forward in (("RMSNorm", _norm), ("MLP", _mlp), ("Attention", _attention)):

@@ -75,7 +75,9 @@ def test_every_setting_that_we_give_or_read_exists(members):
     for owner, where in {
         "cache": ("vllm.config.cache", "CacheConfig"),
         "self._llm.vllm_config.scheduler_config": ("vllm.config.scheduler", "SchedulerConfig"),
-        "completion": ("vllm.outputs", "CompletionOutput"),
+        "output": ("vllm.v1.engine.__init__", "EngineCoreOutput"),
+        "output.new_logprobs": ("vllm.v1.outputs", "LogprobsLists"),
+        "stats": ("vllm.v1.metrics.stats", "PrefillStats"),
     }.items():
         read = {node.attr for node in OURS if isinstance(node, ast.Attribute) and ast.unparse(node.value) == owner}
         assert read and read <= members(*where).keys()

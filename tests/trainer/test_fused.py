@@ -13,6 +13,7 @@ from tests.trainer.test_logprobs import SEQUENCES, assert_like_a_plain_pass
 from trainer import fused, varlen
 from trainer.config import FUSED_FAMILIES
 from trainer.tree_attention import use_trees_if_possible
+from trimtab.data.memory import shape_of
 
 HEADS = [torch.Size(each) for each in ((4, 8), (2, 8), (2, 8))]
 
@@ -66,11 +67,20 @@ def test_fused_layers_and_one_attention_call_give_the_plain_gradient(family, seq
     assert fused.rotated.failed
 
 
-@pytest.mark.parametrize(("family", "changes"), [("gemma2", {"sliding_window": 6}), ("llama", {"hidden_act": "gelu"})])
-def test_layers_of_another_kind_are_left_alone(family, changes):
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma2", {"sliding_window": 6}),
+        ("mistral", {"sliding_window": 6}),
+        ("qwen2", {"sliding_window": 6, "use_sliding_window": True, "max_window_layers": 1}),
+        ("llama", {"hidden_act": "gelu"}),
+    ],
+)
+def test_layers_of_another_kind_are_left_alone_and_the_budget_knows_it(family, changes):
     model = model_of(family, **changes)
     use_trees_if_possible(model)
     assert not fused.fuse(model)
+    assert not shape_of(model.config.to_dict()).fusable
     assert not any("forward" in vars(module) for module in model.modules())
 
 

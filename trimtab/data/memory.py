@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.config import can_fuse
+
 WEIGHT_BYTES = 2
 ENGINE_SHARE = 0.9
 ENGINE_OVERHEAD_BYTES = 3e9
@@ -35,6 +37,7 @@ class ModelShape:
     experts: int = 1
     active_experts: int = 1
     family: str = ""
+    fusable: bool = False
 
     @property
     def embedding_parameters(self) -> int:
@@ -85,6 +88,7 @@ def shape_of(config: Mapping[str, Any]) -> ModelShape:
         experts=experts,
         active_experts=min(experts, text.get("num_experts_per_tok", 1)),
         family=text.get("model_type", ""),
+        fusable=can_fuse(config),
     )
 
 

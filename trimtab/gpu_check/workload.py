@@ -38,8 +38,8 @@ class Line(NamedTuple):
     value: float | None = None
 
 
-_FULL = ModelShape(28, 2048, 16, 8, 128, 6144, 151_936, tied=True, family="qwen3")
-_TINY = ModelShape(2, 64, 4, 2, 32, 128, 256, tied=True, family="qwen3")
+_FULL = ModelShape(28, 2048, 16, 8, 128, 6144, 151_936, tied=True, family="qwen3", fusable=True)
+_TINY = ModelShape(2, 64, 4, 2, 32, 128, 256, tied=True, family="qwen3", fusable=True)
 QWEN3_1_7B = Workload(_FULL, 8, 256, 256, 1200, 4096, replace(_FULL, layers=2, vocabulary=4096))
 SMALL = Workload(_TINY, 2, 8, 12, 24, 128, _TINY)
 

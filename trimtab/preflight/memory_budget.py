@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from trainer.config import FUSED_FAMILIES
 from trimtab.config.job import Job
 from trimtab.data.memory import WEIGHT_BYTES, ModelShape, Training, fewest_ranks, sampler_budget, trainer_budget
 from trimtab.errors import InputError
@@ -37,8 +36,7 @@ class MemoryBudget:
             lora_rank=job.model.lora_rank,
             on_gpu=machine.on_cuda,
             reference=job.algorithm.kl_coef > 0,
-            fused=shape.family in FUSED_FAMILIES
-            and (machine.on_cuda if job.train.compile is None else job.train.compile),
+            fused=shape.fusable and (machine.on_cuda if job.train.compile is None else job.train.compile),
         )
 
     def min_trainers(self, slots: int) -> int:
