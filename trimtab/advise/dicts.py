@@ -11,7 +11,7 @@ from trimtab.advise.fields import VALUE, Values, amounts
 BRACE = re.compile(r"([{}])")
 ITEM = re.compile(rf"""['"]([^'"]{{1,200}})['"]\s*:\s*['"]?{VALUE}['"]?\s*(?:,|$)""")
 """`transformers` prints its numbers as strings."""
-LEAD_CHARACTERS = 40
+LEAD_CHARACTERS = 100
 MAX_DICT_CHARACTERS = 200_000
 
 

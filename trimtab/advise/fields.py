@@ -1,12 +1,14 @@
 """Extracts numbers from a log's lines, for the importers."""
 
 import json
+import re
 from typing import Any
 
 LARGEST = 1e18
 NUMBER = r"[-+]?(?:\d+(?:\.\d*)?(?:[eE][-+]?\d+)?|nan|inf)"
 VALUE = rf"(?:[\w.]+\()?({NUMBER})\)?"
 """A printed number, which may be wrapped as in `np.float64(1.5)`."""
+SCORE = re.compile(r"^(?!tim|perf/|profiling/).*(reward|score)(_mean|/mean(@\d+)?)?$")
 
 Values = dict[str, float]
 
@@ -21,8 +23,9 @@ def json_object(line: str) -> dict[str, Any]:
 
 
 def amounts(fields: dict[str, Any]) -> Values:
-    """The fields that can be a time or a count. NaN, infinite and negative values are left out."""
-    return {key: float(value) for key, value in fields.items() if type(value) in (int, float) and 0 <= value < LARGEST}
+    """The fields that can be a time or a count. NaN and infinite values are left out, and negative ones but scores."""
+    numbers = ((key, value) for key, value in fields.items() if type(value) in (int, float))
+    return {key: float(value) for key, value in numbers if abs(value) < LARGEST and (value >= 0 or SCORE.search(key))}
 
 
 def picked(values: Values, *keys: str) -> Values:

@@ -51,6 +51,11 @@ class LogFile:
         except (OSError, zlib.error) as error:
             raise InputError(f"can't read {self._path}: {error}") from error
 
+    def all_lines(self) -> Iterator[str]:
+        """Yields the rest of a log that has ended, whose last line may have no newline."""
+        yield from self.new_lines()
+        yield self.unfinished_line()
+
     def unfinished_line(self) -> str:
         if DAMAGE in self._unfinished or "\0" in self._unfinished:
             self.damage = self.damage or (

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from trimtab.advise.advice import PHASES
 from trimtab.records.bottleneck import verdict_on
@@ -11,6 +11,8 @@ from trimtab.records.time_shares import Shares
 
 ON_POLICY_BELOW = 0.05
 """A mean staleness below this means that almost nothing was sampled ahead of the trainer."""
+NOTICEABLE_SHARE = 0.05
+"""A wait, or any other part of a step, matters from this share of it."""
 OCCASIONAL = (*PHASES, "reward_in_wait", "validation_s")
 """The times that a step leaves out when it spends none."""
 
@@ -49,6 +51,11 @@ class Step:
     batch_off_gpu_s: float | None = None
     """The part of `batch_s` that went to the reward and the environment, which more GPUs would not shorten."""
     validation_s: float | None = None
+    offload_s: float | None = None
+    """The time to move a role off a shared GPU and back. It is in no phase."""
+    longest_tokens: float | None = None
+    own_samplers: bool = False
+    """Whether the samplers have GPUs of their own. `diagnose` sets it from the run's mode."""
 
     def seconds(self, phase: str) -> float:
         return getattr(self, phase) or 0.0
@@ -85,16 +92,55 @@ class Step:
         return self.staleness is not None and self.staleness < ON_POLICY_BELOW
 
     @property
+    def is_starved(self) -> bool:
+        return self.waiting_s >= NOTICEABLE_SHARE * self.step_s
+
+    @property
+    def trainer_work_s(self) -> float:
+        """The part of a step in which the trainer is neither waiting nor paused."""
+        return self.step_s - self.waiting_s - self.paused_s
+
+    @property
+    def sampler_work_s(self) -> float | None:
+        """How long dedicated samplers take over a batch, or None if unknown. They pause for sync and checkpoints."""
+        awake_s = self.step_s - self.paused_s
+        if self.takes_turns:
+            return self.waiting_s  # nothing was sampled ahead, so the trainer's wait is the whole sampling time
+        if self.batch_s is not None:
+            return min(awake_s, max(self.waiting_s, self.batch_s))
+        if self.sampler_idle_share is not None:
+            return min(awake_s, max(self.waiting_s, self.step_s * (1 - self.sampler_idle_share)))
+        return awake_s if self.is_starved else None
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the samplers are known to work while the trainer does, and for how long."""
+        return self.own_samplers and not self.takes_turns and self.sampler_work_s is not None
+
+    def saved_s(self, phase: str) -> float:
+        """How much shorter a step would be if this phase took no time. Faster training may only wait for longer."""
+        if phase == "training" and self.overlaps:
+            return min(self.training, self.step_s - self.paused_s - (self.sampler_work_s or 0.0))
+        return self.seconds(phase)
+
+    def speedup_without(self, saved_s: float) -> float | None:
+        """None if that would leave no time at all."""
+        left_s = self.step_s - saved_s
+        return self.step_s / left_s if left_s > 1e-9 * self.step_s else None
+
+    @property
     def bottleneck(self) -> str:
-        """One of `PHASES`, or `balanced`. Samplers count as busy unless a timer of their own shows them idle."""
-        phases = {phase: self.seconds(phase) / self.step_s for phase in PHASES}
-        samplers_idle = 0.0 if self.batch_s is None else 1 - self.batch_s / self.step_s
-        return verdict_on(Shares(phases, samplers_idle)).code
+        """The one of `PHASES` that would shorten a step most, or `balanced`."""
+        shares = {phase: self.saved_s(phase) / self.step_s for phase in PHASES}
+        if not self.overlaps:
+            return verdict_on(Shares(shares, samplers_idle=0.0)).code
+        largest = max(shares, key=shares.__getitem__)
+        return largest if shares[largest] >= NOTICEABLE_SHARE else "balanced"
 
 
 def mean_step(steps: Sequence[Step]) -> Step:
     """The mean of each figure, so that the phases have their shares of the wall time. Steps must take some time."""
-    means = {}
+    means: dict[str, Any] = {}
     for name in (each.name for each in fields(Step)):
         if known := [step for step in steps if getattr(step, name) is not None]:
             values = [getattr(step, name) for step in known]
@@ -105,6 +151,7 @@ def mean_step(steps: Sequence[Step]) -> Step:
             else:
                 means[name] = fmean(values)
     means["logged_s"] = fmean(step.step_s for step in steps)
+    means["own_samplers"] = steps[0].own_samplers
     return Step(**means)
 
 
@@ -119,6 +166,8 @@ class Run:
     samplers: int | None = None
     unknown: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    in_use: Mapping[str, str] = field(default_factory=dict)
+    """The job's own settings, as far as its log shows them."""
 
     @property
     def shares_gpus(self) -> bool:

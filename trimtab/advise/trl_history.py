@@ -6,6 +6,7 @@ from trimtab.advise.coverage import unread_lines, unread_steps, usual_stride
 from trimtab.advise.dicts import Dicts
 from trimtab.advise.fields import Values, first, picked
 from trimtab.advise.importers import Importer
+from trimtab.advise.learning import Curves
 
 
 class TrlImporter(Importer):
@@ -14,6 +15,8 @@ class TrlImporter(Importer):
     kept: tuple[str, ...] = ()
 
     def __init__(self) -> None:
+        super().__init__()
+        self.curves = Curves(rewards="reward", entropy="entropy", grad_norm="grad_norm")
         self.rows: dict[int, Values] = {}
         self._dicts = Dicts(*self.markers)
         self._repeated: set[int] = set()
@@ -36,6 +39,7 @@ class TrlImporter(Importer):
         if self.rows.get(number, values) != values:
             self._repeated.add(number)
         self.rows[number] = values
+        self.curves.add(number, row)
 
     def stride(self) -> int:
         """The number of steps that a row covers, as far as the rows' numbers show it."""

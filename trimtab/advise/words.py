@@ -16,6 +16,7 @@ def report(result: dict[str, Any]) -> str:
         [_wrapped(finding) for finding in result["findings"]],
         [line for model in result.get("models", []) for line in _curve(model)],
         *(_advice(number, advice) for number, advice in enumerate(result["advice"], 1)),
+        _splits(result),
         ["Not known:", *(_wrapped(gap, "  - ") for gap in result["unknown"])],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -34,6 +35,16 @@ def _timings(result: dict[str, Any]) -> list[str]:
     for name, value in result["seconds"].items():
         figures = "not timed separately" if value is None else f"{value:8.1f} s {value / result['step_s']:5.0%}"
         lines.append(f"  {NAMES[name]:<20}{figures}")
+    return lines
+
+
+def _splits(result: dict[str, Any]) -> list[str]:
+    if not result.get("splits"):
+        return []
+    lines = ["Predicted step time, with samplers on GPUs of their own:", "  trainers  samplers    step s"]
+    for split in result["splits"]:
+        is_own = all(split[role] == result[role] for role in ("trainers", "samplers"))
+        lines.append("{trainers:10}{samplers:10}{step_s:10.1f}".format_map(split) + ("  yours" if is_own else ""))
     return lines
 
 

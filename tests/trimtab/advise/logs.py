@@ -1,6 +1,7 @@
 """Logs and scrapes in other frameworks' formats, with figures that the tests choose."""
 
 import json
+import pprint
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -71,6 +72,18 @@ def areal_log(steps=6, **timers):
 def trl_log(row, steps=6):
     printed = {key: f"{value:.4g}" for key, value in ({"loss": -0.02} | row | {"epoch": 0.1}).items()}
     return f" 10%|#  | 1/10 [00:20<03:00, 20.00s/it]\r{printed}\n" * steps
+
+
+def openrlhf_log(steps=6, **timers):
+    row = {"policy_loss": -0.02, "rollout/reward_mean": -0.5} | {f"timing/{name}": s for name, s in timers.items()}
+    return "".join(f"(PPOTrainer pid=3) INFO ppo_trainer.py:547] Global step {n}: {row}\n" for n in range(1, steps + 1))
+
+
+def skyrl_log(steps=6, **timers):
+    row = {"reward/avg_raw_reward": 0.5} | {f"timing/{name}": seconds for name, seconds in timers.items()}
+    printed = pprint.pformat({key: f"{value:.4f}" for key, value in row.items()}).splitlines()
+    lines = (line for n in range(1, steps + 1) for line in (f"| INFO | tracking:log:137 - Step {n}: ", *printed))
+    return "".join(f"(skyrl_entrypoint pid=4242) {line}\n" for line in lines)
 
 
 def true_latency_s(sequences, kv_tokens):

@@ -80,3 +80,28 @@ def test_formats_without_phases_are_named_and_get_no_verdict():
     assert 'report_to="wandb"' in words.report(result)
     with pytest.raises(InputError, match=r"prime-rl's console log.*metrics\.jsonl"):
         case("other-formats", "prime_rl_console.log")
+
+
+def test_busy_samplers_are_the_bottleneck_although_training_takes_longer_than_the_wait():
+    result = case("samplers-limit", "slime.log", trainers=1, samplers=2)
+    assert (result["bottleneck"], list(by_code(result))) == ("sampling", ["faster_sampling"])
+
+
+def test_the_start_up_wait_of_a_job_that_overlaps_is_no_reason_to_overlap():
+    result = case("first-step", "slime.log", trainers=1, samplers=3)
+    assert (result["step_s"], "overlap" in by_code(result)) == (61.5, False)
+
+
+def test_an_asynchronous_job_would_not_offload():
+    advice = by_code(case("offload-kept", "slime.log", trainers=4))["go_asynchronous"]
+    assert advice["change"].endswith("train on 1 of the 4 GPUs and sample on 3.")
+    assert advice["speedup"] == pytest.approx(1.22, abs=0.01)
+
+
+def test_an_older_trl_is_named():
+    with pytest.raises(InputError, match=r"older TRL.*Upgrade TRL.*report_to"):
+        case("old-trl", "trainer_state.json")
+
+
+def test_older_verl_scores_inside_its_timer_for_advantages():
+    assert case("reward-inside-adv")["bottleneck"] == "reward"

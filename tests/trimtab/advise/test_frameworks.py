@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from tests.trimtab.advise.logs import advise, areal_log, by_code, slime_log, timed, trl_log
+from tests.trimtab.advise.logs import advise, areal_log, by_code, openrlhf_log, skyrl_log, slime_log, timed, trl_log
 from trimtab.errors import InputError
 
 PROFILE = "profiling/Time taken: GRPOTrainer."
@@ -140,3 +140,20 @@ def test_the_wait_in_one_of_our_own_runs_goes_to_its_cause(saved, figures, verdi
     result = advise(saved((json.dumps(record) + "\n") * 3 + json.dumps(record)[:40], "steps.jsonl").parent)
     assert (result["bottleneck"], timed(result)) == (verdict, {verdict: 6, "training": 3, "weight_sync": 1})
     assert (len(result["seconds"]), len(result["warnings"])) == (6, 1)
+
+
+def test_openrlhf_overlaps_if_a_step_is_shorter_than_its_timers(saved):
+    log = openrlhf_log(generation=90.0, make_experience=10.0, ppo_train=50.0, broadcast=2.0, step_total=92.0)
+    result = advise(saved(log))
+    assert (result["framework"], result["mode"], result["bottleneck"]) == ("openrlhf", "asynchronous", "sampling")
+    assert (result["seconds"]["sampling"], result["learning"]["last_reward"]) == (30, -0.5)
+
+
+def test_skyrl_is_asynchronous_if_it_waits_for_its_buffer(saved):
+    result = advise(saved(skyrl_log(wait_for_generation_buffer=1.0, train_critic_and_policy=60.0, step=61.0)))
+    assert (result["framework"], result["mode"], result["bottleneck"]) == ("skyrl", "asynchronous", "balanced")
+
+
+def test_nemo_rl_is_named(saved):
+    with pytest.raises(InputError, match="log of NeMo-RL"):
+        advise(saved("Timing:\n  • Total step time: 61.20s\n  • policy_training: 30.10s (49.2%)\n"))

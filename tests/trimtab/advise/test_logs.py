@@ -14,7 +14,9 @@ from tests.trimtab.advise.logs import (
     advise,
     areal_log,
     by_code,
+    openrlhf_log,
     prime_log,
+    skyrl_log,
     slime_log,
     timed,
     trl_log,
@@ -48,8 +50,8 @@ def public_log(name):
 
 def test_weight_sync_is_found_where_the_wait_alone_would_ask_for_samplers():
     result = advise(public_log("verl_async.log"), trainers=1, samplers=1)
-    assert (result["framework"], result["steps"], result["bottleneck"]) == ("verl", 30, "weight_sync")
-    assert timed(result) == pytest.approx({"sampling": 57.4, "training": 26.1, "weight_sync": 65.7}, abs=0.1)
+    assert (result["framework"], result["steps"], result["bottleneck"]) == ("verl", 29, "weight_sync")
+    assert timed(result) == pytest.approx({"sampling": 57.4, "training": 25.8, "weight_sync": 65.7}, abs=0.1)
     assert list(by_code(result)) == ["faster_sync", "sync_less_often", "overlap"]
 
 
@@ -108,6 +110,8 @@ FORMATS = {
     "prime-rl": prime_log(30.5, 12.0, 5.0),
     "slime": slime_log(train_wait=35.5, train=12.0, update_weights=5.0),
     "areal": areal_log(rollout=30.5, train_step=12.0, update_weights=5.0),
+    "openrlhf": openrlhf_log(generation=30.5, make_experience=2.0, ppo_train=10.0, broadcast=5.0, step_total=47.5),
+    "skyrl": skyrl_log(generate=30.5, train_critic_and_policy=12.0, sync_weights=5.0, step=47.5),
     "trl": trl_log({"perf/rollout_wait_s": 30.5, "perf/fwd_bwd_s": 12.0, "perf/weight_sync_s": 5.0}),
 }
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.trimtab.advise.logs import advise, by_code, prime_log, timed, verl_fields, verl_line, verl_log
+from tests.trimtab.advise.logs import advise, by_code, prime_log, slime_log, timed, verl_fields, verl_line, verl_log
 from trimtab.advise import words
 from trimtab.advise.advice import Hints
 from trimtab.advise.diagnosis import diagnose
@@ -17,7 +17,13 @@ from trimtab.advise.timings import Run, Step
 
 @pytest.mark.parametrize(
     ("wait", "train", "sync", "bottleneck"),
-    [(5, 91, 4, "balanced"), (5, 90, 5, "training"), (40, 30, 30, "sampling"), (39, 20, 41, "weight_sync")],
+    [
+        (4, 92, 4, "balanced"),
+        (15, 81, 4, "sampling"),
+        (1, 79, 20, "weight_sync"),
+        (40, 30, 30, "sampling"),
+        (39, 20, 41, "weight_sync"),
+    ],
 )
 def test_the_bottleneck_rule(saved, wait, train, sync, bottleneck):
     result = advise(saved(prime_log(wait, train, sync)))
@@ -88,10 +94,70 @@ def test_rare_checkpoints_count_for_their_share_of_the_wall_time(saved):
     assert "2 of the 10 steps" in result["findings"][1]
 
 
-def test_a_bottleneck_that_is_only_the_first_step_is_pointed_out(saved):
-    path = saved("".join(verl_line(n, verl_fields(gen=10 if n else 900, update_actor=30)) for n in range(8)))
-    assert "--last 7" in advise(path)["findings"][1]
-    assert advise(path, last_steps=7)["bottleneck"] == "training"
+def test_a_first_step_that_includes_start_up_is_left_out(saved):
+    result = advise(saved("".join(verl_line(n, verl_fields(gen=10 if n else 900, update_actor=30)) for n in range(8))))
+    assert (result["steps"], result["step_s"], result["bottleneck"]) == (7, 40, "training")
+    assert "first step took 930 s" in result["findings"][-1]
+
+
+def test_each_split_gets_a_step_time_and_the_longest_response_takes_as_long_on_more_samplers(saved):
+    rollout = {"perf/rollout_time": 200.0, "rollout/response_len/max": 10_000}
+    result = advise(saved(slime_log(rollout, train_wait=101, train=100, update_weights=1)), trainers=2, samplers=2)
+    predicted = {(split["trainers"], split["samplers"]): split["step_s"] for split in result["splits"]}
+    longest_s = 76.4
+    assert predicted == pytest.approx(
+        {
+            (1, 3): 201,
+            (2, 2): 201,
+            (3, 1): 1 + longest_s + 2 * (200 - longest_s),
+            (2, 3): 1 + longest_s + 2 / 3 * (200 - longest_s),
+            (3, 2): 201,
+        }
+    )
+    assert "2         2     201.0  yours" in words.report(result)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        "+ python3 train_async.py --actor-num-nodes 2 --actor-num-gpus-per-node 2 --rollout-num-gpus 4 "
+        "--max-tokens-per-gpu 9216 --balance-data\n",
+        "  actor_num_nodes ..... 2\n  actor_num_gpus_per_node .... 2\n  rollout_num_gpus ..... 4\n"
+        "  max_tokens_per_gpu ..... 9216\n  balance_data ..... True\n  use_dynamic_batch_size ..... False\n",
+    ],
+)
+def test_slimes_gpus_and_settings_come_from_its_log(saved, head):
+    result = advise(saved(head + slime_log({"perf/rollout_time": 40.0}, train_wait=1, train=100, update_weights=1)))
+    assert (result["trainers"], result["samplers"], result["bottleneck"]) == (4, 4, "training")
+    advice = by_code(result)["faster_training"]
+    assert advice["settings"] == ("--use-dynamic-batch-size", "raise --max-tokens-per-gpu (now 9216)")
+    assert advice["speedup_limit"] == pytest.approx(101 / 41)
+
+
+def test_verls_mode_and_settings_come_from_its_log(saved):
+    config = {
+        "actor_rollout_ref": {"actor": {"use_dynamic_bsz": True, "ppo_max_token_len_per_gpu": 3000}},
+        "trainer": {"n_gpus_per_node": 8, "nnodes": 1, "v1": {"trainer_mode": "colocate_async"}},
+    }
+    stale = {"training/off_policy/trajectory_staleness_worst/mean": 1.0}
+    result = advise(saved(f"{pprint.pformat(config)}\n" + verl_log(verl_fields(stale, gen=20, update_actor=80))))
+    assert (result["mode"], result["trainers"]) == ("colocated", 8)
+    assert [setting.rpartition(".")[2] for setting in by_code(result)["faster_training"]["settings"]] == [
+        "use_remove_padding=True",
+        "ppo_max_token_len_per_gpu (now 3000)",
+    ]
+
+
+@pytest.mark.parametrize(("last_reward", "alarm"), [(0.6, None), (-0.9, "collapse")])
+def test_the_watchdog_judges_a_logs_rewards(saved, last_reward, alarm):
+    rewards = [-0.6 + 0.02 * step + 0.02 * (step % 3) for step in range(60)] + [last_reward] * 15
+    rows = (verl_fields({"critic/score/mean": reward}, gen=20, update_actor=30) for reward in rewards)
+    result = advise(saved("".join(verl_line(number, row) for number, row in enumerate(rows, 1))))
+    learning = result["learning"]
+    assert (learning["steps"], learning["last_reward"], learning["alarm"]) == (75, pytest.approx(last_reward), alarm)
+    assert learning["first_reward"] < -0.4
+    assert (learning["alarm_step"] or 61) > 60
+    assert ("raised a collapse at step" in words.report(result).replace("\n", " ")) == bool(alarm)
 
 
 @pytest.mark.parametrize(

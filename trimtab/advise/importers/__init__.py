@@ -20,6 +20,7 @@ from pathlib import Path
 
 from trimtab.advise.advice import Hints, Report
 from trimtab.advise.fields import Values
+from trimtab.advise.learning import Curves, in_words
 from trimtab.errors import InputError
 
 OTHER_FORMATS = ("a Weights & Biases export of one such run, named *.csv", "the URLs of live vLLM servers")
@@ -28,6 +29,10 @@ OTHER_FORMATS = ("a Weights & Biases export of one such run, named *.csv", "the 
 class Importer(ABC):
     formats: str
     """The formats that this importer reads, for the error message about an unknown file."""
+
+    def __init__(self) -> None:
+        self.curves = Curves()
+        """An importer that knows its framework's keys for the reward replaces this, and adds each row to it."""
 
     @abstractmethod
     def feed(self, line: str) -> None:
@@ -63,13 +68,18 @@ class Importers:
 
     def report(self, warnings: list[str]) -> Report | None:
         """The report with a verdict and the most steps, with `warnings` about the input added."""
-        reports = list(filter(None, (importer.report(self._hints) for importer in self._all)))
+        reports = {importer: report for importer in self._all if (report := importer.report(self._hints))}
         if not reports:
             return None
-        best = max(reports, key=lambda report: (report.bottleneck is not None, report.steps))
-        others = [each.framework for each in reports if each.steps and each is not best]
+        reader, best = max(reports.items(), key=lambda item: (item[1].bottleneck is not None, item[1].steps))
+        others = [each.framework for each in reports.values() if each.steps and each is not best]
         ignored = [f"The input also has steps of a {name} run, which were left out." for name in others]
-        return replace(best, warnings=warnings + best.warnings + ignored)
+        best = replace(best, warnings=warnings + best.warnings + ignored)
+        if not best.steps:
+            return best
+        learning = reader.curves.verdict()
+        findings = best.findings + ([in_words(learning)] if learning else [])
+        return replace(best, findings=findings, details=best.details | {"learning": learning})
 
     def refusal(self, path: Path, blank: bool) -> InputError:
         """The error for an input that gave no report."""
@@ -77,5 +87,5 @@ class Importers:
         if shortfalls:
             return InputError(" ".join([f"{path} has no step timings that can give a verdict.", *shortfalls]))
         cause = "is empty" if blank else "has no step timings or metrics that can be read"
-        formats = [importer.formats for importer in self._all]
+        formats = [importer.formats for importer in self._all if importer.formats]
         return InputError("\n  - ".join([f"{path} {cause}. The known formats are:", *formats, *OTHER_FORMATS]))

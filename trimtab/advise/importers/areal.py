@@ -37,6 +37,7 @@ class Reader(Importer):
     formats = "AReaL's console log"
 
     def __init__(self) -> None:
+        super().__init__()
         self._rows: dict[int, Values] = {}
         self._replaced: dict[int, Values] = {}
         self._number = 0

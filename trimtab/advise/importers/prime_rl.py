@@ -40,6 +40,7 @@ class Reader(Importer):
     formats = "prime-rl's metrics.jsonl, with the trainer's rows"
 
     def __init__(self) -> None:
+        super().__init__()
         self._trainer: dict[int, Values] = {}
         self._orchestrator: dict[int, Values] = {}
         self._repeated: set[int] = set()

@@ -9,9 +9,14 @@ from trimtab.advise.diagnosis import diagnose
 from trimtab.advise.dicts import Dicts
 from trimtab.advise.fields import Values, picked, seat_share, total
 from trimtab.advise.importers import Importer
+from trimtab.advise.learning import Curves
 from trimtab.advise.timings import UNKNOWN_MODE, Mode, Run, Step
 
-LEAD = re.compile(r"perf\s*(\d{1,12}):\s*$")
+LEAD = re.compile(r"(perf|rollout)\s*(\d{1,12}):\s*$")
+REWARD = "rollout/raw_reward"
+PRINTED_ARGUMENT = re.compile(r"\s([a-z_]{1,60}) \.{2,} (\S{1,40})$")
+"""A line of the arguments that Megatron prints at the start."""
+FLAG = re.compile(r"(?<!\S)(--[a-z-]{1,60})(?:[ =](\d[\d.]{0,11}))?(?!\S)")
 WAIT = "perf/train_wait_time"
 TRAIN = "perf/train_time"
 ROLLOUT = "perf/rollout_time"
@@ -43,19 +48,27 @@ class Reader(Importer):
     formats = "slime's console log"
 
     def __init__(self) -> None:
-        self._dicts = Dicts(WAIT, TRAIN, ROLLOUT)
+        super().__init__()
+        self._dicts = Dicts(WAIT, TRAIN, ROLLOUT, REWARD)
+        self.curves = Curves(rewards=REWARD, entropy="rollout/entropy")
+        self._flags: dict[str, str] = {}
         self._rows: dict[int, Values] = {}
         self._repeated: set[int] = set()
 
     def feed(self, line: str) -> None:
         for lead, row in self._dicts.feed(line):
             if match := LEAD.search(lead):
-                self.add_row(int(match[1]), row)
+                self.add_row(int(match[2]), row)
+        if " .." in line and (argument := PRINTED_ARGUMENT.search(line)):
+            self._flags["--" + argument[1].replace("_", "-")] = argument[2]
+        elif "--actor-num-" in line:  # the command, as a script echoes it
+            self._flags |= {flag: value or "True" for flag, value in FLAG.findall(line)}
 
     def add_row(self, number: int, row: Values) -> None:
+        number = int(row.get("rollout/step", number))
+        self.curves.add(number, row)
         if row.keys().isdisjoint((WAIT, TRAIN, ROLLOUT)):
             return
-        number = int(row.get("rollout/step", number))
         known = self._rows.setdefault(number, {})
         if WAIT in row and known.get(WAIT, row[WAIT]) != row[WAIT]:
             self._repeated.add(number)
@@ -69,16 +82,23 @@ class Reader(Importer):
         overlapped = _overlapped(rows)
         if overlapped is False:
             steps = [replace(step, staleness=0.0, batch_s=None) for step in steps]
-        mode = _mode(rows, hints, overlapped)
+        trainers, samplers = self._gpus(hints)
+        mode = _mode(rows, samplers, overlapped)
         unknown = ["What the reward costs, and validation: slime counts them in the wait for samples."]
         if mode is None:
             unknown.append(UNKNOWN_MODE)
         logged = [number for number, row in self._rows.items() if WAIT in row or TRAIN in row]
         warnings = unread_steps(whole, logged, self._repeated) + unread_lines(self._dicts.cut)
-        return diagnose(Run("slime", steps, mode, SETTINGS, hints.trainers, hints.samplers, unknown, warnings), hints)
+        return diagnose(Run("slime", steps, mode, SETTINGS, trainers, samplers, unknown, warnings, self._flags), hints)
 
     def shortfall(self) -> str | None:
         return f"It has slime's timers, but no step has both {WAIT} and {TRAIN}." if self._rows else None
+
+    def _gpus(self, hints: Hints) -> tuple[int | None, int | None]:
+        counts = {flag: int(value) for flag, value in self._flags.items() if value.isdecimal()}
+        trainers = counts.get("--actor-num-nodes", 1) * counts.get("--actor-num-gpus-per-node", 0)
+        samplers = 0 if self._flags.get("--colocate") == "True" else counts.get("--rollout-num-gpus")
+        return hints.trainers or trainers or None, samplers if hints.samplers is None else hints.samplers
 
 
 def _waiting_s(row: Values) -> float:
@@ -102,6 +122,8 @@ def _step(row: Values) -> Step:
         checkpoint=row.get(SAVE),
         batch_s=batch_s,
         batch_off_gpu_s=tools_s,
+        offload_s=total(row, *OFFLOADING),
+        longest_tokens=row.get(LENGTHS[1]),
     )
 
 
@@ -114,8 +136,8 @@ def _overlapped(rows: list[Values]) -> bool | None:
     return hidden_s > OVERLAP_SHARE * sum(min(row[ROLLOUT], row[TRAIN]) for row in timed)
 
 
-def _mode(rows: list[Values], hints: Hints, overlapped: bool | None) -> Mode | None:
-    if overlapped or hints.samplers:
+def _mode(rows: list[Values], samplers: int | None, overlapped: bool | None) -> Mode | None:
+    if overlapped or samplers:
         return "asynchronous"
     offloads = any(key in row for row in rows for key in OFFLOADING)
-    return "synchronous" if offloads or hints.samplers == 0 else None
+    return "synchronous" if offloads or samplers == 0 else None

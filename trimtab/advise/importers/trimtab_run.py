@@ -18,6 +18,7 @@ class Reader(Importer):
     formats = "a run folder of Trimtab's, or its steps.jsonl"
 
     def __init__(self) -> None:
+        super().__init__()
         self._steps: deque[StepRecord] = deque(maxlen=MOST_STEPS)
         self._damaged = 0
 

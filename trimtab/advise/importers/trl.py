@@ -13,6 +13,7 @@ from trimtab.monitoring.formatting import counted
 
 STEP = "step_time"
 LENGTH = "completions/mean_length"
+OLD_LENGTH = "completion_length"
 PROFILE = re.compile(r"profiling/Time taken: \w+\.(.+)")
 GENERATING = ("vLLM.generate", "transformers.generate", "transformers.generate_batch")
 SYNC = "sync_weights"
@@ -38,7 +39,7 @@ SETTINGS = {
 
 class Reader(TrlImporter):
     formats = "the console log or trainer_state.json of TRL's GRPOTrainer"
-    markers = (STEP, LENGTH)
+    markers = (STEP, LENGTH, OLD_LENGTH)
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,6 +76,8 @@ class Reader(TrlImporter):
         return diagnose(run, hints)
 
     def shortfall(self) -> str | None:
+        if any(OLD_LENGTH in row for row in self.rows.values()):
+            return f"It has the metrics of an older TRL's GRPOTrainer, which logs no times. Upgrade TRL. {WHAT_TO_LOG}"
         found = self.rows or self._profiled
         return f"It has the metrics of TRL's GRPOTrainer, but no step_time. {WHAT_TO_LOG}" if found else None
 

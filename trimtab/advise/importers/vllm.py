@@ -11,6 +11,7 @@ class Reader(Importer):
     formats = "a saved scrape of vLLM's /metrics"
 
     def __init__(self) -> None:
+        super().__init__()
         self._history = History()
         self._scrape = Scrape()
 

@@ -10,10 +10,11 @@ from trimtab.advise.coverage import unread_lines, unread_steps
 from trimtab.advise.diagnosis import diagnose
 from trimtab.advise.fields import Values, amounts, json_object
 from trimtab.advise.importers import Importer
+from trimtab.advise.importers.verl.config import COUNTS, Config, gpus_and_ranks
 from trimtab.advise.importers.verl.console import Records
-from trimtab.advise.importers.verl.gpus import COUNTS, Config, gpus_and_ranks
 from trimtab.advise.importers.verl.phases import IDLE, KEYS, STALENESS, UPDATES, step_of
 from trimtab.advise.importers.verl.settings import COLOCATED, FULLY_ASYNC, ONE_STEP_OFF, SEPARATE_ASYNC
+from trimtab.advise.learning import Curves
 from trimtab.advise.timings import UNKNOWN_MODE, Mode, Run, Step
 
 TIMER = re.compile(r"^(?:timing(?:_s|\(s\))?/)+")  # the fully asynchronous trainer writes the prefix twice
@@ -28,6 +29,7 @@ class Line(NamedTuple):
     values: Values
     keys: tuple[str, ...]
     """The line's keys in order, less those that only some steps log. They tell a cut line from a whole line."""
+    signals: Values
 
 
 class Shape(NamedTuple):
@@ -42,6 +44,13 @@ class Reader(Importer):
     formats = "verl's console log, or the JSON lines of its file logger"
 
     def __init__(self) -> None:
+        super().__init__()
+        self.curves = Curves(
+            rewards="critic/score/mean",
+            entropy="actor/entropy(_loss)?",
+            grad_norm="actor/grad_norm",
+            held_out_reward=r"val-core/.*/mean@\d+|val/test_score/.*",
+        )
         self._records = Records()
         self._config = Config()
         self._damaged = 0
@@ -60,7 +69,7 @@ class Reader(Importer):
 
     def add_row(self, number: int, row: Values) -> None:
         line = self._line(number, row, may_be_cut=False)
-        if line.values:
+        if line.values or line.signals:
             self._lines.append(line)
 
     def report(self, hints: Hints) -> Report | None:
@@ -68,11 +77,13 @@ class Reader(Importer):
         rows, repeated = _latest(whole)
         if not rows:
             return None
+        for line in whole:
+            self.curves.add_signals(line.step, line.signals)
         timed = [line for line in whole if line.values.keys() & {"gen", *UPDATES}]
         logged = [line.step for line in cut + timed]
         warnings = unread_steps(rows, logged, repeated) + unread_lines(self._damaged + self._records.strays)
         run = _run(list(rows.values()), hints, self._config)
-        return diagnose(replace(run, warnings=warnings), hints)
+        return diagnose(replace(run, warnings=warnings, in_use=self._config.settings), hints)
 
     def shortfall(self) -> str | None:
         if any(line.values.keys() & {"gen", "step", *UPDATES} for line in self._all_lines()):
@@ -90,7 +101,7 @@ class Reader(Importer):
             self._shapes[keys] = _shape_of(keys)
         shape = self._shapes[keys]
         values = amounts({name: fields[key] for key, name in shape.names.items()})
-        return Line(step, values, shape.regular_keys if may_be_cut else ())
+        return Line(step, values, shape.regular_keys if may_be_cut else (), self.curves.signals_in(fields))
 
 
 def _shape_of(keys: tuple[str, ...]) -> Shape:
@@ -124,7 +135,7 @@ def _latest(lines: list[Line]) -> tuple[dict[int, Values], set[int]]:
     rows: dict[int, Values] = {}
     extras: dict[int, Values] = {}
     repeated = set()
-    for step, values, _ in lines:
+    for step, values, *_ in lines:
         if "gen" not in values:  # the fully asynchronous trainer logs its sync time and idle share on separate lines
             extras.setdefault(step, {}).update(values)
         elif not values.keys().isdisjoint(UPDATES):
@@ -144,7 +155,7 @@ def _run(rows: list[Values], hints: Hints, config: Config) -> Run:
     if keys & {"generate_async", "sync_rollout_weights"}:
         return Run("verl", steps, "asynchronous", ONE_STEP_OFF, *split)
     gpus, ranks = gpus_and_ranks(rows[-1])
-    mode = _mode(steps, keys, hints, all_gpus_train=gpus is not None and gpus == ranks)
+    mode = config.mode or _mode(steps, keys, hints, all_gpus_train=gpus is not None and gpus == ranks)
     trainers, samplers = _split_of(gpus, hints, config)
     if mode in ("synchronous", "colocated"):
         return Run("verl", steps, mode, COLOCATED, trainers, samplers)

@@ -15,12 +15,16 @@ IDLE = ("fully_async/rollouter/idle_ratio", "rollouter/idle_ratio")
 STALENESS = "training/off_policy/trajectory_staleness_worst/mean"
 DROPPED = "training/off_policy/evicted_samples"
 LENGTHS = ("response_length/mean", "response_length/max")
+LATER_TIMERS = ("reward", *SYNC, *SLOWEST, *MEANS, STALENESS)
+"""A release that logs none of these scores its responses inside `adv`, where the advantages take next to no time."""
 KEYS = {*WAITING, *TRAINING, *SYNC, *SLOWEST, *MEANS, *IDLE, *LENGTHS, FULLY_ASYNC_GENERATION, STALENESS, DROPPED}
 KEYS |= {"step", "testing", "generate_async", "reward", "save_checkpoint"}
 
 
 def step_of(row: Values) -> Step:
     waiting_s = total(row, *WAITING) or 0.0
+    if row.keys().isdisjoint(LATER_TIMERS) and "adv" in row:
+        row = row | {"reward": row["adv"], "adv": 0.0}
     training_s = total(row, *TRAINING) or 0.0
     sync_s = first(row, *SYNC)
     scoring_s, tools_s = _off_gpu(row, waiting_s)
@@ -46,6 +50,7 @@ def step_of(row: Values) -> Step:
         batch_s=batch_s,
         batch_off_gpu_s=sum(filter(None, _off_gpu(row, batch_s))) if batch_s else None,
         validation_s=testing_s,
+        longest_tokens=row.get(LENGTHS[1]),
     )
 
 
