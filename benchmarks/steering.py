@@ -1,12 +1,13 @@
-"""`TrimtabCallback` on TRL's real `GRPOTrainer`: `python -m benchmarks.steering FOLDER`.
+"""`TrimtabCallback` on TRL's real `GRPOTrainer`, under FSDP2 on two ranks: `python -m benchmarks.steering FOLDER`.
 
-Each run trains the quickstart's model to a reward of 0.8, on one core. Finished runs in FOLDER are kept and reused.
-Run nothing else on the machine meanwhile.
+Each run trains the quickstart's model to a reward of 0.8, with a core for each rank. Finished runs in FOLDER are kept
+and reused. Run nothing else on the machine meanwhile.
 """
 
 import json
 import os
 import runpy
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -19,12 +20,13 @@ from benchmarks.runs import EXAMPLES
 from benchmarks.tables import print_table
 
 QUICKSTART = EXAMPLES / "quickstart"
+RANKS = 2
 GROUP_SIZE = 8
 GENERATION_GROUPS = 4
 WINDOW_GROUPS = 64
 TARGET = 0.8
-LONGEST_S = 200
-SEEDS = range(3)
+LONGEST_S = 90
+SEEDS = range(4)
 SWEEP_SEED = 99
 
 
@@ -37,12 +39,14 @@ SWEEP = [Start(rate, batch) for rate in (1e-4, 2e-4, 4e-4) for batch in (4, 8, 1
 POOR = {"the quickstart's rate": Start(2e-5, 8), "a batch that is too large": Start(2e-4, 64)}
 
 
-def train(out: Path, start: Start, policy: str | None, seed: int) -> float:
-    """Return the seconds from the call of `train` to the target, or `LONGEST_S`."""
+def train(out: Path, start: Start, policy: str | None, seed: int) -> tuple[float, int]:
+    """Return the seconds from the call of `train` to the target, or `LONGEST_S`, and the groups trained on."""
+    from accelerate.utils import broadcast_object_list, gather_object
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
+    from benchmarks import fsdp_on_cpu
     from trimtab.integrations.trl import TrimtabCallback
 
     score = runpy.run_path(str(QUICKSTART / "rewards.py"))["score"]
@@ -50,13 +54,14 @@ def train(out: Path, start: Start, policy: str | None, seed: int) -> float:
     window = WINDOW_GROUPS * GROUP_SIZE
 
     def reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-        rewards.extend(map(score, completions, answer))
-        return rewards[-len(completions) :]
+        own = list(map(score, completions, answer))
+        rewards.extend(gather_object(own))
+        return own
 
     class Stop(TrainerCallback):
         def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
             reached = len(rewards) >= window and fmean(rewards[-window:]) >= TARGET
-            control.should_training_stop |= reached or time.monotonic() - began > LONGEST_S
+            control.should_training_stop |= broadcast_object_list([reached or time.monotonic() - began > LONGEST_S])[0]
 
     config = GRPOConfig(
         str(out),
@@ -65,7 +70,7 @@ def train(out: Path, start: Start, policy: str | None, seed: int) -> float:
         activation_checkpointing=False,
         num_generations=GROUP_SIZE,
         max_completion_length=64,
-        per_device_train_batch_size=GENERATION_GROUPS * GROUP_SIZE,
+        per_device_train_batch_size=GENERATION_GROUPS * GROUP_SIZE // RANKS,
         steps_per_generation=1,
         gradient_accumulation_steps=start.batch_groups // GENERATION_GROUPS,
         learning_rate=start.learning_rate,
@@ -76,41 +81,53 @@ def train(out: Path, start: Start, policy: str | None, seed: int) -> float:
         logging_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **fsdp_on_cpu.arguments(version=2, reshard_after_forward=False),  # or each token would gather the weights
     )
     data = Dataset.from_list([json.loads(line) for line in (QUICKSTART / "train.jsonl").read_text().splitlines()])
     steering = [TrimtabCallback(policy, run_folder=out / "run", quiet=True)] if policy else []
     trainer = GRPOTrainer(str(QUICKSTART / "model"), reward, config, data, callbacks=[Stop(), *steering])
     began = time.monotonic()
     trainer.train()
-    return min(time.monotonic() - began, LONGEST_S)
+    return min(time.monotonic() - began, LONGEST_S), len(rewards) // GROUP_SIZE
 
 
-def seconds(folder: Path, start: Start, policy: str | None, seed: int) -> float:
-    out = folder / f"{start.learning_rate:g}-{start.batch_groups}-{policy or 'plain'}-seed{seed}"
-    result = out / "seconds.json"
-    if not result.exists():
-        result.write_text(json.dumps(train(out, start, policy, seed)))
-    return float(json.loads(result.read_text()))
+def on_rank(rank: int, folder: Path, rendezvous_file: str) -> list[list[Any]]:
+    """Both ranks make the same runs. The good start is the best of a sweep, on a seed of its own."""
+    from accelerate.utils import broadcast_object_list
+
+    from benchmarks import fsdp_on_cpu
+
+    def run(start: Start, policy: str | None, seed: int) -> tuple[float, int]:
+        out = folder / f"{start.learning_rate:g}-{start.batch_groups}-{policy or 'plain'}-seed{seed}"
+        file = out / "result.json"
+        (result,) = broadcast_object_list([json.loads(file.read_text()) if file.exists() else None])
+        if not result:
+            (result,) = broadcast_object_list([train(out, start, policy, seed)])
+            if not rank:
+                out.mkdir(parents=True, exist_ok=True)
+                file.write_text(json.dumps(result))
+        return result
+
+    fsdp_on_cpu.join(rank, RANKS, rendezvous_file)
+    best = min(SWEEP, key=lambda start: run(start, None, SWEEP_SEED))
+    rows = []
+    for name, start in ({"the sweep's best": best} | POOR).items():
+        policies = None, "default", "autopilot"
+        runs = {(policy, seed): run(start, policy, seed) for seed in SEEDS for policy in policies}
+        plain_s = geometric_mean(runs[None, seed][0] for seed in SEEDS)
+        for policy in policies:
+            times, groups = zip(*(runs[policy, seed] for seed in SEEDS), strict=True)
+            figures = *times, plain_s / geometric_mean(times), 1000 * sum(times) / sum(groups)
+            rows.append([name, f"{start.learning_rate:g}", start.batch_groups, policy or "none", *figures])
+    return rows
 
 
 def main(folder: Path) -> None:
-    """The good start is the best of a sweep, on a seed of its own."""
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        swept = {start: pool.submit(seconds, folder, start, None, SWEEP_SEED) for start in SWEEP}
-        starts = {"the sweep's best": min(SWEEP, key=lambda start: swept[start].result())} | POOR
-        runs = {
-            (name, policy): [pool.submit(seconds, folder, start, policy, seed) for seed in SEEDS]
-            for name, start in starts.items()
-            for policy in (None, "default", "autopilot")
-        }
-        times = {key: [run.result() for run in each] for key, each in runs.items()}
-    rows = []
-    for (name, policy), each in times.items():
-        start = starts[name]
-        speed = geometric_mean(times[name, None]) / geometric_mean(each)
-        rows.append([name, f"{start.learning_rate:g}", start.batch_groups, policy or "none", *each, speed])
-    print_table(["start", "rate", "batch", "policy", *(f"seed {seed}" for seed in SEEDS), "speed"], rows)
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(RANKS, get_context("spawn")) as pool:
+        rows, _ = pool.map(on_rank, range(RANKS), [folder] * RANKS, [f"{scratch}/rendezvous"] * RANKS)
+    seeds = (f"seed {seed}" for seed in SEEDS)
+    print_table(["start", "rate", "batch", "policy", *seeds, "speed", "ms a group"], rows)
 
 
 if __name__ == "__main__":

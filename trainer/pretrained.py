@@ -44,13 +44,13 @@ def pretrained(config: TrainerConfig) -> Any:
     return adapted.eval()  # dropout would make our log-probabilities differ from the sampler's
 
 
-def trained_shapes(folder: str, lora: Lora | None) -> dict[str, tuple[int, ...]]:
+def trained_shapes(folder: str, lora: Lora | None, revision: str | None = None) -> dict[str, tuple[int, ...]]:
     """Return the shape of each weight that a run on this model trains, without reading any into memory."""
-    config = AutoConfig.from_pretrained(folder)
+    config = AutoConfig.from_pretrained(folder, revision=revision)
     if getattr(config, "tie_word_embeddings", False) and not lora:  # the head is tied only if the files agree
         disable_progress_bar()
         model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype="auto", use_safetensors=True, ignore_mismatched_sizes=True
+            folder, revision=revision, dtype="auto", use_safetensors=True, ignore_mismatched_sizes=True
         )
     else:
         with torch.device("meta"):

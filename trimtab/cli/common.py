@@ -3,14 +3,15 @@
 import json
 import os
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from trimtab.errors import InputError, RunError
+from trimtab.installs import naming_what_is_missing, require_whole_product
 
 AsJson = Annotated[bool, typer.Option("--json", help="Write one JSON object to standard output, and nothing else.")]
 PolicyOption = Annotated[str, typer.Option(metavar="P", help="A policy file, or the name of a shipped policy.")]
@@ -33,15 +34,25 @@ EXIT_STATUS = {"failed": 1, "interrupted": 130}
 def answer(work: Callable[[], Result], describe: Callable[[Result], str], as_json: bool) -> None:
     """Runs `work`, prints its result as JSON or in words, and exits with the matching status."""
     os.environ.pop("TRIMTAB_STUDY", None)  # it may contain a password, so child processes must not inherit it
+    with _exit_on_error(as_json), redirect_stdout(sys.stderr), naming_what_is_missing():
+        result = work()
+    print(json.dumps(result, default=str) if as_json else describe(result))
+    if "error" in result:
+        print(f"error: {result['error']}", file=sys.stderr)
+    raise typer.Exit(EXIT_STATUS.get(result.get("status", ""), 0))
+
+
+def refuse_if_light(command: str, as_json: bool) -> None:
+    with _exit_on_error(as_json):
+        require_whole_product(f"`trimtab {command}`")
+
+
+@contextmanager
+def _exit_on_error(as_json: bool) -> Iterator[None]:
     try:
-        with redirect_stdout(sys.stderr):
-            result = work()
+        yield
     except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         if as_json:
             print(json.dumps({"error": str(error)}))
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
-    print(json.dumps(result, default=str) if as_json else describe(result))
-    if "error" in result:
-        print(f"error: {result['error']}", file=sys.stderr)
-    raise typer.Exit(EXIT_STATUS.get(result.get("status", ""), 0))

@@ -38,7 +38,7 @@ def advise(
     interval: Annotated[float, typer.Option(min=0.05, max=3600, metavar="S", help="Seconds between polls.")] = 1.0,
     as_json: AsJson = False,
 ) -> None:
-    """Advise on a verl, TRL, slime, AReaL or prime-rl job from its log, or on vLLM servers from their /metrics."""
+    """Advise on a job of verl, TRL, slime or another framework from its log, or on vLLM servers from their /metrics."""
     from trimtab.advise import commands, words
     from trimtab.advise.advice import Hints
 

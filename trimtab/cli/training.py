@@ -1,4 +1,4 @@
-"""The commands `init`, `run`, `score`, `export` and `bench`."""
+"""The commands `init`, `import`, `run`, `score`, `export` and `bench`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trimtab.cli import results
-from trimtab.cli.common import AsJson, OutFolder, Overrides, Result, StudyName, StudyUrl, answer
+from trimtab.cli.common import AsJson, OutFolder, Overrides, Result, StudyName, StudyUrl, answer, refuse_if_light
 
 
 def init(
@@ -22,6 +22,21 @@ def init(
         return {"job": str(folder / "job.toml")}
 
     answer(write, "Wrote the job. Start it with: trimtab run {job}".format_map, as_json)
+
+
+def import_job(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="verl's resolved config or its log, or a TRL YAML.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write job.toml.")],
+    gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="TRL's training processes. Default: 8.")] = None,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="SETTING", help="Leave out a setting that would be refused.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a job from the settings of a verl or TRL job."""
+    from trimtab.importing import command
+
+    answer(lambda: command.import_job(file, out, gpus, without or []), command.describe, as_json)
 
 
 def run(
@@ -46,6 +61,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Train a model, while the controller tunes the run."""
+    refuse_if_light("run", as_json)
     from trimtab.live import launch
 
     def train() -> Result:
@@ -73,6 +89,7 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Score given responses with the job's reward. Each line has a `row` of the data, from 0, and a `response`."""
+    refuse_if_light("score", as_json)
     from trimtab.config.job import load_job
     from trimtab.preflight.preview import score_responses
 
@@ -86,6 +103,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the model of a kept step as a folder that transformers loads. A LoRA adapter is merged in."""
+    refuse_if_light("export", as_json)
     from trimtab.live import export as exporting
 
     describe = "Wrote the model of step {step} to {model}".format_map
@@ -100,6 +118,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Check every GPU path on a short run of a job, and write a profile for `plan`."""
+    refuse_if_light("bench", as_json)
     from trimtab.live import bench as benching
 
     answer(lambda: benching.bench(job, overrides or [], out, run_folder), results.bench, as_json)

@@ -1,5 +1,6 @@
 """The schema of a job file."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -30,6 +31,10 @@ NOT_IN_WANDB_PROJECTS = "/\\#?%:"
 
 class Model(Section):
     name: str = Field(min_length=1, description="A Hugging Face model's name or folder")
+    revision: str | None = Field(None, min_length=1, description="A hub model's branch, tag or commit; by default main")
+    chat_template: str | None = Field(
+        None, min_length=1, description="A Jinja file to use in place of the model's chat template, and to save with it"
+    )
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto", description="For sampling and training; auto is bfloat16 if the hardware has it"
     )
@@ -215,6 +220,7 @@ class Rollout(Section):
 class Train(Section):
     steps: int | None = Field(None, ge=1, description=f"End after this many steps; {DEFAULT_STEPS} if no end is set")
     max_groups: int | None = Field(None, ge=1, description="End after training on this many groups")
+    epochs: float | None = Field(None, gt=0, le=1e9, description="End after this many groups for each usable row")
     max_time_s: float | None = Field(None, gt=0, description="End at the first step past this time, excluding start-up")
     target_reward: float | None = Field(None, description="End when the mean reward of recent groups reaches this")
     target_window_groups: int = Field(64, ge=1, description="The groups that `target_reward` averages")
@@ -256,6 +262,9 @@ class Train(Section):
     staleness_ceiling: int = Field(8, ge=0, description="Every policy's ceiling on the staleness limit")
     seed: int = Field(0, ge=0, lt=2**31, description="Seeds prompt order and sampling")
     warmup_steps: int = Field(0, ge=0, description="Steps of linear warm-up")
+    warmup_ratio: float | None = Field(
+        None, ge=0, lt=1, description="The share of the run that warms up, in place of that"
+    )
     schedule: Literal["constant", "linear", "cosine"] = Field(
         "constant", description="The rate's decay after warm-up, by the share of the run done"
     )
@@ -279,6 +288,15 @@ class Train(Section):
         return self.adam_betas[0] ** self.updates.per_step
 
     @property
+    def has_length(self) -> bool:
+        """Whether it is known how far along the run is."""
+        return bool(self.steps or self.max_groups or self.epochs or self.max_time_s)
+
+    def most_groups(self, rows: int) -> int | None:
+        """The groups after which a run on so many usable rows ends."""
+        return min(filter(None, (self.max_groups, math.ceil((self.epochs or 0) * rows))), default=None)
+
+    @property
     def max_rate_scale(self) -> float | None:
         return scale_limit(self.learning_rate, self.max_learning_rate)
 
@@ -287,16 +305,18 @@ class Train(Section):
         check_rate_ceiling(self.learning_rate, self.max_learning_rate)
         if self.schedule == "constant" and self.final_rate_share:
             raise ValueError('final_rate_share has no effect, as schedule is "constant"; choose linear or cosine')
-        has_length = self.steps or self.max_groups or self.max_time_s
-        if self.schedule != "constant" and self.target_reward is not None and not has_length:
-            raise ValueError(
-                f"a {self.schedule} schedule must know where the run ends; set steps, max_groups or max_time_s"
-            )
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("warmup_steps and warmup_ratio both say how long the warm-up is; remove one")
+        follows_the_run = self.schedule != "constant" or self.warmup_ratio
+        if follows_the_run and self.target_reward is not None and not self.has_length:
+            what = "warmup_ratio" if self.warmup_ratio else f"a {self.schedule} schedule"
+            raise ValueError(f"{what} must know where the run ends; set steps, max_groups, epochs or max_time_s")
         return self
 
 
 class Start(Section):
     trainers: int | None = Field(None, ge=1, description="The starting trainer slots; by default half")
+    colocated: bool | None = Field(None, description="Start with every slot both training and sampling, in turns")
     batch_groups: int = Field(16, ge=1, description="The starting batch size, in groups")
     max_staleness: int | None = Field(
         None, ge=0, description="The starting staleness limit, in steps; by default 4, or a lower ceiling"
@@ -308,11 +328,13 @@ class Start(Section):
 
     def check_against(self, limits: Limits) -> None:
         most = max(limits.slots - 1, limits.min_trainers)
-        if self.trainers is not None and not limits.min_trainers <= self.trainers <= most:
+        if self.colocated and self.trainers not in (None, limits.slots):
+            raise ValueError(f"start.trainers is {self.trainers}, but start.colocated has every slot train; remove one")
+        if self.trainers is not None and not self.colocated and not limits.min_trainers <= self.trainers <= most:
             raise ValueError(
                 f"start.trainers is {self.trainers}, but with {limits.slots} slots it must be from "
-                f"{limits.min_trainers} to {most}; to have every slot both train and sample, use the sync policy "
-                'or set lending.use = "always" in your own policy'
+                f"{limits.min_trainers} to {most}; to have every slot both train and sample, use the sync policy, "
+                "or set start.colocated = true to start so"
             )
         for key, limit in (("max_staleness", "staleness_ceiling"), ("concurrency", "max_concurrency")):
             value = getattr(self, key) or 0
@@ -332,7 +354,8 @@ class Start(Section):
     def knobs(self, limits: Limits) -> Knobs:
         limit = DEFAULT_MAX_STALENESS if self.max_staleness is None else self.max_staleness
         concurrency = self.concurrency or DEFAULT_CONCURRENCY
-        return limits.made_workable(Knobs(self.trainers or limits.slots // 2, self.batch_groups, limit, concurrency))
+        knobs = Knobs(self.trainers or limits.slots // 2, self.batch_groups, limit, concurrency)
+        return limits.made_workable(knobs._replace(trainers=limits.slots, lending=1) if self.colocated else knobs)
 
 
 class Cluster(Section):
@@ -464,8 +487,7 @@ def load_job(path: Path, overrides: Iterable[str] = ()) -> Job:
     job = _with_absolute_paths(job, path.parent)
     if job.has_factory and not job.reward.functions and not names_a_reward:
         job = job.updated(reward={"function": ENVIRONMENTS_REWARD})
-    ends = (job.train.steps, job.train.max_groups, job.train.max_time_s, job.train.target_reward)
-    if all(end is None for end in ends):
+    if not job.train.has_length and job.train.target_reward is None:
         job = job.updated(train={"steps": DEFAULT_STEPS})
     if job.model.adapter:
         job = _with_adapter(job, str(absolute_path(job.model.adapter, path.parent)))
@@ -493,6 +515,8 @@ def _with_absolute_paths(job: Job, folder: Path) -> Job:
     model = absolute_path(job.model.name, folder)
     if job.model.name.startswith((".", "~")) or model.is_dir():
         job = job.updated(model={"name": str(model)})
+    if job.model.chat_template:
+        job = job.updated(model={"chat_template": str(absolute_path(job.model.chat_template, folder))})
     if job.cluster.profile:
         profile = absolute_path(job.cluster.profile, folder)
         if profile.is_file():

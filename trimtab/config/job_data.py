@@ -1,4 +1,4 @@
-"""Loads the datasets that a job names, and makes their prompts with the job's settings."""
+"""Loads the tokenizer and the datasets that a job names, and makes their prompts with the job's settings."""
 
 from typing import Any
 
@@ -6,8 +6,12 @@ from trimtab.config.job import Data, Eval, Job, Source
 from trimtab.data.chat_template import ChatTemplate
 from trimtab.data.dataset import Dataset, load_dataset
 from trimtab.data.mix import Mix
-from trimtab.data.model_files import ModelInfo
+from trimtab.data.model_files import ModelInfo, read_model_info
 from trimtab.data.prompts import Prompts
+
+
+def model_of(job: Job) -> ModelInfo:
+    return read_model_info(job.model.name, job.model.revision, job.model.chat_template)
 
 
 def load_training_data(job: Job) -> Dataset:

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.data.memory import ModelShape, shape_of
+from trimtab.data.size_limits import MAX_SETTINGS_BYTES
+from trimtab.data.text import read_text
 from trimtab.errors import InputError
 from trimtab.heavy_imports import heavy_imports
 
@@ -49,21 +51,25 @@ def check_model_folder(name: str) -> None:
         raise InputError(f"model.name: {name} is not a folder with a config.json in it")
 
 
-def read_model_info(name: str) -> ModelInfo:
+def read_model_info(name: str, revision: str | None = None, template_file: str | None = None) -> ModelInfo:
+    template = read_chat_template(template_file)
     with heavy_imports():
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
 
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = load_tokenizer(name)
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        tokenizer = load_tokenizer(name, revision, template)
     except Exception as error:  # the hub's client and transformers raise many kinds
-        raise InputError(f"model.name: can't load {name!r} as a folder or a hub name: {_first_line(error)}") from error
+        at = f" at revision {revision!r}" if revision else ""
+        raise InputError(
+            f"model.name: can't load {name!r}{at} as a folder or a hub name: {_first_line(error)}"
+        ) from error
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"model.name: {name!r} is a {config.model_type} model, not a causal language model")
     text_config = config.get_text_config(decoder=True)
     stops = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None)]
     with contextlib.suppress(OSError):
-        stops.append(GenerationConfig.from_pretrained(name).eos_token_id)
+        stops.append(GenerationConfig.from_pretrained(name, revision=revision or "main").eos_token_id)
     tokens = [token for stop in stops for token in (stop if isinstance(stop, list) else [stop])]
     shape = None
     with contextlib.suppress(KeyError, TypeError):
@@ -82,11 +88,21 @@ def read_model_info(name: str) -> ModelInfo:
     )
 
 
-def load_tokenizer(name: str) -> Any:
+def read_chat_template(file: str | None) -> str | None:
+    template = read_text(Path(file), MAX_SETTINGS_BYTES) if file else None
+    if template is not None and not template.strip():
+        raise InputError(f"model.chat_template: {file} is empty")
+    return template
+
+
+def load_tokenizer(name: str, revision: str | None = None, template: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or its threads would take the slots' cores
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    if template:
+        tokenizer.chat_template = template
+    return tokenizer
 
 
 def local_weights(name: str, revision: str | None = None) -> str:

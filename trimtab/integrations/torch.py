@@ -37,9 +37,20 @@ class GradientNoise:
     """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, *, max_grad_norm: float | None = None, every_steps: int = 1
+        self,
+        optimizer: torch.optim.Optimizer,
+        *,
+        max_grad_norm: float | None = None,
+        every_steps: int = 1,
+        shards: int = 1,
+        offload: bool = False,
     ) -> None:
-        """With Adam or AdamW the norms are taken in Adam's metric, for which it needs your `max_grad_norm`, if any."""
+        """
+        Args:
+            max_grad_norm: Your clip, if any. With Adam or AdamW the norms are taken in Adam's metric, which needs it.
+            shards: The ranks among which FSDP1 divides a weight. FSDP2's weights show that themselves.
+            offload: Keep the copy of the gradients in CPU memory.
+        """
         if every_steps < 1:
             raise InputError(f"every_steps is {every_steps}, but should be 1 or more")
         self.signals: dict[str, float] = {}
@@ -47,6 +58,8 @@ class GradientNoise:
         self._optimizer = optimizer
         self._max_norm = max_grad_norm
         self._every_steps = every_steps
+        self._shards = shards
+        self._copies_on = "cpu" if offload else None
         self._batches = self._parts = self._done = self._groups = 0
         self._first: dict[Tensor, Tensor] = {}
         self._hooks: list[Any] = []
@@ -67,7 +80,7 @@ class GradientNoise:
         self._forget()
         due = self._batches % self._every_steps == 0
         self._batches += 1
-        by_rank = parts == 1 and _ranks() > 1 and not any(isinstance(each, DTensor) for each in self._weights())
+        by_rank = parts == 1 and _ranks() > 1 and not any(map(self._is_sharded, self._weights()))
         self._parts = parts if due and groups > 1 and (parts > 1 or by_rank) else 0
         self.signals = {}
         self._done = 0
@@ -81,7 +94,8 @@ class GradientNoise:
         """Call this after each part's `backward`, and before any clipping."""
         self._done += 1
         if self._done == self._parts // 2:
-            self._first = {weight: _local(weight.grad).clone() for weight in self._weights() if weight.grad is not None}
+            gradients = {weight: _local(weight.grad) for weight in self._weights() if weight.grad is not None}
+            self._first = {weight: each.to(self._copies_on, copy=True) for weight, each in gradients.items()}
         if self._done == self._parts:
             self.signals = self._measured()
             self._forget()
@@ -89,20 +103,20 @@ class GradientNoise:
     def _measured(self) -> dict[str, float]:
         weights = [weight for weight in self._weights() if weight.grad is not None]
         # FSDP has no gradient to copy while its sync is off.
-        if not weights or (not self._first and isinstance(weights[0], DTensor)):
+        if not weights or (not self._first and self._is_sharded(weights[0])):
             return {}
         count = self._parts if self._parts > 1 else _ranks()
         sizes: list[Any] = [self._groups * (count // 2) / count, self._groups * (count - count // 2) / count]
         clip = 1.0
         if self._max_norm:
-            (square,) = _summed(weights, lambda weight: ([piece @ piece] for piece in self._pieces(weight.grad)))
+            (square,) = self._summed(weights, lambda weight: ([piece @ piece] for piece in self._pieces(weight.grad)))
             clip = self._max_norm / max(math.sqrt(square), self._max_norm)
         if not clip > 0:
             return {}
         if all("betas" in group for group in self._optimizer.param_groups) and self._keeps_mean_squares(weights[0]):
-            estimate = noise_for_adam(sizes, _summed(weights, partial(self._adam_norms, clip)))
+            estimate = noise_for_adam(sizes, self._summed(weights, partial(self._adam_norms, clip)))
         else:
-            *halves, whole = _summed(weights, self._plain_norms)
+            *halves, whole = self._summed(weights, self._plain_norms)
             estimate = estimate_noise(sizes, halves, whole)
         signals = {"noise_signal": estimate.signal, "noise_variance": estimate.variance}
         return signals if all(map(math.isfinite, estimate)) else {}
@@ -126,13 +140,36 @@ class GradientNoise:
         """Yield pieces of the first half's part of the gradient, each with that of the whole."""
         assert weight.grad is not None
         first = self._first.pop(weight) if weight in self._first else torch.zeros_like(_local(weight.grad))
-        if _ranks() > 1 and not isinstance(weight, DTensor):
+        if _ranks() > 1 and not self._is_sharded(weight):
+            first = first.to(weight.grad.device)
             dist.all_reduce(first)
             first /= _ranks()
-        return zip(self._pieces(first), self._pieces(weight.grad), strict=True)
+        pieces = zip(self._pieces(first), self._pieces(weight.grad), strict=True)
+        return ((part.to(whole.device), whole) for part, whole in pieces)
 
     def _pieces(self, tensor: Any) -> Iterator[Tensor]:
         return (piece.float() / self._loss_scale for piece in _local(tensor).reshape(-1).split(PIECE))
+
+    def _is_sharded(self, weight: Tensor) -> bool:
+        return self._shards > 1 or isinstance(weight, DTensor)
+
+    def _replicas(self, weight: Tensor) -> int:
+        """How many ranks hold each number of the weight."""
+        if not isinstance(weight, DTensor):
+            return _ranks() // self._shards
+        shards = [weight.device_mesh.size(i) for i, each in enumerate(weight.placements) if each.is_shard()]
+        return _ranks() // math.prod(shards)
+
+    def _summed(self, weights: Sequence[Tensor], rows_of: Any) -> list[float]:
+        """Add up each column over all pieces of all weights, on all ranks, in float64."""
+        totals = []
+        for weight in weights:
+            replicas = self._replicas(weight)
+            totals += [torch.stack(row).double() / replicas for row in rows_of(weight)]
+        total = torch.stack(totals).sum(dim=0)
+        if _ranks() > 1:
+            dist.all_reduce(total)
+        return total.tolist()
 
     def _weights(self) -> list[Tensor]:
         return [each for group in self._optimizer.param_groups for each in group["params"] if each.requires_grad]
@@ -153,23 +190,3 @@ def _ranks() -> int:
 
 def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _replicas(weight: Tensor) -> int:
-    """How many ranks hold each number of the weight."""
-    if not isinstance(weight, DTensor):
-        return _ranks()
-    shards = [weight.device_mesh.size(i) for i, each in enumerate(weight.placements) if each.is_shard()]
-    return _ranks() // math.prod(shards)
-
-
-def _summed(weights: Sequence[Tensor], rows_of: Any) -> list[float]:
-    """Add up each column over all pieces of all weights, in float64. Each rank has only a part of a sharded weight."""
-    totals = []
-    for weight in weights:
-        replicas = _replicas(weight)
-        totals += [torch.stack(row).double() / replicas for row in rows_of(weight)]
-    total = torch.stack(totals).sum(dim=0)
-    if _ranks() > 1:
-        dist.all_reduce(total)
-    return total.tolist()

@@ -22,6 +22,7 @@ from trimtab.integrations.own_loop.description import STALENESS_CEILING
 from trimtab.integrations.torch import GradientNoise
 from trimtab.integrations.trl_loop import ElasticLoop, Position
 from trimtab.integrations.trl_signals import AsyncGrpoSignals, GrpoSignals, StepSignals
+from trimtab.integrations.wrapping import ALARM_LEVELS, wrap
 
 __all__ = ["TrimtabCallback"]
 
@@ -32,8 +33,6 @@ PROBE_EVERY_STEPS = 3
 PROBE_FOR_THE_RECORD_STEPS = 10
 NOISE_EVERY_PARTS = 20
 NOISE_AGAIN_PARTS = 4
-ALARM_LEVELS = {None: 0.0, "warning": 1.0, "collapse": 2.0}
-"""The values of `trimtab/alarm` in TRL's log."""
 
 
 class Settings(NamedTuple):
@@ -100,11 +99,12 @@ class TrimtabCallback(TrainerCallback):
         handler.callbacks = [*(each for each in handler.callbacks if each is not self), self]
         if not self._signals:
             self._signals = (AsyncGrpoSignals if _is_async(trainer) else GrpoSignals)(trainer)
-            trl_internals.wrap(trainer, trl_internals.SAVE_CHECKPOINT, self._save)
+            wrap(trainer, trl_internals.SAVE_CHECKPOINT, self._save)
         signals = self._signals
         knobs, fixed, policy = self._what_can_move(signals)
         if "batch_groups" in knobs:
-            signals.noise = GradientNoise(trainer.optimizer, max_grad_norm=trainer.args.max_grad_norm)
+            shards = trl_internals.fsdp1_shards(trainer)
+            signals.noise = GradientNoise(trainer.optimizer, max_grad_norm=trainer.args.max_grad_norm, shards=shards)
         self._held_out = self._stored().get("held_out", [])
         self._probes_often = policy.learning_rate.mode == "auto"
         self._needs_noise = "batch_groups" in knobs and policy.mode("batch_groups") == "auto"
@@ -133,7 +133,7 @@ class TrimtabCallback(TrainerCallback):
             for group, rate in zip(groups, scaled, strict=True):
                 group["lr"] = rate
         due = step % self._steps_between_probes(step) == 0
-        self._signals.before_update(due and self._schedule_scale > 0 and not trainer.is_fsdp_enabled)
+        self._signals.before_update(due and self._schedule_scale > 0)
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         if self._signals:
@@ -190,8 +190,8 @@ class TrimtabCallback(TrainerCallback):
         if _is_async(trainer):
             values["max_staleness"] = trainer.args.max_staleness
             causes["max_staleness"] = _why_not_limit(trainer)
-        if policy.learning_rate.mode == "auto" and (cause := _why_not_rate(trainer)):
-            causes["the learning rate, beyond scaling it for the batch"] = cause
+        if policy.learning_rate.mode == "auto" and _is_async(trainer):
+            causes["the learning rate, beyond scaling it for the batch"] = "AsyncGRPOTrainer gives no reading of the KL"
             policy = policy.changed({f"learning_rate.{key}": value for key, value in Policy().learning_rate})
         notes = [f"doesn't steer {setting}, because {cause}" for setting, cause in causes.items() if cause]
         if self._advise_only and accumulation == signals.part_size and not causes["batch_groups"]:
@@ -289,8 +289,6 @@ def _why_not_batch(trainer: Any) -> str | None:
     scheduler = trainer.lr_scheduler
     if cause := trl_internals.why_unknown_loop(trainer):
         return cause
-    if trainer.is_fsdp_enabled:
-        return "under FSDP the trainer keeps no gradient between micro-batches from which to measure the noise"
     will_be_lambda = scheduler is None and args.lr_scheduler_type not in ("reduce_lr_on_plateau", "greedy")
     if not (will_be_lambda or isinstance(scheduler, LambdaLR)):
         return "this kind of learning-rate scheduler can't follow a changing batch"
@@ -302,12 +300,6 @@ def _why_not_batch(trainer: Any) -> str | None:
             "and gradient_accumulation_steps as a multiple of steps_per_generation"
         )
     return None
-
-
-def _why_not_rate(trainer: Any) -> str | None:
-    if _is_async(trainer):
-        return "AsyncGRPOTrainer gives no reading of the KL"
-    return "it can't measure an update's KL under FSDP" if trainer.is_fsdp_enabled else None
 
 
 def _why_not_limit(trainer: Any) -> str | None:

@@ -14,7 +14,8 @@ from accelerate.utils import gather_object
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trimtab.integrations.trl_internals import OLD_LOGPROBS, TOKEN_LOGPROBS, wrap
+from trimtab.integrations.trl_internals import OLD_LOGPROBS, TOKEN_LOGPROBS
+from trimtab.integrations.wrapping import wrap
 from trimtab.own_packages import own_package
 
 with own_package("trainer", __name__):

@@ -4,9 +4,11 @@ They were checked against TRL 1.20, transformers 5.17, 5.25 and 5.27, and torch 
 ends the user's training. Each `why_...` function returns the cause for a warning, or None if all its names are there.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
+
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 CHECKED_TRL = (1, 20)
 KNOWN_TO_WORK = {"trl": "trl==1.20.*", "transformers": "transformers>=5.19,<5.28"}
@@ -24,12 +26,6 @@ STEP_METHODS = ("training_step", "get_batch_samples", SAVE_CHECKPOINT)
 GRPO_METHODS = (GENERATE_AND_SCORE, CALCULATE_REWARDS)
 ASYNC_GRPO_METHODS = ("_log_step_metrics",)
 LOOP_METHODS = ("train", INIT_TRAINING_STATE, RUN_EPOCH, "get_batch_samples")
-
-
-def wrap(trainer: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper` called in place of one method of this trainer. It gets that method as its first argument."""
-    method = getattr(trainer, name)
-    setattr(trainer, name, lambda *arguments, **named: wrapper(method, *arguments, **named))
 
 
 def why_unknown_trainer(trainer: Any, is_async: bool) -> str | None:
@@ -79,6 +75,21 @@ def syncs_lora_adapters(trainer: Any) -> bool:
 def set_logged_rates(scheduler: Any, rates: list[float]) -> None:
     """Set what the scheduler's `get_last_lr` returns, which is what TRL logs."""
     scheduler._last_lr = rates
+
+
+def fsdp1_shards(trainer: Any) -> int:
+    """The ranks among which FSDP1 divides a weight, or 1 without it."""
+    handle = getattr(trainer.model, "_handle", None) if trainer.is_fsdp_enabled else None
+    return handle.world_size if handle and handle.uses_sharded_strategy else 1
+
+
+def reshard(model: Any) -> None:
+    """After a forward pass with no backward, FSDP keeps some weights gathered, and they would miss the next update."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+        elif isinstance(module, FullyShardedDataParallel) and module._handle and module._handle.uses_sharded_strategy:
+            module._handle.reshard(True)
 
 
 def _why_missing(library: str, trainer: Any, names: Iterable[str]) -> str | None:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trimtab.integrations.trl_internals import INIT_TRAINING_STATE, RUN_EPOCH, wrap
+from trimtab.integrations.trl_internals import INIT_TRAINING_STATE, RUN_EPOCH
+from trimtab.integrations.wrapping import wrap
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from statistics import fmean
 from typing import Any
 
@@ -11,13 +12,13 @@ from torch import Tensor
 
 from trimtab.integrations.torch import GradientNoise
 from trimtab.integrations.trl_gain import GrpoGain, can_measure_gain
-from trimtab.integrations.trl_internals import CALCULATE_REWARDS, GENERATE_AND_SCORE, training_metrics, wrap
+from trimtab.integrations.trl_internals import CALCULATE_REWARDS, GENERATE_AND_SCORE, reshard, training_metrics
+from trimtab.integrations.wrapping import nudge_embeddings, wrap
 
 PROBE_ROWS = 8
 PROBE_TOKENS = 64
 """The KL of a step is measured on the first tokens of this many completions."""
 FLOOR_EVERY_PROBES = 4
-LAST_BIT = 2**-7
 
 
 class StepSignals:
@@ -30,12 +31,16 @@ class StepSignals:
         self.noise: GradientNoise | None = None
         self._began = self._unseen_s = self._sampling_s = 0.0
         self._micro_batches = 0
+        self._half = 0
+        """The micro-batches in the first half of a step whose noise is measured."""
         self._part_ends = list[float]()
         self._logged: dict[str, int] = {}
         self._grad_norm: Tensor | None = None
         wrap(trainer.accelerator, "clip_grad_norm_", self._clip)
         wrap(trainer, "get_batch_samples", self._get_batch)
         wrap(trainer, "training_step", self._training_step)
+        if trainer.is_fsdp_enabled:
+            wrap(trainer.accelerator, "no_sync", self._no_sync)
 
     def before_update(self, probes: bool) -> None:
         """The gradients are ready, and the weights are about to change."""
@@ -86,11 +91,16 @@ class StepSignals:
         self._sampling_s = _now() - self._began
         if self.noise:
             parts = len(samples) // self.part_size
+            self._half = parts // 2 * self.part_size
             scaler = self.trainer.accelerator.scaler
             loss_scale = scaler.get_scale() if scaler else 1.0
             # A rank's share of one part may split groups, so one part is never compared across ranks.
             self.noise.begin(parts if parts > 1 else 0, parts * self.part_groups, loss_scale)
         return samples, items
+
+    def _no_sync(self, method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        """FSDP has a gradient to copy only once it is reduced, which the trainer puts off until the step's end."""
+        return nullcontext() if self._micro_batches + 1 == self._half else method(*arguments, **named)
 
     def _training_step(self, method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         loss = method(*arguments, **named)
@@ -125,14 +135,14 @@ class GrpoSignals(StepSignals):
         self._probed = self._probed or self._newest
         self._before = before = self._log_probabilities() if probes and self._probed else None
         rounds = self.trainer.accelerator.mixed_precision != "no" or self.trainer.model.dtype != torch.float32
-        if before is not None and len(before) and rounds:
+        if before is not None and rounds:
             if self._probes % FLOOR_EVERY_PROBES == 0:
                 self._drift["kl_floor"] = self._floor(before)
             self._probes += 1
 
     def after_update(self) -> None:
         before = self._before
-        if before is not None and len(before):
+        if before is not None:
             self._drift["step_kl"] = self._kl_from(before)
         self._probed = self._newest
         self._before = None
@@ -174,12 +184,11 @@ class GrpoSignals(StepSignals):
         return by_function
 
     def _kl_from(self, before: Tensor) -> float:
-        return max(0.0, float((before.exp() * (before - self._log_probabilities())).nansum(-1).mean()))
+        """It is NaN if no token counts. The pass is made even then, because under FSDP every rank must make it."""
+        return float((before.exp() * (before - self._log_probabilities())).nansum(-1).mean().clamp(min=0))
 
     def _floor(self, before: Tensor) -> float:
-        """In 16 bits, the least change makes every later number round differently, which looks like an update."""
-        embeddings = self.trainer.model.get_input_embeddings()
-        with embeddings.register_forward_hook(lambda _, __, output: output * (1 + LAST_BIT)):
+        with nudge_embeddings(self.trainer.model):
             return self._kl_from(before)
 
     @torch.no_grad()
@@ -200,6 +209,7 @@ class GrpoSignals(StepSignals):
                 input_ids=tokens, attention_mask=mask, logits_to_keep=scored.shape[1], use_cache=False
             ).logits
         finally:
+            reshard(trainer.model)
             for module, training in modes.items():
                 module.training = training
         result = torch.log_softmax(logits[:, -scored.shape[1] :][scored].float() / trainer.temperature, -1)

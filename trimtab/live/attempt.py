@@ -74,10 +74,10 @@ class Attempt:
         fewest = max(checked.limits.min_trainers, min(self.trainer.fewest_slots, len(slots)))
         limits = replace(checked.limits, slots=len(slots), kv_capacity_tokens=capacity, min_trainers=fewest)
         self.policy_file.limits = limits
-        self.scheduler = Scheduler(start.knobs_for(limits), job.rollout.group_size, job.train.max_groups)
+        self.scheduler = Scheduler(start.knobs_for(limits), job.rollout.group_size, checked.max_groups)
         self.scheduler.version = start.step
         self.scheduler.ledger = Ledger(start.closed)
-        self.stop_rule = LiveStopRule(job, start)
+        self.stop_rule = LiveStopRule(job, start, checked.max_groups)
         weights = [source.weight for source in job.data.mix or () if source.weight]
         self.prompts = PromptOrder(
             checked.train,

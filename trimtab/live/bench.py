@@ -71,7 +71,7 @@ def script(start: Knobs, limits: Limits) -> list[dict[str, Any]]:
 
 
 def _run(checked: CheckedJob, folder: Path) -> dict[str, Any]:
-    ends = {"steps": STEPS - 1, "max_groups": None, "max_time_s": None, "target_reward": None}
+    ends = {"steps": STEPS - 1, "max_groups": None, "epochs": None, "max_time_s": None, "target_reward": None}
     one_update = {"minibatches": 1, "reuse": 1}  # which is what a profile describes
     job = checked.job.updated(train={**ends, **one_update, "keep_checkpoints": 1}, cluster={"max_recoveries": 0})
     moves = script(job.start.knobs(checked.limits), checked.limits)

@@ -11,7 +11,7 @@ from trainer.config import Lora
 from trimtab.config.job import Job
 from trimtab.config.settings import read_settings, validated
 from trimtab.config.trainer_settings import lora_of
-from trimtab.data.model_files import load_tokenizer, local_weights
+from trimtab.data.model_files import load_tokenizer, local_weights, read_chat_template
 from trimtab.errors import InputError
 from trimtab.heavy_imports import heavy_imports
 from trimtab.live.checkpoints.kept_models import KeptModels
@@ -136,7 +136,7 @@ def _write(job: Job, run: Path, source: Path, folder: Path) -> None:
         from trainer.saving import save_model
         from trimtab.cluster.weights.lora_merge import BaseWeights
 
-    base = local_weights(job.model.name)
+    base = local_weights(job.model.name, job.model.revision)
     try:
         trained = (
             read_weights(source, CheckpointStore(run, 0, print).checksum_of(source))
@@ -150,7 +150,7 @@ def _write(job: Job, run: Path, source: Path, folder: Path) -> None:
         _check_base(run, base)
         weights = BaseWeights(base, Lora(lora.rank, lora.alpha), "cpu").merged(trained, torch.float32)
     save_model(AutoModelForCausalLM.from_pretrained(base, dtype="auto", use_safetensors=True), weights, folder)
-    load_tokenizer(base).save_pretrained(folder)
+    load_tokenizer(base, template=read_chat_template(job.model.chat_template)).save_pretrained(folder)
 
 
 def _check_base(run: Path, base: str) -> None:

@@ -139,7 +139,7 @@ class Launch:
     def _check(self, policy: Policy, stack: contextlib.ExitStack) -> tuple[str, Resume | None]:
         """Make every check, writing nothing. Return the model's folder, and how a resume goes on."""
         checked = preflight(self.job, policy, lambda cluster: survey(cluster, stack), self.resuming)
-        weights = local_weights(checked.job.model.name)
+        weights = local_weights(checked.job.model.name, checked.job.model.revision)
         say = self.terminal.say
         stays_in_use = lora_of(self.job) or self.job.algorithm.kl_coef
         self.checked = replace(checked, base_fingerprint=weights_fingerprint(weights) if stays_in_use else None)

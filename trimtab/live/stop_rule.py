@@ -21,12 +21,14 @@ from trimtab.records.step_record import StepRecord
 class LiveStopRule:
     """Ends the run at the first of the job's limits: on steps, groups, time, reward, or steps without learning."""
 
-    def __init__(self, job: Job, start: Progress) -> None:
+    def __init__(self, job: Job, start: Progress, max_groups: int | None) -> None:
         self._last_step: tuple[list[StoredGroup], StepResult, int] | None = None
         self._evaluation: dict[str, Any] | None = None
         self.stand_ins: list[float] = []
         """A reward for each prompt that was skipped among those of the latest step."""
         self._settings = job.train
+        self._max_groups = max_groups
+        self._first_batch = job.start.batch_groups
         self._trained = start.closed.get("trained", 0)
         self._last_rewards = deque(start.rewards.last, maxlen=job.train.target_window_groups)
         self._plateau_ends_at = math.inf
@@ -91,12 +93,13 @@ class LiveStopRule:
     def _check(self, step: int, time_s: float) -> None:
         self.time_s = time_s
         self.share = self._share(step, self._trained, time_s)
-        self.schedule_scale = schedule_scale(self._settings, step, self.share)
+        share_after_next = self._share(step + 1, self._trained + self._first_batch, time_s)
+        self.schedule_scale = schedule_scale(self._settings, step, self.share, share_after_next)
         self.reached = self._is_on_target(self._last_rewards) or (self.share or 0) >= 1
 
     def _share(self, step: int, groups: int, time_s: float) -> float | None:
         settings = self._settings
-        budgets = ((step, settings.steps), (groups, settings.max_groups), (time_s, settings.max_time_s))
+        budgets = ((step, settings.steps), (groups, self._max_groups), (time_s, settings.max_time_s))
         return max((spent / budget for spent, budget in budgets if budget), default=None)
 
     def _is_on_target(self, recent: deque[float]) -> bool:

@@ -11,13 +11,13 @@ from controller.model.costs import Costs
 from controller.policy import Policy
 from controller.setting import Setting
 from trimtab.config.job import Cluster, Job
-from trimtab.config.job_data import load_held_out, load_training_data, prompts_of
+from trimtab.config.job_data import load_held_out, load_training_data, model_of, prompts_of
 from trimtab.config.policy_file import check_policy, policy_warnings
 from trimtab.config.profile import load_profile
 from trimtab.config.trainer_settings import lora_of, loss_config
 from trimtab.data.dataset import Dataset
 from trimtab.data.held_out import HeldOut
-from trimtab.data.model_files import ModelInfo, check_model_folder, read_model_info
+from trimtab.data.model_files import ModelInfo, check_model_folder
 from trimtab.data.prompts import Prompts
 from trimtab.episodes.runner import Rules
 from trimtab.preflight.data_warnings import data_warnings, held_out_warnings
@@ -52,6 +52,12 @@ class CheckedJob:
     rules: Rules | None = None
     """What a runner needs to know, if the job has an environment."""
     trial_episode: dict[str, Any] | None = None
+    epoch_rows: int = 0
+    """The rows that can be trained on. They are counted only for a job that sets `train.epochs`."""
+
+    @property
+    def max_groups(self) -> int | None:
+        return self.job.train.most_groups(self.epoch_rows)
 
     @property
     def setting(self) -> Setting:
@@ -90,7 +96,7 @@ def preflight(
     unsplit = job.updated(start={"trainers": None})
     dataset, held_out, trial = check_inputs(unsplit if resuming else job, reward_rows)
     machine = survey(job.cluster)
-    model = read_model_info(job.model.name)
+    model = model_of(job)
     job, limits = _laid_out(job, machine, model, resuming)
     check_policy(policy, limits, allow_contradictions=resuming)
     try_loss(loss_config(job))
@@ -133,6 +139,7 @@ def preflight(
         warnings=[*data_warnings(train, job, trial.arguments, has_tools), *job_warnings],
         rules=rules,
         trial_episode=episode,
+        epoch_rows=_usable_rows(train) if job.train.epochs else 0,
     )
     checked, notes = checked.under(policy)
     return replace(checked, adaptations=notes)
@@ -159,9 +166,15 @@ def _checked_prompts(dataset: Dataset, job: Job, model: ModelInfo, trial: Reward
     return prompts
 
 
+def _usable_rows(prompts: Prompts) -> int:
+    too_long, _ = prompts.count_too_long()
+    return max(1, len(prompts.dataset) - too_long - len(prompts.unanswered))
+
+
 def _with_choices(job: Job, knobs: Knobs, dataset: Dataset) -> Job:
     """Write the starting knobs into the job, and the columns that were guessed if they are those of its only data."""
-    job = job.updated(start={name: value for name, value in knobs._asdict().items() if name != "lending"})
+    implied = ("lending", "trainers") if job.start.colocated else ("lending",)
+    job = job.updated(start={name: value for name, value in knobs._asdict().items() if name not in implied})
     if job.eval.given or job.data.mix:
         return job
     prompt_column = None if job.data.prompt_format else dataset.prompt_column

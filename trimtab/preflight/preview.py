@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.config.job import Job
-from trimtab.config.job_data import load_training_data, prompts_of
+from trimtab.config.job_data import load_training_data, model_of, prompts_of
 from trimtab.config.user_code.errors import RewardError
 from trimtab.data.columns import Row
 from trimtab.data.dataset import Dataset
-from trimtab.data.model_files import read_model_info
 from trimtab.data.prompts import Prompts
 from trimtab.data.tables import read_rows
 from trimtab.episodes.environments.replies import completions_of
@@ -116,7 +115,7 @@ async def _score(
 async def _play(job: Job, dataset: Dataset, lines: list[tuple[int, str]]) -> list[float | str]:
     """With an environment, each response is the only reply of an episode."""
     results: list[float | str] = []
-    async with rehearsal(job, read_model_info(job.model.name)) as trial:
+    async with rehearsal(job, model_of(job)) as trial:
         for row, response in lines:
             try:
                 results.append((await trial.score_reply(dataset, row, response))["reward"])
@@ -127,7 +126,7 @@ async def _play(job: Job, dataset: Dataset, lines: list[tuple[int, str]]) -> lis
 
 def _prompts(job: Job, dataset: Dataset, say: Callable[[str], None]) -> Prompts | None:
     try:
-        model = read_model_info(job.model.name)
+        model = model_of(job)
     except InputError as error:
         say(
             "warning: the reward gets each response as it is, no prompt_text, and bytes for token ids, so a run may "

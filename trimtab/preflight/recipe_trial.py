@@ -63,7 +63,7 @@ def try_adapter(job: Job, lora: Lora | None) -> list[str]:
 
     try:
         given = {name: tuple(weight.shape) for name, weight in read_adapter(lora.start).items()}
-        wanted = trained_shapes(job.model.name, lora)
+        wanted = trained_shapes(job.model.name, lora, job.model.revision)
     except (SafetensorError, ValueError) as error:
         raise InputError(f"model.adapter: {lora.start} doesn't fit {job.model.name}: {str(error)[:300]}") from None
     names = sorted(given.keys() | wanted.keys())

@@ -52,7 +52,7 @@ def _kept_models(checked: CheckedJob) -> int:
     """Those that `models/` will hold if the batch stays as it starts. A new best one is written before the old goes."""
     job = checked.job
     train = job.train
-    ends = train.steps, (train.max_groups or 0) // job.start.batch_groups
+    ends = train.steps, (checked.max_groups or 0) // job.start.batch_groups
     steps = min(filter(None, ends), default=DEFAULT_STEPS)
     every = train.keep_model_every_steps
     return (steps // every if every else 0) + (2 if train.keep_best and job.eval.given else 0)

@@ -28,6 +28,7 @@ def checked_job(scenario: ProvingScenario, seed: int) -> CheckedJob:
         "learning_rate": job.train.learning_rate,
         "steps": None,
         "max_groups": None,
+        "epochs": None,
         "target_reward": None,
         "max_time_s": 3600 * scenario.learner.max_hours,
     }
@@ -74,7 +75,14 @@ def files_of(job: Job) -> Iterator[Path]:
     code = [job.reward.function, *(job.reward.functions or {}).values()]
     if job.environment:
         code += filter(None, (job.environment.tools, job.environment.factory))
-    names = [job.model.name, job.model.adapter, job.data.path, job.eval.path, *(each.path for each in sources)]
+    names = [
+        job.model.name,
+        job.model.adapter,
+        job.model.chat_template,
+        job.data.path,
+        job.eval.path,
+        *(each.path for each in sources),
+    ]
     names += [each.rpartition(":")[0] or each for each in code]
     for path in map(Path, filter(None, names)):
         yield from filter(Path.is_file, sorted(path.iterdir()) if path.is_dir() else [path])

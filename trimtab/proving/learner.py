@@ -50,7 +50,7 @@ class JobLearner(Learner):
             [source.weight for source in job.data.mix or () if source.weight],
             job.data.skip_equal_prompts,
         )
-        self._rule = LiveStopRule(job, at_the_start(checked))
+        self._rule = LiveStopRule(job, at_the_start(checked), checked.max_groups)
         self.schedule_scale = self._rule.schedule_scale
         self._plays: dict[int, Play] = {}
         self._rate = 0.0  # of the latest step

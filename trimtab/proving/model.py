@@ -79,7 +79,7 @@ class Model:
         torch.set_num_threads(1)  # how a sum is split among threads changes its rounding
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         disable_progress_bar()
-        weights = local_weights(checked.job.model.name)
+        weights = local_weights(checked.job.model.name, checked.job.model.revision)
         config = trainer_config(checked, weights)
         try:
             self._rank = TrainerRank(config)

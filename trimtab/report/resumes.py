@@ -12,7 +12,15 @@ from trimtab.live.checkpoints.changes import NAMED_BY, Change, Changed
 from trimtab.report.records import Resume
 
 HARMLESS_KEYS = (
-    *("train.steps", "train.max_groups", "train.max_time_s", "train.target_", "train.checkpoint_", "train.keep_"),
+    *(
+        "train.steps",
+        "train.max_groups",
+        "train.epochs",
+        "train.max_time_s",
+        "train.target_",
+        "train.checkpoint_",
+        "train.keep_",
+    ),
     "monitor.",
 )
 """These say when a run ends and what it writes, and change nothing in its steps."""

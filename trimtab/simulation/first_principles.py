@@ -54,7 +54,7 @@ def derive_profile(wanted: ModelOnGpu, base: Path) -> Profile:
             "raise profile.gpus_per_slot"
         )
     sync_s = weight_bytes / SYNC_BYTES_PER_S
-    sizes = {key: value for key, value in asdict(shape).items() if key != "family"}
+    sizes = {key: value for key, value in asdict(shape).items() if key in Memory.model_fields}
     profile = Profile(
         gpus_per_slot=count,
         kv_capacity_tokens=capacity,

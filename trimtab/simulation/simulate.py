@@ -13,6 +13,7 @@ from controller.state import State, initial_state
 from trimtab.config.policy_file import check_policy
 from trimtab.config.user_code.logic import load_logic
 from trimtab.errors import RunError
+from trimtab.installs import require_whole_product
 from trimtab.scheduling.control_loop import ControlLoop, Listener
 from trimtab.scheduling.coordinator import Coordinator, Steering
 from trimtab.scheduling.scheduler import Scheduler
@@ -68,6 +69,7 @@ def check_job(scenario: Scenario) -> list[str]:
     """If the scenario names a job, check that as `trimtab run` would, and return its warnings."""
     if not isinstance(scenario, ProvingScenario):
         return []
+    require_whole_product("a scenario that names a job")
     from trimtab.proving.checks import checked_job  # imports torch
 
     return checked_job(scenario, seed=0).warnings

@@ -38,7 +38,7 @@ class RealRuns:
         self._seconds = seconds
         self._objective = objective
         self._pool = pool
-        ends = {"steps": None, "max_groups": None, "target_reward": None, "max_time_s": seconds}
+        ends = {"steps": None, "max_groups": None, "epochs": None, "target_reward": None, "max_time_s": seconds}
         overrides = {"monitor": Monitor(), "eval": job.eval if objective == "eval" else Eval()}
         job = job.updated(train={**ends, "keep_checkpoints": 0}).model_copy(update=overrides)
         self.identity = f"{job.model_dump_json(exclude_defaults=True)} {objective}"

@@ -61,7 +61,7 @@ def serve(job: Job, scratch: Path, pipe: Connection) -> None:
         stack.enter_context(signals_interrupt())
         try:
             checked = preflight(job, Policy(), lambda cluster: survey(cluster, stack))
-            trials = _Trials(checked, local_weights(job.model.name), scratch, pipe)
+            trials = _Trials(checked, local_weights(job.model.name, job.model.revision), scratch, pipe)
             stack.enter_context(cluster_for(checked, None))
             while True:
                 order = pipe.recv()

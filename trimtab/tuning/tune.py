@@ -17,6 +17,7 @@ from trimtab.config.policy_file import load_policy
 from trimtab.config.settings import read_settings
 from trimtab.config.study_address import StudyAddress
 from trimtab.errors import InputError, RunError
+from trimtab.installs import require_whole_product
 from trimtab.live.checkpoints.fingerprints import read_fingerprints
 from trimtab.preflight.checks import check_inputs
 from trimtab.preflight.machines import this_machine
@@ -136,6 +137,7 @@ def _source(path: Path, base: Policy, submit: Submit, pool: TrialPool, options: 
         return Simulated(path, PastRun.read(path), base, submit)
     if not {"model", "data"} & read_settings(path).keys():
         return Simulated(path, load_scenario(path), base, submit)
+    require_whole_product("tuning with real runs")
     job = load_job(path)
     check_inputs(job)
     return RealRuns(path, job, options.trial_s, options.objective, pool)

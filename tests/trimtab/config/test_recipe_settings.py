@@ -79,7 +79,7 @@ def test_with_a_fixed_batch_a_schedule_is_that_of_transformers(kind):
     from transformers import get_scheduler
 
     theirs = get_scheduler(kind, torch.optim.SGD([torch.zeros(1)], 1.0), 4, 20).lr_lambdas[0]
-    ours = [schedule_scale(Train(steps=20, warmup_steps=4, schedule=kind), step, step / 20) for step in range(20)]
+    ours = [schedule_scale(Train(steps=20, warmup_steps=4, schedule=kind), step, step / 20, None) for step in range(20)]
     assert ours == pytest.approx([0.25, 0.5, 0.75, 1, *map(theirs, range(4, 20))])
 
 

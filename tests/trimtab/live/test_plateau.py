@@ -21,7 +21,7 @@ def score(completions, trainer_state, **_):
 )
 def test_a_plateau_ends_a_run_only_once_it_has_lasted_as_long_as_the_job_says(patience, plateau, step, ended_by):
     job = Job(model={"name": "a/b"}, data={"path": "a/b"}, train={"steps": 1000, "stop_after_plateau_steps": patience})
-    rule = LiveStopRule(job, progress_at(step))
+    rule = LiveStopRule(job, progress_at(step), job.train.max_groups)
     rule.end_on_plateau(step, Health(plateau=plateau, plateau_step=100))
     assert (rule.reached, rule.ended_by) == (bool(ended_by), ended_by)
     assert rule.would_end(step + 1, [], 0) == bool(patience and plateau)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from cattrs import BaseValidationError, transform_error
 
@@ -84,6 +84,7 @@ class Controller:
         fixed: Mapping[str, int] | None = None,
         bounds: Mapping[str, tuple[int, int]] | None = None,
         batch_multiple: int = 1,
+        minibatches: int = 1,
         slots: int | None = None,
         learning_rate: float = 1.0,
         max_learning_rate: float | None = None,
@@ -102,6 +103,7 @@ class Controller:
             fixed: The value of each knob that your loop has, but can't move.
             bounds: The lowest and the highest value of some knobs.
             batch_multiple: The batch size stays a multiple of this.
+            minibatches: The optimizer updates that a step divides its batch among. Measure the noise in one of them.
             slots: The GPUs of both roles together, if `trainers` is given.
             learning_rate: Your rate for the starting batch size. The records and `trimtab tune` use it.
             max_learning_rate: The rate that no policy may exceed.
@@ -118,6 +120,7 @@ class Controller:
             "slots": slots,
             "bounds": {knob: list(ends) for knob, ends in (bounds or {}).items()},
             "batch_multiple": batch_multiple,
+            "minibatches": minibatches,
             "learning_rate": learning_rate,
             "max_learning_rate": max_learning_rate,
             "name": name,
@@ -216,7 +219,9 @@ class Controller:
         self._progress = progress
         self._control = None
 
-    def close(self, held_out_reward: float | None = None) -> None:
+    def close(
+        self, held_out_reward: float | None = None, *, status: Literal["finished", "failed"] = "finished"
+    ) -> None:
         """Write the run folder's summary, and stop serving metrics. It records a score of the final weights, if any."""
         reward = Readings.of({"held_out_reward": held_out_reward}, self._loop.group_size).held_out_reward
         self._monitors.close()
@@ -228,7 +233,7 @@ class Controller:
             figures = {"steps": steps, "updates": steps, "wall_s": self._progress.time_s, "rollbacks": 0}
             about = {"limits": asdict(loop.limits), "setting": loop.setting.model_dump()}
             folder.close(
-                {"status": "finished", "simulated": False, **figures, **about, "warnings": self._terminal.warnings}
+                {"status": status, "simulated": False, **figures, **about, "warnings": self._terminal.warnings}
             )
             self._progress.records = {}
             self._folder = None

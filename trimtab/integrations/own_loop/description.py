@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from controller.knobs import KNOBS, Knob, Knobs, Limits
+from controller.knobs import KNOBS, MOMENTUM, Knob, Knobs, Limits
 from controller.policy import Policy
 from controller.section import LARGEST, Section
 from controller.setting import Setting, scale_limit
@@ -24,6 +24,7 @@ class Loop(Section):
     bounds: dict[Knob, list[int]] = Field(default_factory=dict)
     group_size: int = Field(1, ge=1, le=LARGEST)
     batch_multiple: int = Field(1, ge=1, le=2**20)
+    minibatches: int = Field(1, ge=1, le=2**20)
     slots: int | None = Field(None, ge=1, le=2**16)
     learning_rate: float = Field(1.0, gt=0)
     max_learning_rate: float | None = Field(None, gt=0)
@@ -90,6 +91,7 @@ class Loop(Section):
             group_size=self.group_size,
             max_tokens=LARGEST,
             batch_multiple=self.batch_multiple,
+            momentum=MOMENTUM**self.minibatches,
         )
 
     @property

@@ -130,7 +130,7 @@ class Readings:
             ess=self.ess,
             ess_by_lag={round(lag): (rollouts, self.ess)} if self.ess else {},
             noise_signal=self.noise_signal,
-            noise_variance=self.noise_variance,
+            noise_variance=self.noise_variance and self.noise_variance * loop.minibatches,  # an update has only a part
             entropy=self.entropy,
             kl_by_lag=self.kl_by_lag,
             update_kl=self.step_kl,

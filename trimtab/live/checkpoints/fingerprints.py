@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.config.job import Job
-from trimtab.config.job_data import load_held_out, load_training_data
+from trimtab.config.job_data import load_held_out, load_training_data, model_of
 from trimtab.config.user_code.loading import split_name
 from trimtab.data.dataset import Dataset, row_text
-from trimtab.data.model_files import ModelInfo, read_model_info
+from trimtab.data.model_files import ModelInfo
 
 SAMPLED_ROWS = 2000
 """About so many evenly spaced training rows are hashed whole. A change that misses them all hardly moves the reward."""
@@ -42,7 +42,7 @@ def read_fingerprints(job: Job) -> Fingerprints:
     """The fingerprints of a job whose data and tokenizer haven't been loaded yet."""
     data = load_training_data(job)
     held_out = load_held_out(job)
-    return fingerprints_of(job, read_model_info(job.model.name), data, held_out)
+    return fingerprints_of(job, model_of(job), data, held_out)
 
 
 def code_fingerprints(job: Job) -> Fingerprints:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trimtab.config.job import Start
 from trimtab.config.profile import Profile
 from trimtab.errors import InputError
 from trimtab.simulation.planning.outlook import stretches_of
@@ -44,7 +43,7 @@ def variant(scenario: Scenario, width: int, gpus: int | None = None) -> Scenario
     slots = gpus // width
     if start.trainers:
         trainers = fitting_trainers(start.trainers * slots / scenario.limits().slots, slots, profile)
-        start = Start(**start.model_dump() | {"trainers": trainers})
+        start = start.model_copy(update={"trainers": None if start.colocated else trainers})
     return scenario.model_copy(update={"profile": profile, "gpus": gpus, "gpus_per_slot": width, "start": start})
 
 

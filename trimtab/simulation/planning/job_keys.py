@@ -10,7 +10,7 @@ def _keys(**sections: str) -> frozenset[str]:
 
 
 COUNTED = _keys(
-    model="name dtype lora_rank adapter",
+    model="name revision chat_template dtype lora_rank adapter",
     data="path subset split mix prompt_column prompt_format system_prompt max_prompt_tokens apply_chat_template "
     "chat_template_kwargs",
     eval="path subset split sets every_steps max_prompts samples overlap",
@@ -18,8 +18,8 @@ COUNTED = _keys(
     algorithm="preset equal_rewards kl_coef",
     rollout="engine group_size max_tokens max_concurrency gpu_memory_share",
     train="steps max_groups max_time_s micro_batch_tokens activation_checkpointing offload staleness_ceiling "
-    "minibatches reuse context_parallel",
-    start="trainers batch_groups max_staleness concurrency",
+    "epochs minibatches reuse context_parallel",
+    start="trainers colocated batch_groups max_staleness concurrency",
     cluster="slots gpus_per_slot gpu min_trainers profile",
 )
 """These enter the predicted times, or decide which layouts fit."""
@@ -43,7 +43,7 @@ IRRELEVANT = _keys(
     algorithm="advantage aggregation overlong_tokens overlong_penalty kl_weighted",
     rollout="cpu_kv_cache_gb",
     train="target_window_groups learning_rate max_learning_rate weight_decay max_grad_norm keep_checkpoints seed "
-    "warmup_steps schedule final_rate_share adam_betas adam_epsilon keep_best",
+    "warmup_steps warmup_ratio schedule final_rate_share adam_betas adam_epsilon keep_best",
     start="episodes",
     cluster="address device cpu_share timeout_s hang_timeout_s max_recoveries",
     monitor="line_every_s port host tensorboard wandb",

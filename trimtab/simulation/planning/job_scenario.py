@@ -12,10 +12,10 @@ from controller.knobs import Knob
 from controller.policy import Policy
 from controller.signals.estimates import Estimates
 from trimtab.config.job import DEFAULT_STEPS, Job
-from trimtab.config.job_data import load_held_out, load_training_data, prompts_of
+from trimtab.config.job_data import load_held_out, load_training_data, model_of, prompts_of
 from trimtab.config.profile import Profile
 from trimtab.config.settings import validated
-from trimtab.data.model_files import ModelInfo, check_model_folder, read_model_info
+from trimtab.data.model_files import ModelInfo, check_model_folder
 from trimtab.data.prompts import Prompts
 from trimtab.errors import InputError
 from trimtab.preflight.layout import fit_to_model
@@ -108,12 +108,16 @@ def scenarios_of_job(job: Job, given: Given, notes: list[str]) -> list[JobScenar
             "a job doesn't say how long its environment takes; run it for a few steps, and plan the run folder"
         )
     check_model_folder(job.model.name)
-    model = read_model_info(job.model.name)
+    model = model_of(job)
     job = fit_to_model(job, model)
     gpus, response_tokens, equal_share = _assumptions(job, given, notes)
     slots = slots_of(job, model, gpus, notes)
     profile = slots[min(slots)].profile
     prompt_tokens, prompts = _prompts(job, model, notes)
+    if job.train.epochs and not prompts:
+        notes.append(
+            f"train.epochs needs the data, so without another end the job is taken to have {DEFAULT_STEPS} steps"
+        )
     replaces = job.algorithm.resolved().equal_rewards == "replace"
     phase = {
         "at": 0.0,
@@ -139,7 +143,9 @@ def scenarios_of_job(job: Job, given: Given, notes: list[str]) -> list[JobScenar
     if keys := unpredicted_keys(job):
         notes.append(f"only a run can show what {', '.join(keys)} will cost or save; plan its folder to count that")
     phases = ([phase | {"noise_scale_groups": noise}] for noise in NOISE_SCALES)
-    return [_until_the_end(validated(JobScenario, values | {"phase": each}, "the job"), job) for each in phases]
+    return [
+        _until_the_end(validated(JobScenario, values | {"phase": each}, "the job"), job, prompts) for each in phases
+    ]
 
 
 def _assumptions(job: Job, given: Given, notes: list[str]) -> tuple[int, float, float]:
@@ -154,7 +160,7 @@ def _assumptions(job: Job, given: Given, notes: list[str]) -> tuple[int, float, 
         raise InputError(f"--response-tokens is above rollout.max_tokens ({rollout.max_tokens})")
     if given.equal_share is None:
         notes.append(f"{EQUAL_SHARE:.0%} of the groups are taken to have equal rewards; give --equal-share")
-    if not (job.train.steps or job.train.max_groups or job.train.max_time_s):
+    if not job.train.has_length:
         notes.append(f"the job is taken to reach its target in {DEFAULT_STEPS} steps")
     own_gpus = cluster.slots * cluster.gpus_per_slot if cluster.slots else USUAL_GPUS
     response_tokens = given.response_tokens or max(1.0, RESPONSE_SHARE * rollout.max_tokens)
@@ -175,12 +181,12 @@ def _start(job: Job, gpus: int, profile: Profile, notes: list[str]) -> dict[str,
     return start
 
 
-def _until_the_end(scenario: JobScenario, job: Job) -> JobScenario:
+def _until_the_end(scenario: JobScenario, job: Job, rows: int | None) -> JobScenario:
     """Sets the target to the progress that the job's own settings make by the first of its ends."""
     own = own_option(scenario)
     train = job.train
     groups_a_step = job.start.batch_groups / (1 - scenario.replaced_share)
-    ends = train.steps, (train.max_groups or 0) / groups_a_step, (train.max_time_s or 0) / own["step_s"]
+    ends = train.steps, (train.most_groups(rows or 0) or 0) / groups_a_step, (train.max_time_s or 0) / own["step_s"]
     steps = min(filter(None, ends), default=DEFAULT_STEPS)
     progress = scenario.target_progress * steps * own["step_s"] / (3600 * own["hours"])
     most_groups = scenario.most_groups

@@ -53,6 +53,7 @@ def _planned_values(job: Job, best: Option, yours: Option) -> dict[str, Any]:
     steps = best["steps"] / yours["steps"] / (followed * (2 - followed))
     values = {f"start.{knob}": best[knob] for knob in ("batch_groups", "max_staleness", "concurrency")}
     values["start.trainers"] = best["trainers"] if best["samplers"] else None
+    values["start.colocated"] = None if best["samplers"] else True
     values |= {"cluster.slots": best["gpus"] // width, "cluster.gpus_per_slot": width}
     values["cluster.min_trainers"] = math.ceil(job.cluster.min_trainers * job.cluster.gpus_per_slot / width)
     if job.cluster.device == "cpu":  # a plan is for GPUs
@@ -61,6 +62,8 @@ def _planned_values(job: Job, best: Option, yours: Option) -> dict[str, Any]:
         values["train.learning_rate"] = float(f"{train.learning_rate * ideal:.3g}")
     if train.max_groups:
         values["train.max_groups"] = math.ceil(train.max_groups * steps * growth)
-    if train.steps or not (train.max_groups or train.max_time_s or train.target_reward is not None):
+    if train.epochs:
+        values["train.epochs"] = float(f"{train.epochs * steps * growth:.3g}")
+    if train.steps or not (train.has_length or train.target_reward is not None):
         values["train.steps"] = math.ceil((train.steps or DEFAULT_STEPS) * steps)
     return values
