@@ -32,7 +32,7 @@ test-gpu-versions: $(GPU_VENV)/.installed
 
 test-slow: install $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/pytest -m slow --ignore=tests/trimtab/integrations
-	$(VENV)/bin/pytest -m slow tests/trimtab/integrations
+	$(VENV)/bin/pytest -m slow tests/trimtab/integrations tests/trimtab/live/test_agents.py::test_an_agent_on_a_framework_trains
 
 lint: install
 	$(VENV)/bin/ruff check .

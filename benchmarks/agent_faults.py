@@ -1,6 +1,7 @@
 """Real runs with an environment under seeded faults: `python -m benchmarks.agent_faults FOLDER [RUNS]`.
 
-Each run also moves a slot, lends the trainers and evaluates, all while episodes wait for their tool.
+Each run also moves a slot, lends the trainers and evaluates, all while episodes wait for their tool. Every seed is run
+twice: with the tool in an environment, and in an agent that calls the endpoint, which ends with its runner.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import random
 import signal
 import zlib
 from collections import Counter
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +22,7 @@ from benchmarks.watched_run import WatchedRun
 from trimtab.episodes.hosts.keeper import HOST_MODULE
 
 IN_THE_ENVIRONMENT = ("raise", "nan", "hang", "die", "tool")
+IN_THE_AGENT = ("silent", "garbage", "disconnect")
 STOPS = ("terminate-all", "hangup", "driver")
 KINDS = (*IN_THE_ENVIRONMENT * 2, "runner", "runner", "freeze-runner", "freeze-host", "kill", "kill", *STOPS)
 STEPS_A_FAULT = 4
@@ -79,13 +82,41 @@ class Faulty(Boxes):
 def score(response, messages):
     return float("nan") if ordered("nan") else (zlib.crc32(response.encode()) % 100 + len(messages)) / 100
 '''
+AGENT = """
+import contextlib
+import json
+
+from openai import APITimeoutError, BadRequestError, OpenAI
+from with_openai import LOOK
+
+CLIENT = OpenAI(base_url="http://127.0.0.1", api_key="none yet")
 
 
-def survive(folder: Path, kinds: list[str], seed: int) -> Outcome:
+def run(base_url, api_key, model, row):
+    if ordered("silent"):
+        return
+    boxes = Faulty()
+    boxes.reset(**row)
+    client = CLIENT.with_options(base_url=base_url, api_key=api_key)
+    request = {"model": model, "messages": row["prompt"], "tools": [{"type": "function", "function": LOOK}]}
+    if ordered("garbage"):
+        with contextlib.suppress(BadRequestError):
+            client.chat.completions.create(model=model, messages=[{"role": "?" * 1000}])
+    if ordered("disconnect"):
+        with contextlib.suppress(APITimeoutError):
+            client.with_options(max_retries=0).chat.completions.create(**request, timeout=0.002)
+        request["extra_headers"] = {"x-stainless-retry-count": "1"}
+    while (reply := client.chat.completions.create(**request).choices[0].message).tool_calls:
+        seen = boxes.look(str(json.loads(reply.tool_calls[0].function.arguments).get("box")))
+        request["messages"] += [reply, {"role": "tool", "content": seen}]
+"""
+
+
+def survive(folder: Path, kinds: list[str], seed: int, as_agent: bool = False) -> Outcome:
     rows = (len(kinds) + 2) * STEPS_A_FAULT * BATCH_GROUPS // EPOCHS
     script = [{"step": 3 * n, "trainers": 1 + n % 2, "lending": n % 2 == 1} for n in range(1, rows)]
     keys = {
-        "environment.factory": "rewards.py:Faulty",
+        **({"environment.agent": "rewards.py:run"} if as_agent else {"environment.factory": "rewards.py:Faulty"}),
         "environment.timeout_s": TIMEOUT_S,
         "reward.function": "rewards.py:score",
         "reward.timeout_s": TIMEOUT_S,
@@ -101,7 +132,8 @@ def survive(folder: Path, kinds: list[str], seed: int) -> Outcome:
         "cluster.hang_timeout_s": 10,
         "cluster.timeout_s": 120,
     }
-    run = WatchedRun(folder, rows, script, keys, example="tool-use", code=ENVIRONMENT)
+    code, job = (ENVIRONMENT + AGENT, "agent.toml") if as_agent else (ENVIRONMENT, "job.toml")
+    run = WatchedRun(folder, rows, script, keys, example="tool-use", code=code, job=job)
     injected, broken = [], []
     try:
         for number, kind in enumerate(kinds):
@@ -121,12 +153,13 @@ def survive(folder: Path, kinds: list[str], seed: int) -> Outcome:
     events = [Counter(file.read_text().split()) for file in folder.glob("events-*")]
     laws = {
         "each score is that of its own episode": all(
-            each["reward"] == (zlib.crc32(each["response"].encode()) % 100 + len(each["messages"])) / 100
-            for each in run.records("samples")
+            each["reward"] == (zlib.crc32(each["response"].encode()) % 100 + len(each["messages"]) - as_agent) / 100
+            for each in run.records("samples")  # an agent's messages begin with its prompt
         ),
         "every environment is closed, unless its process was killed": all(
-            each["made"] == each["closed"] or each["killed"] for each in events
+            as_agent or each["made"] == each["closed"] or each["killed"] for each in events
         ),
+        "no retry starts a segment": not any(each.get("forked_share") for each in run.records("steps")),
         "no process outlives the driver": not survivors(started),
     }
     recoveries = [(each["what"], each["recovery_s"]) for each in run.records("faults") if each["recovery_s"]]
@@ -134,7 +167,7 @@ def survive(folder: Path, kinds: list[str], seed: int) -> Outcome:
 
 
 def _inject(run: WatchedRun, kind: str) -> list[str]:
-    if kind in IN_THE_ENVIRONMENT:
+    if kind in IN_THE_ENVIRONMENT + IN_THE_AGENT:
         order = run.folder / f"fault-{kind}"
         order.touch()
         wait(run, lambda: not order.exists())
@@ -168,9 +201,11 @@ def _is_host(process: psutil.Process) -> bool:
 
 
 def main(folder: Path, runs: Annotated[int, Argument()] = 2) -> None:
-    for seed in range(runs):
-        outcome = survive(folder.resolve() / f"seed-{seed}", random.Random(seed).sample(KINDS, len(KINDS)), seed)
-        print(f"seed {seed}: {len(outcome.injected)} faults; broken: {outcome.broken_laws or 'nothing'}")
+    for seed, as_agent in product(range(runs), (True, False)):
+        name = f"{'agent' if as_agent else 'environment'}-{seed}"
+        kinds = KINDS + IN_THE_AGENT * as_agent
+        outcome = survive(folder.resolve() / name, random.Random(seed).sample(kinds, len(kinds)), seed, as_agent)
+        print(f"{name}: {len(outcome.injected)} faults; broken: {outcome.broken_laws or 'nothing'}")
         runners_s = [f"{seconds:.1f}" for what, seconds in outcome.recoveries if what.startswith("runner")]
         print(f"  seconds to replace a runner: {', '.join(runners_s)}", flush=True)
 

@@ -53,10 +53,12 @@ class WatchedRun:
         poisoned: bool = False,
         example: str = "quickstart",
         code: str = REWARD,
+        job: str = "job.toml",
     ) -> None:
         """If `poisoned`, one more row follows the others, and crashes any engine that takes it."""
         self.folder = folder
         self.out = folder / "run"
+        self._job = folder / job
         self._keys = keys
         write_example(example, folder)
         (folder / "rewards.py").write_text(code)
@@ -69,9 +71,8 @@ class WatchedRun:
         self.start()
 
     def start(self, **changes: Any) -> None:
-        job = self.folder / "job.toml"
         policy = self.folder / "policy.toml"
-        command = api.command(job, policy=policy, out=self.out, overrides=self._keys | changes, resume=True)
+        command = api.command(self._job, policy=policy, out=self.out, overrides=self._keys | changes, resume=True)
         command = ["env", "--default-signal=HUP", *command]  # under nohup, the run would ignore a hangup
         with (self.folder / "terminal.log").open("a") as terminal:
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, text=True)

@@ -9,8 +9,9 @@ from __future__ import annotations
 import secrets
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from sampler.rollout import Rollout
@@ -18,6 +19,8 @@ from sampler.stop_strings import StopStrings
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+KEPT_STOP_SETS = 256
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class EngineConfig:
     overrides: dict[str, Any] = field(default_factory=dict)
     """Values that replace those in the model's config. Only the torch engine needs them."""
     stop_strings: tuple[str, ...] = ()
-    """An engine knows only tokens, so whoever has the tokenizer turns these into its `stop_strings`."""
+    """An engine knows only tokens, so these need a call of its `decode_with`."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Engine(ABC):
         self.version: int | None = 0
         """The version of the weights. It is None after `sleep` or a failed load, until the next load succeeds."""
         self.asleep = False
-        self.stop_strings: StopStrings | None = None
+        self._stop_strings: Callable[[tuple[str, ...]], StopStrings] | None = None
         self._waiting: deque[Rollout] = deque()
         self._waking = secrets.token_hex(8)
         self._loads = 0
@@ -68,6 +71,10 @@ class Engine(ABC):
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._running())
+
+    def decode_with(self, decode: Callable[[list[int]], str]) -> None:
+        """Give the engine the tokenizer's `decode`, without which it can't tell a stop string."""
+        self._stop_strings = lru_cache(KEPT_STOP_SETS)(partial(StopStrings, decode=decode))
 
     def submit(self, rollout: Rollout) -> None:
         """Queue a new rollout, or an unfinished one that any engine handed over."""
@@ -142,7 +149,10 @@ class Engine(ABC):
         tokens = rollout.tokens
         if not tokens:
             return False
-        return tokens[-1] in self.config.stop_tokens or bool(self.stop_strings and self.stop_strings.reached(tokens))
+        if tokens[-1] in self.config.stop_tokens:
+            return True
+        strings = self.config.stop_strings + rollout.stop
+        return bool(strings and self._stop_strings and self._stop_strings(strings).reached(tokens))
 
     def _temperature(self, rollout: Rollout) -> float:
         return self.config.temperature if rollout.temperature is None else rollout.temperature

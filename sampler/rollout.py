@@ -28,6 +28,8 @@ class Rollout:
     """The decoded response. Engines know only tokens, so the caller fills this in once the rollout has finished."""
     temperature: float | None = None
     """It replaces the engine's temperature, and 0 takes the likeliest token."""
+    stop: tuple[str, ...] = ()
+    """Stop strings of its own, beside the engine's."""
     cut_off: bool = False
     """Whether the rollout ended at `max_tokens`, and not at a stop token or a stop string."""
     is_turn: bool = False

@@ -79,7 +79,7 @@ class VllmEngine(Engine):
                 if not self._is_finished(rollout):
                     raise RuntimeError(f"vLLM ended a rollout early, with reason {output.finish_reason}")
                 self._finished.append(output.request_id)
-            elif self.stop_strings and self._is_finished(rollout):  # vLLM has no tokenizer, so it can't know
+            elif (self.config.stop_strings or rollout.stop) and self._is_finished(rollout):  # vLLM has no tokenizer
                 self._finished.append(output.request_id)
         return advanced, prefill_tokens
 

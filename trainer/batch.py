@@ -1,6 +1,6 @@
 """The input and the result of a training step. This module doesn't import torch, so the driver can use it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -26,6 +26,22 @@ class Sample:
     """If it is None, it is the reward less the group's mean."""
     needs_pass: bool = False
     """Whether the loss has a gradient even where the advantage is zero, as it has with a KL term."""
+    breaks: tuple[int, ...] = ()
+    """An episode may be several sequences, end to end. This is where in the response each later one's prompt begins."""
+
+    def segments(self) -> "list[Sample]":
+        """Each sequence as a sample of its own."""
+        if not self.breaks:
+            return [self]
+        prompt = len(self.tokens) - len(self.loss_mask)
+        segments = []
+        for start, end in pairwise((0, *self.breaks, len(self.loss_mask))):
+            response = slice(start + int(self.loss_mask[start:end].argmax()), end)
+            arrays = {name: getattr(self, name)[response] for name in ARRAYS[1:]}
+            segments.append(
+                replace(self, tokens=self.tokens[start and prompt + start : prompt + end], breaks=(), **arrays)
+            )
+        return segments
 
 
 Group = list[Sample]
@@ -40,7 +56,7 @@ def has_gradient(group: Group) -> bool:
 
 def longest_sequence(group: Group) -> int:
     """The most tokens that one pass must hold for this group, which is none if it is skipped."""
-    return max(len(sample.tokens) for sample in group) if has_gradient(group) else 0
+    return max(len(each.tokens) for sample in group for each in sample.segments()) if has_gradient(group) else 0
 
 
 def advantages(group: Group) -> list[float]:
@@ -76,13 +92,15 @@ class Batch:
         samples = [sample for group in self.groups for sample in group]
         columns = [[getattr(sample, name) for sample in samples] for name in ARRAYS]
         joined = [(np.concatenate(column or [[]]), list(map(len, column))) for column in columns]
-        scalars = [[(each.reward, each.advantage, each.needs_pass) for each in group] for group in self.groups]
+        scalars = [
+            [(each.reward, each.advantage, each.needs_pass, each.breaks) for each in group] for group in self.groups
+        ]
         return _unpacked, (joined, scalars, {key: value for key, value in vars(self).items() if key != "groups"})
 
 
 def _unpacked(
     joined: list[tuple[NDArray[Any], list[int]]],
-    scalars: list[list[tuple[float, float | None, bool]]],
+    scalars: list[list[tuple[float, float | None, bool, tuple[int, ...]]]],
     rest: dict[str, Any],
 ) -> Batch:
     columns = [[whole[start:end] for start, end in pairwise(accumulate(sizes, initial=0))] for whole, sizes in joined]

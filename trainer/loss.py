@@ -101,14 +101,18 @@ def token_losses(inputs: LossInputs) -> tuple[Tensor, Metrics]:
     return losses + config.kl_coef * weights * divergences, {**metrics, "reference_kl": divergences}
 
 
-def token_weights(inputs: LossInputs, batch_tokens: int, batch_sequences: int) -> Tensor | float:
-    """What each token's loss is multiplied by, before all the tokens of the batch are summed."""
-    config = inputs.config
+def token_weights(
+    config: LossConfig, episode_tokens: Tensor, batch_tokens: int, batch_sequences: int
+) -> Tensor | float:
+    """What each token's loss is multiplied by, before all the tokens of the batch are summed.
+
+    `episode_tokens` gives each token the length of its response, or of all the segments of its episode.
+    """
     if config.aggregation == "tokens":
         return 1 / batch_tokens
     if config.aggregation == "max_tokens":
         return 1 / (batch_sequences * config.max_tokens)
-    return 1 / (batch_sequences * inputs.sequence_sum(torch.ones_like(inputs.advantages)))
+    return 1 / (batch_sequences * episode_tokens)
 
 
 def _require_each_token(name: str, values: object, inputs: LossInputs) -> None:

@@ -11,13 +11,15 @@ from trainer.packing import plan_for_teams
 
 
 class Row(NamedTuple):
-    """A sample that has a token in the loss."""
+    """A sample that has a token in the loss, or such a segment of one."""
 
     number: int
     """Its place among the samples of its share."""
     advantage: float
     group: int
     gain_weight: float
+    episode_tokens: int
+    """The tokens in the loss of its whole sample."""
 
 
 class Part(NamedTuple):
@@ -58,14 +60,14 @@ def shares_of(batch: Batch, config: StepConfig, ranks: int, padded: bool) -> lis
     budget = batch.micro_batch_tokens or config.micro_batch_tokens
     for indices in _parts_of(batch, config.seed):
         scored = [_rows_of(groups[index], index) for index in indices if taught[index]]
-        rows = [row for group in scored for row in group]
-        lengths = [[len(groups[row.group][row.number].tokens) for row in group] for group in scored]
+        rows = [pair for group in scored for pair in group]
+        lengths = [[len(segment.tokens) for _, segment in group] for group in scored]
         for team, plan in enumerate(plan_for_teams(lengths, ranks, config.context_parallel, budget, padded)):
             passes: list[list[Row]] = [[] for _ in plan]
             for own, members in zip(passes, plan, strict=True):
-                for row in map(rows.__getitem__, members):
+                for row, segment in map(rows.__getitem__, members):
                     own.append(Row(len(samples[team]), *row[1:]))
-                    samples[team].append(groups[row.group][row.number])
+                    samples[team].append(segment)
             parts[team].append(Part(len(indices), passes))
     totals = (
         sum(map(len, groups)),
@@ -82,8 +84,12 @@ def _parts_of(batch: Batch, seed: int) -> list[list[int]]:
     return [list(range(count))]
 
 
-def _rows_of(group: Group, index: int) -> list[Row]:
+def _rows_of(group: Group, index: int) -> list[tuple[Row, Sample]]:
     """The gain is in units of the task's own reward, whatever the recipe makes of it for the advantages."""
     weights = advantage_weights([sample.reward for sample in group])
-    rows = enumerate(zip(group, advantages(group), weights, strict=True))
-    return [Row(number, each, index, weight) for number, (sample, each, weight) in rows if sample.loss_mask.any()]
+    return [
+        (Row(0, advantage, index, weight, int(sample.loss_mask.sum())), segment)
+        for sample, advantage, weight in zip(group, advantages(group), weights, strict=True)
+        for segment in sample.segments()
+        if segment.loss_mask.any()
+    ]

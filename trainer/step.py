@@ -93,7 +93,8 @@ class GradientPass:
             reference_logprobs=reference,
         )
         losses, metrics = token_losses(inputs)
-        loss = (losses * token_weights(inputs, self._share.loss_tokens, self._share.sequences)).sum()
+        lengths = self._tensor(np.repeat(np.array([row.episode_tokens for row in rows], dtype=np.float32), counts))
+        loss = (losses * token_weights(inputs.config, lengths, self._share.loss_tokens, self._share.sequences)).sum()
         (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and we want their sum
         if self._team.place:  # the team's first member has the same log-probabilities, and counts them
             return

@@ -9,7 +9,6 @@ from transformers import DynamicCache
 
 from sampler.engine import EngineConfig
 from sampler.rollout import Rollout
-from sampler.stop_strings import StopStrings
 from sampler.torch_engine import TorchEngine
 from sampler.vllm_engine import VllmEngine
 from tests.models import VOCABULARY, plain_logprobs, random_llama
@@ -175,12 +174,14 @@ def test_a_seed_gives_the_same_draws_again(engine):
     assert drawn[0] == drawn[2] != drawn[1]
 
 
-def test_a_stop_string_ends_a_rollout_at_the_token_that_completes_it(engine, monkeypatch):
+def test_a_stop_string_ends_a_rollout_at_the_token_that_completes_it(engine):
     def decode(tokens):
         return "".join("ab"[token % 2] for token in tokens)
 
-    monkeypatch.setattr(engine, "stop_strings", StopStrings(["bbab"], decode))
+    engine.decode_with(decode)
     rollouts = submit(engine, 40)
+    for rollout in rollouts:
+        rollout.stop = ("bbab",)
     assert len([rollout for step in drain(engine) for rollout in step.finished]) == 40
     stopped = [decode(rollout.tokens).endswith("bbab") for rollout in rollouts]
     assert 5 < sum(stopped) < 40

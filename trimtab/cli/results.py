@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import InputError
-from trimtab.monitoring.formatting import WIDEST, duration, latency_formula, summed_gain
+from trimtab.monitoring.formatting import WIDEST, counted, duration, latency_formula, summed_gain
 
 SHOWN_ENDS = 1500
 """A long text is shown as this many characters from each of its ends."""
@@ -50,7 +50,13 @@ def _trial_episode(episode: dict[str, Any] | None) -> list[str]:
         call = f"{tool['name']}({arguments})"
         outcome = "raised, and the model would read" if tool["failed"] else "returned"
         lines += [f"\nIn {tool['seconds']:.2g} s, {call} {outcome}:", *_quoted(tool["result"])]
-    if "reply" in episode:
+    if "calls" in episode:
+        made = f"the agent made {counted(episode['calls'], 'call')} in {counted(episode['segments'], 'segment')}"
+        outcome = "failed" if "error" in episode else f"scored {episode['reward']:g}"
+        lines.append(f"\nWith {episode['reply']!r} as every reply, {made}, and {outcome}.")
+        for message in episode.get("messages", ()):
+            lines += _quoted(f"{message['role']}: {message['content']}")
+    elif "reply" in episode:
         if episode["observation"]:
             lines += [f"\nAfter the reply {episode['reply']!r}, the model would see:", *_quoted(episode["observation"])]
         lines.append(f"\nAn episode whose only reply is {episode['reply']!r} scores {episode['reward']:g}.")

@@ -187,16 +187,29 @@ class Environment(Section):
     factory: str | None = Field(
         None, min_length=1, description="An environment's class or factory function, as `FILE.py:NAME`"
     )
+    agent: str | None = Field(
+        None, min_length=1, description="A function that plays an episode through an OpenAI client, as `FILE.py:NAME`"
+    )
+    host: str = Field(LOOPBACK, min_length=1, description="The address of an agent's endpoint; `0.0.0.0` is every one")
     max_turns: int = Field(8, ge=1, le=10_000, description="The most replies in an episode")
     max_turn_tokens: int | None = Field(None, ge=1, description="The most tokens in a reply")
     max_observation_tokens: int = Field(2048, ge=16, description="A longer observation or tool result loses its middle")
-    timeout_s: float = Field(300.0, gt=0, le=1e6, description="A slower tool or environment call fails its group")
+    timeout_s: float = Field(
+        300.0,
+        gt=0,
+        le=1e6,
+        description="A slower tool or environment call, or a longer pause of an agent, fails its group",
+    )
     max_episodes: int = Field(1024, ge=1, description="Every policy's ceiling on episodes in flight")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not (self.tools or self.factory):
-            raise ValueError('it needs tools = "FILE.py:NAME", factory = "FILE.py:NAME", or both')
+        if not (self.tools or self.factory or self.agent):
+            raise ValueError('it needs tools = "FILE.py:NAME", factory = "FILE.py:NAME", or both; or else an agent')
+        if self.agent and (self.tools or self.factory):
+            raise ValueError("an agent runs its own tools, so remove either agent, or tools and factory")
+        if self.host != LOOPBACK and not self.agent:
+            raise ValueError("host has no effect without an agent")
         return self
 
 
@@ -426,16 +439,16 @@ class Job(Section):
             raise ValueError(
                 f"algorithm.overlong_tokens is {ramp}; lower it to rollout.max_tokens ({self.rollout.max_tokens})"
             )
-        if self.reward.function == ENVIRONMENTS_REWARD and not self.has_factory:
-            raise ValueError(f'reward.function is "{ENVIRONMENTS_REWARD}", but environment.factory is not set')
+        if self.reward.function == ENVIRONMENTS_REWARD and not self.hands_over_rows:
+            raise ValueError(f'reward.function is "{ENVIRONMENTS_REWARD}", but there is no factory or agent')
         if self.environment and self.eval.samples > self.environment.max_episodes:
             raise ValueError(f"eval.samples is {self.eval.samples}, above environment.max_episodes")
         return self
 
     @property
-    def has_factory(self) -> bool:
-        """Whether an environment's `reset` is given the whole row, from which it may make the prompt."""
-        return bool(self.environment and self.environment.factory)
+    def hands_over_rows(self) -> bool:
+        """Whether an environment or an agent gets the whole row. It may then make the prompt, and give the reward."""
+        return bool(self.environment and (self.environment.factory or self.environment.agent))
 
     def limits(self, slots: int) -> Limits:
         """The limits on the knobs for this many slots. Raises InputError if the job can't run on them."""
@@ -485,7 +498,7 @@ def load_job(path: Path, overrides: Iterable[str] = ()) -> Job:
         raise InputError(f"{path}: [eval] needs a path, or [[eval.sets]]")
     names_a_reward = "function" in job.reward.model_fields_set
     job = _with_absolute_paths(job, path.parent)
-    if job.has_factory and not job.reward.functions and not names_a_reward:
+    if job.hands_over_rows and not job.reward.functions and not names_a_reward:
         job = job.updated(reward={"function": ENVIRONMENTS_REWARD})
     if not job.train.has_length and job.train.target_reward is None:
         job = job.updated(train={"steps": DEFAULT_STEPS})
@@ -522,7 +535,7 @@ def _with_absolute_paths(job: Job, folder: Path) -> Job:
         if profile.is_file():
             job = job.updated(cluster={"profile": str(profile)})
     if job.environment:
-        job = job.updated(environment=code_keys(job.environment, "tools", "factory"))
+        job = job.updated(environment=code_keys(job.environment, "tools", "factory", "agent"))
     if job.reward.functions:
         job = job.updated(reward={"functions": {name: code(each) for name, each in job.reward.functions.items()}})
     return job.updated(

@@ -53,5 +53,5 @@ def _load(source: Source, job: Job) -> Dataset:
         subset=source.subset,
         split=source.split,
         prompt_format=prompt_keys.prompt_format,
-        prompts_optional=job.has_factory,
+        prompts_optional=job.hands_over_rows,
     )

@@ -1,9 +1,14 @@
-"""A runner plays the environment's side of episodes, and scores them. It runs none of the user's code itself."""
+"""A runner plays the environment's side of episodes, or serves their agents, and scores them.
 
-from collections.abc import Mapping
+It runs none of the user's code itself. The driver calls `begin`, and then `events` until every episode has ended. It
+answers each `Ask` with `reply`.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trimtab.config.job import Job
 from trimtab.config.user_code.errors import EnvironmentFailed, PromptTooLong, RewardError
@@ -11,6 +16,8 @@ from trimtab.data.chat_template import ChatTemplate
 from trimtab.data.dataset import Dataset
 from trimtab.data.messages import Prompt
 from trimtab.data.reply_text import ReplyText
+from trimtab.episodes.agents.episode import AgentEpisode, Setup
+from trimtab.episodes.agents.service import AgentSettings
 from trimtab.episodes.environments.replies import Call, Message, ReplyParser, Schemas
 from trimtab.episodes.environments.service import EnvironmentService, EnvironmentSettings
 from trimtab.episodes.environments.turn_tokens import TurnTokens
@@ -18,10 +25,15 @@ from trimtab.episodes.hosts.supervisor import HostPool, HostProcess
 from trimtab.episodes.rewards.conventions import AS_LIST, Request
 from trimtab.episodes.rewards.pool import reward_set_of
 from trimtab.episodes.rewards.scoring import ScoreReply
+from trimtab.episodes.turns import Ask, End, Event, Reply
 from trimtab.errors import InputError
+
+if TYPE_CHECKING:
+    from trimtab.episodes.agents.players import Players
 
 READ_PROMPTS = {"prompts", "completions"}
 """TRL's rewards may also take `prompts` through `**kwargs`."""
+CLOSED = "its group was closed"
 READ_TRANSCRIPTS = {"solution_str", "solution_strs"}
 
 
@@ -41,6 +53,8 @@ class Rules(NamedTuple):
     stop_tokens: frozenset[int]
     """The model's own, and those with which its chat template ends a turn."""
     response_template: dict[str, Any] | None
+    why_no_tools: str | None = None
+    """Why an agent's request can't have tools, if it can't."""
 
 
 class Problem(NamedTuple):
@@ -75,6 +89,8 @@ class Conversation:
     turns: int = 0
     tokens: list[int] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
+    tool_calls: int = 0
+    tool_errors: tuple[str, ...] = ()
 
 
 @dataclass
@@ -83,6 +99,23 @@ class Group:
     environment: str = ""
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     conversations: list[Conversation] = field(default_factory=list)
+    agents: list[AgentEpisode] = field(default_factory=list)
+    events: asyncio.Queue[Event | Exception] = field(default_factory=asyncio.Queue)
+    """Its episodes and their limit on turns bound its size."""
+    tasks: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def spawn(self, work: Awaitable[Event]) -> None:
+        """The work's result, or its error, becomes an event."""
+
+        async def report() -> None:
+            try:
+                self.events.put_nowait(await work)
+            except Exception as error:
+                self.events.put_nowait(error)
+
+        task = asyncio.create_task(report())
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
 
 
 def chat_template_of(job: Job, tokenizer: Any) -> ChatTemplate:
@@ -92,7 +125,8 @@ def chat_template_of(job: Job, tokenizer: Any) -> ChatTemplate:
 def host_settings(job: Job) -> EnvironmentSettings:
     environment = job.environment
     assert environment
-    return EnvironmentSettings(
+    return (AgentSettings if environment.agent else EnvironmentSettings)(
+        agent=environment.agent,
         tools=environment.tools,
         factory=environment.factory,
         timeout_s=environment.timeout_s,
@@ -116,11 +150,58 @@ class Runner:
         self._parser = ReplyParser(template, rules.response_template) if rules.response_template else None
         self._hosts = hosts
         self._groups: dict[int, Group] = {}
+        self.players = self._start_players(template, rules) if job.environment.agent else None
+
+    async def begin(self, number: int, problem: Problem, episodes: int) -> list[Event]:
+        """Start a group's episodes, and return their first events."""
+        if not self.players:
+            return [*await self.first_asks(number, problem, episodes)]
+        group = self._new_group(number)
+        await group.host.call(EnvironmentService.open, number, problem.row, episodes)
+        group.agents = [AgentEpisode(index, self.players.setup, group.events.put_nowait) for index in range(episodes)]
+        group.conversations = [Conversation(problem.prompt, None, "") for _ in range(episodes)]
+        for index in range(episodes):
+            group.spawn(self._play_agent(number, index, problem.row))
+        return await self.events(number)
+
+    async def events(self, number: int) -> list[Event]:
+        """Wait for the group's next events, or raise the error by which it has failed."""
+        if number not in self._groups:
+            raise EnvironmentFailed(CLOSED)
+        queue = self._groups[number].events
+        events = []
+        for event in [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]:
+            if isinstance(event, Exception):
+                raise event
+            events.append(event)
+        return events
+
+    async def reply(self, number: int, reply: Reply) -> None:
+        if not (group := self._groups.get(number)):
+            return
+        if group.agents:
+            group.agents[reply.episode].take(reply)
+        else:
+            group.spawn(self.take_turn(number, reply.episode, reply.tokens))
+
+    async def first_asks(self, number: int, problem: Problem, episodes: int) -> list[Ask]:
+        prompts = await self.open(number, problem, episodes)
+        return [self._ask(number, index, prompt) for index, prompt in enumerate(prompts)]
+
+    async def take_turn(self, number: int, index: int, reply: list[int]) -> Event:
+        conversation = self._groups[number].conversations[index]
+        answer = await self.answer(number, index, reply)
+        conversation.tool_calls += answer.tool_calls
+        conversation.tool_errors += answer.tool_errors
+        if answer.tokens is not None:
+            return self._ask(number, index, answer.tokens)
+        return End(
+            index, answer.messages or [], answer.out_of_tokens, conversation.tool_calls, conversation.tool_errors
+        )
 
     async def open(self, number: int, problem: Problem, episodes: int) -> list[list[int]]:
         """Start a group's episodes, and return their prompts."""
-        group = self._groups[number] = Group(self._hosts.emptiest())
-        group.host.groups.add(number)
+        group = self._new_group(number)
         group.environment, observations = await group.host.call(EnvironmentService.open, number, problem.row, episodes)
         offer = self._offers[group.environment]
         group.template_arguments = problem.template_arguments
@@ -187,12 +268,19 @@ class Runner:
 
     async def close(self, number: int) -> None:
         if group := self._groups.pop(number, None):
+            group.events.put_nowait(EnvironmentFailed(CLOSED))
+            for task in group.tasks:
+                task.cancel()
             try:
                 await group.host.call(EnvironmentService.close, number)
             except RewardError:
                 pass  # its process has died, and its environments with it
             finally:
                 self._hosts.release(group.host, number)
+
+    async def stop(self) -> None:
+        if self.players:
+            await self.players.endpoint.stop()
 
     def offer_of(self, number: int) -> Offer:
         return self._offers[self._groups[number].environment]
@@ -210,6 +298,48 @@ class Runner:
             if failed:
                 errors.append(text[:300])
         return messages, tuple(errors)
+
+    def _new_group(self, number: int) -> Group:
+        group = self._groups[number] = Group(self._hosts.emptiest())
+        group.host.groups.add(number)
+        return group
+
+    def _ask(self, number: int, index: int, tokens: list[int]) -> Ask:
+        most = self._job.rollout.max_tokens
+        room = most - len(self._groups[number].conversations[index].tokens)
+        return Ask(index, 0, tokens, min(room, self._limits.max_turn_tokens or most))
+
+    def _start_players(self, template: ChatTemplate, rules: Rules) -> "Players":
+        from trimtab.episodes.agents.players import Players  # only an agent needs the web server
+
+        job = self._job
+        setup = Setup(
+            template=template,
+            turn_tokens=self.tokens,
+            text=self.text,
+            parser=self._parser,
+            why_no_tools=rules.why_no_tools,
+            vocabulary=len(template.tokenizer),
+            temperature=job.rollout.temperature,
+            context_tokens=job.data.max_prompt_tokens + job.rollout.max_tokens,
+            turn_max_tokens=min(job.rollout.max_tokens, self._limits.max_turn_tokens or job.rollout.max_tokens),
+            max_turns=self._limits.max_turns,
+        )
+        return Players(job, setup)
+
+    async def _play_agent(self, number: int, index: int, row: dict[str, Any]) -> End:
+        """The rewards get the conversation that had the last reply."""
+        assert self.players
+        group = self._groups[number]
+        episode = group.agents[index]
+        end = await self.players.play(episode, group.host, number, index, row)
+        last = episode.latest
+        assert last
+        prompt, said = last.messages[: last.opening], last.messages[last.opening :]
+        group.conversations[index] = Conversation(
+            prompt, None, "", tokens=last.tokens[last.prompt_tokens :], messages=said
+        )
+        return end
 
     def _parsed(self, reply: list[int], before: str, tools: Schemas) -> tuple[Message, list[Call]]:
         if self._parser is None:

@@ -19,7 +19,7 @@ class Credit:
     async def give(self, group: StoredGroup, rewards: list[float]) -> None:
         """Set the group's samples. Their `reward` stays the task's own, so that a penalty doesn't hide its progress."""
         algorithm = self._algorithm
-        lengths = [len(rollout.tokens) for rollout in group.finished]
+        lengths = [each.longest_tokens for each in group.played] or [len(each.tokens) for each in group.finished]
         shaped = rewards
         if algorithm.overlong == "penalize":
             penalties = [self._penalty(length) for length in lengths]

@@ -1,49 +1,64 @@
-"""One episode's tokens, turn by turn. Whoever plays it has each turn generated, and brings the runner's answer."""
+"""One episode's segments, turn by turn. Whoever plays it has each turn generated, and brings the runner's events."""
 
 from array import array
 
 from controller.observation import EpisodeReading
 from sampler.rollout import Rollout
-from trimtab.config.job import Job
-from trimtab.episodes.runner import Answer
+from trimtab.episodes.turns import Ask, End
 from trimtab.live.group_store import Played, StoredGroup
 
 
 class Episode:
-    def __init__(self, rollout: Rollout, max_turn_tokens: int, opening_s: float) -> None:
-        self.played: Played | None = None
-        """It is set once the episode is over."""
-        self._rollout = rollout
-        self._max_turn_tokens = max_turn_tokens
-        self._waits_s = [opening_s]
-        self._tool_calls = 0
-        self._tool_errors: list[str] = []
+    def __init__(self, group_id: int, index: int) -> None:
+        self.ending: End | None = None
+        self._ids = group_id, index
+        self._segments: list[Rollout] = []
+        self._last_turn: Rollout | None = None
+        self._turns = 0
+        self._waits_s: list[float] = []
 
-    def next_turn(self) -> Rollout:
-        whole = self._rollout
-        room = min(whole.max_tokens - len(whole.tokens), self._max_turn_tokens)
-        context = array("i", whole.prompt) + whole.tokens
-        return Rollout(whole.group_id, whole.index, context, room, is_turn=True, prefix_tag=whole.prefix_tag)
+    def turn_for(self, ask: Ask, key: int, waited_s: float) -> Rollout:
+        """`key` tells the turn from its group's others that are under way."""
+        self._waits_s.append(waited_s)
+        if ask.segment == len(self._segments):
+            self._segments.append(Rollout(*self._ids, array("i", ask.tokens), max_tokens=0))
+        else:
+            self._segments[ask.segment].add_observation(ask.tokens)
+        segment = self._segments[ask.segment]
+        context = array("i", segment.prompt) + segment.tokens
+        turn = Rollout(segment.group_id, key, context, ask.max_tokens, is_turn=True, prefix_tag=segment.prefix_tag)
+        turn.stop = ask.stop
+        return turn
 
-    def add(self, turn: Rollout, answer: Answer, wait_s: float) -> None:
-        whole = self._rollout
-        errors = self._tool_errors
-        whole.add_turn(turn)
-        self._waits_s.append(wait_s)
-        self._tool_calls += answer.tool_calls
-        errors += answer.tool_errors
-        if answer.tokens is not None:
-            whole.add_observation(answer.tokens)
-            return
-        whole.cut_off |= answer.out_of_tokens
-        turns = len(self._waits_s) - 1
-        reading = EpisodeReading(turns, whole.loss_mask.count(0), self._waits_s, self._tool_calls, len(errors))
-        self.played = Played(reading, answer.messages or [], errors[-1] if errors else None)
+    def add(self, segment: int, turn: Rollout) -> None:
+        self._segments[segment].add_turn(turn)
+        self._last_turn = turn
+        self._turns += 1
+
+    def end(self, ending: End, waited_s: float) -> None:
+        self._waits_s.append(waited_s)
+        self.ending = ending
+
+    def whole(self) -> tuple[Rollout, Played]:
+        """Put the segments end to end, the oldest first. A later one's prompt is left out of the loss."""
+        ending = self.ending
+        assert ending and self._last_turn
+        longest = max(len(segment.tokens) for segment in self._segments)
+        whole, *later = sorted(self._segments, key=lambda segment: segment.versions[0])
+        breaks = []
+        for segment in later:
+            breaks.append(len(whole.tokens))
+            whole.add_observation(segment.prompt)
+            whole.add_turn(segment)
+        whole.text = self._last_turn.text
+        whole.cut_off = self._last_turn.cut_off or ending.out_of_tokens
+        errors = ending.tool_errors
+        reading = EpisodeReading(self._turns, whole.loss_mask.count(0), self._waits_s, ending.tool_calls, len(errors))
+        last_error = errors[-1] if errors else None
+        return whole, Played(reading, ending.messages, last_error, tuple(breaks), longest, ending.overridden)
 
 
-def open_episodes(job: Job, group: StoredGroup, prompts: list[list[int]], opening_s: float) -> list[Episode]:
-    """Give the group a rollout for each prompt, and return the episodes that fill them."""
-    assert job.environment
-    max_tokens = job.rollout.max_tokens
-    group.finished = [Rollout(group.id, index, array("i", each), max_tokens) for index, each in enumerate(prompts)]
-    return [Episode(each, job.environment.max_turn_tokens or max_tokens, opening_s) for each in group.finished]
+def finish_group(group: StoredGroup, episodes: list[Episode]) -> None:
+    wholes = [episode.whole() for episode in episodes]
+    group.finished = [rollout for rollout, _ in wholes]
+    group.played = [played for _, played in wholes]

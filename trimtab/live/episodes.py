@@ -1,13 +1,16 @@
 """Plays a group's episodes. Each turn goes to a sampler as a rollout of its own, and each reply to the group's runner.
 
-The loop is in the driver, although the environment isn't, so that the scheduler sees every turn. That is why seats,
-role moves and lending need no special case for an episode that is under way.
+This one loop serves tools, environments and agents. It is in the driver, although they aren't, so that the
+scheduler sees every turn. That is why seats, role moves and lending need no special case for an episode that is
+under way.
 """
 
 import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
+from functools import partial
+from itertools import count
 
 from sampler.rollout import Rollout
 from trimtab.cluster.runner_client import RunnerClient
@@ -16,8 +19,9 @@ from trimtab.config.job import Job
 from trimtab.data.dataset import Dataset
 from trimtab.episodes.rewards.pool import Scorer
 from trimtab.episodes.runner import Problem, Runner
-from trimtab.live.episode import Episode, open_episodes
-from trimtab.live.group_store import GroupStore, Played, StoredGroup
+from trimtab.episodes.turns import Ask, Reply
+from trimtab.live.episode import Episode, finish_group
+from trimtab.live.group_store import GroupStore, StoredGroup
 
 
 class Episodes:
@@ -26,7 +30,6 @@ class Episodes:
     ) -> None:
         """`turn_ready` is called whenever one of a group's turns needs a sampler."""
         assert job.environment and isinstance(runners, RunnerPool)
-        self._job = job
         self._runners = runners
         self._dataset = dataset
         self._groups = groups
@@ -43,26 +46,32 @@ class Episodes:
             group.playing = None
 
     async def _play_all(self, runner: RunnerClient, group: StoredGroup, number: int) -> None:
-        began = time.monotonic()
-        problem = Problem.of(self._dataset, group.row)
-        prompts = await runner.call(Runner.open, number, problem, self._groups.group_size)
-        opening_s = time.monotonic() - began
-        episodes = open_episodes(self._job, group, prompts, opening_s)
-        plays = [asyncio.create_task(self._play(runner, group, each)) for each in episodes]
-        try:
-            group.played = await asyncio.gather(*plays)
-        finally:  # a TaskGroup would swallow a cancellation that came just as an episode failed
-            for play in plays:
-                play.cancel()
+        episodes = [Episode(group.id, index) for index in range(self._groups.group_size)]
+        waiting_since = [time.monotonic()] * len(episodes)
+        keys = count()
 
-    async def _play(self, runner: RunnerClient, group: StoredGroup, episode: Episode) -> Played:
-        assert group.number is not None
-        while not episode.played:
-            turn = await self._generate(group, episode.next_turn())
-            began = time.monotonic()
-            answer = await runner.call(Runner.answer, group.number, turn.index, turn.tokens.tolist())
-            episode.add(turn, answer, time.monotonic() - began)
-        return episode.played
+        def pass_on(ask: Ask, generated: asyncio.Future[Rollout]) -> None:
+            turn = generated.result()
+            episodes[ask.episode].add(ask.segment, turn)
+            waiting_since[ask.episode] = time.monotonic()
+            reply = Reply(ask.episode, ask.segment, turn.tokens.tolist(), turn.logprobs.tolist(), turn.cut_off)
+            runner.order(Runner.reply, number, reply)
+
+        events = await runner.call(Runner.begin, number, Problem.of(self._dataset, group.row), len(episodes))
+        while True:
+            for event in events:
+                episode = episodes[event.episode]
+                now = time.monotonic()
+                waited_s = now - waiting_since[event.episode]
+                waiting_since[event.episode] = now
+                if isinstance(event, Ask):
+                    turn = episode.turn_for(event, next(keys), waited_s)
+                    self._generate(group, turn).add_done_callback(partial(pass_on, event))
+                else:
+                    episode.end(event, waited_s)
+            if all(episode.ending for episode in episodes):
+                return finish_group(group, episodes)
+            events = await runner.call(Runner.events, number)
 
     def _generate(self, group: StoredGroup, turn: Rollout) -> asyncio.Future[Rollout]:
         generated = self._groups.add_turn(turn)

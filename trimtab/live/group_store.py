@@ -20,6 +20,11 @@ class Played(NamedTuple):
     reading: EpisodeReading
     messages: list[dict[str, Any]]
     last_tool_error: str | None
+    breaks: tuple[int, ...]
+    """Where in its rollout's tokens each segment after the first begins."""
+    longest_tokens: int
+    """The most that one segment has after its prompt."""
+    overridden: tuple[str, ...]
 
 
 @dataclass
@@ -54,6 +59,7 @@ class StoredGroup:
                 reward=reward,
                 advantage=advantages[index] if advantages else None,
                 needs_pass=needs_pass,
+                breaks=self.played[index].breaks if self.played else (),
             )
             for index, (rollout, reward) in enumerate(zip(self.finished, rewards, strict=True))
         ]
@@ -118,8 +124,8 @@ class GroupStore:
                 group.finished.append(rollout)
                 if not group.unfinished:
                     complete.append(group)
-            elif not (future := group.awaited.pop(rollout.index)).cancelled():
-                future.set_result(rollout)
+            else:
+                group.awaited.pop(rollout.index).set_result(rollout)
         return complete
 
     def hand_back(self, rollouts: Iterable[Rollout]) -> Counter[int]:

@@ -13,6 +13,7 @@ from trimtab.data.prompts import Prompts
 from trimtab.episodes.environments.replies import completions_of
 from trimtab.episodes.rewards.pool import Scorer
 from trimtab.episodes.rewards.scoring import Scores
+from trimtab.episodes.turns import overrides_in_words
 from trimtab.errors import RunError
 from trimtab.live.credit import Credit
 from trimtab.live.group_store import StoredGroup
@@ -37,6 +38,7 @@ class Scoring:
         self._warned_of_uniform = False
         self._parts = prompts.dataset.parts
         self._tool_uses: deque[EpisodeReading] = deque(maxlen=WINDOW_GROUPS)
+        self._overridden: set[str] = set()
         self._told_of_loss = self._warned_of_tools = False
 
     async def rewards(self, prompts: Prompts, group: StoredGroup) -> Scores:
@@ -61,6 +63,7 @@ class Scoring:
         self._failures.append(False)
         self._watch_for_uniform(rewards[0] if group.is_equal else None)
         self._watch_tools(group)
+        self._tell_of_overrides(group)
         observed = [each.reading.observation_tokens for each in group.played] or [0] * len(rewards)
         return Outcome(
             oldest_version=min(rollout.versions[0] for rollout in group.finished),
@@ -90,6 +93,11 @@ class Scoring:
         if not self._told_of_loss:
             self._told_of_loss = True
             self._say(f"warning: some groups are played afresh, because {error}; see logs/runner-*.log")
+
+    def _tell_of_overrides(self, group: StoredGroup) -> None:
+        if new := {name for each in group.played for name in each.overridden} - self._overridden:
+            self._overridden |= new
+            self._say(f"warning: {overrides_in_words(new)}")
 
     def _watch_tools(self, group: StoredGroup) -> None:
         """A tool's error is a message for the model, so a tool that is simply broken would show only in the reward."""

@@ -77,6 +77,9 @@ class LiveStopRule:
         record.faults = faults
         if record.has("turns_mean"):  # an episode can run out of tokens short of `max_tokens`
             record.cut_off_share = fmean(rollout.cut_off for group in groups for rollout in group.finished)
+        if played := [each for group in groups for each in group.played]:
+            record.segments_mean = fmean(1 + len(each.breaks) for each in played)
+            record.forked_share = fmean(bool(each.breaks) for each in played)
         if self._evaluation:
             record.eval_reward_mean = self._evaluation["reward_mean"]
             record.eval = figures_of(self._evaluation)

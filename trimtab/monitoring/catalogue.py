@@ -111,6 +111,8 @@ NEVER_HELD = ("reward_gain", "reward_gain_error", "reward_gain_sum", "reward_gai
 ENVIRONMENT_GAUGES = (
     _knob("episodes", "episodes", "peak_episodes", "The episodes that may be in flight, and the last step's peak"),
     _by("kind", "episode_turns", "The model's replies in an episode", mean="turns_mean", max="turns_max"),
+    _single("episode_segments_mean", "segments_mean", "The sequences that an episode is trained as"),
+    _single("episodes_forked_share", "forked_share", "The share of episodes with more than one"),
     _by(
         "kind",
         "environment_wait_seconds",

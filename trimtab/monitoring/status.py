@@ -185,7 +185,7 @@ def _episodes(step: StepRecord) -> str:
         f"{step.peak_episodes} of {step.episodes} in flight; "
         f"each has {step.turns_mean:.1f} turns and waits {step.environment_wait_s:.2g} s; "
         f"{step.tool_errors} of {step.tool_calls} tool calls failed"
-    )
+    ) + (f"; the history forked in {step.forked_share:.0%}" if step.forked_share else "")
 
 
 def _why_holding(decision: DecisionRecord) -> str:

@@ -20,6 +20,7 @@ from trimtab.data.held_out import HeldOut
 from trimtab.data.model_files import ModelInfo, check_model_folder
 from trimtab.data.prompts import Prompts
 from trimtab.episodes.runner import Rules
+from trimtab.errors import InputError
 from trimtab.preflight.data_warnings import data_warnings, held_out_warnings
 from trimtab.preflight.environment_trial import try_environment
 from trimtab.preflight.hidden_neighbours import hidden_neighbours
@@ -99,6 +100,11 @@ def preflight(
     model = model_of(job)
     job, limits = _laid_out(job, machine, model, resuming)
     check_policy(policy, limits, allow_contradictions=resuming)
+    if job.start.colocated and not resuming and not policy.starting_knobs(job.start.knobs(limits), limits).lending:
+        raise InputError(
+            "start.colocated has the trainers sample, but the policy pins lending off; remove start.colocated, or use "
+            'a policy such as sync, whose lending.use is "always"'
+        )
     try_loss(loss_config(job))
     rules = episode = None
     if job.environment:
@@ -117,7 +123,7 @@ def preflight(
     samples = None
     if held_out:
         prompts = _checked_prompts(held_out, job, model, trial, rules)
-        samples = HeldOut(prompts, job.eval.max_prompts, dataset, job.has_factory)
+        samples = HeldOut(prompts, job.eval.max_prompts, dataset, job.hands_over_rows)
         job_warnings += held_out_warnings(samples, job)
     has_tools = rules is not None and any(offer.tools for offer in rules.offers.values())
 

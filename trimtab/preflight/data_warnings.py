@@ -33,7 +33,7 @@ def data_warnings(prompts: Prompts, job: Job, reward_arguments: Collection[str],
     warnings = list(_about_blank_answers(prompts))
     for name, (part, _) in prompts.dataset.parts.items():
         about_part = list(_about_spreadsheets(part))
-        if not job.has_factory:
+        if not job.hands_over_rows:
             about_part += _about_columns(part, reward_arguments)
         warnings += [f"In {name}: {warning}" if name else warning for warning in about_part]
     warnings += _about_templating(prompts, job.data)

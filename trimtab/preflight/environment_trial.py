@@ -20,6 +20,7 @@ from trimtab.episodes.rewards.conventions import Request
 from trimtab.episodes.rewards.pool import Scorer, reward_set_of, rewards_in_words
 from trimtab.episodes.rewards.scoring import ScoreReply
 from trimtab.episodes.runner import Offer, Problem, Rules, Runner, chat_template_of, host_settings
+from trimtab.episodes.turns import Ask, End, Reply, overrides_in_words
 from trimtab.errors import InputError
 from trimtab.preflight.reward_trial import NONSENSE, RewardTrial, first_rows, mixed_rewards, reads_answers
 
@@ -43,6 +44,7 @@ class Rehearsal(Scorer):
         self._model = model
         self.runner = Runner(job, model.tokenizer, rules, hosts)
         self._opened = 0
+        self._plays_agent = bool(job.environment and job.environment.agent)
 
     async def ask(self, request: Request, group: int | None = None) -> ScoreReply:
         assert group is not None
@@ -65,6 +67,8 @@ class Rehearsal(Scorer):
         """Play an episode that ends after one reply. Return its prompt, what the reply brought, and its reward."""
         tokenizer = self._model.tokenizer
         reply = tokenizer.encode(text, add_special_tokens=False, verbose=False) or [min(self.rules.stop_tokens)]
+        if self._plays_agent:
+            return await self._score_agent(dataset, row, text, reply)
         async with self.episode(dataset, row) as (number, prompt):
             answer = await self.runner.answer(number, 0, reply)
             response = self.runner.text.shown(text)
@@ -73,9 +77,37 @@ class Rehearsal(Scorer):
         observation = tokenizer.decode(answer.tokens) if answer.tokens else None
         return {"prompt": tokenizer.decode(prompt), "reply": text, "observation": observation, "reward": reward}
 
+    async def _score_agent(self, dataset: Dataset, row: int, text: str, reply: list[int]) -> dict[str, Any]:
+        """The agent gets this reply to every call. If it fails after a reply, the result has its `error`."""
+        self._opened += 1
+        number = self._opened
+        asks: list[Ask] = []
+        shown: dict[str, Any] = {"reply": text, "observation": None}
+        try:
+            events = await self.runner.begin(number, Problem.of(dataset, row), 1)
+            while not isinstance(ending := events[-1], End):
+                for ask in (each for each in events if isinstance(each, Ask)):
+                    asks.append(ask)
+                    await self.runner.reply(number, Reply(0, ask.segment, reply, [0.0] * len(reply), cut_off=False))
+                events = await self.runner.events(number)
+            prompt_text = self.runner.text.decode(asks[0].tokens, is_prompt=True)
+            response = self.runner.text.shown(text)
+            (reward,), _ = await self.score_in_parts(dataset, row, [response], [reply], prompt_text, number)
+            shown |= {"reward": reward, "messages": ending.messages, "overridden": list(ending.overridden)}
+        except EnvironmentFailed as error:
+            if not asks:
+                raise
+            shown |= {"reward": None, "error": str(error)}
+        finally:
+            await self.runner.close(number)
+        counts = {"calls": len(asks), "segments": 1 + max(ask.segment for ask in asks)}
+        return shown | counts | {"prompt": self._model.tokenizer.decode(asks[0].tokens)}
+
     async def try_tools(self, dataset: Dataset, row: int) -> list[dict[str, Any]]:
         """Call each of the row's tools once, with placeholders for its required arguments."""
-        tried = []
+        tried: list[dict[str, Any]] = []
+        if self._plays_agent:
+            return tried
         async with self.episode(dataset, row) as (number, _):
             for tool in (each["function"] for each in self.runner.offer_of(number).tools):
                 parameters = tool.get("parameters", {})
@@ -101,7 +133,14 @@ async def rehearsal(job: Job, model: ModelInfo) -> AsyncIterator[Rehearsal]:
             }
         except RewardError as error:
             raise InputError(f"[environment] or {rewards_in_words(job)} can't be loaded: {error}") from None
-        yield Rehearsal(job, model, rules_of(job, model, offers), hosts, arguments)
+        try:
+            trial = Rehearsal(job, model, rules_of(job, model, offers), hosts, arguments)
+        except EnvironmentFailed as error:
+            raise InputError(str(error)) from None
+        try:
+            yield trial
+        finally:
+            await trial.runner.stop()
     finally:
         await hosts.stop()
 
@@ -130,11 +169,13 @@ async def _try(job: Job, model: ModelInfo, datasets: list[Dataset], calls_tools:
             what = "the environment" if isinstance(error, EnvironmentFailed) else rewards_in_words(job)
             raise InputError(f"{what} {doing}: {error}") from None
     arguments = [*trial.arguments, "answer"] if needs_answers else list(trial.arguments)
-    warnings = _warnings(job, trial.rules, episodes[0]["tools"])
+    warnings = _warnings(job, trial.rules, episodes[0])
     return EnvironmentTrial(trial.rules, RewardTrial(arguments, warnings), episodes[0])
 
 
 def rules_of(job: Job, model: ModelInfo, offers: dict[str, Offer]) -> Rules:
+    if job.environment and job.environment.agent:
+        return _rules_for_an_agent(job, model, offers)
     if job.reward.function == ENVIRONMENTS_REWARD and not all(offer.gives_reward for offer in offers.values()):
         raise InputError("the environment has neither `get_reward` nor `step`, so it needs a reward.function")
     if ENVIRONMENTS_REWARD in (job.reward.weights or ()) and not any(each.gives_reward for each in offers.values()):
@@ -153,10 +194,27 @@ def rules_of(job: Job, model: ModelInfo, offers: dict[str, Offer]) -> Rules:
     return Rules(offers, stop_tokens, getattr(model.tokenizer, "response_template", None) if template.applies else None)
 
 
-def _warnings(job: Job, rules: Rules, tried: list[dict[str, Any]]) -> list[str]:
+def _rules_for_an_agent(job: Job, model: ModelInfo, offers: dict[str, Offer]) -> Rules:
+    """Only its requests will show whether it uses tools, so a model that can't take any isn't refused yet."""
+    template = chat_template_of(job, model.tokenizer)
+    try:
+        stop_tokens = stop_tokens_of_turns(template, model.stop_tokens, {"user", "tool"})
+        return Rules(offers, stop_tokens, response_template_of(model.tokenizer))
+    except InputError as error:
+        stop_tokens = stop_tokens_of_turns(template, model.stop_tokens, {"user"})
+        return Rules(offers, stop_tokens, getattr(model.tokenizer, "response_template", None), why_no_tools=str(error))
+
+
+def _warnings(job: Job, rules: Rules, episode: dict[str, Any]) -> list[str]:
     assert job.environment
+    tried = episode["tools"]
     offers = rules.offers.values()
-    warnings = []
+    warnings = [overrides_in_words(episode["overridden"])] if episode.get("overridden") else []
+    if "error" in episode:
+        warnings.append(
+            f"The agent failed on the reply {episode['reply']!r}. Each such failure costs a whole group, so have it "
+            f"return a low reward instead: {episode['error']}"
+        )
     if any(offer.close_looks_like_a_tool for offer in offers):
         warnings.append(
             "The environment's `close` is called when it is no longer needed. TRL would offer it to the model as a "

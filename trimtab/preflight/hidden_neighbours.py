@@ -17,7 +17,7 @@ from trimtab.own_packages import SHARED_NAMES
 def hidden_neighbours(job: Job, policy: Policy) -> Iterator[str]:
     named = [*reward_set_of(job).functions.values(), job.algorithm.advantage, job.algorithm.loss, policy.logic]
     if job.environment:
-        named += [job.environment.tools, job.environment.factory]
+        named += [job.environment.tools, job.environment.factory, job.environment.agent]
     for file in dict.fromkeys(Path(split_name(each)[0]) for each in named if each):
         if file.suffix == ".py" and file.is_file():
             yield from _warnings(file.parent.resolve() / file.name)

@@ -118,7 +118,8 @@ async def _play(job: Job, dataset: Dataset, lines: list[tuple[int, str]]) -> lis
     async with rehearsal(job, model_of(job)) as trial:
         for row, response in lines:
             try:
-                results.append((await trial.score_reply(dataset, row, response))["reward"])
+                played = await trial.score_reply(dataset, row, response)
+                results.append(played.get("error") or played["reward"])
             except RewardError as error:
                 results.append(str(error))
     return results

@@ -21,6 +21,8 @@ _latest: dict[str, CheckedJob] = {}
 def checked_job(scenario: ProvingScenario, seed: int) -> CheckedJob:
     """The job as this run trains it. It ends with the scenario's hours, so its schedule runs over those."""
     job = scenario.job()
+    if job.environment and job.environment.agent:
+        raise InputError("an agent keeps its own time, so it can't be simulated; plan or simulate a run folder of its")
     if scenario.learner.text:
         read_text(Path(scenario.learner.text))
     own: dict[str, object] = {

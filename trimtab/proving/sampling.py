@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sampler.rollout import Rollout
-from sampler.stop_strings import StopStrings
 from sampler.torch_engine import TorchEngine
 from trimtab.config.job import Job
 from trimtab.config.user_code.errors import RewardError
 from trimtab.data.prompts import Prompts
 from trimtab.data.reply_text import ReplyText
 from trimtab.episodes.runner import Problem
-from trimtab.live.episode import Episode, open_episodes
+from trimtab.episodes.turns import Ask
+from trimtab.live.episode import Episode, finish_group
 from trimtab.live.group_store import StoredGroup
 from trimtab.preflight.checks import CheckedJob
 from trimtab.proving.user_code import LocalRunner, UserCode
@@ -54,8 +54,7 @@ class Sampling:
         """`score` is called on each group as soon as it is complete, and its result becomes the play's `score`."""
         tokenizer = checked.model.tokenizer
         self.engine = engine
-        if engine.config.stop_strings:
-            engine.stop_strings = StopStrings(engine.config.stop_strings, tokenizer.decode)
+        engine.decode_with(tokenizer.decode)
         self._job: Job = checked.job
         self._text = ReplyText(tokenizer)
         self._code = code
@@ -67,8 +66,7 @@ class Sampling:
         """Make a group and its first turns, which wait for `seat`. If its environments fail, it has no turns."""
         play = Play(StoredGroup(group_id, row, {}), running=size)
         if self._job.environment:
-            self._code.wait_for([self._open(play)])
-            rollouts = [episode.next_turn() for episode in play.episodes]
+            (rollouts,) = self._code.wait_for([self._open(play)])
         else:
             tokens = array("i", prompt)
             rollouts = [Rollout(group_id, index, tokens, self._job.rollout.max_tokens) for index in range(size)]
@@ -112,16 +110,17 @@ class Sampling:
         assert isinstance(self._code.pool, LocalRunner)
         return self._code.pool
 
-    async def _open(self, play: Play) -> None:
+    async def _open(self, play: Play) -> list[Rollout]:
         group = play.group
         group.number = next(self._local.numbers)
         try:
-            prompts = await self._local.runner.open(group.number, Problem.of(self._dataset, group.row), play.running)
+            asks = await self._local.runner.first_asks(group.number, Problem.of(self._dataset, group.row), play.running)
         except RewardError as error:
             play.error = error
             await self._close(play)
-        else:
-            play.episodes = open_episodes(self._job, group, prompts, opening_s=0.0)
+            return []
+        play.episodes = [Episode(group.id, ask.episode) for ask in asks]
+        return [play.episodes[ask.episode].turn_for(ask, ask.episode, waited_s=0.0) for ask in asks]
 
     async def _answer(self, turn: Turn) -> None:
         play = turn.play
@@ -130,17 +129,20 @@ class Sampling:
         if play.error:
             return
         try:
-            answer = await self._local.runner.answer(play.group.number, rollout.index, rollout.tokens.tolist())
+            event = await self._local.runner.take_turn(play.group.number, rollout.index, rollout.tokens.tolist())
         except RewardError as error:
             play.error = error
             return
         episode = play.episodes[rollout.index]
-        episode.add(rollout, answer, wait_s=0.0)
-        if not episode.played:
-            turn.following = Turn(play, episode.next_turn())
+        episode.add(0, rollout)
+        if isinstance(event, Ask):
+            turn.following = Turn(play, episode.turn_for(event, rollout.index, waited_s=0.0))
+        else:
+            episode.end(event, waited_s=0.0)
 
     async def _finish(self, play: Play) -> None:
-        play.group.played = [episode.played for episode in play.episodes if episode.played]
+        if play.episodes and not play.error:
+            finish_group(play.group, play.episodes)
         try:
             if not play.error:
                 play.score = await self._score(play.group)

@@ -217,6 +217,10 @@ class StepRecord(Record):
     """How long seats stood empty only because no more episodes were allowed."""
     turns_mean: Amount | None = None
     """The mean number of turns."""
+    segments_mean: Amount | None = None
+    """The mean number of an episode's segments. An agent starts another when it doesn't go on with a conversation."""
+    forked_share: Amount | None = None
+    """The share of the episodes that have more than one."""
     turns_max: int | None = None
     """The highest number of turns."""
     observation_tokens_mean: float | None = None

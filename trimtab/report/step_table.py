@@ -16,7 +16,7 @@ from trimtab.records.step_record import StepRecord
 SLOT_STATES = ("training", "starved", "syncing", "switching", "blocked", "generating")
 NUMBERS = (
     *("step", "time_s", "trainers", "samplers", "batch_groups", "max_staleness", "concurrency", "lending", "episodes"),
-    *("turns_mean", "environment_wait_s", "environment_wait_max_s", "tool_calls", "tool_errors"),
+    *("turns_mean", "forked_share", "environment_wait_s", "environment_wait_max_s", "tool_calls", "tool_errors"),
     *("learning_rate", "groups", "taught_groups", "response_tokens_mean", "staleness_mean", "staleness_max"),
     *("ess", "sequence_ess", "noise_scale_groups", "noise_is_lower_bound", "entropy", "kl"),
     *("masked_share", "truncated_share", "collapsed", "reward_mean"),

@@ -99,6 +99,8 @@ class TimeCharts:
         if np.nansum(calls):
             failed = self._bins.ratio(run.column("tool_errors"), calls)
             traces.append(line("share of tool calls that failed", self._x, failed, RED))
+        if np.nansum(run.column("forked_share")):
+            traces += self._mean("forked_share", "share of episodes whose history forked", AMBER)
         return self._chart("Turns", "The model's replies in an episode.", traces, rangemode="tozero")
 
     def waits(self) -> Chart | None:

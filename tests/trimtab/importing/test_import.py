@@ -37,7 +37,7 @@ DAPO = {
     "reward.reward_kwargs.overlong_buffer_cfg": {"enable": True, "len": 16, "penalty_factor": 0.5},
     "trainer.total_epochs": 2,
     "trainer.test_freq": 5,
-    "trainer.experiment_name": "it's {a} \"name\" that is long enough for pprint to wrap it over two lines " * 2,
+    "trainer.experiment_name": 'it\'s {a} "name" that is long enough for pprint to wrap it over two lines ' * 2,
     "trainer.novelty": 3,
 }
 TRL = {
@@ -137,7 +137,9 @@ def test_a_change_of_the_algorithm_is_refused_by_name_until_the_user_agrees(tmp_
     assert feature in result["left_out"][name]
 
 
-@pytest.mark.parametrize(("row", "feature"), [({"images": ["a.png"]}, "images in"), ({"data_source": "taco"}, "'taco'")])
+@pytest.mark.parametrize(
+    ("row", "feature"), [({"images": ["a.png"]}, "images in"), ({"data_source": "taco"}, "'taco'")]
+)
 def test_a_feature_that_only_the_data_shows_is_refused(tmp_path, row, feature):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "1+1="} | row))
     assert feature in refusal(tmp_path, saved(tmp_path, DAPO | {"data.train_files": str(tmp_path / "rows.jsonl")}))

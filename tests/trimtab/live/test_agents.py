@@ -74,6 +74,29 @@ def test_the_example_learns_to_use_its_tool(example, engine):
     assert summary["reward_last"] > summary["reward_first"] + 0.3
 
 
+def test_an_agent_on_the_openai_client_learns_to_use_its_tool(example):
+    summary = trimtab("run", example[0].with_name("agent.toml"), *example[1:], "--set=train.target_reward=0.8").json
+    first, *_ = records(example[0].with_name("run") / "steps.jsonl")
+    assert summary["reward_last"] > summary["reward_first"] + 0.3
+    assert (first["logprob_gap"] < 1e-4, first["forked_share"], first["tool_calls"] > 0) == (True, 0, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("framework", "forked"), [("agents_sdk", 0), ("langgraph", 0), ("smolagents", 1)])
+def test_an_agent_on_a_framework_trains(example, framework, forked):
+    pytest.importorskip(framework.removesuffix("_sdk"))
+    keys = settings(environment__agent=f"with_{framework}.py:run", train__steps=3, data__max_prompt_tokens=400)
+    assert trimtab("run", example[0].with_name("agent.toml"), *example[1:], *keys).json["steps"] == 3
+    first, *_ = records(example[0].with_name("run") / "steps.jsonl")
+    assert (first["logprob_gap"] < 1e-4, first["forked_share"]) == (True, forked)
+
+
+@pytest.mark.slow
+def test_a_run_finishes_whole_through_faults_of_an_agent_and_its_endpoint(tmp_path):
+    outcome = survive(tmp_path, ["disconnect", "silent", "hang", "runner", "kill"], seed=0, as_agent=True)
+    assert (outcome.broken_laws, len(outcome.injected)) == ([], 5), (tmp_path / "terminal.log").read_text()
+
+
 @pytest.mark.slow
 def test_a_run_whose_environments_all_fail_stops_with_the_cause(example):
     code = example[0].with_name("boxes.py")

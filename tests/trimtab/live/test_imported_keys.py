@@ -21,7 +21,9 @@ def test_a_colocated_run_of_two_epochs_warms_up_over_its_share_and_saves_its_tem
     keys = settings(cluster__slots=2, start__batch_groups=2, train__epochs=2, train__warmup_ratio=0.5)
     keys += settings(data__max_prompt_tokens=16, start__trainers=2)
     keys += ["--set=start.colocated=true", "--set=model.chat_template=template.jinja"]
-    command = trimtab("run", job, f"--out={out}", "--policy=static", *keys)
+    assert "the policy pins lending off" in trimtab("run", job, "--dry-run", "--policy=static", *keys).stderr
+    job.with_name("policy.toml").write_text('[batch_groups]\nmode = "pinned"\n[trainers]\nmode = "pinned"')
+    command = trimtab("run", job, f"--out={out}", f"--policy={job.with_name('policy.toml')}", *keys)
     assert command.status == 0, command.stderr
     steps = records(out / "steps.jsonl")
     assert sorted(row for step in steps for row in step["prompt_ids"]) == sorted([*range(8)] * 2)

@@ -63,7 +63,7 @@ class RunnerActor:
         return answers
 
     async def stop(self) -> None:
-        await self._hosts.stop()
+        await asyncio.gather(self._hosts.stop(), *([self._target.stop()] if isinstance(self._target, Runner) else []))
 
     async def _obey(self, call: Call) -> None:
         try:

@@ -15,7 +15,6 @@ import torch
 from controller.observation import DecodeReading
 from sampler.engine import Engine, EngineConfig
 from sampler.rollout import Rollout
-from sampler.stop_strings import StopStrings
 from trainer.background import Background
 from trainer.buckets import Buckets, NamedWeights, fingerprint, unpacked_on
 from trainer.config import Lora
@@ -54,8 +53,7 @@ def start_sampler(kind: str, config: EngineConfig, lora: Lora | None, pacer: Pac
     engine.sleep()
     base = BaseWeights(config.model, lora, config.device) if lora else None
     tokenizer = load_tokenizer(config.model)
-    if config.stop_strings:
-        engine.stop_strings = StopStrings(config.stop_strings, tokenizer.decode)
+    engine.decode_with(tokenizer.decode)
     cores = IdleCores(1 if kind == "vllm" else most_threads)  # vLLM sizes its buffers for the threads that it has
     return SamplerRole(engine, ReplyText(tokenizer), base, pacer, cores)
 

@@ -124,6 +124,10 @@ class Instance:
             raise BadEnvironment(f"get_reward returned {result!r:.100}, but should return a finite number")
         return reward[0]
 
+    async def run(self, agent: Function) -> Any:
+        """A sync agent stays on its own thread whatever it does, as episodes would otherwise be played one by one."""
+        return await self._call(agent, "the agent", Habits(sets_alarms=False))
+
     async def close(self) -> None:
         """An error here goes to the log, because the episode's fate is settled already."""
         if self._last_call:

@@ -48,6 +48,7 @@ class EnvironmentSettings(NamedTuple):
     max_observation_tokens: int
     closing_s: float = CLOSING_S
     failure: type[RewardError] = EnvironmentFailed
+    agent: str | None = None
     in_order: bool = False
     """Whether every sync call runs on the main thread, so that their order doesn't depend on timing."""
 
@@ -120,8 +121,7 @@ class EnvironmentService(RewardService):
         """`request` has the fields of a `Request`, to which this adds the environments."""
         instances = self._groups[group].instances
         rewards = self._rewards
-        earned = await self._together(group, [instance.reward() for instance in instances])
-        if instances[0].gives_reward:
+        if earned := await self._earned(group):
             weight = self._settings.reward_set.weights.get(OWN_REWARD, 1.0)
             rewards = [*rewards, Reward(lambda completions: earned, OWN_REWARD, weight)]
         environments = [instance.environment for instance in instances] if self._settings.factory else None
@@ -146,6 +146,12 @@ class EnvironmentService(RewardService):
         for group in list(self._groups):
             await self.close(group)
         await asyncio.gather(*self._closing, *(instance.close() for idle in self._idle.values() for instance in idle))
+
+    async def _earned(self, group: int) -> list[float | None] | None:
+        """The environments' own rewards, if they give any."""
+        instances = self._groups[group].instances
+        earned = await self._together(group, [instance.reward() for instance in instances])
+        return earned if instances[0].gives_reward else None
 
     def _ends_of(self, text: str) -> str:
         """Drop a middle that the runner would cut out anyway, so that it never has to tokenize gigabytes."""

@@ -70,7 +70,7 @@ class TurnTokens:
         return [*prompt[:-1], prompt[-1] | {"content": added}]
 
     def after(self, reply: list[int], messages: list[Message], arguments: Mapping[str, Any]) -> Piece:
-        """All that stands between this reply and the next. The messages are from tools, or one is from the user."""
+        """All that stands between this reply and the next. The messages are from tools, and then from the user."""
         messages = [{key: self._control.escaped(each[key]) for key in SHOWN if key in each} for each in messages]
         if not self._template.applies:
             return Piece(self._control.encode(messages[0]["content"]), messages[0]["content"])
@@ -165,7 +165,7 @@ def _before_a_message(template: ChatTemplate, role: str, arguments: Mapping[str,
 
 def _after_the_reply(template: ChatTemplate, messages: list[Message], arguments: Mapping[str, Any]) -> str:
     reply, *answers = _stand_in(messages)
-    if len(answers) > 1:
+    if len(reply.get("tool_calls", ())) > 1:
         with contextlib.suppress(InputError):
             return _after(template, [reply, *answers], arguments)
         reply["tool_calls"] = reply["tool_calls"][-1:]  # the template takes one call a reply, but the model made more
@@ -184,13 +184,14 @@ def _stand_in(messages: list[Message]) -> list[Message]:
     """A reply that ends with `REPLY`, and then the messages. Templates find a result's tool by the id of its call."""
     if messages[0]["role"] != "tool":
         return [{"role": "assistant", "content": REPLY}, *messages]
-    results = [message | {"tool_call_id": f"call{number:05}"} for number, message in enumerate(messages)]
+    answers = [message | {"tool_call_id": f"call{number:05}"} for number, message in enumerate(messages)]
+    results = [message for message in answers if message["role"] == "tool"]
     calls: list[Message] = [
         {"type": "function", "id": result["tool_call_id"], "function": {"name": result["name"], "arguments": {}}}
         for result in results
     ]
     calls[-1]["function"]["arguments"] = {"text": REPLY}
-    return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
+    return [{"role": "assistant", "content": "", "tool_calls": calls}, *answers]
 
 
 def _trial(role: str) -> Message:

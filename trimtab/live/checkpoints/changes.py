@@ -22,7 +22,7 @@ MOVES_TRAINING_REWARDS = {*MOVES_EVERY_SCORE, "data", "data.keep_unanswered"}
 MOVES_HELD_OUT_SCORES = {*MOVES_EVERY_SCORE, "held-out set", "eval.max_prompts", "eval.temperature"}
 NAMED_BY = {
     "reward": ("reward.function", "reward.functions"),
-    "environment": ("environment.tools", "environment.factory"),
+    "environment": ("environment.tools", "environment.factory", "environment.agent"),
     "held-out set": ("eval.path", "eval.subset", "eval.split", "eval.sets"),
 }
 """The keys that name each thing. They are all that there is to go by if a checkpoint has no fingerprints."""

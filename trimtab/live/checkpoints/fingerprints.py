@@ -47,7 +47,7 @@ def read_fingerprints(job: Job) -> Fingerprints:
 
 def code_fingerprints(job: Job) -> Fingerprints:
     rewards = job.reward.functions or {"": job.reward.function}
-    environment = (job.environment.tools, job.environment.factory) if job.environment else ()
+    environment = (job.environment.tools, job.environment.factory or job.environment.agent) if job.environment else ()
     return {
         "reward": _hash({name: _code_of(where) for name, where in rewards.items()}),
         "environment": _hash([where and _code_of(where) for where in environment]),
