@@ -59,7 +59,8 @@ class Start:
 
 def first_responses(batch: Batch) -> list[Response]:
     """Choose a response of each group, or more of few groups, and the positions in them that will be compared."""
-    in_turn = [each for row in zip_longest(*batch.groups) for each in row if each and each.loss_mask.any()]
+    groups = [[segment for sample in group for segment in sample.segments()] for group in batch.groups]
+    in_turn = [each for row in zip_longest(*groups) for each in row if each and each.loss_mask.any()]
     samples = in_turn[: min(max(len(batch.groups), FEWEST_RESPONSES), MOST_RESPONSES)]
     while len(samples) > 1 and sum(len(sample.tokens) for sample in samples) > MOST_TOKENS:
         samples.pop()

@@ -43,7 +43,7 @@ def _splits(result: dict[str, Any]) -> list[str]:
         return []
     lines = ["Predicted step time, with samplers on GPUs of their own:", "  trainers  samplers    step s"]
     for split in result["splits"]:
-        is_own = all(split[role] == result[role] for role in ("trainers", "samplers"))
+        is_own = result["mode"] == "asynchronous" and all(split[k] == result[k] for k in ("trainers", "samplers"))
         lines.append("{trainers:10}{samplers:10}{step_s:10.1f}".format_map(split) + ("  yours" if is_own else ""))
     return lines
 

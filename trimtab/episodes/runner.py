@@ -257,6 +257,8 @@ class Runner:
         """Add the episodes' conversations to the request, and score it. `arguments` are those that the rewards take."""
         group = self._groups[number]
         request = replace(request, conversations=[conversation.messages for conversation in group.conversations])
+        if group.agents and request.response_ids:  # the driver's have all the segments
+            request = replace(request, response_ids=[conversation.tokens for conversation in group.conversations])
         if READ_PROMPTS.intersection(arguments):
             request = replace(request, prompts=[conversation.prompt for conversation in group.conversations])
         if READ_TRANSCRIPTS.intersection(arguments):

@@ -18,6 +18,8 @@ from trimtab.errors import InputError
 PRINTED_START = "{'actor_rollout_ref':"
 """verl pretty-prints its config with sorted keys, so it begins with this one."""
 TIMESTAMP = re.compile(r"^\d{4}-\d\d-\d\d[T ][\d:.,]+Z? ")
+BEFORE_VERLS_YAML = re.compile(r"\A(?:(?![a-z_][\w.]*:\s).*\n)++(?=[\s\S]*^actor_rollout_ref:)", re.MULTILINE)
+"""vLLM logs to stdout when it is imported, and so into the file that `--cfg job` writes."""
 HEAD_LINES = 20_000
 MOST_SETTINGS = 20_000
 """YAML's aliases can make far more settings than a file has bytes."""
@@ -39,7 +41,7 @@ def _yaml(path: Path) -> dict[Any, Any]:
     if path.stat().st_size > MAX_SETTINGS_BYTES:
         raise InputError(neither)
     try:
-        tree = yaml.safe_load(read_text(path, MAX_SETTINGS_BYTES))
+        tree = yaml.safe_load(BEFORE_VERLS_YAML.sub("", read_text(path, MAX_SETTINGS_BYTES)))
     except RecursionError:
         raise too_deep(path) from None
     except (yaml.YAMLError, ValueError) as error:

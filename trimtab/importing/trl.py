@@ -12,6 +12,7 @@ from trimtab.importing.draft import Draft, local_or_named
 USUAL_GPUS = 8
 OFF = (False,)
 TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
+SOFT_OVERLONG = "get_soft_overlong_punishment"
 OPEN_R1_REWARDS = {"accuracy": "math", "format": "think_rewards.py:format", "tag_count": "think_rewards.py:tag_count"}
 """open-r1's package needs a TRL that is too old to install beside Trimtab, so these get functions of ours."""
 IMPORT_PATH = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)\.([A-Za-z_]\w*)")
@@ -97,6 +98,8 @@ def _data(draft: Draft) -> None:
         chat_template_kwargs=draft.below("chat_template_kwargs") or None,
     )
     draft.notes.append("A prompt longer than data.max_prompt_tokens is skipped. `--dry-run` counts them.")
+    if not draft.get(int, "max_completion_length"):
+        draft.notes.append("max_completion_length has no value, so rollout.max_tokens is TRL's default of 512.")
     draft.put(
         "rollout",
         group_size=draft.count("num_generations", default=8),
@@ -117,6 +120,8 @@ def _rewards(draft: Draft) -> None:
         draft.refuse("reward_funcs", "a way to find rewards that only the script names; list their import paths")
     if functions:
         draft.put("reward", functions={name.replace(".", "_"): function for name, function in functions.items()})
+    else:
+        draft.notes.append("None of the rewards is left, so the job has Trimtab's `math`; set reward.function.")
     if functions and weights:
         pairs = zip(names, weights, strict=True)
         draft.put("reward", weights={name.replace(".", "_"): weight for name, weight in pairs if name in functions})
@@ -128,6 +133,10 @@ def _reward(draft: Draft, name: str) -> str | None:
         draft.notes.append("The reward accuracy is Trimtab's `math`. `--dry-run` shows the column of answers it reads.")
     elif name in OPEN_R1_REWARDS:
         draft.files["think_rewards.py"] = Path(think_rewards.__file__).read_text()
+    elif name == SOFT_OVERLONG:
+        draft.files["overlong.py"] = f"from trl.rewards import {name}\n\nscore = {name}(1280, 256)\n"
+        draft.notes.append(f"The reward {name} has the lengths that `trl grpo` gives it, and needs TRL installed.")
+        return "overlong.py:score"
     elif path := IMPORT_PATH.fullmatch(f"trl.rewards.{name}" if name in TRL_REWARDS else name):
         module, function = path.groups()
         alias = path[0].replace(".", "_")
@@ -146,6 +155,8 @@ def _algorithm(draft: Draft) -> None:
     low = draft.get(float, "epsilon", default=0.2)
     high = draft.get(float, "epsilon_high", default=low)
     is_cispo = draft.get(str, "loss_type") == "cispo"
+    if is_cispo and high < 1:
+        raise InputError(f"with cispo, epsilon_high is the highest ratio, so it should be 1 or more and not {high:g}")
     draft.put(
         "algorithm",
         advantage=draft.choose("scale_rewards", scalings, "group", "advantages scaled over the whole batch"),
@@ -223,9 +234,13 @@ def _optimizer(draft: Draft, updates_a_step: int) -> None:
 
 def _intervals(draft: Draft, updates_a_step: int) -> None:
     def every(kind: str, strategy: str) -> int | None:
-        by_steps = draft.get(object, f"{kind}_strategy", default=strategy) == "steps"
-        interval = draft.get(float, f"{kind}_steps") if by_steps else None
-        return math.ceil(interval / updates_a_step) if interval and interval >= 1 else None
+        chosen = draft.get(object, f"{kind}_strategy", default=strategy)
+        interval = draft.get(float, f"{kind}_steps") if chosen == "steps" else None
+        if interval and interval < 1:  # it is a share of all the steps
+            interval *= draft.get(int, "max_steps", default=-1)
+        if chosen == "epoch" or (interval and interval < 0):
+            draft.notes.append(f"The {kind} interval depends on the data's size, so the job has Trimtab's default.")
+        return math.ceil(interval / updates_a_step) if interval and interval > 0 else None
 
     draft.put("train", keep_model_every_steps=every("save", "steps"))
     if draft.get(object, "eval_strategy") in ("steps", "epoch"):

@@ -1,11 +1,9 @@
 """Translates verl's config. One of verl's steps stays one step, so its intervals keep their numbers."""
 
 import re
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from trimtab.data.columns import Row
 from trimtab.data.size_limits import PROMPT_DATA
 from trimtab.data.tables import stream_rows
 from trimtab.errors import InputError
@@ -14,8 +12,14 @@ from trimtab.importing.draft import Draft, absolute
 MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("model", "actor", "rollout"))
 OPTIM = f"{ACTOR}.optim"
 CORRECTION = "algorithm.rollout_correction"
+THRESHOLD = f"{CORRECTION}.rollout_is_threshold"
 OVERLONG = ("reward.reward_kwargs.overlong_buffer_cfg", "reward_model.reward_kwargs.overlong_buffer_cfg")
 MATH_SOURCES = re.compile(r"gsm8k|math|aime|numina", re.IGNORECASE)
+SIGNED_SOURCES = re.compile(r"math|math_dapo(_reasoning)?|aime.*")
+"""verl scores a wrong answer from these as -1."""
+MEDIA = ("image", "video", "audio")
+MANAGER = ("reward.reward_manager.name", "reward_model.reward_manager")
+MODES = {mode: mode for mode in ("sync", "colocate_async", "separate_async")}
 OFF = (False,)
 REWARD_MANAGERS = ("naive", "dapo", "prime", "rate_limited", "remote")
 
@@ -25,6 +29,7 @@ LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
     "algorithm.use_pf_ppo": ("resampling by reward (PF-PPO)", OFF),
     f"{CORRECTION}.rollout_rs": ("rejection of samples by their importance weights", ()),
     f"{CORRECTION}.rollout_is": ("importance weights of whole sequences", ("token",)),
+    f"{CORRECTION}.rollout_is_batch_normalize": ("importance weights that are normalized over the batch", OFF),
     f"{CORRECTION}.loss_type": ("that loss of the rollout correction", ("ppo_clip",)),
     f"{ACTOR}.entropy_coeff": ("an entropy bonus", (0,)),
     f"{ACTOR}.loss_scale_factor": ("a loss_scale_factor", ()),
@@ -36,6 +41,7 @@ LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
     f"{MODEL}.tokenizer_path": ("a tokenizer from another folder", ()),
     f"{MODEL}.hf_config_path": ("a model config from another folder", ()),
     f"{MODEL}.mtp.enable_train": ("training of multi-token prediction", OFF),
+    f"{ROLLOUT}.quantization": ("a quantized sampler", ()),
     f"{ROLLOUT}.top_p": ("top-p sampling", (1,)),
     f"{ROLLOUT}.top_k": ("top-k sampling", (-1, 0)),
     f"{ROLLOUT}.do_sample": ("greedy training rollouts", (True,)),
@@ -52,8 +58,7 @@ LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
     "trainer.v1.sampler.custom_sampler.path": ("a batch sampler of your own", ()),
     "trainer.val_only": ("a job that only validates", OFF),
     "reward.reward_manager.source": ("a reward manager of your own", ("register",)),
-    "reward.reward_manager.name": ("that reward manager", REWARD_MANAGERS),
-    "reward_model.reward_manager": ("that reward manager", REWARD_MANAGERS),
+    **dict.fromkeys(MANAGER, ("that reward manager", REWARD_MANAGERS)),
     **dict.fromkeys(("reward.reward_model.enable", "reward_model.enable"), ("a reward model", OFF)),
     **dict.fromkeys(("reward.sandbox_fusion.url", "sandbox_fusion.url"), ("the Sandbox Fusion reward", ())),
 }
@@ -82,7 +87,8 @@ REASONS = {
         f"{ROLLOUT}.* actor_rollout_ref.ref.* *.fsdp_config.* *.megatron.* *.veomni.* *.torchtitan.* *.strategy "
         f"*micro_batch_size* *token_len_per_gpu {ACTOR}.use_* {MODEL}.use_* {MODEL}.enable_* *.fused_* *.tiled_mlp.* "
         f"{ACTOR}.entropy_from_* *.entropy_checkpointing *.pad_to_length *.rollout_n {ACTOR}.shuffle *seed "
-        f"{OPTIM}.optimizer_impl {OPTIM}.total_training_steps {OPTIM}.zero_indexed_step {OPTIM}.override_* "
+        f"{OPTIM}.optimizer_impl {OPTIM}.total_training_steps {OPTIM}.zero_indexed_step "
+        f"{OPTIM}.override_*offload* {OPTIM}.override_*overlap* {OPTIM}.override_*precision* *.fused *.foreach "
         f"{OPTIM}.use_checkpoint_* {OPTIM}.weight_decay_incr_style {OPTIM}.lr_wsd_* {OPTIM}.lr_warmup_init "
         "*.hybrid_engine *.nccl_timeout ray_kwargs.* transfer_queue.* data.use_shm data.return_* data.reward_fn_key "
         "data.dataloader_* reward.num_workers trainer.balance_batch trainer.ray_* trainer.device trainer.use_* "
@@ -91,11 +97,22 @@ REASONS = {
 }
 
 
+class Rows(NamedTuple):
+    """What shows only in the training files."""
+
+    sources: set[str]
+    media: set[str]
+
+
 def translate(draft: Draft, gpus: int | None) -> None:
     if gpus:
         raise InputError("--gpus is for a TRL file; verl's config says how many GPUs the job has")
     draft.refuse_unless(LACKING)
-    for part in (_model, _data, _reward, _algorithm, _batches, _optimizer, _evaluation, _layout):
+    rows = _survey(draft)
+    _model(draft)
+    _data(draft, rows)
+    _algorithm(draft, reward_scale=_reward(draft, rows))
+    for part in (_batches, _optimizer, _evaluation, _layout):
         part(draft)
     draft.leave_out_the_rest(REASONS)
 
@@ -106,6 +123,8 @@ def _model(draft: Draft) -> None:
     for key, value in draft.below(f"{MODEL}.override_config").items():
         if not (key.endswith("attn_implementation") or ("drop" in key and not value)):
             draft.refuse(f"{MODEL}.override_config.{key}", "changes to the model's config")
+    if draft.get(str, "trainer.resume_from_path"):
+        draft.notes.append("The job starts from the model, and not from trainer.resume_from_path.")
     if adapter := draft.get(str, f"{MODEL}.lora_adapter_path", f"{MODEL}.lora.adapter_path"):
         draft.put("model", adapter=absolute(adapter))
     elif rank := draft.get(int, f"{MODEL}.lora_rank"):
@@ -119,7 +138,7 @@ def _model(draft: Draft) -> None:
         draft.notes.append("The adapter is on every linear layer, whatever model.lora.target_modules says.")
 
 
-def _data(draft: Draft) -> None:
+def _data(draft: Draft, rows: Rows) -> None:
     files = draft.texts("data.train_files")
     if not files:
         raise InputError("data.train_files is not set, so there are no prompts")
@@ -134,32 +153,41 @@ def _data(draft: Draft) -> None:
     draft.put(
         "rollout",
         group_size=draft.count(f"{ROLLOUT}.n", default=1),
-        max_tokens=draft.get(int, "data.max_response_length", default=512),
+        max_tokens=draft.get(int, f"{ROLLOUT}.response_length", "data.max_response_length", default=512),
         temperature=draft.get(float, f"{ROLLOUT}.temperature"),
     )
-    for kind in ("image", "video", "audio"):
-        column = draft.get(str, f"data.{kind}_key", default=f"{kind}s")
-        if any(row.get(column) for row in _first_rows(draft)):
-            draft.refuse(f"data.{kind}_key", f"{kind}s in prompts")
+    for kind in sorted(rows.media):
+        draft.refuse(f"data.{kind}_key", f"{kind}s in prompts")
     if draft.job["rollout"]["group_size"] == 1:
         draft.refuse(f"{ROLLOUT}.n", "training on one response to a prompt")
         del draft.job["rollout"]["group_size"]
 
 
-def _first_rows(draft: Draft) -> list[Row]:
-    """That of each training file which is on this machine. Some features show only in the data."""
-    files = [Path(absolute(file)) for file in draft.texts("data.train_files")]
-    return [row for file in files if file.is_file() for row in islice(stream_rows(file, PROMPT_DATA), 1)]
+def _survey(draft: Draft) -> Rows:
+    """Read every row of the training files that are on this machine."""
+    rows = Rows(set(), set())
+    columns = {kind: draft.get(str, f"data.{kind}_key", default=f"{kind}s") for kind in MEDIA}
+    for file in filter(Path.is_file, (Path(absolute(each)) for each in draft.texts("data.train_files"))):
+        for row in stream_rows(file, PROMPT_DATA):
+            rows.sources.add(str(row.get("data_source", "gsm8k")))
+            rows.media.update(kind for kind, column in columns.items() if row.get(column))
+            if rows.media:  # the job is refused anyway, and such files are large
+                break
+    return rows
 
 
 def _sources(files: list[str], key_for_several: str) -> dict[str, Any]:
     paths = [absolute(file) for file in files]
     if len(paths) == 1:
         return {"path": paths[0]}
-    return {key_for_several: [{"path": path, "name": f"{Path(path).parent.name}/{Path(path).stem}"} for path in paths]}
+    names = [f"{Path(path).parent.name}/{Path(path).stem}" for path in paths]
+    if len(set(names)) < len(names):
+        names = [f"{name}-{number}" for number, name in enumerate(names, 1)]
+    return {key_for_several: [{"path": path, "name": name} for path, name in zip(paths, names, strict=True)]}
 
 
-def _reward(draft: Draft) -> None:
+def _reward(draft: Draft, rows: Rows) -> float:
+    """Returns the range of the job's reward, as a share of verl's."""
     for section in ("custom_reward_function", "reward.custom_reward_function"):
         path = draft.get(str, f"{section}.path")
         name = draft.get(str, f"{section}.name", default="compute_score")
@@ -168,18 +196,21 @@ def _reward(draft: Draft) -> None:
         if path:
             draft.put("reward", function=f"{absolute(path)}:{name}")
     if "reward" in draft.job:
-        return
-    sources = {str(row.get("data_source", "math")) for row in _first_rows(draft)}
-    if other := next((source for source in sorted(sources) if not MATH_SOURCES.search(source)), None):
+        return 1
+    if other := next((source for source in sorted(rows.sources) if not MATH_SOURCES.search(source)), None):
         draft.refuse("reward.custom_reward_function.path", f"verl's built-in scorer for {other!r:.60}")
     draft.put("reward", function="math")
     draft.notes.append(
         "verl chooses a scorer by each row's data_source. The job has Trimtab's `math`, which gives 0 or 1 and accepts "
         "more forms of an answer. For the same scores, name verl's function in reward.function."
     )
+    if not (rows.sources and all(map(SIGNED_SOURCES.fullmatch, rows.sources))):
+        return 1
+    draft.notes.append("verl scores this data as -1 or 1, so any penalty for length is halved to weigh the same.")
+    return 0.5
 
 
-def _algorithm(draft: Draft) -> None:
+def _algorithm(draft: Draft, reward_scale: float) -> None:
     scales = draft.get(bool, "algorithm.norm_adv_by_std_in_grpo", default=True)
     group = "standardized" if scales else "centered"
     advantages = {"grpo": group, "grpo_vectorized": group, "rloo": "leave_one_out", "rloo_vectorized": "leave_one_out"}
@@ -212,9 +243,11 @@ def _algorithm(draft: Draft) -> None:
         draft.put("algorithm", kl_coef=draft.get(float, f"{ACTOR}.kl_loss_coef", default=0.001), kl_weighted=False)
     if draft.get(bool, "algorithm.filter_groups.enable"):
         draft.put("algorithm", equal_rewards="replace")
-    for section in OVERLONG:
+    if draft.get(str, f"{CORRECTION}.rollout_is") and isinstance(draft.get(object, THRESHOLD), str):
+        draft.refuse(THRESHOLD, "a mask on importance weights outside a range")
+    for section in OVERLONG if "dapo" in (draft.get(str, name) for name in MANAGER) else ():  # no other reads it
         if draft.get(bool, f"{section}.enable"):
-            penalty = draft.get(float, f"{section}.penalty_factor", default=1.0)
+            penalty = reward_scale * draft.get(float, f"{section}.penalty_factor", default=1.0)
             tokens = draft.count(f"{section}.len")
             draft.put("algorithm", overlong="penalize", overlong_tokens=tokens, overlong_penalty=penalty)
 
@@ -250,6 +283,7 @@ def _optimizer(draft: Draft) -> None:
         learning_rate=rate,
         weight_decay=draft.get(float, f"{OPTIM}.weight_decay", default=0.01),
         adam_betas=draft.get(list[float], f"{OPTIM}.betas"),
+        adam_epsilon=draft.get(float, f"{OPTIM}.override_optimizer_config.eps"),
         max_grad_norm=draft.get(float, f"{OPTIM}.clip_grad", f"{ACTOR}.grad_clip"),
         schedule=schedule,
     )
@@ -290,7 +324,7 @@ def _mode(draft: Draft) -> str:
     if draft.get(int, "rollout.nnodes"):
         raise InputError("this is the config of one of verl's experimental trainers; import that of trainer.main_ppo")
     is_v1 = draft.get(bool, "trainer.use_v1", default=True)
-    return draft.get(str, "trainer.v1.trainer_mode", default="sync") if is_v1 else "sync"
+    return draft.choose("trainer.v1.trainer_mode", MODES, "sync", "that trainer") if is_v1 else "sync"
 
 
 def _layout(draft: Draft) -> None:

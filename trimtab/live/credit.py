@@ -36,4 +36,5 @@ class Credit:
 
     def _penalty(self, length: int) -> float:
         ramp = self._algorithm.overlong_tokens or max(1, round(OVERLONG_SHARE * self._max_tokens))
-        return (self._algorithm.overlong_penalty or 0.0) * max(0, length - (self._max_tokens - ramp)) / ramp
+        share = (length - (self._max_tokens - ramp)) / ramp  # only an agent's can pass 1
+        return (self._algorithm.overlong_penalty or 0.0) * min(max(share, 0.0), 1.0)

@@ -156,7 +156,7 @@ class Evaluation:
         self._count(group.row, rewards)
 
     async def _rewards_of(self, group: StoredGroup) -> list[float]:
-        self._newest_version = max(self._newest_version, *(rollout.versions[-1] for rollout in group.finished))
+        self._newest_version = max(self._newest_version, *(max(rollout.versions) for rollout in group.finished))
         return (await self._scoring.rewards(self._held_out.prompts, group)).rewards
 
     def _count(self, row: int, rewards: Rewards) -> None:

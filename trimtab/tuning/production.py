@@ -29,7 +29,7 @@ SAME_JOB: dict[str, Any] = {
     "data": True,
     "reward": {"function", "functions", "weights"},
     "algorithm": True,
-    "environment": {"tools", "factory", "max_turns", "max_turn_tokens", "max_observation_tokens"},
+    "environment": {"tools", "factory", "agent", "max_turns", "max_turn_tokens", "max_observation_tokens"},
     "rollout": True,
     "cluster": {"slots", "gpus_per_slot"},
 }
@@ -38,7 +38,7 @@ SAME_COSTS: dict[str, Any] = {
     "model": True,
     "rollout": {"engine"},
     "train": {"minibatches", "reuse"},
-    "environment": {"tools", "factory"},
+    "environment": {"tools", "factory", "agent"},
     "cluster": {"device", "slots", "gpus_per_slot"},
 }
 """Jobs that agree in these parts run through the same pipeline, so one's layout is a good start for another."""

@@ -2,6 +2,7 @@
 
 import json
 import pprint
+from pathlib import Path
 
 import pytest
 import yaml
@@ -35,6 +36,7 @@ DAPO = {
     "data.max_prompt_length": 32,
     "data.max_response_length": 64,
     "reward.reward_kwargs.overlong_buffer_cfg": {"enable": True, "len": 16, "penalty_factor": 0.5},
+    "reward.reward_manager.name": "dapo",
     "trainer.total_epochs": 2,
     "trainer.test_freq": 5,
     "trainer.experiment_name": 'it\'s {a} "name" that is long enough for pprint to wrap it over two lines ' * 2,
@@ -100,6 +102,20 @@ def test_a_dapo_config_becomes_a_job_that_passes_a_dry_run(tmp_path):
     assert dry_run(tmp_path / "job/job.toml", None, [])["layout"].startswith("4 CUDA slots of 2 devices, 4 training")
 
 
+@pytest.mark.parametrize(("manager", "penalty"), [("dapo", 0.25), ("naive", None)])
+def test_a_penalty_for_length_weighs_what_it_does_in_verl(tmp_path, manager, penalty):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "1+1=", "data_source": "math_dapo"}))
+    changes = {"data.train_files": str(tmp_path / "rows.jsonl"), "reward.reward_manager.name": manager}
+    assert imported(tmp_path, DAPO | changes)[0].algorithm.overlong_penalty == penalty
+
+
+def test_what_the_engines_really_get_counts_and_log_lines_before_the_yaml_dont(tmp_path):
+    path = saved(tmp_path, DAPO | {"A.rollout.response_length": 80, "A.actor.optim.override_optimizer_config.eps": 0.1})
+    path.write_text("+ python3 -m verl a=b\nINFO 01-02 10:00:00 [x.py:1] Detected: cuda.\n" + path.read_text())
+    job = load_job(Path(import_job(path, tmp_path / "job", None, ())["job"]))
+    assert (job.rollout.max_tokens, job.train.adam_epsilon) == (80, 0.1)
+
+
 def test_separate_samplers_keep_their_gpus_and_the_warm_up_counts_steps(tmp_path):
     separate = {"trainer.v1.trainer_mode": "separate_async", "A.rollout.nnodes": 2, "A.actor.optim.lr_warmup_steps": 40}
     job, _ = imported(tmp_path, DAPO | separate)
@@ -123,6 +139,7 @@ def test_the_head_of_a_log_gives_the_same_job_as_the_yaml(tmp_path):
     [
         (DAPO, "algorithm.adv_estimator", "gae", "a critic"),
         (DAPO, "actor_rollout_ref.actor.entropy_coeff", 0.001, "an entropy bonus"),
+        (DAPO, "actor_rollout_ref.rollout.quantization", "fp8", "a quantized sampler"),
         (DAPO, "actor_rollout_ref.rollout.top_p", 0.9, "top-p sampling"),
         (DAPO, "actor_rollout_ref.actor.policy_loss.loss_mode", "sapo", "that loss"),
         (TRL, "scale_rewards", "batch", "scaled over the whole batch"),
@@ -141,7 +158,7 @@ def test_a_change_of_the_algorithm_is_refused_by_name_until_the_user_agrees(tmp_
     ("row", "feature"), [({"images": ["a.png"]}, "images in"), ({"data_source": "taco"}, "'taco'")]
 )
 def test_a_feature_that_only_the_data_shows_is_refused(tmp_path, row, feature):
-    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "1+1="} | row))
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "2+2="}\n' + json.dumps({"prompt": "1+1="} | row))
     assert feature in refusal(tmp_path, saved(tmp_path, DAPO | {"data.train_files": str(tmp_path / "rows.jsonl")}))
 
 
@@ -157,7 +174,7 @@ def test_an_open_r1_recipe_becomes_a_job_with_its_template_and_rewards(tmp_path)
 
 
 def test_a_generation_that_serves_several_updates_is_one_step(tmp_path):
-    several = {"steps_per_generation": 8, "num_iterations": 2, "max_steps": 80, "warmup_steps": 16, "save_steps": 40}
+    several = {"steps_per_generation": 8, "num_iterations": 2, "max_steps": 80, "warmup_steps": 16, "save_steps": 0.5}
     job, _ = imported(tmp_path, TRL | several | {"reward_funcs": ["accuracy_reward", "my.own.score", "format"]}, 4)
     train = job.train
     assert (job.start.batch_groups, train.minibatches, train.reuse, train.max_groups) == (16, 4, 2, 160)

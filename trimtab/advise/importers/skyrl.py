@@ -33,7 +33,7 @@ SETTINGS = {
 class Reader(NumberedDicts):
     formats = "SkyRL's console log"
     name = "SkyRL"
-    lead = re.compile(r"Step\s*(\d{1,12}):[\dT:.Z -]*(?:\(.*\)\s*)?$")  # the dict's line has a prefix too
+    lead = re.compile(r".*Step\s*(\d{1,12}):")  # the prefix of the dict's own line comes after it
     needed = (STEP, UPDATE)
     markers = (UPDATE, "reward/avg_raw_reward")
     kept = (*TRAINING, *WAITING, SYNC, *SAVING, STALENESS, *LENGTHS)

@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import from_json
 
 from trimtab.episodes.environments.replies import Message, Schemas
 
@@ -79,6 +80,8 @@ class SamplingFields(BaseModel):
         extra = self.model_extra or {}
         if self.n not in (None, 1):
             raise Refused("n must be 1; make one request for each reply")
+        if extra.get("functions"):
+            raise Refused("give the functions as tools")
         if (form or {}).get("type", "text") != "text" or any(map(extra.get, CONSTRAINTS)):
             raise Refused("a reply can't be held to a format while the model is trained; ask for it in the prompt")
         overridden = tuple(key for key, values in NEUTRAL.items() if extra.get(key) not in (None, *values))
@@ -105,10 +108,19 @@ def text_of(content: str | list[Part] | None) -> str:
 
 def tool_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> Message:
     try:
-        parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+        parsed = from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:
         raise Refused(f"the arguments of a call to {name!r:.60} are not JSON") from None
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed}}
+
+
+def can_be_sent(message: Message) -> bool:
+    """A sampled call may spell half of a character, or nest too deeply for the agent to send it back."""
+    try:
+        from_json(json.dumps(message))
+    except ValueError:
+        return False
+    return True
 
 
 def with_tool_names(messages: list[Message]) -> list[Message]:

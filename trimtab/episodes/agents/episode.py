@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from trimtab.data.chat_template import ChatTemplate
 from trimtab.data.reply_text import ReplyText
-from trimtab.episodes.agents.calls import Chat, Completion, Refused, Sampling, gist
+from trimtab.episodes.agents.calls import Chat, Completion, Refused, Sampling, can_be_sent, gist
 from trimtab.episodes.environments.replies import Message, ReplyParser
 from trimtab.episodes.environments.turn_tokens import TurnTokens
 from trimtab.episodes.turns import Ask, End, Reply
@@ -56,7 +56,7 @@ class AgentEpisode:
         self.latest: Segment | None = None
         """The segment that got the last reply."""
         self.ran_out: str | None = None
-        """Why a call was refused for one of the job's limits, if one was."""
+        """Why the latest call was refused for one of the job's limits, if it was."""
         self._index = index
         self._setup = setup
         self._ask = ask
@@ -118,6 +118,7 @@ class AgentEpisode:
             segment.prompt_tokens = length
             self.segments.append(segment)
         self._turns += 1
+        self.ran_out = None
         self._overridden.update(sampling.overridden)
         if sampling.temperature not in (None, setup.temperature):
             self._overridden.add("temperature")
@@ -189,7 +190,7 @@ class AgentEpisode:
         message: Message = {"role": "assistant", "content": setup.text.decode(tokens)}
         if setup.parser:
             parsed, calls = setup.parser.parse(tokens, before, chat.tools)
-            if not calls or ("tool_calls" in parsed and chat.tools and chat.may_call):
+            if not calls or ("tool_calls" in parsed and chat.tools and chat.may_call and can_be_sent(parsed)):
                 message = parsed
         for stop in chat.sampling.stop:
             message["content"] = message["content"].partition(stop)[0]

@@ -51,6 +51,7 @@ class Players:
             if (left_s := self._timeout_s - episode.idle_s) <= 0:
                 host.retired = True  # a thread can't be stopped, so its process ends with its last group
                 raise EnvironmentFailed(
-                    f"the agent neither called the model nor returned for environment.timeout_s ({self._timeout_s:g} s)"
+                    f"the agent neither called the model nor returned for environment.timeout_s "
+                    f"({self._timeout_s:g} s); an async agent that blocks also holds up the others"
                 )
             await asyncio.wait([playing], timeout=left_s)

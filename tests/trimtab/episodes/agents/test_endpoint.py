@@ -25,6 +25,12 @@ REFUSED = {
     "an unknown role": (CHAT, {"messages": [{"role": "king"}]}, "messages.0.role"),
     "an image": (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
     "broken arguments": (CHAT, {"messages": [BAD_CALL]}, "are not JSON"),
+    "half a character": (
+        CHAT,
+        json.dumps({"messages": [BAD_CALL]}).replace('"{"', r'"[\"\\ud83d\"]"').encode(),
+        "JSON",
+    ),
+    "the old form of tools": (CHAT, {"messages": HELLO, "functions": [TOOL]}, "as tools"),
     "several replies": (CHAT, {"messages": HELLO, "n": 2}, "n must be 1"),
     "a format": (CHAT, {"messages": HELLO, "response_format": {"type": "json_object"}}, "held to a format"),
     "a full context": (CHAT, {"messages": [{"role": "user", "content": "a" * 600}]}, "maximum context length is 500"),
@@ -153,3 +159,20 @@ def test_tokens_that_go_on_from_a_reply_extend_its_segment(setup):
         return [ask[1:3] for ask in served.asks]
 
     assert check(setup, test) == [(0, [5, 6]), (0, [7]), (1, [5, 8])]
+
+
+def test_a_sampled_call_that_could_not_be_sent_back_comes_as_text(setup):
+    async def test(served):
+        response = await served.post(CHAT, {"messages": HELLO, "tools": [{"type": "function", "function": TOOL}]})
+        return response.json()["choices"][0]["finish_reason"]
+
+    assert check(setup, test, LOOK.format("\\ud83d")) == "stop"
+
+
+def test_an_agent_that_summarises_after_a_full_context_has_not_run_out(setup):
+    async def test(served):
+        for body in (REFUSED["a full context"][1], {"messages": HELLO}):
+            await served.post(CHAT, body)
+        return (await served.episode.end()).out_of_tokens
+
+    assert check(setup, test) is False

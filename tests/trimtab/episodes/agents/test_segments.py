@@ -12,6 +12,7 @@ from tests.trimtab.episodes.environments.families import save_model
 from tests.trimtab.episodes.environments.rehearsing import EXAMPLE, job_with, rehearse
 from trainer.batch import Batch
 from trainer.config import LossConfig, StepConfig, TrainerConfig
+from trainer.distance import first_responses
 
 HABITS = """
 import asyncio, json, random
@@ -93,6 +94,13 @@ def test_each_sampled_token_is_trained_once_and_the_trainer_agrees_with_the_samp
     trained = np.concatenate([sample.logprobs[sample.loss_mask] for sample in group.samples])
     assert sorted(trained) == sorted(each for turn in turns for each in turn.logprobs)
     assert step([group.samples])[0].logprob_gap < 1e-4
+
+
+def test_the_distance_from_the_start_is_measured_on_segments(groups):
+    group, turns = groups["summarises"]
+    measured = [response.tokens.tolist() for response in first_responses(Batch([group.samples], 0, 1e-3))]
+    assert measured
+    assert all(tokens in [list(turn.context) for turn in turns] for tokens in measured)
 
 
 def test_the_loss_weighs_episodes_however_many_segments_they_have(groups, step):
