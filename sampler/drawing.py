@@ -24,5 +24,15 @@ def draw_tokens(logits: Tensor, temperature: float, generator: torch.Generator) 
     return tokens.tolist(), chances[rows, tokens].log().tolist()
 
 
+def likeliest(logits: Tensor, temperature: float, top_p: float, top_k: int | None) -> Tensor:
+    """Rule out all but the `top_k` likeliest tokens, and then all but those that make up `top_p` of what is left."""
+    if temperature == 0 or (top_p == 1 and not top_k):
+        return logits
+    best, tokens = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
+    chances = torch.softmax(best.float() / temperature, -1)
+    best = best.masked_fill(chances.cumsum(-1) - chances >= top_p, -torch.inf)
+    return torch.full_like(logits, -torch.inf).scatter(1, tokens, best)
+
+
 def _draw(weights: Tensor, generator: torch.Generator) -> Tensor:
     return torch.multinomial(weights, 1, generator=generator)[:, 0]

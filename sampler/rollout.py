@@ -28,6 +28,9 @@ class Rollout:
     """The decoded response. Engines know only tokens, so the caller fills this in once the rollout has finished."""
     temperature: float | None = None
     """It replaces the engine's temperature, and 0 takes the likeliest token."""
+    top_p: float = 1.0
+    top_k: int | None = None
+    """These two are for evaluations. The trainer takes every token to be drawn from the whole distribution."""
     stop: tuple[str, ...] = ()
     """Stop strings of its own, beside the engine's."""
     cut_off: bool = False

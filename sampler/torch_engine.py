@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from sampler import cpu_attention, cpu_linear
 from sampler.decoders import decoder_for
-from sampler.drawing import draw_tokens
+from sampler.drawing import draw_tokens, likeliest
 from sampler.engine import Engine, EngineConfig
 from sampler.kv_cache import SPARE_COLUMNS, SPARE_ROWS
 from sampler.parked_prefixes import ParkedPrefixes
@@ -79,11 +79,12 @@ class TorchEngine(Engine):
         return self._parked.take(rollout) if rollout.is_turn else None
 
     def _draw(self, logits: Tensor, version: int) -> None:
-        rows_at: dict[float, list[int]] = {}
+        rows_at: dict[tuple[float, float, int | None], list[int]] = {}
         for row, rollout in enumerate(self._rows):
-            rows_at.setdefault(self._temperature(rollout), []).append(row)
-        for temperature, rows in rows_at.items():
-            drawn = draw_tokens(logits if len(rows_at) == 1 else logits[rows], temperature, self._generator)
+            rows_at.setdefault((self._temperature(rollout), rollout.top_p, rollout.top_k), []).append(row)
+        for (temperature, top_p, top_k), rows in rows_at.items():
+            allowed = likeliest(logits if len(rows_at) == 1 else logits[rows], temperature, top_p, top_k)
+            drawn = draw_tokens(allowed, temperature, self._generator)
             for row, token, logprob in zip(rows, *drawn, strict=True):
                 self._rows[row].append(token, logprob, version)
 

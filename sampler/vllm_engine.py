@@ -89,6 +89,8 @@ class VllmEngine(Engine):
         self._submitted += 1
         sampling = SamplingParams(
             temperature=self._temperature(rollout),
+            top_p=rollout.top_p,
+            top_k=rollout.top_k or 0,
             max_tokens=rollout.max_tokens - len(rollout.tokens),
             stop_token_ids=sorted(self.config.stop_tokens),
             ignore_eos=True,

@@ -7,6 +7,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
@@ -19,15 +20,15 @@ from trainer.pretrained import adapter_config, has_fused_experts, persistent_buf
 FILE_BYTES = 2 * 2**30
 
 
-def save_model(model: Any, weights: NamedWeights, folder: Path) -> None:
-    """Write the weights in float32, because RL's updates are often too small for bfloat16. `model` supplies only the
+def save_model(model: Any, weights: NamedWeights, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    """The default is float32, because RL's updates are often too small for bfloat16. `model` supplies only the
     config and the buffers, so its own weights may be on the meta device."""
     config = copy.deepcopy(model.config)
-    config.dtype = "float32"
+    config.dtype = dtype
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     model.generation_config.to_json_file(folder / "generation_config.json")
-    tensors = chain(weights, persistent_buffers(model).items())
+    tensors = chain(((name, weight.detach().to(dtype)) for name, weight in weights), persistent_buffers(model).items())
     file_of, total = _write_files(_as_published(model, tensors) if has_fused_experts(model) else tensors, folder)
     if len(set(file_of.values())) == 1:
         (folder / _file_name(1)).rename(folder / "model.safetensors")

@@ -191,6 +191,17 @@ def test_a_stop_string_ends_a_rollout_at_the_token_that_completes_it(engine):
         assert_sampled_from(OLD, rollout)
 
 
+@pytest.mark.parametrize(("top_p", "top_k"), [(1.0, 2), (0.3, None)])
+def test_top_p_and_top_k_leave_only_the_likeliest_tokens(engine, top_p, top_k):
+    rollouts = [Rollout(0, index, [1, 2, 3], 1, temperature=1.0, top_p=top_p, top_k=top_k) for index in range(200)]
+    for rollout in rollouts:
+        engine.submit(rollout)
+    drain(engine)
+    chances, tokens = OLD(torch.tensor([[1, 2, 3]])).logits[0, -1].softmax(0).sort(descending=True)
+    allowed = top_k or int((chances.cumsum(0) < top_p).sum()) + 1
+    assert {rollout.tokens[0] for rollout in rollouts} == set(tokens[:allowed].tolist())
+
+
 def test_a_greedy_rollout_runs_beside_sampled_ones(engine):
     sampled, greedy = submit(engine, 3), Rollout(1, 0, [1, 2, 3], 8, temperature=0.0)
     engine.submit(greedy)

@@ -10,7 +10,7 @@ import typer
 from trimtab import __version__
 from trimtab.cli.planning import calibrate, compare, plan, simulate
 from trimtab.cli.reporting import advise, report
-from trimtab.cli.training import bench, export, import_job, init, run, score
+from trimtab.cli.training import bench, evaluate, export, import_job, init, run, score
 from trimtab.cli.tuning import tune
 from trimtab.config.study_address import take_password_off_command_line
 from trimtab.own_packages import prefer_own_packages
@@ -18,7 +18,9 @@ from trimtab.own_packages import prefer_own_packages
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(init)
 app.command("import")(import_job)
-for command in (run, score, export, bench, plan, calibrate, simulate, compare, tune, report, advise):
+app.command()(run)
+app.command("eval")(evaluate)
+for command in (score, export, bench, plan, calibrate, simulate, compare, tune, report, advise):
     app.command()(command)
 
 

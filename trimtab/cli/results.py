@@ -6,6 +6,7 @@ from typing import Any
 
 from trimtab.errors import InputError
 from trimtab.monitoring.formatting import WIDEST, counted, duration, latency_formula, summed_gain
+from trimtab.monitoring.readings import describe_coverage
 
 SHOWN_ENDS = 1500
 """A long text is shown as this many characters from each of its ends."""
@@ -78,6 +79,17 @@ def scores(result: dict[str, Any]) -> str:
     scored = [score for score in result["scores"] if score is not None]
     mean = f", with a mean of {sum(scored) / len(scored):.3g}" if scored else ""
     return "\n".join([*lines, f"{len(scored)} of {len(cells)} responses were scored{mean}."])
+
+
+def evaluation(result: dict[str, Any]) -> str:
+    lines = [f"The held-out score of {result['model']}:"]
+    for name, own in {"reward": result, **result.get("sets", {})}.items():
+        error = "" if own["reward_error"] is None else f" with a standard error of {own['reward_error']:.3f}"
+        score = "none" if own["reward_mean"] is None else f"{own['reward_mean']:.3f}{error}"
+        lines.append(f"  {name:<12} {score}, on {counted(own['prompts'], 'prompt')}")
+        lines += [f"  {'':<12} {coverage}"] if (coverage := describe_coverage(own)) else []
+    lines += [f"  {f'pass@{k}':<12} {share:.3f}" for k, share in result["pass_at"].items()]
+    return "\n".join([*lines, f"  run folder   {result['run_folder']}"])
 
 
 def _warnings(warnings: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The commands `init`, `import`, `run`, `score`, `export` and `bench`."""
+"""The commands `init`, `import`, `run`, `eval`, `score`, `export` and `bench`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -53,6 +53,10 @@ def run(
     false_alarm: Annotated[
         bool, typer.Option("--false-alarm", help="With --resume, go on from the last collapse, as the model is sound.")
     ] = False,
+    source: Annotated[
+        Path | None, typer.Option("--from", metavar="RUN", help="Fork this run: start from one of its checkpoints.")
+    ] = None,
+    from_step: Annotated[int | None, typer.Option(metavar="N", help="Its step. Default: the latest good one.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the job and show a prompt, with no weights.")
     ] = False,
@@ -65,9 +69,9 @@ def run(
     from trimtab.live import launch
 
     def train() -> Result:
-        run = launch.Launch(job, overrides or [], out, resume, false_alarm)
+        run = launch.Launch(job, overrides or [], out, resume, false_alarm, source, from_step)
         if study and run.resuming:
-            run.terminal.say("A resumed run keeps its policy and isn't a trial, as its timing would mislead.")
+            run.terminal.say("A resume or a fork keeps its policy and isn't a trial, as its timing would mislead.")
         if not study or run.resuming:
             return run.train(run.policy(policy))
         from trimtab.live.checkpoints.fingerprints import read_fingerprints
@@ -80,6 +84,22 @@ def run(
         answer(lambda: launch.dry_run(job, policy, overrides or []), results.dry_run, as_json)
     else:
         answer(train, results.summary, as_json)
+
+
+def evaluate(
+    job: Annotated[Path, typer.Argument(metavar="JOB.toml")],
+    model: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A model or an adapter. Default: the job's.")
+    ] = None,
+    out: OutFolder = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on the job's held-out sets, and train nothing."""
+    refuse_if_light("eval", as_json)
+    from trimtab.live import eval_command
+
+    answer(lambda: eval_command.evaluate(job, overrides or [], model, out), results.evaluation, as_json)
 
 
 def score(
@@ -100,6 +120,9 @@ def export(
     run: Annotated[Path, typer.Argument(metavar="RUN")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the model.")],
     step: Annotated[str | None, typer.Option(metavar="N|best", help="Default: the latest good step.")] = None,
+    bfloat16: Annotated[
+        bool, typer.Option("--bfloat16", help="Halve the size. Rounding can undo some of what was learnt.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write the model of a kept step as a folder that transformers loads. A LoRA adapter is merged in."""
@@ -107,7 +130,7 @@ def export(
     from trimtab.live import export as exporting
 
     describe = "Wrote the model of step {step} to {model}".format_map
-    answer(lambda: exporting.export(run, out, step, print), describe, as_json)
+    answer(lambda: exporting.export(run, out, step, print, bfloat16), describe, as_json)
 
 
 def bench(

@@ -135,6 +135,8 @@ class Eval(Section):
     max_prompts: int = Field(256, ge=1, description="The size of each set's fixed random sample")
     samples: int = Field(1, ge=1, le=1024, description="Responses per prompt; the largest k of pass@k")
     temperature: float | None = Field(None, ge=0, description="0 is greedy; by default `rollout.temperature`")
+    top_p: float = Field(1.0, gt=0, le=1, description="Sample from the likeliest tokens that have this probability")
+    top_k: int | None = Field(None, ge=1, description="Sample from this many of the likeliest tokens")
     pass_reward: float = Field(1.0, description="The lowest reward that passes")
     overlap: bool = Field(False, description="Keep training during an evaluation, which changes its weights")
     sets: list[Source] | None = Field(None, min_length=1)
@@ -398,6 +400,9 @@ class Cluster(Section):
 class Monitor(Section):
     line_every_s: float | None = Field(
         None, ge=0, description="The least time between two steps' lines; by default 5 on a terminal, and else 0"
+    )
+    rollouts_mb: float = Field(
+        2000.0, ge=0, description="Keep every rollout up to this size on disk, and a sample beyond it; 0 keeps none"
     )
     port: int | None = Field(None, ge=1, le=65535, description="Serve `/metrics` on this port")
     host: str = Field(LOOPBACK, min_length=1, description="The address to serve on; `0.0.0.0` is every interface")

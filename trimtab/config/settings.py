@@ -141,6 +141,8 @@ def _suggestion(schema: type[BaseModel], key: str) -> str:
     known = list(_keys(schema))
     name = key.rpartition(".")[2].lower()
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
+    if len(elsewhere) > 1 and key.rpartition(".")[0] in known:  # a name that several sections have points to none
+        elsewhere = []
     if nearest := difflib.get_close_matches(key.lower(), elsewhere or known, n=1, cutoff=0 if elsewhere else 0.75):
         return f" (did you mean {nearest[0]}?)"
     siblings = [other for other in known if other.rpartition(".")[0] == key.rpartition(".")[0]]

@@ -315,9 +315,8 @@ def _evaluation(draft: Draft) -> None:
         draft.notes.append("The held-out files aren't here to be counted. To score every row, raise eval.max_prompts.")
     top_p = draft.get(float, f"{ROLLOUT}.val_kwargs.top_p", default=1.0)
     top_k = draft.get(int, f"{ROLLOUT}.val_kwargs.top_k", default=-1)
-    for key, is_on in (("top_p", top_p < 1), ("top_k", top_k > 0)):
-        if temperature and is_on:
-            draft.left_out[f"{ROLLOUT}.val_kwargs.{key}"] = "Held-out responses come from the whole distribution"
+    if temperature:
+        draft.put("eval", top_p=top_p if top_p < 1 else None, top_k=top_k if top_k > 0 else None)
 
 
 def _mode(draft: Draft) -> str:

@@ -4,6 +4,7 @@ A recovery, a rollback and a resume are each just a new attempt.
 """
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from trimtab.cluster.slot_pool import SlotPool
 from trimtab.cluster.trainer_client import TrainerClient
 from trimtab.cluster.weight_sync import WeightSync
 from trimtab.config.policy_file import PolicyFile
+from trimtab.errors import RunError
 from trimtab.live.checkpoints.progress import Progress
 from trimtab.live.checkpoints.store import Checkpoint, CheckpointStore
 from trimtab.live.checkpoints.writing import Checkpointing
@@ -25,6 +27,7 @@ from trimtab.live.group_store import GroupStore
 from trimtab.live.live_control import LiveControlLoop
 from trimtab.live.prompts.order import PromptOrder
 from trimtab.live.prompts.suspects import Suspects
+from trimtab.live.rollout_log import RolloutLog
 from trimtab.live.scoring import Scoring
 from trimtab.live.step_timeout import watch_steps
 from trimtab.live.stop_rule import LiveStopRule
@@ -59,6 +62,7 @@ class Attempt:
     suspects: Suspects
     held_out_losses: Losses
     folder: RunFolder
+    rollouts: RolloutLog
     policy_file: PolicyFile
     listeners: list[Listener]
     wall_s: Callable[[], float]
@@ -94,7 +98,9 @@ class Attempt:
         held_out = checked.held_out
         losses = self.held_out_losses
         self._evaluation = (
-            Evaluation(held_out, job, self.scoring, self._tasks, self._evaluated, losses) if held_out else None
+            Evaluation(held_out, job, self.scoring, self._tasks, self._evaluated, losses, self.rollouts)
+            if held_out
+            else None
         )
         self._executor = LiveExecutor(
             job=job,
@@ -124,6 +130,7 @@ class Attempt:
         """Start the trainer, and take the run folder's records back to the step that it starts from."""
         await self.start_trainer()
         self.folder.rewind(self.start.records)
+        self.rollouts.count_again()
         self.models.undo_after(self.start.step)
         self.faults.reached(self.start.step, self.start.time_s)
 
@@ -145,6 +152,7 @@ class Attempt:
             stop_rule=self.stop_rule,
             faults=self.faults,
             folder=self.folder,
+            rollouts=self.rollouts,
             checkpoint_if_due=lambda: self._checkpointing.write_if_due(self.scheduler.version, self.stop_rule.reached),
             keep_model_if_due=lambda step: self.models.keep_if_due(step, self._tasks),
             say=self.say,
@@ -176,6 +184,8 @@ class Attempt:
     async def close(self) -> None:
         self._executor.running = False
         await self._tasks.cancel_all()
+        with contextlib.suppress(RunError):  # what no checkpoint has flushed is lost with its step anyway
+            self.rollouts.flush()
 
     async def _save_what_is_sound(self, training: asyncio.Task[None], error: Exception) -> None:
         """Write a checkpoint after a failure that has left the trainer healthy. A step under way may finish first."""
@@ -211,6 +221,7 @@ class Attempt:
 
     def _progress(self) -> Progress:
         """This is right only while the trainer's state is at the scheduler's version."""
+        self.rollouts.flush()
         return replace(
             self.start,
             knobs=self.control.decided or self.scheduler.knobs,

@@ -34,6 +34,7 @@ from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.final_model import ModelKeeper, evaluate_model
 from trimtab.live.prompts.order import Position
 from trimtab.live.prompts.suspects import Suspects
+from trimtab.live.rollout_log import RolloutLog
 from trimtab.live.score_figures import score_figures
 from trimtab.live.scoring import Scoring
 from trimtab.live.stop_signals import stop_requests
@@ -61,6 +62,7 @@ class Driver:
         reward_log: IO[bytes],
         saves_model: bool = True,
         resume: Resume | None = None,
+        only_evaluates: bool = False,
     ) -> None:
         job = checked.job
         cluster = checked.job.cluster
@@ -93,11 +95,13 @@ class Driver:
         position = latest.position if latest else Position()
         self._suspects = Suspects(position.left_out, say, position.losses)
         self._held_out_losses = Losses()
+        self._rollouts = RolloutLog(folder, job.monitor.rollouts_mb)
         self._rollbacks = Rollbacks(folder, self._checkpoints)
         self._attempt: Attempt | None = None
         self._starting_point = StartingPoint(checked, resume, folder, self._checkpoints, self._rollbacks)
         self._interrupted = False
         self._saves_model = saves_model
+        self._only_evaluates = only_evaluates
 
     async def run(self, warm: SlotPool | None = None) -> str:
         """Run to the end, and return the run's status. `warm` has the slots of an ended run of the same job."""
@@ -122,6 +126,8 @@ class Driver:
                 await asyncio.gather(self._pool.start(), self.slots.fill())
             if (to_step := self._starting_point.answer_last_alarm(self._say)) is not None:
                 self._models.set_aside_later(to_step)
+            if self._only_evaluates:
+                return await self._evaluate_first_model()
             while not await self._run_attempt():
                 await self.slots.fill()
             if self._scoring.gave_up:
@@ -237,6 +243,7 @@ class Driver:
             suspects=self._suspects,
             held_out_losses=self._held_out_losses,
             folder=self._folder,
+            rollouts=self._rollouts,
             policy_file=self._policy_file,
             listeners=self._listeners,
             wall_s=self._wall_s,
@@ -292,13 +299,21 @@ class Driver:
         self._faults.rolled_back(to_step)
         self._models.set_aside_later(to_step)
 
+    async def _evaluate_first_model(self) -> None:
+        """The samplers take their weights from the trainer, so that starts too."""
+        assert self._checked.held_out
+        attempt = self._new_attempt(None, at_the_start(self._checked))
+        await attempt.start_trainer()
+        await self._evaluate_final_model(attempt, self._checked.held_out)
+
     async def _evaluate_final_model(self, attempt: Attempt, held_out: HeldOut) -> None:
         """Have every slot sample the held-out set. The model is saved by now, so a fault costs only this score."""
         job = self._checked.job
         tasks = Tasks()
         step = attempt.scheduler.version
         seats = attempt.scheduler.knobs.concurrency
-        evaluation = Evaluation(held_out, job, self._scoring, tasks, partial(self._folder.append, "evals"), Losses())
+        done = partial(self._folder.append, "evals")
+        evaluation = Evaluation(held_out, job, self._scoring, tasks, done, Losses(), self._rollouts)
         evaluation.begin(step, attempt.stop_rule.time_s)
         await self.slots.reset()
         samplers = [self.slots.client(slot) for slot in range(len(self.slots.active))]
@@ -310,6 +325,7 @@ class Driver:
             await evaluate_model(evaluation, tasks, samplers, seats, job.cluster.timeout_s)
         except TrainerLost as error:
             self._say(f"warning: the final model has no held-out score: {error}")
+        self._rollouts.flush()
 
     def end_early(self) -> None:
         """End the training after the step that is under way, if there is one."""

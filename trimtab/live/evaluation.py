@@ -22,6 +22,7 @@ from trimtab.live.episodes import Episodes
 from trimtab.live.group_store import GroupStore, StoredGroup
 from trimtab.live.pass_rates import Rewards, SetResult, summed_up
 from trimtab.live.prompts.suspects import LOSSES_TO_SUSPECT
+from trimtab.live.rollout_log import Kept, RolloutLog
 from trimtab.live.scoring import Scoring
 from trimtab.live.tasks import Tasks
 
@@ -40,6 +41,7 @@ class Evaluation:
         tasks: Tasks,
         done: Callable[[dict[str, Any]], None],
         losses: Losses,
+        rollouts: RolloutLog,
     ) -> None:
         self.idle = asyncio.Event()
         self.idle.set()
@@ -49,10 +51,15 @@ class Evaluation:
         self._done = done
         self._settings = job.eval
         self._prompts = [each for sample in held_out.samples.values() for each in sample.tokens.items()]
-        self._groups = GroupStore(job.eval.samples, job.rollout.max_tokens, job.eval.temperature)
+        self._groups = GroupStore(
+            job.eval.samples, job.rollout.max_tokens, job.eval.temperature, job.eval.top_p, job.eval.top_k
+        )
         self._waiting: deque[int] = deque()
         self._seats_taken: Counter[int] = Counter()
         self._losses = losses
+        self._rollouts = rollouts
+        self._kept: list[Kept] = []
+        """They are logged with the score, so that a checkpoint has all of an evaluation's or none."""
         self._rewards: dict[int, Rewards] = {}
         self._too_long: set[int] = set()
         """The rows of this evaluation whose prompts an environment's first observation made too long."""
@@ -157,13 +164,17 @@ class Evaluation:
 
     async def _rewards_of(self, group: StoredGroup) -> list[float]:
         self._newest_version = max(self._newest_version, *(max(rollout.versions) for rollout in group.finished))
-        return (await self._scoring.rewards(self._held_out.prompts, group)).rewards
+        rewards = (await self._scoring.rewards(self._held_out.prompts, group)).rewards
+        self._kept += self._rollouts.chosen(self.step, self._held_out.dataset, group, rewards, held_out=True)
+        return rewards
 
     def _count(self, row: int, rewards: Rewards) -> None:
         self._rewards[row] = rewards
         if len(self._rewards) == len(self._prompts):
             sets = {name: self._result_of(sample) for name, sample in self._held_out.samples.items()}
             figures = summed_up(sets, self._settings.samples, self._settings.pass_reward)
+            self._rollouts.add(self._kept)
+            self._kept = []
             self.idle.set()
             self._done({"step": self.step, "time_s": self._began_s, "last_step": self._newest_version} | figures)
 

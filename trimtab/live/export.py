@@ -24,7 +24,9 @@ from trimtab.records.reading import read_summary
 from trimtab.records.recorded_steps import iter_steps
 
 
-def export(run: Path, out: Path, asked: str | None, say: Callable[[str], None]) -> dict[str, Any]:
+def export(
+    run: Path, out: Path, asked: str | None, say: Callable[[str], None], bfloat16: bool = False
+) -> dict[str, Any]:
     """`asked` is a step's number, `best`, or None for the latest kept step that isn't from a collapse."""
     if not (run / "steps.jsonl").is_file():
         raise InputError(f"{run} is not the folder of a run: it has no steps.jsonl")
@@ -39,7 +41,7 @@ def export(run: Path, out: Path, asked: str | None, say: Callable[[str], None]) 
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.resolve().name}-", dir=out.resolve().parent) as scratch:
             draft = Path(scratch) / "model"
-            _write(job, run, kept[step], draft)
+            _write(job, run, kept[step], draft, bfloat16)
             draft.replace(out.resolve())
     except OSError as error:
         raise InputError(f"can't export {kept[step]} to {out}: {error}") from error
@@ -120,10 +122,10 @@ def _best(run: Path, kept: dict[int, Path], say: Callable[[str], None]) -> int:
     return step
 
 
-def _write(job: Job, run: Path, source: Path, folder: Path) -> None:
+def _write(job: Job, run: Path, source: Path, folder: Path, bfloat16: bool) -> None:
     lora = lora_of(job)
     is_checkpoint = source.parent.name == "checkpoints"
-    if not (lora or is_checkpoint):
+    if not (lora or is_checkpoint or bfloat16):
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns(FOR_ITS_SCORE, MANIFEST))
         return
     with heavy_imports():
@@ -136,6 +138,12 @@ def _write(job: Job, run: Path, source: Path, folder: Path) -> None:
         from trainer.saving import save_model
         from trimtab.cluster.weights.lora_merge import BaseWeights
 
+    dtype = torch.bfloat16 if bfloat16 else torch.float32
+    if not (lora or is_checkpoint):
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, use_safetensors=True)
+        save_model(model, model.named_parameters(), folder, dtype)
+        load_tokenizer(str(source)).save_pretrained(folder)
+        return
     base = local_weights(job.model.name, job.model.revision)
     try:
         trained = (
@@ -149,7 +157,7 @@ def _write(job: Job, run: Path, source: Path, folder: Path) -> None:
     if lora:
         _check_base(run, base)
         weights = BaseWeights(base, Lora(lora.rank, lora.alpha), "cpu").merged(trained, torch.float32)
-    save_model(AutoModelForCausalLM.from_pretrained(base, dtype="auto", use_safetensors=True), weights, folder)
+    save_model(AutoModelForCausalLM.from_pretrained(base, dtype="auto", use_safetensors=True), weights, folder, dtype)
     load_tokenizer(base, template=read_chat_template(job.model.chat_template)).save_pretrained(folder)
 
 

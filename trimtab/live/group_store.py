@@ -4,7 +4,7 @@ import asyncio
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,10 +72,17 @@ class StoredGroup:
 class GroupStore:
     """Training has one store and evaluation another. Each ignores the rollouts of groups that it doesn't have."""
 
-    def __init__(self, group_size: int, max_tokens: int, temperature: float | None = None) -> None:
+    def __init__(
+        self,
+        group_size: int,
+        max_tokens: int,
+        temperature: float | None = None,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+    ) -> None:
         self.group_size = group_size
         self._max_tokens = max_tokens
-        self._temperature = temperature
+        self._sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
         self._groups: dict[int, StoredGroup] = {}
 
     def __contains__(self, group_id: int) -> bool:
@@ -87,7 +94,7 @@ class GroupStore:
     def add(self, group_id: int, row: int, prompt: list[int]) -> None:
         tokens = array("i", prompt)
         rollouts = {
-            index: Rollout(group_id, index, tokens, self._max_tokens, temperature=self._temperature)
+            index: Rollout(group_id, index, tokens, self._max_tokens, **self._sampling)
             for index in range(self.group_size)
         }
         self._groups[group_id] = StoredGroup(group_id, row, rollouts)
@@ -101,7 +108,7 @@ class GroupStore:
         """Have a turn wait for a sampler. The future gives it back once it is finished."""
         future = asyncio.get_running_loop().create_future()
         if group := self._groups.get(turn.group_id):
-            turn.temperature = self._temperature
+            turn = replace(turn, **self._sampling)
             group.unfinished[turn.index] = turn
             group.awaited[turn.index] = future
         return future

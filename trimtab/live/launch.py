@@ -17,6 +17,7 @@ from trimtab.config.policy_file import load_policy, starting_values
 from trimtab.config.trainer_settings import lora_of
 from trimtab.data.model_files import local_weights
 from trimtab.errors import InputError, RunError
+from trimtab.live.checkpoints.fork import checkpoint_to_fork, forked
 from trimtab.live.checkpoints.progress import Progress, at_the_start
 from trimtab.live.checkpoints.resume import Resume, folder_to_resume, plan_resume
 from trimtab.live.checkpoints.same_model import weights_fingerprint
@@ -66,7 +67,11 @@ class Launch:
         out: Path | None,
         resume: bool = False,
         false_alarm: bool = False,
+        source: Path | None = None,
+        source_step: int | None = None,
+        only_evaluates: bool = False,
     ) -> None:
+        """`source` is the run to fork. It is ignored if the fork is being resumed, so that one command does both."""
         name = job_file.resolve().parent.name if job_file.stem == "job" else job_file.stem
         self.job = load_job(job_file, overrides)
         self.terminal = Terminal(line_every_s=self.job.monitor.line_every_s)
@@ -74,14 +79,18 @@ class Launch:
         if false_alarm and not resumed:
             raise InputError("--false-alarm is for a run that has collapsed; add --resume, and name it with --out")
         self._false_alarm = false_alarm
-        self.resuming = resumed is not None
-        self.path = resumed or choose_folder(out, name)
+        if source_step is not None and not source:
+            raise InputError("--from-step is for a fork; name its run with --from")
+        self._fork = checkpoint_to_fork(source, source_step) if source and not resumed else None
+        self._only_evaluates = only_evaluates
+        self.resuming = bool(resumed or self._fork)
+        self.path = resumed or choose_folder(out, f"{name}-eval" if only_evaluates else name)
         if resume and not resumed:
             self.terminal.say(f"{self.path} holds no run yet, so this is its start.")
 
     def policy(self, given: str | None) -> Policy:
-        """Load the given policy. With none given, a resumed run keeps its own, with any edits that it has had."""
-        own = self.path / "policy.toml"
+        """Load the given policy. With none given, a resume or a fork keeps the run's, with any edits."""
+        own = (self._fork.path.parents[1] if self._fork else self.path) / "policy.toml"
         return load_policy(given or (str(own) if self.resuming and own.exists() else "default"))
 
     def train(self, policy: Policy) -> Summary:
@@ -89,7 +98,8 @@ class Launch:
         say = self.terminal.say
         with contextlib.ExitStack() as stack:
             monitors = stack.enter_context(contextlib.closing(Monitors(self.job.monitor, say)))
-            weights, resume = self._check(policy, stack)
+            with forked(self._fork, self.path) if self._fork else contextlib.nullcontext():
+                weights, resume = self._check(policy, stack)
             checked = self.checked
             earlier = resume.progress if resume else None
             stack.enter_context(signals_interrupt())
@@ -130,7 +140,8 @@ class Launch:
             for warning in storage_warnings(checked, self.path, smallest_store_bytes()):
                 terminal.say(f"warning: {warning}")
             listeners: list[Listener] = [folder, terminal, monitors]
-            driver = Driver(checked, weights, folder, listeners, terminal.say, self._wall_s, reward_log, resume=resume)
+            given = checked, weights, folder, listeners, terminal.say, self._wall_s, reward_log
+            driver = Driver(*given, resume=resume, only_evaluates=self._only_evaluates)
             try:
                 summary["status"] = asyncio.run(driver.run())
             finally:

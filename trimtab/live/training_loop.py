@@ -13,6 +13,7 @@ from trimtab.episodes.rewards.pool import Scorer
 from trimtab.live.executor import LiveExecutor, Resize, Step
 from trimtab.live.group_store import StoredGroup
 from trimtab.live.prompts.order import PromptOrder
+from trimtab.live.rollout_log import RolloutLog
 from trimtab.live.stop_rule import LiveStopRule
 from trimtab.records.run_folder import RunFolder
 
@@ -38,6 +39,7 @@ class TrainingLoop:
     stop_rule: LiveStopRule
     faults: Faults
     folder: RunFolder
+    rollouts: RolloutLog
     checkpoint_if_due: Callable[[], Awaitable[None]]
     keep_model_if_due: Callable[[int], Awaitable[None]]
     say: Callable[[str], None]
@@ -131,6 +133,10 @@ class TrainingLoop:
         self.executor.rows_in_step = []
         if order.version % SAMPLE_EVERY_STEPS == 0:
             self._save_samples(step, order)
+        for group in order.groups:
+            rewards = [sample.reward for sample in group.samples]
+            self.rollouts.add(self.rollouts.chosen(step, self.prompts.dataset, group, rewards))
+        self.rollouts.write_if_due()
         self.stop_rule.trained(order.groups, result, self.faults.count, self.prompts)
 
     def _watch_masking(self, result: StepResult) -> None:

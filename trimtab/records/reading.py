@@ -11,6 +11,8 @@ from trimtab.errors import InputError
 from trimtab.records.lock import is_locked
 
 FORMAT_VERSION = 1
+FORK = "fork.json"
+"""In a fork's folder, this has the `run` and the `step` that it came from."""
 
 Loads = Callable[[bytes], Any]
 

@@ -18,10 +18,13 @@ from trimtab.errors import InputError, RunError
 from trimtab.records.decision_record import DecisionRecord
 from trimtab.records.files import name_for_a_copy, write_whole
 from trimtab.records.lock import lock
-from trimtab.records.reading import FORMAT_VERSION, parse_record
+from trimtab.records.reading import FORMAT_VERSION, iter_records, parse_record
 from trimtab.records.step_record import StepRecord
 
-REWOUND = ("steps", "decisions", "samples", "evals", "resumes")
+ROLLOUTS = "rollouts"
+"""The folder of Parquet files. The records of this name list them, so a file is there for as long as its record is."""
+ROLLOUT_FILES = "step-*-*.parquet"
+REWOUND = ("steps", "decisions", "samples", "evals", "resumes", ROLLOUTS)
 ENDINGS = ("summary.json", "error.txt")
 """The files that say how a run ended, which a run that goes on must not have."""
 UPDATED = b'"updated": true'
@@ -103,6 +106,7 @@ class RunFolder:
         for name in REWOUND:
             with self._writing(name):
                 self._cut(name, mark.get(name, 0))
+        self._move_rollouts()
 
     def mark_undone(self) -> dict[str, int]:
         """Returns where in `logs/` the next `rewind` will put each file's records."""
@@ -119,6 +123,7 @@ class RunFolder:
                 with (self.path / f"{name}.jsonl").open("ab") as records:
                     while records.tell() < mark.get(name, 0) and (line := undone.readline()):
                         records.write(line)
+        self._move_rollouts()
 
     def keep_first(self, name: str, records: int) -> None:
         """Moves all but so many of a file's records to `logs/`."""
@@ -156,6 +161,16 @@ class RunFolder:
             self._forget_ending()
             for name in (*REWOUND, "faults", "rollbacks"):
                 self._cut(name, None)
+
+    def _move_rollouts(self) -> None:
+        """Leaves in `rollouts/` the files that the records list. Trimtab's others move to `logs/`."""
+        listed = {record["file"] for record in iter_records(self.path / f"{ROLLOUTS}.jsonl")}
+        kept, undone = self.path / ROLLOUTS, self.path / "logs" / f"undone-{ROLLOUTS}"
+        with self._writing(ROLLOUTS):
+            for file in [*kept.glob(ROLLOUT_FILES), *undone.glob(ROLLOUT_FILES)]:
+                if (folder := kept if file.name in listed else undone) != file.parent:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    file.rename(folder / file.name)
 
     def _forget_ending(self) -> None:
         for name in ENDINGS:

@@ -11,6 +11,7 @@ from trimtab.records.files import write_whole
 from trimtab.report.comparison import races_of
 from trimtab.report.effects import Effect
 from trimtab.report.findings import recent_bottleneck
+from trimtab.report.held_out_comparison import ranking
 from trimtab.report.overall import Overall
 from trimtab.report.page import render
 from trimtab.report.panel import Budget, Panel, panel_of
@@ -23,7 +24,9 @@ def report(folders: Sequence[Path], out: Path) -> dict[str, Any]:
     runs = load_runs(folders)
     panels = [panel_of(run, Budget.among(len(runs))) for run in runs]
     races = races_of(runs)
-    page = render(panels, races).encode(errors="replace")  # a model can emit half of a surrogate pair
+    held_out = ranking(runs)
+    verdicts = [*filter(None, [held_out]), *(race.finding for race in races)]
+    page = render(panels, verdicts).encode(errors="replace")  # a model can emit half of a surrogate pair
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_whole(out, page)  # a browser may be reloading a live run's page
@@ -34,6 +37,7 @@ def report(folders: Sequence[Path], out: Path) -> dict[str, Any]:
         "bytes": len(page),
         "runs": [_run_result(panel) for panel in panels],
         "comparisons": [asdict(race) | {"finding": race.finding.text} for race in races],
+        "held_out": held_out.text if held_out else None,
     }
 
 
@@ -41,6 +45,7 @@ def describe(result: dict[str, Any]) -> str:
     lines = []
     for run in result["runs"]:
         lines += [run["name"], *(f"  {topic:<13} {text}" for topic, text in run["findings"].items()), ""]
+    lines += filter(None, [result["held_out"]])
     lines += [*(each["finding"] for each in result["comparisons"]), f"Wrote {result['out']}"]
     # A run's error message could contain terminal escape codes.
     return "\n".join("".join(each if each.isprintable() else " " for each in line) for line in lines)

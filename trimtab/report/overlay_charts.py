@@ -6,11 +6,15 @@ from itertools import cycle
 from controller.model.fitting import Array
 from trimtab.report.comparison import reward_curves
 from trimtab.report.figures import RUN_COLOURS, Chart, Clock, Json, ess_range, line
+from trimtab.report.held_out_comparison import held_out_charts
 from trimtab.report.run import Run
 from trimtab.report.series import Bins
 
 MEASURES = {
     "response_tokens_mean": ("Response length", "The mean, in tokens."),
+    "learning_rate": ("Learning rate", "As it was applied."),
+    "entropy": ("Entropy", "In nats a token."),
+    "kl_from_start": ("Distance from the start", "The KL, in nats a token."),
     "staleness_mean": ("Staleness", "The mean, in weight versions."),
     "ess": ("Effective sample size", "Over tokens. 1 is on policy."),
     "noise_scale_groups": ("Gradient noise", "The noise scale, in groups."),
@@ -33,7 +37,7 @@ def overlay_sections(runs: Sequence[Run], points: int) -> dict[str, list[Chart]]
     sections = {}
     for simulated, heading in ((False, "Real runs"), (True, "Simulated runs")):
         if alike := [run for run in runs if run.steps and run.simulated == simulated]:
-            sections[heading] = _overlays(alike, colours, points)
+            sections[heading] = held_out_charts(alike, colours, points) + _overlays(alike, colours, points)
     return sections
 
 

@@ -12,20 +12,22 @@ from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 from trimtab import __version__
 from trimtab.monitoring.formatting import counted, duration
 from trimtab.report import words
-from trimtab.report.comparison import Race
+from trimtab.report.findings import Finding
+from trimtab.report.held_out_comparison import differing_settings
 from trimtab.report.overlay_charts import colours_of, overlay_sections
 from trimtab.report.panel import Budget, Panel
 
 
-def render(panels: Sequence[Panel], races: Sequence[Race]) -> str:
+def render(panels: Sequence[Panel], verdicts: Sequence[Finding]) -> str:
     runs = [panel.run for panel in panels]
-    scripts = [get_plotlyjs(), _asset("page.js")]
+    scripts = [get_plotlyjs(), _asset("page.js"), _asset("responses.js")]
     return (
         _environment()
         .get_template("page.html")
         .render(
             panels=panels,
-            races=races,
+            verdicts=verdicts,
+            settings=differing_settings(runs),
             overlays=overlay_sections(runs, Budget.among(len(runs)).points) if len(runs) > 1 else {},
             colours=colours_of(runs),
             style=_asset("page.css"),

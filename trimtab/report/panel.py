@@ -15,6 +15,7 @@ from trimtab.report.figures import Chart
 from trimtab.report.findings import Finding, findings_of, recent_bottleneck
 from trimtab.report.knob_chart import Explained, knob_chart
 from trimtab.report.overall import Overall, overall_of
+from trimtab.report.responses import Responses, responses_of
 from trimtab.report.rollouts import Rollout, chosen_rollouts
 from trimtab.report.run import MOST_SAMPLE_STEPS, Run
 from trimtab.report.scores import last_reward
@@ -29,10 +30,12 @@ class Budget(NamedTuple):
     points: int
     changes: int
     sample_steps: int
+    responses: int
 
     @classmethod
     def among(cls, runs: int) -> "Budget":
-        return cls(max(50, min(600, 3000 // runs)), max(10, 1000 // runs), max(1, min(MOST_SAMPLE_STEPS, 16 // runs)))
+        sample_steps = max(1, min(MOST_SAMPLE_STEPS, 16 // runs))
+        return cls(max(50, min(600, 3000 // runs)), max(10, 1000 // runs), sample_steps, max(40, 4000 // runs))
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,11 @@ class Panel:
     charts: dict[str, list[Chart]]
     steps_a_point: int
     rollouts: dict[int, list[Rollout]]
+    responses: Responses | None
 
 
 def panel_of(run: Run, budget: Budget) -> Panel:
+    responses = responses_of(run, TimeCharts(run, budget.points).clock, budget.responses) if run.steps else None
     effects = effects_of(run)
     overall = overall_of(run, effects)
     shown = _most_telling(effects, budget.changes)
@@ -66,6 +71,7 @@ def panel_of(run: Run, budget: Budget) -> Panel:
         charts=_charts(run, shown, budget.points) if run.steps else {},
         steps_a_point=Bins(len(run.steps), budget.points).width,
         rollouts=chosen_rollouts(run.samples, budget.sample_steps),
+        responses=responses,
     )
 
 

@@ -66,10 +66,16 @@ class Sample(BaseModel):
     reward: Number | None = None
 
 
+class Fork(BaseModel):
+    run: str
+    step: Count
+
+
 class Evaluation(BaseModel):
     step: Count
     time_s: Amount
     reward_mean: Number | None = None
+    reward_error: Number | None = None
     prompts: Count | None = None
     failed: Count | None = None
     too_long: Count | None = None

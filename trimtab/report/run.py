@@ -13,10 +13,11 @@ from controller.model.fitting import Array
 from trimtab.errors import InputError
 from trimtab.records.decision_record import DecisionRecord
 from trimtab.records.lock import is_locked
-from trimtab.records.reading import FORMAT_VERSION
+from trimtab.records.reading import FORK, FORMAT_VERSION
 from trimtab.report.records import (
     Evaluation,
     Fault,
+    Fork,
     Kind,
     Resume,
     Sample,
@@ -66,6 +67,7 @@ class Run:
     """The last `TEXT_FILE_BYTES` of each of `TEXT_FILES` that exists."""
     notes: list[str]
     """Notes on the lines that could not be read."""
+    fork: Fork | None
 
     def column(self, field: str) -> Array:
         """The field's value at each step, with NaN where it is missing."""
@@ -188,6 +190,7 @@ def load_run(path: Path, name: str) -> Run:
         faults=list(read("faults.jsonl", Fault.model_validate)),
         texts=texts,
         notes=notes,
+        fork=next(read(FORK, Fork.model_validate), None),
     )
 
 

@@ -93,9 +93,9 @@ def test_a_dapo_config_becomes_a_job_that_passes_a_dry_run(tmp_path):
     assert (job.start.batch_groups, train.minibatches, train.epochs, train.warmup_steps) == (512, 16, 2, 10)
     assert (algorithm.clip_high, algorithm.dual_clip, algorithm.equal_rewards) == (0.28, 10, "replace")
     assert (algorithm.overlong_tokens, algorithm.overlong_penalty, train.weight_decay) == (16, 0.5, 0.01)
-    assert (job.eval.every_steps, job.eval.max_prompts, job.start.max_staleness) == (5, 2000, 0)
+    assert (job.eval.every_steps, job.eval.max_prompts, job.eval.top_p, job.start.max_staleness) == (5, 2000, 0.7, 0)
     assert {name.rpartition(".")[2] for name in result["left_out"]} == {
-        *("param_offload", "top_p", "experiment_name", "novelty")
+        *("param_offload", "experiment_name", "novelty")
     }
     assert result["left_out"]["trainer.novelty"] == UNKNOWN
     assert all(name in (tmp_path / "job/left-out.txt").read_text() for name in result["left_out"])

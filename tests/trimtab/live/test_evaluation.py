@@ -1,6 +1,7 @@
 """A held-out score says what it left out. The responses are given here, so no model runs."""
 
 import asyncio
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from trimtab.data.held_out import HeldOut
 from trimtab.data.prompts import Prompts
 from trimtab.live.evaluation import Evaluation, Losses
 from trimtab.live.pass_rates import SetResult, figures_of, summed_up
+from trimtab.live.rollout_log import RolloutLog
 from trimtab.monitoring.metrics import Metrics
 from trimtab.monitoring.terminal import Terminal
 from trimtab.records.step_record import StepRecord
@@ -39,7 +41,8 @@ async def evaluate(held_out, job, scorable):
         return SimpleNamespace(rewards=[1.0])
 
     spawner = SimpleNamespace(spawn=lambda _, work: tasks.append(work))
-    evaluation = Evaluation(held_out, job, SimpleNamespace(rewards=rewards), spawner, records.append, Losses())
+    log = RolloutLog(SimpleNamespace(path=Path(job.data.path).parent), 0)
+    evaluation = Evaluation(held_out, job, SimpleNamespace(rewards=rewards), spawner, records.append, Losses(), log)
     evaluation.begin(7, 0.0)
     evaluation.fill_seats(SimpleNamespace(number=0, order=lambda _, sent: rollouts.extend(sent)), 1000)
     for rollout in rollouts:

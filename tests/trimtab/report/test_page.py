@@ -1,7 +1,6 @@
 """The page and the command."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ import plotly.graph_objects
 import pytest
 
 from tests.trimtab.commands import records, trimtab
+from tests.trimtab.report.browser import FLAGS
 from tests.trimtab.report.folders import SUMMARY, Page, change, reported, steps, write_run
 from trimtab.errors import InputError
 from trimtab.records.bottleneck import bottleneck
@@ -168,13 +168,9 @@ def test_a_long_run_stays_small_and_keeps_its_spikes_and_role_moves(tmp_path):
 @pytest.mark.parametrize(("tab", "least_charts"), [("all", 9), ("run-1", 8)])
 def test_a_browser_draws_the_charts_and_is_asked_for_nothing_else(marked_up, tmp_path, tab, least_charts):
     report([marked_up, write_run(tmp_path / "other")], tmp_path / "page.html")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    flags += " --disable-component-update --enable-logging=stderr --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
-    offline, profile = "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"
+    flags = [*FLAGS, "--enable-logging=stderr", "--dump-dom", f"--user-data-dir={tmp_path / 'profile'}"]
     url = f"{(tmp_path / 'page.html').as_uri()}#{tab}"
-    done = subprocess.run(
-        ["chromium", *flags.split(), offline, profile, url], capture_output=True, text=True, check=True
-    )
+    done = subprocess.run(["chromium", *flags, url], capture_output=True, text=True, check=True)
     page = Page(done.stdout)
     # The page's policy allows no request, and the console would name each one that was tried, and each script error.
     policy = next(attributes["content"] for _, attributes in page.elements if "http-equiv" in attributes)

@@ -19,7 +19,11 @@ MOVES_EVERY_SCORE = {
     *("rollout.max_tokens", "rollout.temperature", "rollout.stop"),
 }
 MOVES_TRAINING_REWARDS = {*MOVES_EVERY_SCORE, "data", "data.keep_unanswered"}
-MOVES_HELD_OUT_SCORES = {*MOVES_EVERY_SCORE, "held-out set", "eval.max_prompts", "eval.temperature"}
+MOVES_HELD_OUT_SCORES = {
+    *MOVES_EVERY_SCORE,
+    "held-out set",
+    *(f"eval.{key}" for key in ("max_prompts", "temperature", "top_p", "top_k")),
+}
 NAMED_BY = {
     "reward": ("reward.function", "reward.functions"),
     "environment": ("environment.tools", "environment.factory", "environment.agent"),

@@ -50,6 +50,10 @@ async function draw(chart) {
   const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
   await Plotly.newPlot(chart, data, { ...layout, template: theme() }, CONFIG);
   if (chart.classList.contains("over-time")) zoomTogether(chart);
+  if (chart.dataset.name === "Reward") {
+    const tell = (x) => chart.dispatchEvent(new CustomEvent("reward-point", { bubbles: true, detail: x }));
+    chart.on("plotly_click", ({ points }) => tell(points[0].x));
+  }
 }
 
 // A hidden chart has no width, so each tab is drawn when it is shown.

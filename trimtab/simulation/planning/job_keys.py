@@ -38,7 +38,7 @@ UNPREDICTED = _keys(
 IRRELEVANT = _keys(
     model="lora_alpha merge_lora",
     data="answer_column shuffle keep_unanswered",
-    eval="temperature pass_reward",
+    eval="temperature top_p top_k pass_reward",
     reward="timeout_s max_failed_share weights",
     algorithm="advantage aggregation overlong_tokens overlong_penalty kl_weighted",
     rollout="cpu_kv_cache_gb",
@@ -46,7 +46,7 @@ IRRELEVANT = _keys(
     "warmup_steps warmup_ratio schedule final_rate_share adam_betas adam_epsilon keep_best",
     start="episodes",
     cluster="address device cpu_share timeout_s hang_timeout_s max_recoveries",
-    monitor="line_every_s port host tensorboard wandb",
+    monitor="line_every_s rollouts_mb port host tensorboard wandb",
 )
 """These change neither the time nor the memory of a step on GPUs. A job with an `[environment]` isn't planned."""
 
