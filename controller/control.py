@@ -108,6 +108,7 @@ def _with_rate(policy: Policy, observation: Observation, decision: Decision, sta
     knobs_stay = decision.after == decision.before and not decision.slots
     if change and knobs_stay and decision.guard != "advise":
         reason = "higher_rate" if change.after > change.before else "lower_rate"
+        reason = "policy" if state.pinned_rate_scale else reason
         decision = replace(
             decision, reason=reason, message=change.message, predicted_gain=change.predicted_gain, guard=None
         )

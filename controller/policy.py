@@ -144,6 +144,7 @@ class LearningRate(Section):
     mode: Literal["job", "auto"] = Field(
         "job", description="job trusts the job's rate; auto finds one from the measured drift"
     )
+    value: float | None = Field(None, gt=0, description="Use this rate from now on, whatever the mode and the batch")
     follow_batch: bool = Field(True, description="Scale the job's rate with the batch size")
     tolerance: Annotated[float, Tunable(0.01, 0.3)] = Field(
         0.1, gt=0, description="Change the rate once it is this share off its ideal"

@@ -53,6 +53,8 @@ def set_rate(
     rules = policy.learning_rate
     now = state.learning_rate_scale
     target = state.aimed_rate_scale
+    if state.pinned_rate_scale:
+        return _pinned(policy, state)
     may_rise = observation.taught and not state.signals.health.alarm
     most = now * rules.ramp_factor if may_rise else now
 
@@ -81,6 +83,17 @@ def set_rate(
     rose_at = observation.step if scale > now else state.rate_rose_at
     state = replace(state, learning_rate_scale=scale, rate_target=target, rate_mode=rules.mode, rate_rose_at=rose_at)
     return change, state
+
+
+def _pinned(policy: Policy, state: State) -> tuple[RateChange | None, State]:
+    """The user's own rate needs no evidence and no ramp, but the job's ceiling and a rollback's cap still hold."""
+    before = state.learning_rate_scale
+    scale = state.rate_bounds(policy)[1]
+    why = "the policy's learning_rate.value sets this"
+    if scale != state.pinned_rate_scale:
+        why += ", as far as train.max_learning_rate and any rollback allow"
+    change = None if scale == before else RateChange(before, scale, why)
+    return change, replace(state, learning_rate_scale=scale, rate_target=scale)
 
 
 def after_collapse(state: State) -> State:

@@ -56,6 +56,8 @@ class State:
     sizing: Sizing = field(default_factory=Sizing)
     rate_rose_at: int = 0
     """The last step after which the rate rose."""
+    pinned_rate_scale: float | None = None
+    """The policy's `learning_rate.value`, as a multiple of the job's rate."""
     max_rate_scale: float | None = None
     """The highest multiple that the job allows, whatever the policy says."""
 
@@ -95,6 +97,8 @@ class State:
             high = min(high, max(learned.highest_rate / learned.learning_rate, self.base_rate_scale))
         if 1 < low < high:  # a warm start's rate may come down to the job's as fewer groups have a gradient
             low = max(low * self.signals.health.gradient_left, 1.0)
+        if self.pinned_rate_scale:
+            low = high = self.pinned_rate_scale
         cap = min(self.rate_cap or math.inf, self.max_rate_scale or math.inf)
         return min(low, cap), min(high, cap)
 
@@ -113,6 +117,15 @@ class State:
         scale = min(self.learning_rate_scale, most)
         target = self.rate_target and min(self.rate_target, most)
         return replace(self, max_rate_scale=max_rate_scale, learning_rate_scale=scale, rate_target=target)
+
+    def pinned_by(self, policy: Policy, job_rate: float, at_once: bool = False) -> "State":
+        """This state under the policy's own rate, if it has one. Unless `at_once`, the next decision applies it."""
+        value = policy.learning_rate.value
+        state = replace(self, pinned_rate_scale=value / job_rate if value else None)
+        if not (value and at_once):
+            return state
+        scale = state.rate_bounds(policy)[1]
+        return replace(state, learning_rate_scale=scale, rate_target=scale)
 
     def rolled_back(self, rollbacks: int, rate_cap: float | None) -> "State":
         """This state as a run goes on from it after a collapse. The arguments come from the collapsed run's state."""

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from trimtab.config.study_address import STUDY_VARIABLE
@@ -14,7 +16,7 @@ Where = str | os.PathLike[str]
 
 
 def run(
-    job: Where,
+    job: Where | Mapping[str, Any],
     *,
     policy: Where | None = None,
     out: Where | None = None,
@@ -27,7 +29,20 @@ def run(
 
     The run gets a process of its own, because a private Ray cluster has to be set up before Ray is imported.
     Progress goes to standard error. Ctrl-C lets the run write a checkpoint, and is then raised here.
+
+    `job` is a file, or a dict of its sections. A dict may have a `datasets.Dataset` or a DataFrame for a path, and a
+    function or a class for a `FILE.py:NAME`. Those are written to a folder beside the run's, whose name ends in
+    `-inputs`.
     """
+    if isinstance(job, Mapping):
+        from trimtab.python_job import job_file
+
+        if resume and out is None:
+            raise InputError("to resume a job that is a dict, name its run's folder as out")
+        folder = Path(out or f"runs/python-{datetime.now():%Y%m%d-%H%M%S}").resolve()
+        with job_file(job, folder.with_name(f"{folder.name}-inputs")) as file:
+            options: dict[str, Any] = {"overrides": overrides, "resume": resume, "false_alarm": false_alarm}
+            return run(file, policy=policy, out=folder, study=study, **options)
     arguments = command(job, policy=policy, out=out, overrides=overrides, resume=resume, false_alarm=false_alarm)
     status, output = _outlast_interrupts(arguments, os.environ | ({STUDY_VARIABLE: study} if study else {}))
     result: dict[str, Any] = json.loads(output or "{}")

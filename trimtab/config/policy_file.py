@@ -120,12 +120,19 @@ class PolicyFile:
         self.policy = policy
         self.limits = limits
         self._say = say
-        self._content = self._read()
+        self._content = _read(path)
+        self._job = _read(path.with_name("job.toml"))
         self.edited = False
 
     def current(self) -> Policy:
         """Return the policy for the next decision, after taking in any edit."""
-        content = self._read()
+        if (job := _read(self._path.with_name("job.toml"))) and job != self._job:
+            self._job = job
+            self._say(
+                "warning: an edit of the run's job.toml has no effect while it goes. Edit its policy.toml, where "
+                "learning_rate.value sets the rate, or stop the run and --resume it"
+            )
+        content = _read(self._path)
         if content == self._content or not content:  # an editor may be halfway through saving
             return self.policy
         self._content = content
@@ -140,8 +147,9 @@ class PolicyFile:
         self._say("The edited policy is now in force.")
         return edited
 
-    def _read(self) -> bytes:
-        try:
-            return self._path.read_bytes()
-        except OSError:
-            return b""
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""

@@ -34,7 +34,7 @@ class LiveControlLoop(ControlLoop):
         """A tuning trial saves no model. It is scored over a fixed time, so no collapse or plateau stops it."""
         policy = policy_file.policy
         rate = job.train.learning_rate
-        state = start.controller.limited_to(job.train.max_rate_scale)
+        state = start.controller.limited_to(job.train.max_rate_scale).pinned_by(policy, rate, at_once=True)
         super().__init__(policy, state, rate, stop_rule, listeners, load_logic, policy_file.current)
         self.seat_s, self.taken_seat_s = start.seat_s
         self.saves_model = saves_model

@@ -121,12 +121,12 @@ class Terminal:
         self._status.step(record)
         if not self._every_step:
             return
+        if record.eval or record.eval_reward_mean is not None:  # it is of the weights before this step
+            self._evaluation(record.eval_reward_mean, {"step": record.step, **record.eval})
         self._unprinted = record
         too_soon = 0 <= record.time_s - self._printed_at_s < (self._line_every_s or 0)  # a recovery sets the time back
         if self._lines < FIRST_LINES or not too_soon:
             self._print_step(record)
-        if record.eval or record.eval_reward_mean is not None:
-            self._evaluation(record.eval_reward_mean, {"step": record.step, **record.eval})
 
     def decision(self, record: DecisionRecord) -> None:
         self._status.decision(record)

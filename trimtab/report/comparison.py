@@ -28,7 +28,9 @@ class Race:
     def finding(self) -> Finding:
         topic = "Simulated runs" if self.measure == "progress" else "Real runs"
         if not self.time_s:
-            return Finding(topic, "The runs can't be ranked: the lowest final value is not above the highest start.")
+            return Finding(
+                topic, "No run was first to a common level, as the lowest end is not above the highest start."
+            )
         (winner, best_s), *others = self.time_s.items()
         rest = [f"{name} took {seconds / best_s:.2f} times as long" for name, seconds in others[:RUNS_NAMED]]
         return Finding(

@@ -101,6 +101,7 @@ class ControlLoop:
         if share := self._stop_rule.share:
             observation = replace(observation, remaining_s=max(0.0, observation.time_s * (1 - share) / share))
         self.policy = self._current_policy()
+        self.state = self.state.pinned_by(self.policy, self._learning_rate)
         decision, self.state = decide(self.policy, observation, self.state, self._current_logic())
         self.decision = decision
         self.decided = decision.after

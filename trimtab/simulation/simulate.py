@@ -32,6 +32,7 @@ class SimulatedControlLoop(ControlLoop):
     """A live run rolls back by restarting from a checkpoint. A simulated one asks its learner, and runs on."""
 
     def __init__(self, policy: Policy, state: State, learner: Learner, listeners: Sequence[Listener]) -> None:
+        state = state.pinned_by(policy, learner.learning_rate, at_once=True)
         super().__init__(policy, state, learner.learning_rate, learner, listeners, load_logic)
         self._learner = learner
         learner.keep(0, state)

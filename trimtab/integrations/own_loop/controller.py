@@ -139,7 +139,9 @@ class Controller:
             self._say(f"warning: {note}")
         start = loop.start if advise_only else policy.starting_knobs(loop.start, loop.limits)
         state = initial_state(policy, loop.start.batch_groups, start, warm=not advise_only)
-        state = state.limited_to(loop.max_rate_scale)
+        if policy.learning_rate.value and loop.learning_rate == 1:
+            raise InputError("the policy has a learning_rate.value, so give Controller your loop's learning_rate")
+        state = state.limited_to(loop.max_rate_scale).pinned_by(policy, loop.learning_rate, at_once=True)
         self._progress = Progress(replace(state, learning_rate_scale=1.0) if advise_only else state, start)
         self._monitors = Monitors(validated(Monitor, {"port": port, "host": host}, "Controller"), self._say)
         self._path = Path(run_folder) if run_folder else None

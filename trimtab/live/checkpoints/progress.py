@@ -80,7 +80,8 @@ def at_the_start(checked: CheckedJob) -> Progress:
     knobs = checked.policy.starting_knobs(job.start.knobs(limits), limits)
     state = initial_state(checked.policy, job.start.batch_groups, knobs, checked.profile, warm=True)
     state = replace(state, episodes=starting_episodes(checked.policy, job.start.episodes, knobs, limits))
-    return Progress({}, knobs, limits.slots, state.limited_to(job.train.max_rate_scale))
+    state = state.limited_to(job.train.max_rate_scale).pinned_by(checked.policy, job.train.learning_rate, at_once=True)
+    return Progress({}, knobs, limits.slots, state)
 
 
 def identity_of(checked: CheckedJob) -> dict[str, Any]:

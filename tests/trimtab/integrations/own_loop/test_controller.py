@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.trimtab.commands import free_port, records, trimtab
-from trimtab.control import Controller, load_policy
+from trimtab.control import Controller, Policy, load_policy
 from trimtab.errors import InputError
 
 FIXED_S, GROUP_S, NOISE_GROUPS = 4.0, 0.25, 100
@@ -59,6 +59,16 @@ def test_a_loop_that_knows_its_fixed_time_needs_no_second_batch_size_to_find_it(
     for step in range(8):
         controller.step(**signals(controller, step) | {"step_s": 0.1 + controller.knobs.batch_groups, "fixed_s": 0.1})
     assert controller.knobs.batch_groups <= 20
+
+
+def test_a_policys_own_rate_holds_from_the_first_step_and_needs_the_loops():
+    policy = Policy.model_validate({"learning_rate": {"value": 3e-6}})
+    controller = Controller(policy, knobs={"batch_groups": 8}, learning_rate=1e-6, quiet=True)
+    scales = [controller.learning_rate_scale, *(controller.step(step_s=1.0).learning_rate_scale for _ in range(20))]
+    controller.close()
+    assert scales == pytest.approx([3] * 21)
+    with pytest.raises(InputError, match="give Controller your loop's learning_rate"):
+        Controller(policy, knobs={"batch_groups": 8})
 
 
 def test_bounds_hold():
