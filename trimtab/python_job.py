@@ -45,7 +45,10 @@ def _plain(value: Any, key: str, inputs: Path) -> Any:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
     if hasattr(value, "to_parquet"):
-        value.to_parquet(content := io.BytesIO())
+        try:
+            value.to_parquet(content := io.BytesIO())
+        except (ValueError, TypeError, NotImplementedError) as error:
+            raise InputError(f"{key} can't be saved as Parquet; give each column one type: {error}") from error
         digest = hashlib.sha256(content.getbuffer()).hexdigest()[:16]
         return str(_kept(inputs / f"data_{digest}.parquet", content.getvalue()))
     if callable(value) or key in CODE_AS_A_WHOLE:

@@ -6,7 +6,6 @@ from typing import Any
 
 from trimtab.errors import InputError
 from trimtab.monitoring.formatting import WIDEST, counted, duration, latency_formula, summed_gain
-from trimtab.monitoring.readings import describe_coverage
 
 SHOWN_ENDS = 1500
 """A long text is shown as this many characters from each of its ends."""
@@ -82,6 +81,8 @@ def scores(result: dict[str, Any]) -> str:
 
 
 def evaluation(result: dict[str, Any]) -> str:
+    from trimtab.monitoring.readings import describe_coverage  # it needs `controller`, which `main` has to find first
+
     lines = [f"The held-out score of {result['model']}:"]
     for name, own in {"reward": result, **result.get("sets", {})}.items():
         error = "" if own["reward_error"] is None else f" with a standard error of {own['reward_error']:.3f}"

@@ -80,6 +80,8 @@ def run(
         base = run.policy(policy) if policy else None
         return run_as_trial(study, study_name, run.job, base, run.train, run.terminal.say, read_fingerprints(run.job))
 
+    if dry_run and source:
+        raise typer.BadParameter("it checks only the job, so leave out --from", param_hint="--dry-run")
     if dry_run:
         answer(lambda: launch.dry_run(job, policy, overrides or []), results.dry_run, as_json)
     else:

@@ -508,7 +508,7 @@ def load_job(path: Path, overrides: Iterable[str] = ()) -> Job:
     if not job.train.has_length and job.train.target_reward is None:
         job = job.updated(train={"steps": DEFAULT_STEPS})
     if job.model.adapter:
-        job = _with_adapter(job, str(absolute_path(job.model.adapter, path.parent)))
+        job = with_adapter(job, str(absolute_path(job.model.adapter, path.parent)))
     return job
 
 
@@ -551,7 +551,7 @@ def _with_absolute_paths(job: Job, folder: Path) -> Job:
     )
 
 
-def _with_adapter(job: Job, folder: str) -> Job:
+def with_adapter(job: Job, folder: str) -> Job:
     adapter = read_adapter_info(folder)
     values: dict[str, object] = {"lora_rank": adapter.rank, "lora_alpha": adapter.alpha}
     for key, value in values.items():

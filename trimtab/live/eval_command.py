@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trimtab.config.job import Job
+from trimtab.config.job import Job, Monitor, with_adapter
 from trimtab.config.policy_file import load_policy
 from trimtab.errors import InputError, RunError
 from trimtab.live.launch import Launch
@@ -17,22 +17,26 @@ def evaluate(job_file: Path, overrides: Iterable[str], model: Path | None, out: 
         raise InputError(f"{job_file} has no held-out set; name one with --set eval.path=FILE")
     if model:
         launch.job = _with_model(launch.job, model)
+    monitor = Monitor(rollouts_mb=launch.job.monitor.rollouts_mb)  # a run of this job may have its port
+    launch.job = launch.job.model_copy(update={"monitor": monitor})
     summary = launch.train(load_policy("default"))
     scores = read_records(launch.path / "evals.jsonl")
     if not scores:
         raise RunError(f"the model has no score: {summary.get('error') or summary['warnings'][-1:] or 'interrupted'}")
     figures = {key: value for key, value in scores[0].items() if key not in ("step", "last_step", "time_s")}
-    return figures | {"model": str(model or launch.job.model.name), "run_folder": str(launch.path)}
+    return figures | {
+        "model": str(model or launch.job.model.adapter or launch.job.model.name),
+        "run_folder": str(launch.path),
+    }
 
 
 def _with_model(job: Job, folder: Path) -> Job:
-    """An adapter goes on the job's own model."""
+    """An adapter goes on the job's own model. A job with LoRA keeps it for a whole model, as that takes less memory."""
     whole = str(folder.resolve())
-    no_lora = {"lora_rank": None, "lora_alpha": None, "merge_lora": False}
     if (folder / "adapter_config.json").is_file():
-        return job.updated(model=no_lora | {"adapter": whole})
+        return with_adapter(job.updated(model={"adapter": whole, "lora_rank": None, "lora_alpha": None}), whole)
     if (folder / "config.json").is_file():
-        return job.updated(model=no_lora | {"name": whole, "revision": None, "adapter": None})
+        return job.updated(model={"name": whole, "revision": None, "adapter": None})
     raise InputError(
         f"--model {folder} has neither a config.json nor an adapter_config.json. A run's models are in its model/ and "
         "models/, and `trimtab export` makes one from a checkpoint"

@@ -17,7 +17,7 @@ from trimtab.config.policy_file import load_policy, starting_values
 from trimtab.config.trainer_settings import lora_of
 from trimtab.data.model_files import local_weights
 from trimtab.errors import InputError, RunError
-from trimtab.live.checkpoints.fork import checkpoint_to_fork, forked
+from trimtab.live.checkpoints.fork import check_is_fork_of, checkpoint_to_fork, forked
 from trimtab.live.checkpoints.progress import Progress, at_the_start
 from trimtab.live.checkpoints.resume import Resume, folder_to_resume, plan_resume
 from trimtab.live.checkpoints.same_model import weights_fingerprint
@@ -81,6 +81,8 @@ class Launch:
         self._false_alarm = false_alarm
         if source_step is not None and not source:
             raise InputError("--from-step is for a fork; name its run with --from")
+        if source and resumed:
+            check_is_fork_of(resumed, source)
         self._fork = checkpoint_to_fork(source, source_step) if source and not resumed else None
         self._only_evaluates = only_evaluates
         self.resuming = bool(resumed or self._fork)

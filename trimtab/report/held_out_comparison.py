@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from controller.model.fitting import Array
 from trimtab.config.settings import read_settings
 from trimtab.errors import InputError
 from trimtab.monitoring.formatting import NORMAL_QUANTILE_95
+from trimtab.records.comparable_scores import MOVES_HELD_OUT_SCORES, NAMED_BY
 from trimtab.report.figures import Chart, Json, line, numbers
 from trimtab.report.findings import Finding
 from trimtab.report.records import Evaluation
@@ -19,18 +22,19 @@ from trimtab.report.scores import comparable_evaluations
 from trimtab.report.spacing import spaced
 from trimtab.report.words import listed
 
-MEASURE = (
-    *("eval.path", "eval.subset", "eval.split", "eval.sets", "eval.max_prompts", "eval.temperature", "eval.top_"),
-    *("reward.function", "reward.weights", "rollout.max_tokens", "environment."),
-)
-"""Held-out scores aren't ranked if a key that begins with one of these differs."""
+MEASURE = {*MOVES_HELD_OUT_SCORES, "model.chat_template", *chain(*NAMED_BY.values())}
+"""Held-out scores aren't ranked if one of these keys differs."""
+INPUTS_FOLDER = re.compile(r"(?<![^'\"])/[^'\"]*-inputs/(?=(data|code)_)")
+"""Each job that was a dict has its own, and the files in it are named by their content."""
 RUNS_NAMED = 6
 
 
 def differing_settings(runs: Sequence[Run]) -> dict[str, list[str]]:
     """For each key of the jobs or the policies on which the runs differ, each run's value."""
     settings = [dict(_settings_of(run)) for run in runs]
-    values = {key: [str(own.get(key, "")) for own in settings] for own in settings for key in own}
+    values = {
+        key: [INPUTS_FOLDER.sub("", str(own.get(key, ""))) for own in settings] for own in settings for key in own
+    }
     return {key: each for key, each in values.items() if len(set(each)) > 1}
 
 
@@ -38,7 +42,7 @@ def ranking(runs: Sequence[Run]) -> Finding | None:
     last = [(run, scores[-1]) for run in runs if (scores := _whole_scores(run))]
     if len(last) < 2:
         return None
-    if keys := [key for key in differing_settings([run for run, _ in last]) if key.startswith(MEASURE)]:
+    if keys := [key for key in differing_settings([run for run, _ in last]) if key in MEASURE]:
         return Finding("Held out", f"The runs' scores aren't ranked, since they differ in {listed(keys)}.")
     (winner, best), *others = sorted(last, key=lambda pair: -(pair[1].reward_mean or 0))
     sentences = [f"{winner.name} ended highest, at {_score(best)}."]
@@ -77,7 +81,7 @@ def _spent(run: Run) -> dict[str, Array]:
 
 
 def _whole_scores(run: Run) -> list[Evaluation]:
-    scores = comparable_evaluations(run) if run.steps and not run.simulated else []
+    scores = comparable_evaluations(run) if not run.simulated else []
     return [each for each in scores if each.reward_mean is not None and not each.partial]
 
 

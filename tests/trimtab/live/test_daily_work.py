@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.trimtab.commands import ROOT, records, trimtab
@@ -57,6 +58,15 @@ def test_eval_scores_the_given_model_and_trains_nothing(done):
     assert str(done[0] / "first/model") in (scored / "job.toml").read_text()
 
 
+def test_eval_puts_an_adapter_on_the_jobs_model(done):
+    folder = done[0]
+    base = AutoModelForCausalLM.from_pretrained(folder / "sums/model")
+    ruinous = LoraConfig(r=4, lora_alpha=400, target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(base, ruinous).save_pretrained(folder / "ruin")
+    score = trimtab("eval", "first/job.toml", "--model=ruin", "--out=ruined", "--json", cwd=folder).json
+    assert (score["prompts"], score["reward_mean"] < 0.05) == (200, True)
+
+
 def test_a_fork_leaves_its_source_untouched_and_repeats_no_prompt(done):
     folder, said, first = done
     steps = records(folder / "second/steps.jsonl")
@@ -75,6 +85,16 @@ def test_a_fork_leaves_its_source_untouched_and_repeats_no_prompt(done):
 def test_a_refused_fork_leaves_nothing(done, options, message):
     command = trimtab("run", "first/job.toml", "--from=first", "--out=third", *options, cwd=done[0])
     assert (command.status, message in command.stderr, (done[0] / "third").exists()) == (2, True, False)
+
+
+def test_a_fork_never_resumes_its_source(done):
+    command = trimtab("run", "first/job.toml", "--from=first", "--resume", cwd=done[0])
+    assert (command.status, "which is no fork of first" in command.stderr) == (2, True)
+
+
+def test_runs_that_measure_otherwise_are_not_ranked(done):
+    said = trimtab("report", "first", "scored", cwd=done[0]).stdout
+    assert "aren't ranked, since they differ in eval.top_p" in said
 
 
 def test_export_can_write_bfloat16(done):

@@ -50,6 +50,8 @@ def test_a_function_in_a_file_is_named_and_one_that_cant_be_sent_is_refused(tmp_
     monkeypatch.chdir(tmp_path)
     with job_file({"reward": {"functions": {"a": json.dumps}}}, tmp_path) as file:
         assert f"{json.__file__}:dumps" in Path(file).read_text()
+    with pytest.raises(trimtab.InputError, match=r"data\.path can't be saved"):
+        trimtab.run({"data": {"path": pd.DataFrame({"answer": [1, "1/2"]})}})
     numbers = (number for number in range(3))
     with pytest.raises(trimtab.InputError, match=r"reward\.function can't be sent"):
         trimtab.run({"reward": {"function": lambda: next(numbers)}})

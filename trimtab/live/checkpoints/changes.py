@@ -11,25 +11,7 @@ from trimtab.config.job import Job
 from trimtab.live.checkpoints.fingerprints import fingerprints_of
 from trimtab.live.checkpoints.progress import Progress, Rewards, identity_of
 from trimtab.preflight.checks import CheckedJob
-
-MOVES_EVERY_SCORE = {
-    *("reward", "environment", "tokenizer", "chat template", "reward.weights"),
-    *("data.system_prompt", "data.apply_chat_template", "data.chat_template_kwargs", "data.max_prompt_tokens"),
-    *("environment.max_turns", "environment.max_turn_tokens", "environment.max_observation_tokens"),
-    *("rollout.max_tokens", "rollout.temperature", "rollout.stop"),
-}
-MOVES_TRAINING_REWARDS = {*MOVES_EVERY_SCORE, "data", "data.keep_unanswered"}
-MOVES_HELD_OUT_SCORES = {
-    *MOVES_EVERY_SCORE,
-    "held-out set",
-    *(f"eval.{key}" for key in ("max_prompts", "temperature", "top_p", "top_k")),
-}
-NAMED_BY = {
-    "reward": ("reward.function", "reward.functions"),
-    "environment": ("environment.tools", "environment.factory", "environment.agent"),
-    "held-out set": ("eval.path", "eval.subset", "eval.split", "eval.sets"),
-}
-"""The keys that name each thing. They are all that there is to go by if a checkpoint has no fingerprints."""
+from trimtab.records.comparable_scores import MOVES_HELD_OUT_SCORES, MOVES_TRAINING_REWARDS, NAMED_BY
 
 Changed = dict[str, tuple[Any, Any]]
 

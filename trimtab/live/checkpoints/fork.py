@@ -36,12 +36,23 @@ def checkpoint_to_fork(run: Path, step: int | None) -> Checkpoint:
     return found
 
 
+def check_is_fork_of(folder: Path, source: Path) -> None:
+    if [each["run"] for each in iter_records(folder / FORK)] != [str(source.resolve())]:
+        raise InputError(f"--resume would go on with {folder}, which is no fork of {source}; name the fork with --out")
+
+
 @contextlib.contextmanager
 def forked(checkpoint: Checkpoint, out: Path) -> Iterator[None]:
-    """Fill `out`, which must be empty or absent. If the block refuses the job, `out` is emptied again."""
+    """Fill `out`, which must be empty or absent. If the block refuses the job, `out` is left as it was."""
     run = checkpoint.path.parents[1].resolve()
     if run in out.parents:
         raise InputError(f"--out is inside {run}, which a fork leaves as it is; choose another")
+    existed = out.exists()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "lock").touch(exist_ok=False)  # of two commands that chose one folder, only one goes on
+    except OSError as error:
+        raise InputError(f"can't start a fork in {out}: {error.strerror}; choose another with --out") from error
     try:
         try:
             _copy(run, checkpoint, out)
@@ -50,12 +61,14 @@ def forked(checkpoint: Checkpoint, out: Path) -> Iterator[None]:
         yield
     except BaseException:
         shutil.rmtree(out, ignore_errors=True)
+        if existed:
+            out.mkdir(exist_ok=True)
         raise
 
 
 def _copy(run: Path, checkpoint: Checkpoint, out: Path) -> None:
     progress = checkpoint.progress
-    (out / ROLLOUTS).mkdir(parents=True)
+    (out / ROLLOUTS).mkdir()
     for name in COPIED:
         if (run / name).exists():
             shutil.copyfile(run / name, out / name)
@@ -69,7 +82,6 @@ def _copy(run: Path, checkpoint: Checkpoint, out: Path) -> None:
             _share(path, out / ROLLOUTS / path.name)
     shutil.copytree(checkpoint.path, out / "checkpoints" / checkpoint.path.name, copy_function=_share)
     (out / FORK).write_text(json.dumps({"run": str(run), "step": progress.step}) + "\n")
-    (out / "lock").touch()
 
 
 def _share(source: str | Path, target: str | Path) -> None:

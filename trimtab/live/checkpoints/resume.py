@@ -111,6 +111,11 @@ def _check_same_run(
     if lora_of(job) and BASE_WEIGHTS not in progress.identity:
         _check_base_by_name(before.get("model", {}).get("name", job.model.name), checked, say)
     old_rate = before.get("train", {}).get("learning_rate")
+    if (pinned := checked.policy.learning_rate.value) and job.train.learning_rate not in (old_rate, pinned):
+        raise InputError(
+            f"a new train.learning_rate would have no effect, as the policy's learning_rate.value is {pinned:g}; "
+            "change that, or give another --policy"
+        )
     found_scale = progress.controller.found_rate_scale
     if effect := check_resumed_rate("train.learning_rate", old_rate, job.train.learning_rate, found_scale):
         say(f"warning: {effect}")

@@ -41,7 +41,7 @@ class StartingPoint:
             return None
         state = ended.controller
         follows_the_job = state.rate_mode == "job" and state.base_rate_scale == 1  # others would undo a lower rate
-        lowered = self._resume.rate_lowered and follows_the_job
+        lowered = self._resume.rate_lowered and follows_the_job and not self._checked.policy.learning_rate.value
         capped = state if lowered else after_collapse(state)
         to_step = self._rollbacks.go_back(ended.step, ended.time_s, capped, state.learning_rate_scale)
         rate = "the job's lower rate" if lowered else "a third of its rate at most"
