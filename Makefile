@@ -3,6 +3,7 @@ VENV := .venv
 VLLM_VENV := .venv-vllm
 VERL_VENV := .venv-verl
 GPU_VENV := .venv-gpu
+VERL_TESTS := verl and not slow
 PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 # The tests start hundreds of processes, and without the bytecode cache each would compile all that it imports.
@@ -24,15 +25,16 @@ test-vllm: $(VLLM_VENV)/.installed
 
 test-verl: $(VERL_VENV)/.installed
 	$(VERL_VENV)/bin/pip install --quiet --no-deps --force-reinstall ./packaging/control
-	$(VERL_VENV)/bin/pytest --numprocesses=2 --dist=worksteal -m verl tests/verl_plugin
+	$(VERL_VENV)/bin/pytest --numprocesses=2 --dist=worksteal -m '$(VERL_TESTS)' tests/verl_plugin
 
 test-gpu-versions: $(GPU_VENV)/.installed
 	$(GPU_VENV)/bin/pytest $(PARALLEL) tests/trainer tests/sampler tests/trimtab/integrations \
 		tests/trimtab/cluster/weights tests/trimtab/gpu_check
 
 test-slow: install $(VLLM_VENV)/.installed
-	$(VLLM_VENV)/bin/pytest -m slow --ignore=tests/trimtab/integrations
+	$(VLLM_VENV)/bin/pytest -m 'slow and not verl' --ignore=tests/trimtab/integrations
 	$(VENV)/bin/pytest -m slow tests/trimtab/integrations tests/trimtab/live/test_agents.py::test_an_agent_on_a_framework_trains
+	$(MAKE) test-verl VERL_TESTS='verl and slow'
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("controller", "sampler", "trainer", "trimtab")
 MAY_USE_PRIVATE_NAMES = {
+    "trimtab/integrations/verl/internals.py",
     "sampler/internals.py",
     "trainer/internals.py",
     "trimtab/cluster/ray_internals.py",

@@ -115,6 +115,7 @@ def test_the_asynchronous_trainer_obeys_a_new_batch_and_limit(tmp_path):
     assert any(record.get("reward_gain") is not None for record in records)
 
 
+@pytest.mark.slow
 def test_advice_changes_nothing(tmp_path):
     job = "trainer.v1.trainer_mode=colocate_async", "trainer.total_training_steps=5", "+trimtab.advise_only=true"
     steps, printed = fit(tmp_path, *job, "A.actor.shuffle=True")
@@ -126,6 +127,7 @@ def test_advice_changes_nothing(tmp_path):
     assert len(lines_of(tmp_path / "checkpoints/trimtab/steps.jsonl")) == 5
 
 
+@pytest.mark.slow
 def test_autopilot_finds_a_rate_under_fsdp1_and_a_fault_in_it_stops_nothing(tmp_path):
     job = (
         "A.actor.strategy=fsdp trainer.n_gpus_per_node=2 A.actor.use_dynamic_bsz=False trainer.total_training_steps=10"

@@ -8,7 +8,8 @@ from typing import Any
 from trimtab.config.job import Job
 from trimtab.config.settings import read_settings, validated
 from trimtab.errors import InputError
-from trimtab.live.checkpoints.changes import NAMED_BY, Change, Changed
+from trimtab.live.checkpoints.changes import Change, Changed
+from trimtab.records.comparable_scores import NAMED_BY
 from trimtab.report.records import Resume
 
 HARMLESS_KEYS = (

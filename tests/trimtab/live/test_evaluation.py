@@ -61,7 +61,7 @@ def test_the_record_the_terminal_and_the_metrics_say_what_a_score_left_out(job, 
 
     step = StepRecord(step=8, time_s=1.0, eval_reward_mean=record["reward_mean"], eval=figures_of(record))
     Terminal().step(step)
-    assert capsys.readouterr().err.splitlines()[-1] == (
+    assert capsys.readouterr().err.splitlines()[0] == (
         "  == step 7: held-out reward 1.000, pass@1 1.000 (15 of 200 prompts: 100 too long, 5 unusable, 80 failed; "
         "2 of the 15 scored are in the training data; partial)"
     )

@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM
 
 from tests.trainer.ranks import Ranks, first_moments
 from tests.trimtab.episodes.agents.playing import LOOK, agent_job, given, play, played, sampled
-from tests.trimtab.episodes.environments.families import save_model
 from tests.trimtab.episodes.environments.rehearsing import EXAMPLE, job_with, rehearse
 from trainer.batch import Batch
 from trainer.config import LossConfig, StepConfig, TrainerConfig
@@ -129,6 +128,8 @@ def test_given_the_same_replies_an_agents_gradient_is_that_of_the_episode_under_
 
 
 def test_a_reply_keeps_the_thinking_that_the_agent_dropped(tmp_path):
+    from tests.trimtab.episodes.environments.families import save_model  # it needs TRL, which vLLM's tests lack
+
     tokenizer = save_model(tmp_path / "model", "qwen3", ["<|im_end|>"])
     (tmp_path / "habit").write_text("respaces")
     call = '<think>\nHm.\n</think>\n\n<tool_call>\n{"name":"look","arguments":{"box":"a"}}\n</tool_call><|im_end|>'

@@ -46,7 +46,7 @@ def predicted(job):
     def predict(*keys):
         notes = []
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(job_scenario, "read_model_info", lambda _: model)
+            patch.setattr(job_scenario, "model_of", lambda _: model)
             scenario = scenarios_of_job(load_job(job, [*BASE, *keys]), Given(), notes)[1]
         memory = scenario.memory_use(8)
         return own_option(scenario) | {
