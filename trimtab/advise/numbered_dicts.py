@@ -1,11 +1,15 @@
 """Collects the rows of a framework that prints a step's number, and then a dict of its metrics."""
 
 import re
+from collections.abc import Mapping
 
+from trimtab.advise.advice import Hints, Report
 from trimtab.advise.coverage import unread_lines, unread_steps
+from trimtab.advise.diagnosis import diagnose
 from trimtab.advise.dicts import Dicts
 from trimtab.advise.fields import Values, picked
 from trimtab.advise.importers import Importer
+from trimtab.advise.timings import UNKNOWN_MODE, Mode, Run, Step
 
 
 class NumberedDicts(Importer):
@@ -16,6 +20,9 @@ class NumberedDicts(Importer):
     """A dict is read if it has one of these keys."""
     needed: tuple[str, ...]
     kept: tuple[str, ...]
+    settings: Mapping[str, tuple[str, ...]]
+    untimed: str
+    """A sentence on what the framework has no timer for."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,8 +42,15 @@ class NumberedDicts(Importer):
     def whole_rows(self) -> list[Values]:
         return [self._rows[number] for number in self._whole()]
 
-    def warnings(self) -> list[str]:
-        return unread_steps(self._whole(), self._rows, self._repeated) + unread_lines(self._dicts.cut)
+    def diagnosed(self, steps: list[Step], overlapped: bool, hints: Hints) -> Report | None:
+        """`overlapped` says whether the log itself shows that the samplers worked ahead."""
+        mode: Mode | None = "synchronous" if hints.samplers == 0 else None
+        if overlapped or hints.samplers:
+            mode = "asynchronous"
+        unknown = [self.untimed] if mode else [self.untimed, UNKNOWN_MODE]
+        warnings = unread_steps(self._whole(), self._rows, self._repeated) + unread_lines(self._dicts.cut)
+        run = Run(self.name.lower(), steps, mode, self.settings, hints.trainers, hints.samplers, unknown, warnings)
+        return diagnose(run, hints)
 
     def shortfall(self) -> str | None:
         needed = ", ".join(self.needed)

@@ -8,6 +8,7 @@ from trimtab.data.size_limits import PROMPT_DATA
 from trimtab.data.tables import stream_rows
 from trimtab.errors import InputError
 from trimtab.importing.draft import Draft, absolute
+from trimtab.integrations.verl.job import MODES
 
 MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("model", "actor", "rollout"))
 OPTIM = f"{ACTOR}.optim"
@@ -19,7 +20,6 @@ SIGNED_SOURCES = re.compile(r"math|math_dapo(_reasoning)?|aime.*")
 """verl scores a wrong answer from these as -1."""
 MEDIA = ("image", "video", "audio")
 MANAGER = ("reward.reward_manager.name", "reward_model.reward_manager")
-MODES = {mode: mode for mode in ("sync", "colocate_async", "separate_async")}
 OFF = (False,)
 REWARD_MANAGERS = ("naive", "dapo", "prime", "rate_limited", "remote")
 
@@ -323,7 +323,8 @@ def _mode(draft: Draft) -> str:
     if draft.get(int, "rollout.nnodes"):
         raise InputError("this is the config of one of verl's experimental trainers; import that of trainer.main_ppo")
     is_v1 = draft.get(bool, "trainer.use_v1", default=True)
-    return draft.choose("trainer.v1.trainer_mode", MODES, "sync", "that trainer") if is_v1 else "sync"
+    modes = {mode: mode for mode in MODES}
+    return draft.choose("trainer.v1.trainer_mode", modes, "sync", "that trainer") if is_v1 else "sync"
 
 
 def _layout(draft: Draft) -> None:

@@ -13,12 +13,11 @@ from torch import Tensor
 from trimtab.integrations.torch import GradientNoise
 from trimtab.integrations.trl_gain import GrpoGain, can_measure_gain
 from trimtab.integrations.trl_internals import CALCULATE_REWARDS, GENERATE_AND_SCORE, reshard, training_metrics
-from trimtab.integrations.wrapping import nudge_embeddings, wrap
+from trimtab.integrations.wrapping import FLOOR_EVERY_PROBES, nudge_embeddings, wrap
 
 PROBE_ROWS = 8
 PROBE_TOKENS = 64
 """The KL of a step is measured on the first tokens of this many completions."""
-FLOOR_EVERY_PROBES = 4
 
 
 class StepSignals:

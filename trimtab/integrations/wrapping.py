@@ -5,6 +5,7 @@ from typing import Any
 
 ALARM_LEVELS = {None: 0.0, "warning": 1.0, "collapse": 2.0}
 """The values of `trimtab/alarm` in a framework's own log."""
+FLOOR_EVERY_PROBES = 4
 LAST_BIT = 2**-7
 """The smallest relative change of a bfloat16."""
 

@@ -44,7 +44,6 @@ class Rehearsal(Scorer):
         self._model = model
         self.runner = Runner(job, model.tokenizer, rules, hosts)
         self._opened = 0
-        self._plays_agent = bool(job.environment and job.environment.agent)
 
     async def ask(self, request: Request, group: int | None = None) -> ScoreReply:
         assert group is not None
@@ -67,7 +66,7 @@ class Rehearsal(Scorer):
         """Play an episode that ends after one reply. Return its prompt, what the reply brought, and its reward."""
         tokenizer = self._model.tokenizer
         reply = tokenizer.encode(text, add_special_tokens=False, verbose=False) or [min(self.rules.stop_tokens)]
-        if self._plays_agent:
+        if self.runner.players:
             return await self._score_agent(dataset, row, text, reply)
         async with self.episode(dataset, row) as (number, prompt):
             answer = await self.runner.answer(number, 0, reply)
@@ -106,7 +105,7 @@ class Rehearsal(Scorer):
     async def try_tools(self, dataset: Dataset, row: int) -> list[dict[str, Any]]:
         """Call each of the row's tools once, with placeholders for its required arguments."""
         tried: list[dict[str, Any]] = []
-        if self._plays_agent:
+        if self.runner.players:
             return tried
         async with self.episode(dataset, row) as (number, _):
             for tool in (each["function"] for each in self.runner.offer_of(number).tools):

@@ -27,7 +27,7 @@ def render(panels: Sequence[Panel], verdicts: Sequence[Finding]) -> str:
         .render(
             panels=panels,
             verdicts=verdicts,
-            settings=differing_settings(runs),
+            settings=differing_settings(runs) if len(runs) > 1 else {},
             overlays=overlay_sections(runs, Budget.among(len(runs)).points) if len(runs) > 1 else {},
             colours=colours_of(runs),
             style=_asset("page.css"),

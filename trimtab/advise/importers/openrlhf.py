@@ -3,11 +3,10 @@
 import re
 
 from trimtab.advise.advice import Hints, Report
-from trimtab.advise.diagnosis import diagnose
 from trimtab.advise.fields import Values, total
 from trimtab.advise.learning import Curves
 from trimtab.advise.numbered_dicts import NumberedDicts
-from trimtab.advise.timings import UNKNOWN_MODE, Mode, Run, Step
+from trimtab.advise.timings import Step
 
 GENERATION = "timing/generation"
 TRAINING = ("timing/make_experience", "timing/ppo_train")
@@ -33,6 +32,8 @@ class Reader(NumberedDicts):
     needed = (GENERATION, *TRAINING, TOTAL)
     markers = (GENERATION, "policy_loss")
     kept = (SYNC,)
+    settings = SETTINGS
+    untimed = "What the reward costs: OpenRLHF counts it in generation or in make_experience."
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,14 +43,7 @@ class Reader(NumberedDicts):
         rows = self.whole_rows()
         timed_s = sum(total(row, GENERATION, *TRAINING, SYNC) or 0.0 for row in rows)
         overlapped = sum(row[TOTAL] for row in rows) < OVERLAP_SHARE * timed_s
-        mode: Mode | None = "synchronous" if hints.samplers == 0 else None
-        if overlapped or hints.samplers:
-            mode = "asynchronous"
-        unknown = ["What the reward costs: OpenRLHF counts it in generation or in make_experience."]
-        unknown += [] if mode else [UNKNOWN_MODE]
-        steps = [_step(row, overlapped) for row in rows]
-        run = Run("openrlhf", steps, mode, SETTINGS, hints.trainers, hints.samplers, unknown, self.warnings())
-        return diagnose(run, hints)
+        return self.diagnosed([_step(row, overlapped) for row in rows], overlapped, hints)
 
 
 def _step(row: Values, overlapped: bool) -> Step:

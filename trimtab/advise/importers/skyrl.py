@@ -3,11 +3,10 @@
 import re
 
 from trimtab.advise.advice import Hints, Report
-from trimtab.advise.diagnosis import diagnose
 from trimtab.advise.fields import Values, seat_share, total
 from trimtab.advise.learning import Curves
 from trimtab.advise.numbered_dicts import NumberedDicts
-from trimtab.advise.timings import UNKNOWN_MODE, Mode, Run, Step
+from trimtab.advise.timings import Step
 
 STEP = "timing/step"
 UPDATE = "timing/train_critic_and_policy"
@@ -37,6 +36,8 @@ class Reader(NumberedDicts):
     needed = (STEP, UPDATE)
     markers = (UPDATE, "reward/avg_raw_reward")
     kept = (*TRAINING, *WAITING, SYNC, *SAVING, STALENESS, *LENGTHS)
+    settings = SETTINGS
+    untimed = "What the reward and the environment cost: SkyRL counts them in the wait for samples."
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,14 +47,7 @@ class Reader(NumberedDicts):
 
     def report(self, hints: Hints) -> Report | None:
         rows = self.whole_rows()
-        mode: Mode | None = "synchronous" if hints.samplers == 0 else None
-        if hints.samplers or any(BUFFER_WAIT in row for row in rows):
-            mode = "asynchronous"
-        unknown = ["What the reward and the environment cost: SkyRL counts them in the wait for samples."]
-        unknown += [] if mode else [UNKNOWN_MODE]
-        steps = [_step(row) for row in rows]
-        run = Run("skyrl", steps, mode, SETTINGS, hints.trainers, hints.samplers, unknown, self.warnings())
-        return diagnose(run, hints)
+        return self.diagnosed([_step(row) for row in rows], any(BUFFER_WAIT in row for row in rows), hints)
 
 
 def _step(row: Values) -> Step:

@@ -10,9 +10,9 @@ from verl.workers.utils.padding import response_from_nested
 from trimtab.integrations.verl import engine
 from trimtab.integrations.verl.internals import on_engines, rows_of
 from trimtab.integrations.verl.job import VerlJob
+from trimtab.integrations.wrapping import FLOOR_EVERY_PROBES
 
 ROWS = 64
-FLOOR_EVERY_PROBES = 4
 
 
 class Probe:

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from trimtab.errors import InputError
+from trimtab.live.checkpoints.own_files import link_or_copy
 from trimtab.live.checkpoints.store import Checkpoint, CheckpointStore, step_of
 from trimtab.records.reading import FORK, iter_records
 from trimtab.records.run_folder import REWOUND, ROLLOUTS
@@ -79,14 +80,6 @@ def _copy(run: Path, checkpoint: Checkpoint, out: Path) -> None:
         (out / "rollbacks.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in rollbacks))
     for file in iter_records(out / f"{ROLLOUTS}.jsonl"):
         if (path := run / ROLLOUTS / Path(file["file"]).name).exists():
-            _share(path, out / ROLLOUTS / path.name)
-    shutil.copytree(checkpoint.path, out / "checkpoints" / checkpoint.path.name, copy_function=_share)
+            link_or_copy(path, out / ROLLOUTS / path.name)
+    shutil.copytree(checkpoint.path, out / "checkpoints" / checkpoint.path.name, copy_function=link_or_copy)
     (out / FORK).write_text(json.dumps({"run": str(run), "step": progress.step}) + "\n")
-
-
-def _share(source: str | Path, target: str | Path) -> None:
-    """These files are never changed in place, so they take no more room where the two runs have one file system."""
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

@@ -4,13 +4,12 @@ What belongs there follows from the run's records and the job, so a resume or a 
 """
 
 import math
-import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from trimtab.config.job import Train
-from trimtab.live.checkpoints.own_files import FOR_ITS_SCORE, new_draft, rename_aside, retire_model, sweep
+from trimtab.live.checkpoints.own_files import FOR_ITS_SCORE, link_or_copy, new_draft, rename_aside, retire_model, sweep
 from trimtab.live.checkpoints.store import step_folder, step_folders, step_of
 from trimtab.records.comparable_scores import comparable_evals
 
@@ -48,11 +47,7 @@ class KeptModels:
     def link(self, model: Path, step: int, settings: Train) -> None:
         """Keep a model that is on disk already. Its files are never changed in place, so they can be shared."""
         draft = new_draft(self._folder)
-        try:
-            shutil.copytree(model, draft, copy_function=os.link)
-        except OSError:  # some network file systems have no hard links
-            shutil.rmtree(draft, ignore_errors=True)
-            shutil.copytree(model, draft)
+        shutil.copytree(model, draft, copy_function=link_or_copy)
         self.mark(draft, step, settings)
         draft.rename(self.path(step))
 

@@ -35,6 +35,14 @@ def sweep(parent: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """For a file that is never changed in place, so that two folders can share it."""
+    try:
+        os.link(source, target)
+    except OSError:  # another file system, or a network one that has no hard links
+        shutil.copy2(source, target)
+
+
 def rename_aside(folder: Path, why: str) -> Path:
     return folder.rename(name_aside(folder, why))
 
