@@ -80,7 +80,7 @@ def test_a_fork_leaves_its_source_untouched_and_repeats_no_prompt(done):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["--from-step=5"], "no whole checkpoint of step 5; it kept"), (["--set=train.seed=7"], "train.seed was 0")],
+    [(["--from-step=13"], "no whole checkpoint of step 13; it kept"), (["--set=train.seed=7"], "train.seed was 0")],
 )
 def test_a_refused_fork_leaves_nothing(done, options, message):
     command = trimtab("run", "first/job.toml", "--from=first", "--out=third", *options, cwd=done[0])
