@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import InputError
-from trimtab.monitoring.formatting import WIDEST, counted, duration, latency_formula, summed_gain
+from trimtab.monitoring.formatting import WIDEST, counted, duration, latency_formula, summed_gain, with_error
 
 SHOWN_ENDS = 1500
 """A long text is shown as this many characters from each of its ends."""
@@ -141,7 +141,8 @@ def _rewards(result: dict[str, Any]) -> list[str]:
     if result.get("eval_reward_last") is not None:
         first = "" if result["eval_reward_first"] is None else f"{result['eval_reward_first']:.3f} -> "
         partial = " (partial: many prompts were left out; see evals.jsonl)" if result.get("eval_partial") else ""
-        lines.append(f"  held out     {first}{result['eval_reward_last']:.3f}{since}{partial}")
+        last = with_error(result["eval_reward_last"], result.get("eval_reward_error"))
+        lines.append(f"  held out     {first}{last}{since}{partial}")
     pass_at = result.get("eval_pass_at") or {}
     if len(pass_at) > 1:
         lines.append(f"               {', '.join(f'pass@{k} {share:.3f}' for k, share in pass_at.items())}")

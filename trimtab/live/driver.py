@@ -226,6 +226,9 @@ class Driver:
         if checked.held_out and attempt.stop_rule.reached and not self._interrupted:
             await self._evaluate_final_model(attempt, checked.held_out)
         self._models.keep_final_if_due()
+        if self._saves_model:
+            self._models.replace_if_ruined(attempt.control.state.signals.health.extremes.lowest)
+            await self._save_last_good_model(0)
         return True
 
     def _new_attempt(self, checkpoint: Checkpoint | None, start: Progress) -> Attempt:
@@ -264,8 +267,12 @@ class Driver:
         """Save the collapsed weights, and then load the last good ones to save them as the run's model."""
         await collapsed.within_timeout("saving the model", self._models.save_collapsed(collapsed.scheduler.version))
         await collapsed.close()
+        await self._save_last_good_model(collapsed.control.state.signals.health.healthy_step)
+
+    async def _save_last_good_model(self, healthy_step: int) -> None:
+        """Unless the run has its model, save the weights of a checkpoint up to this step, or else the start's."""
         while self._models.final_step is None:
-            good = self._checkpoints.last_good(collapsed.control.state.signals.health.healthy_step)
+            good = self._checkpoints.last_good(healthy_step)
             await self.slots.fill()
             attempt = self._new_attempt(good, good.progress if good else at_the_start(self._checked))
             try:

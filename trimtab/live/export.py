@@ -45,7 +45,8 @@ def export(
             draft.replace(out.resolve())
     except OSError as error:
         raise InputError(f"can't export {kept[step]} to {out}: {error}") from error
-    return {"step": step, "model": str(out.resolve()), "held_out_reward": KeptModels(run).scores().get(step)}
+    score = KeptModels(run).scores().get(step)
+    return {"step": step, "model": str(out.resolve()), "held_out_reward": score and score.reward}
 
 
 def _kept_steps(run: Path) -> dict[int, Path]:
@@ -84,7 +85,8 @@ def _choose(run: Path, asked: str | None, kept: dict[int, Path], say: Callable[[
 def _latest_good(run: Path, kept: dict[int, Path], say: Callable[[str], None]) -> int:
     saved = step_of_model(run / "model")
     store = CheckpointStore(run, 0, print)
-    if saved is not None and read_summary(run).get("collapsed"):
+    summary = read_summary(run)
+    if saved is not None and (summary.get("collapsed") or summary.get("collapsed_model")):
         return saved
     latest = store.peek()
     steps = iter_steps(run / "steps.jsonl", ("step", "collapsed"))
@@ -113,9 +115,9 @@ def _best(run: Path, kept: dict[int, Path], say: Callable[[str], None]) -> int:
         )
     scores = models.scores()
     top = max(scores, key=scores.__getitem__)
-    if scores[top] > scores[step]:
+    if scores[top].reward - scores[top].error > scores[step].reward:
         other = f"step {top}, which wasn't kept," if top else "the model before training"
-        say(f"warning: step {step} scored {scores[step]:.3g}, but {other} scored {scores[top]:.3g}")
+        say(f"warning: step {step} scored {scores[step].reward:.3g}, but {other} scored {scores[top].reward:.3g}")
     earlier = [str(each) for each in models.steps() if each not in scores]
     if earlier and comparable_since(run).evals:
         say(f"warning: a resume changed how models are scored, so these steps weren't compared: {', '.join(earlier)}")

@@ -115,6 +115,31 @@ class ModelKeeper:
                 self._say(f"warning: the model of step {step} is only in model/: {error}")
         self._prune()
 
+    def replace_if_ruined(self, lowest_reward: float) -> None:
+        """Training rewards come from older weights, so only the final model's own score shows a ruin in the last steps.
+
+        `model/` then becomes the best kept model. If the start's was better, `final_step` is None until that is saved.
+        """
+        step = self.final_step
+        if step is None or not (ruin := self._kept.ruin(step, lowest_reward)):
+            return
+        model = self._run_folder / "model"
+        try:
+            self._collapsed = rename_aside(model, "collapsed")
+            if (merged := self._run_folder / "merged").exists():
+                rename_aside(merged, "collapsed")
+            if ruin.good_step:
+                self._kept.copy(ruin.good_step, model)
+        except OSError as error:
+            raise RunError(f"the final model is ruined, and can't be replaced: {error}; use trimtab export") from error
+        self.final_step = ruin.good_step or None
+        merging = "; trimtab export merges them" if ruin.good_step and self._job.model.merge_lora else ""
+        self._say(
+            f"warning: the held-out reward fell from {ruin.good_reward:.3g} at step {ruin.good_step} to "
+            f"{ruin.reward:.3g} at step {step}, whose model is set aside as {self._collapsed.name}/. The usual cause "
+            f"is too high a learning rate. model/ has the weights of step {ruin.good_step}{merging}"
+        )
+
     def undo_after(self, step: int) -> None:
         self._kept.undo_after(step)
         self._resumed_step = step

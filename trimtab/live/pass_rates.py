@@ -69,7 +69,7 @@ def figures_of(record: Mapping[str, Any]) -> dict[str, float | None]:
     """An evaluation's figures under flat names such as `gsm8k/pass@4`, for a step's record and the trackers."""
     figures = {"step": record["step"]}
     for prefix, result in {"": record, **{f"{name}/": each for name, each in record.get("sets", {}).items()}}.items():
-        figures |= {f"{prefix}reward": result["reward_mean"]}
+        figures |= {f"{prefix}reward": result["reward_mean"], f"{prefix}reward_error": result.get("reward_error")}
         figures |= {f"{prefix}pass@{k}": share for k, share in result["pass_at"].items()}
         figures |= {f"{prefix}{key}": result[key] for key in (*COUNTS, "partial")}
     return figures

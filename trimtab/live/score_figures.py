@@ -26,6 +26,7 @@ def score_figures(run: Path, step: int, last_rewards: Sequence[float]) -> dict[s
         figures |= {
             "eval_reward_first": first.get("reward_mean"),
             "eval_reward_last": last.get("reward_mean"),
+            "eval_reward_error": last.get("reward_error"),
             "eval_pass_at": last.get("pass_at"),
             "eval_partial": bool(first.get("partial") or last.get("partial")),
         }

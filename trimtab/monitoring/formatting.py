@@ -29,3 +29,8 @@ def latency_formula(decode: dict[str, float]) -> str:
     formula = "{base_ms:.4g} + {per_sequence_ms:.4g} n + {per_kv_token_ms:.4g} kv_tokens"
     hinge = " + {past_knee_ms:.4g} max(0, n - {knee_sequences:g})" if decode["past_knee_ms"] else ""
     return (formula + hinge).format_map(decode)
+
+
+def with_error(score: float, error: float | None) -> str:
+    """A held-out score and its standard error, if it has one."""
+    return f"{score:.3f}" if error is None else f"{score:.3f} +/- {error:.3f}"

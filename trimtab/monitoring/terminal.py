@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trimtab.monitoring import library_logs
-from trimtab.monitoring.formatting import WIDEST
+from trimtab.monitoring.formatting import WIDEST, counted, with_error
 from trimtab.monitoring.live_view import LiveView
 from trimtab.monitoring.readings import describe_change, describe_coverage
 from trimtab.monitoring.status import Status
@@ -44,6 +44,8 @@ LINE_EVERY_S = 5.0
 """On a terminal, steps that end sooner than this after the last line get none, so that changes don't scroll away."""
 FIRST_LINES = 3
 """So many steps get a line however fast they are."""
+LARGER_BATCH = "a step also takes the groups that have reached the staleness limit, and any that were replaced"
+SMALLER_BATCH = "a step takes fewer when no more groups are under way, as at the end of a pool or of the run"
 WARNING = "warning: "
 MOST_WARNINGS = 100
 
@@ -80,6 +82,7 @@ class Terminal:
         self._status = Status()
         self._view: LiveView | None = None
         self._lines = 0
+        self._explained_batches: set[bool] = set()
         self._printed_at_s = 0.0
         self._unprinted: StepRecord | None = None
         self.warnings: list[str] = []
@@ -143,15 +146,27 @@ class Terminal:
         if self._lines % HEADER_EVERY_LINES == 0:
             self.say(" ".join(title.rjust(width) for _, title, width, _ in columns), "bold")
         self.say(" ".join(_cell(record, key, spec).rjust(width) for key, _, width, spec in columns))
+        if record.has("groups") and record.has("batch_groups") and record.groups != record.batch_groups:
+            self._explain_batch(record)
         self._lines += 1
         self._printed_at_s = record.time_s
         self._unprinted = None
 
+    def _explain_batch(self, record: StepRecord) -> None:
+        """Each of the two causes is given once."""
+        is_larger = record.groups > record.batch_groups
+        if is_larger not in self._explained_batches:
+            self._explained_batches.add(is_larger)
+            sizes = f"took {counted(record.groups, 'group')}, and batch_groups is {record.batch_groups}"
+            cause = LARGER_BATCH if is_larger else SMALLER_BATCH
+            self.say(_wrapped(f"  .. step {record.step} {sizes}: {cause}"), "dim")
+
     def _evaluation(self, reward: float | None, figures: dict[str, Any]) -> None:
-        scores = [f"held-out reward {reward:.3f}" if reward is not None else "no held-out reward"]
+        error = figures.get("reward_error")
+        scores = ["no held-out reward" if reward is None else f"held-out reward {with_error(reward, error)}"]
         for name, value in figures.items():
             if value is not None and (name.endswith("/reward") or name.rpartition("/")[2].startswith("pass@")):
-                scores.append(f"{name} {value:.3f}")
+                scores.append(f"{name} {with_error(value, figures.get(f'{name}_error'))}")
         coverage = describe_coverage(figures)
         line = f"  == step {figures['step']}: {', '.join(scores)}" + (f" ({coverage})" if coverage else "")
         self.say(line, "yellow" if figures.get("partial") else "green")

@@ -88,6 +88,11 @@ def dots(name: str, x: list[float | None], y: Iterable[float], **marker: Any) ->
     return {"type": "scatter", "mode": "markers", "name": label(name), "x": x, "y": numbers(y, 5), "marker": marker}
 
 
+def error_bars(errors: Iterable[float | None], colour: str) -> Json:
+    sizes = numbers(math.nan if error is None else error for error in errors)
+    return {"error_y": {"array": sizes, "color": colour, "thickness": 1, "width": 2}}
+
+
 def filled_to_previous(colour: str) -> Json:
     """Makes a line the upper edge of a band, whose lower edge is the line before it."""
     return {"fill": "tonexty", "fillcolor": faded(colour, 0.18)}

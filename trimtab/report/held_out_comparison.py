@@ -12,9 +12,9 @@ import numpy as np
 from controller.model.fitting import Array
 from trimtab.config.settings import read_settings
 from trimtab.errors import InputError
-from trimtab.monitoring.formatting import NORMAL_QUANTILE_95
+from trimtab.monitoring.formatting import NORMAL_QUANTILE_95, with_error
 from trimtab.records.comparable_scores import MOVES_HELD_OUT_SCORES, NAMED_BY
-from trimtab.report.figures import Chart, Json, line, numbers
+from trimtab.report.figures import Chart, Json, error_bars, line, numbers
 from trimtab.report.findings import Finding
 from trimtab.report.records import Evaluation
 from trimtab.report.run import Run
@@ -62,10 +62,10 @@ def held_out_charts(runs: Sequence[Run], colours: dict[str, str], points: int) -
         if not (scores := [scores[index] for index in spaced(len(scores), points)]):
             continue
         rewards = np.array([score.reward_mean for score in scores])
-        errors = {"array": numbers(score.reward_error or 0 for score in scores), "thickness": 1, "width": 0}
+        errors = error_bars((score.reward_error for score in scores), colours[run.name])
         for unit, spent in _spent(run).items():
             x = numbers(np.interp([score.step for score in scores], [0, *run.column("step")], [0, *spent]), 6)
-            trace = line(run.name, x, rewards, colours[run.name]) | {"mode": "lines+markers", "error_y": errors}
+            trace = line(run.name, x, rewards, colours[run.name]) | {"mode": "lines+markers"} | errors
             traces.setdefault(unit, []).append(trace)
     layout = {"hovermode": "closest", "showlegend": True}
     caption = "The bars are one standard error."
@@ -86,8 +86,7 @@ def _whole_scores(run: Run) -> list[Evaluation]:
 
 
 def _score(score: Evaluation) -> str:
-    error = "" if score.reward_error is None else f" ± {score.reward_error:.3f}"
-    return f"{score.reward_mean:.3f}{error} (step {score.step})"
+    return f"{with_error(score.reward_mean or 0, score.reward_error)} (step {score.step})"
 
 
 def _settings_of(run: Run) -> Iterator[tuple[str, Any]]:

@@ -70,7 +70,7 @@ def _marks(run: Run, knob: str, clock: Clock, changes: Sequence[Explained]) -> J
         for change, effect in changes
         if knob in change.changes and isinstance(value := change.after[knob], int | float)
     ]
-    time_s = np.interp([change.step for change, _, _ in marked], run.column("step"), run.time_s)
+    time_s = run.time_of([change.step for change, _, _ in marked])
     marks = [VERDICT_MARKS[effect.verdict] for _, effect, _ in marked]
     style = {key: [mark[index] for mark in marks] for index, key in enumerate(("color", "symbol", "size"))}
     trace = dots(knob, clock.x(time_s), [value for _, _, value in marked], **style, opacity=1, line={"width": 0})

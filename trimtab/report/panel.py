@@ -11,7 +11,7 @@ from trimtab.monitoring.formatting import duration
 from trimtab.records.decision_record import DecisionRecord
 from trimtab.report.curve_charts import lag_charts, latency_chart
 from trimtab.report.effects import Effect, effects_of
-from trimtab.report.figures import Chart
+from trimtab.report.figures import Chart, Json
 from trimtab.report.findings import Finding, findings_of, recent_bottleneck
 from trimtab.report.knob_chart import Explained, knob_chart
 from trimtab.report.overall import Overall, overall_of
@@ -49,13 +49,14 @@ class Panel:
     """The changes to list, grouped under the effect that they share."""
     holds: list[tuple[str, int]]
     charts: dict[str, list[Chart]]
+    step_axis: Json
     steps_a_point: int
     rollouts: dict[int, list[Rollout]]
     responses: Responses | None
 
 
 def panel_of(run: Run, budget: Budget) -> Panel:
-    responses = responses_of(run, TimeCharts(run, budget.points).clock, budget.responses) if run.steps else None
+    responses = responses_of(run, budget.responses) if run.steps else None
     effects = effects_of(run)
     overall = overall_of(run, effects)
     shown = _most_telling(effects, budget.changes)
@@ -69,6 +70,7 @@ def panel_of(run: Run, budget: Budget) -> Panel:
         rows=[(burst[0][1], [change for change, _ in burst]) for burst in bursts],
         holds=Counter(each.guard or each.reason for each in run.holds).most_common(20),
         charts=_charts(run, shown, budget.points) if run.steps else {},
+        step_axis=TimeCharts(run, budget.points).step_axis(each.step for each, _ in shown) if run.steps else {},
         steps_a_point=Bins(len(run.steps), budget.points).width,
         rollouts=chosen_rollouts(run.samples, budget.sample_steps),
         responses=responses,

@@ -14,7 +14,6 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from trimtab.records.run_folder import ROLLOUT_FILES, ROLLOUTS
-from trimtab.report.figures import Clock
 from trimtab.report.run import Run
 from trimtab.report.spacing import spaced
 from trimtab.report.words import shortened
@@ -44,11 +43,11 @@ class Mover(NamedTuple):
 class Responses(NamedTuple):
     kept: int
     shown: list[dict[str, Any]]
-    """In the order of their steps. Each has `NUMBERS`, its texts, and as `x` its step's place on the charts' axis."""
+    """In the order of their steps. Each has `NUMBERS` and its texts."""
     movers: list[Mover]
 
 
-def responses_of(run: Run, clock: Clock, most: int) -> Responses | None:
+def responses_of(run: Run, most: int) -> Responses | None:
     tables = dict(_numbers(run))
     if not tables:
         return None
@@ -60,9 +59,6 @@ def responses_of(run: Run, clock: Clock, most: int) -> Responses | None:
     shown = dict(zip(chosen.tolist(), table.take(chosen).to_pylist(), strict=True))
     for index, texts in _texts({file: len(each) for file, each in tables.items()}, chosen):
         shown[index] |= texts
-    places = clock.x(np.interp(columns["step"][chosen], [0, *run.column("step")], [0, *run.time_s]))
-    for response, x in zip(shown.values(), places, strict=True):
-        response["x"] = x
     movers = []
     for first, *_, last in moved:
         about = shown[_typical(first, columns)]

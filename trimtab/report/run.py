@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from controller.model.fitting import Array
 from trimtab.errors import InputError
@@ -88,6 +89,10 @@ class Run:
         recorded = self.column("time_s")
         restarts = np.diff(recorded, prepend=0) < 0
         return recorded + np.cumsum(np.where(restarts, np.roll(recorded, 1), 0))
+
+    def time_of(self, steps: ArrayLike) -> Array:
+        """When these steps ended."""
+        return np.interp(np.asarray(steps, float), np.append(0, self.column("step")), np.append(0, self.time_s))
 
     @cached_property
     def interval_s(self) -> Array:

@@ -44,7 +44,8 @@ def held_out_reward(run: Run) -> Iterator[str]:
         went = _went(*np.array([first.reward_mean, last.reward_mean], dtype=float))
         steps = f"at step {last.step}" if first is last else f"between steps {first.step} and {last.step}"
         whole_run = (first.step, last.step) == (0, run.last_step)
-        yield f"On held-out prompts, reward {went}{'' if whole_run else f' {steps}'}."
+        error = "" if last.reward_error is None else f", with a standard error of {last.reward_error:.3f}"
+        yield f"On held-out prompts, reward {went}{'' if whole_run else f' {steps}'}{error}."
         for each in [last] if coverage(first) == coverage(last) else [first, last]:
             if coverage(each):
                 yield f"At step {each.step}: {coverage(each)}."

@@ -1,5 +1,7 @@
 """A run's charts over time. A chart is None if the records lack its data."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from controller.model.fitting import Array
@@ -33,6 +35,13 @@ class TimeCharts:
         self.clock = Clock.until(max([run.elapsed_s, *events_s]))
         self._x = self.clock.x(self._bins.last(run.time_s))
 
+    def step_axis(self, marked: Iterable[int]) -> Json:
+        """What the page needs to draw the charts against steps: where on the clock each point's step and each of these
+        steps ended."""
+        run = self._run
+        steps = np.unique([0, *self._bins.last(run.column("step")), *(step for step in marked if step < run.last_step)])
+        return {"x": self.clock.x(run.time_of(steps)), "step": steps.tolist()}
+
     def learning(self) -> Chart | None:
         run = self._run
         if run.has("reward_mean"):
@@ -44,6 +53,7 @@ class TimeCharts:
                 *self._held_out(),
             ]
             caption = f"The mean of each step, and the mean of the last {groups:,} groups trained."
+            caption += " A held-out score's bar is its standard error." if run.evaluations else ""
             return Chart("Reward", caption, traces, self._with_events(self.clock.layout()))
         traces = [line("progress", self._x, self._bins.last(run.column("progress")), BLUE, width=2.5)]
         caption = "In noise-free steps. A simulation has no reward."
@@ -210,6 +220,7 @@ class TimeCharts:
                 x = self.clock.x(each.time_s for each in shown)
                 rewards = np.array([each.reward_mean for each in shown], dtype=float)
                 trace = figures.dots(name, x, rewards, color=AMBER, size=8, symbol=symbol)
+                trace |= figures.error_bars((each.reward_error for each in shown), AMBER)
                 traces.append(trace | {"cliponaxis": False, "text": [label(coverage(each)) for each in shown]})
         return traces
 
@@ -231,12 +242,12 @@ class TimeCharts:
         run = self._run
         events = [(fault.time_s, f"Fault: {fault.what:.300}", RED) for fault in run.faults]
         for spell in run.steps.spells:
-            time_s = float(np.interp(spell.first_step, run.column("step"), run.time_s))
+            time_s = float(run.time_of(spell.first_step))
             text = f"{spell.state:.40}: {spell.cause:.300}" if spell.cause else f"{spell.state:.40}"
             events.append((time_s, f"Watchdog: {text}", RED if spell.state == "collapse" else AMBER))
         for resume in run.resumes:
             if resume.changed and resume.step is not None:
-                time_s = float(np.interp(resume.step, run.column("step"), run.time_s))
+                time_s = float(run.time_of(resume.step))
                 events.append((time_s, f"Resumed with another {', '.join(resume.changed):.300}", GREY))
         shapes = []
         flags = []

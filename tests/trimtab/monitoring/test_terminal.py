@@ -196,3 +196,19 @@ def test_library_noise_goes_to_the_log_file(tmp_path):
     assert re.fullmatch(r"for the user\nwarning: can't write .*\n", done.stderr)
     logged = re.findall(r"from (.*)", (tmp_path / "logs" / "driver.log").read_text())
     assert logged == ["a library imported before", "a library imported after", "one with no handler", "a warning"]
+
+
+def test_a_batch_that_differs_from_the_knob_is_explained_once_each_way(capsys):
+    with Terminal() as terminal:
+        for step, groups in enumerate((8, 11, 12, 3, 2), 1):
+            terminal.step(StepRecord(step=step, time_s=step, groups=groups, batch_groups=8))
+    larger, smaller = (line for line in capsys.readouterr().err.splitlines() if line.startswith("  .."))
+    assert "step 2 took 11 groups, and batch_groups is 8: a step also takes" in larger
+    assert "step 4 took 3 groups" in smaller
+
+
+def test_each_sets_held_out_score_has_its_error(capsys):
+    figures = {"step": 0, "reward_error": 0.02, "sums/reward": 0.25, "sums/reward_error": 0.04}
+    with Terminal() as terminal:
+        terminal.step(StepRecord(step=1, time_s=1.0, eval_reward_mean=0.5, eval=figures))
+    assert "held-out reward 0.500 +/- 0.020, sums/reward 0.250 +/- 0.040" in capsys.readouterr().err

@@ -60,3 +60,18 @@ def test_a_damaged_file_is_named_and_the_others_are_shown(run, tmp_path):
     report([run], tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert ("step-101-b.parquet could not be read" in page, "of the 25,600 in rollouts/" in page) == (True, True)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_every_chart_turns_to_steps_and_a_click_still_finds_its_step(run, tmp_path):
+    uneven = write_run(tmp_path / "uneven", steps=steps([0.5] * 50 + [4.0] * 50))
+    (run / "rollouts").rename(uneven / "rollouts")
+    report([uneven], tmp_path / "page.html")
+    ends = "[...document.querySelectorAll('.over-time')].map((chart) => chart.data[0].x.at(-1))"
+    with opened(tmp_path / "page.html") as tab:
+        assert set(tab.value(ends)) == {225}
+        tab.value("document.querySelector('.axis select').focus()")
+        tab.send("Input.dispatchKeyEvent", type="keyDown", key="s", text="s")
+        assert set(tab.value(ends)) == {100}
+        tab.click(*tab.value(CENTRE_OF_STEP_80))
+        assert "from step 80 to step 80" in tab.value("document.querySelector('output').textContent")

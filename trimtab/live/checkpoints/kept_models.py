@@ -7,11 +7,27 @@ import math
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from trimtab.config.job import Train
 from trimtab.live.checkpoints.own_files import FOR_ITS_SCORE, link_or_copy, new_draft, rename_aside, retire_model, sweep
 from trimtab.live.checkpoints.store import step_folder, step_folders, step_of
 from trimtab.records.comparable_scores import comparable_evals
+
+RUIN_ERRORS = 4.0
+"""A final score that is so many standard errors below the best of a run's is not bad luck."""
+
+
+class HeldOutScore(NamedTuple):
+    reward: float
+    error: float
+    """The standard error, or 0 if one prompt gives none."""
+
+
+class Ruin(NamedTuple):
+    good_step: int
+    good_reward: float
+    reward: float
 
 
 class KeptModels:
@@ -25,16 +41,41 @@ class KeptModels:
     def steps(self) -> list[int]:
         return [step_of(path) for path in step_folders(self._folder)]
 
-    def scores(self) -> dict[int, float]:
-        """The held-out rewards that may choose the best model, by step. An evaluation during which the weights
+    def scores(self) -> dict[int, HeldOutScore]:
+        """The held-out scores that may choose the best model, by step. An evaluation during which the weights
         changed describes no one model, and a partial one doesn't describe the set."""
         exact = (each for each in comparable_evals(self._run) if each.get("last_step") == each["step"])
-        return {each["step"]: each["reward_mean"] for each in exact if not each.get("partial")}
+        whole = (each for each in exact if not each.get("partial"))
+        return {each["step"]: HeldOutScore(each["reward_mean"], each.get("reward_error") or 0.0) for each in whole}
 
     def best(self, among: Iterable[int]) -> int | None:
-        """Which of these trained steps has the highest held-out reward. Of equal ones, it is the earliest."""
+        """The latest of these trained steps whose held-out reward is within a standard error of the highest.
+
+        The highest of many noisy scores is mostly the luckiest, and a later model has usually learnt more. Models that
+        are no longer kept count towards the highest, or a slow fall would take the best down with it.
+        """
         scores = self.scores()
-        return max((step for step in sorted(among) if step and step in scores), key=scores.__getitem__, default=None)
+        steps = [step for step in among if step and step in scores]
+        if not steps:
+            return None
+        top = max(score for step, score in scores.items() if 0 < step <= max(steps))
+        if not top.error:  # as when the task is solved, and more training can only harm other skills
+            return max(sorted(steps), key=scores.__getitem__)
+        enough = min(top.reward - top.error, max(scores[step].reward for step in steps))
+        return max(step for step in steps if scores[step].reward >= enough)
+
+    def ruin(self, step: int, lowest_reward: float) -> Ruin | None:
+        """Whether this step's model is surely nearer to the lowest reward than to the best one, or to the start's."""
+        scores = self.scores()
+        good = [each for each in (self.best(self.steps()), 0) if each is not None and each in scores]
+        if step not in scores or not good:
+            return None
+        good_step = max(good, key=scores.__getitem__)
+        before, after = scores[good_step], scores[step]
+        error = math.hypot(before.error, after.error)
+        is_sure = error > 0 and before.reward - after.reward > RUIN_ERRORS * error
+        is_deep = after.reward < (before.reward + lowest_reward) / 2
+        return Ruin(good_step, before.reward, after.reward) if is_sure and is_deep else None
 
     def is_due(self, step: int, settings: Train, evaluated: bool) -> bool:
         """`evaluated` says whether this step may have been evaluated, which saves reading the records at the others."""
@@ -50,6 +91,13 @@ class KeptModels:
         shutil.copytree(model, draft, copy_function=link_or_copy)
         self.mark(draft, step, settings)
         draft.rename(self.path(step))
+
+    def copy(self, step: int, folder: Path) -> None:
+        """Share a kept model's files with a new folder."""
+        draft = new_draft(folder.parent)
+        unmarked = shutil.ignore_patterns(FOR_ITS_SCORE)
+        shutil.copytree(self.path(step), draft, ignore=unmarked, copy_function=link_or_copy)
+        draft.rename(folder)
 
     def mark(self, draft: Path, step: int, settings: Train) -> None:
         """Only a model that is marked as kept for its score is ever deleted, whatever a resumed job's interval is."""

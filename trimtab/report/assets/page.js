@@ -46,13 +46,33 @@ function zoomTogether(chart) {
   });
 }
 
+// A run's charts are stored against time. `axis` says where on the clock its steps ended.
+function stepAt(axis, x) {
+  const after = axis.x.findIndex((each) => each >= x);
+  if (after < 1) return axis.step.at(after);
+  const share = (x - axis.x[after - 1]) / (axis.x[after] - axis.x[after - 1]);
+  return Math.round(axis.step[after - 1] + share * (axis.step[after] - axis.step[after - 1]));
+}
+
+function turnToSteps({ data, layout }, axis) {
+  for (const trace of data) trace.x = trace.x.map((x) => stepAt(axis, x));
+  for (const shape of layout.shapes ?? []) shape.x0 = shape.x1 = stepAt(axis, shape.x0);
+  for (const flag of layout.annotations ?? []) if (flag.xref !== "paper") flag.x = stepAt(axis, flag.x);
+  Object.assign(layout.xaxis, { range: [0, 1.01 * axis.step.at(-1)], ticksuffix: "", tickprefix: "step ", hoverformat: "d" });
+}
+
 async function draw(chart) {
-  const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
-  await Plotly.newPlot(chart, data, { ...layout, template: theme() }, CONFIG);
-  if (chart.classList.contains("over-time")) zoomTogether(chart);
-  if (chart.dataset.name === "Reward") {
-    const tell = (x) => chart.dispatchEvent(new CustomEvent("reward-point", { bubbles: true, detail: x }));
-    chart.on("plotly_click", ({ points }) => tell(points[0].x));
+  const figure = JSON.parse(chart.nextElementSibling.textContent);
+  const overTime = chart.classList.contains("over-time");
+  const choice = overTime && chart.closest("article").querySelector(".axis");
+  const axis = choice && JSON.parse(choice.querySelector("script").textContent);
+  const bySteps = choice && choice.querySelector("select").value === "steps";
+  if (bySteps) turnToSteps(figure, axis);
+  await Plotly.newPlot(chart, figure.data, { ...figure.layout, template: theme() }, CONFIG);
+  if (overTime) zoomTogether(chart);
+  if (axis && chart.dataset.name === "Reward") {
+    const tell = (step) => chart.dispatchEvent(new CustomEvent("reward-point", { bubbles: true, detail: step }));
+    chart.on("plotly_click", ({ points: [{ x }] }) => tell(bySteps ? x : stepAt(axis, x)));
   }
 }
 
@@ -69,5 +89,6 @@ addEventListener("hashchange", () => {
   show();
   scrollTo(0, 0);
 });
+for (const select of document.querySelectorAll(".axis select")) select.addEventListener("change", show);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show);
 show();

@@ -55,8 +55,8 @@ function searchable(section) {
   section.addEventListener("click", ({ target: { dataset } }) => {
     if (dataset.row) only({ "row-from": dataset.row, "row-to": dataset.row, set: dataset.set });
   });
-  section.closest("article").addEventListener("reward-point", ({ detail: x }) => {
-    const { step } = responses.reduce((best, each) => (Math.abs(each.x - x) < Math.abs(best.x - x) ? each : best));
+  section.closest("article").addEventListener("reward-point", ({ detail: near }) => {
+    const { step } = responses.reduce((best, each) => (Math.abs(each.step - near) < Math.abs(best.step - near) ? each : best));
     only({ "step-from": step, "step-to": step });
   });
   list();
