@@ -1,14 +1,12 @@
-"""What a million kept rollouts cost, and a report on them: `python -m benchmarks.rollouts FOLDER`.
+"""What keeping rollouts costs: `python -m benchmarks.rollouts PART FOLDER`. Run nothing else meanwhile."""
 
-Each has 1,000 characters of random words, and they are spread over the 10,000 steps of `benchmarks.report`. The page is
-left in FOLDER. Run nothing else on the machine meanwhile.
-"""
-
+import math
 import random
 import resource
 import string
 import time
 from pathlib import Path
+from statistics import fmean, stdev
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +14,7 @@ import psutil
 
 from benchmarks.command_line import run_command
 from benchmarks.report import STEPS, write_long_run
+from benchmarks.runs import EXAMPLES, run_once
 from benchmarks.speed import SCENARIOS, command_s
 from benchmarks.tables import print_table
 from controller.policy import Policy
@@ -60,7 +59,8 @@ def keep_rollouts(folder: RunFolder) -> dict[str, str]:
     }
 
 
-def main(folder: Path) -> None:
+def million(folder: Path) -> None:
+    """Keep a million of 1,000 characters, over the steps of `benchmarks.report`, and leave their report in FOLDER."""
     short = Records()
     simulate(load_scenario(SCENARIOS / "growing-64.toml", []), Policy(), 0, [short])
     (folder := folder.resolve()).mkdir(parents=True)
@@ -75,5 +75,20 @@ def main(folder: Path) -> None:
     print_table(["what", "cost"], figures.items())
 
 
+def on_and_off(folder: Path, pairs: int = 8) -> None:
+    """Time the quickstart with and without them, in turns. With no lag, both runs of a pair sample the same tokens."""
+    keys = {"cluster.slots": 2, "start.max_staleness": 0, "train.max_groups": 320}
+    ratios = []
+    for pair in range(pairs):
+        seconds = {}
+        for size_mb in (2000, 0) if pair % 2 else (0, 2000):
+            sized = keys | {"monitor.rollouts_mb": size_mb}
+            run = run_once(EXAMPLES / "quickstart/job.toml", folder / f"{size_mb}-{pair}", sized, policy="static")
+            seconds[size_mb] = run.seconds - run.steps[0].time_s
+        ratios.append(seconds[2000] / seconds[0])
+    error = stdev(ratios) / math.sqrt(pairs)
+    print(f"A run that keeps them takes {fmean(ratios):.3f} times as long, with a standard error of {error:.3f}.")
+
+
 if __name__ == "__main__":
-    run_command(__doc__, main)
+    run_command(__doc__, million, on_and_off)

@@ -252,4 +252,5 @@ class Attempt:
         self.folder.append("evals", record)
         self.stop_rule.evaluated(record)
         self.control.evaluated(record)
+        self._executor.set_concurrency(self.scheduler.knobs.concurrency)
         self.coordinator.free_weights(self._executor.now() if self._executor.running else None)

@@ -30,7 +30,7 @@ from trimtab.live.checkpoints.resume import Resume, check_may_start_again
 from trimtab.live.checkpoints.rollbacks import Rollbacks
 from trimtab.live.checkpoints.starting_point import StartingPoint
 from trimtab.live.checkpoints.store import Checkpoint, CheckpointStore
-from trimtab.live.evaluation import Evaluation, Losses
+from trimtab.live.evaluation import Evaluation, Losses, seats_for_waiting
 from trimtab.live.final_model import ModelKeeper, evaluate_model
 from trimtab.live.prompts.order import Position
 from trimtab.live.prompts.suspects import Suspects
@@ -318,7 +318,7 @@ class Driver:
         job = self._checked.job
         tasks = Tasks()
         step = attempt.scheduler.version
-        seats = attempt.scheduler.knobs.concurrency
+        seats = seats_for_waiting(job, attempt.scheduler.knobs.concurrency)
         done = partial(self._folder.append, "evals")
         evaluation = Evaluation(held_out, job, self._scoring, tasks, done, Losses(), self._rollouts)
         evaluation.begin(step, attempt.stop_rule.time_s)

@@ -14,7 +14,7 @@ from typing import Any
 from trimtab.cluster.sampler_client import SamplerClient
 from trimtab.cluster.worker.messages import Report, is_held_out
 from trimtab.cluster.worker.sampler_role import SamplerRole
-from trimtab.config.job import Job
+from trimtab.config.job import DEFAULT_CONCURRENCY, Job
 from trimtab.config.user_code.errors import EpisodesLost, PromptTooLong, RewardError
 from trimtab.data.held_out import HeldOut, HeldOutSample
 from trimtab.episodes.hosts.supervisor import FREE_LOSSES
@@ -28,6 +28,12 @@ from trimtab.live.tasks import Tasks
 
 Losses = Counter[tuple[int, int]]
 """How many workers have died with a held-out row, by the evaluation's step and the row. It outlasts an attempt."""
+
+
+def seats_for_waiting(job: Job, concurrency: int) -> int:
+    """A sampler's seats in an evaluation that the run waits for. The controller may have left very few, as they suffice
+    for a small batch."""
+    return max(concurrency, min(job.start.concurrency or DEFAULT_CONCURRENCY, job.rollout.max_concurrency))
 
 
 class Evaluation:

@@ -21,7 +21,7 @@ from trimtab.config.job import Job
 from trimtab.config.user_code.errors import EpisodesLost, PromptTooLong, RewardError
 from trimtab.episodes.hosts.supervisor import FREE_LOSSES
 from trimtab.live.episodes import Episodes
-from trimtab.live.evaluation import Evaluation
+from trimtab.live.evaluation import Evaluation, seats_for_waiting
 from trimtab.live.group_store import GroupStore, StoredGroup
 from trimtab.live.prompts.order import PromptOrder
 from trimtab.live.resizing import Resizing
@@ -104,6 +104,7 @@ class LiveExecutor:
             if not self.job.eval.overlap:
                 self.coordinator.hold_weights()
             self.evaluation.begin(step, time_s)
+            self.set_concurrency(self.coordinator.scheduler.knobs.concurrency)
 
     def now(self) -> float:
         return time.monotonic() - self._clock_origin
@@ -129,7 +130,7 @@ class LiveExecutor:
 
     def set_concurrency(self, rollouts: int) -> None:
         for sampler in self._samplers.values():
-            sampler.order(SamplerRole.set_concurrency, rollouts)
+            sampler.order(SamplerRole.set_concurrency, self._seats(rollouts))
 
     def load_weights(self, slot: int, version: int) -> None:
         if self.job.cluster.device == "cuda" and self.job.train.offload and slot < self.coordinator.roles.trainers:
@@ -204,7 +205,11 @@ class LiveExecutor:
                 evaluation.deal([self._samplers[each] for each in sorted(scheduler.samplers)])
         elif sampler := self._evaluating_sampler(slot):
             share = EVALUATION_SEAT_SHARE if self.job.eval.overlap else 1
-            evaluation.fill_seats(sampler, max(1, int(share * scheduler.knobs.concurrency)))
+            evaluation.fill_seats(sampler, max(1, int(share * self._seats(scheduler.knobs.concurrency))))
+
+    def _seats(self, concurrency: int) -> int:
+        trainer_waits = self.evaluation and not self.evaluation.idle.is_set() and not self.job.eval.overlap
+        return seats_for_waiting(self.job, concurrency) if trainer_waits else concurrency
 
     async def _score(self, group: StoredGroup) -> None:
         """Score a complete group, or play its episodes and score them. Tell the coordinator, unless it is discarded."""
@@ -241,7 +246,7 @@ class LiveExecutor:
         sampler = self._samplers[slot] = self.slots.client(slot)
         self._serving[sampler] = self.tasks.spawn(f"sampling on {sampler.slot.name}", self._serve(sampler))
         if self.running:
-            sampler.order(SamplerRole.set_concurrency, self.coordinator.scheduler.knobs.concurrency)
+            sampler.order(SamplerRole.set_concurrency, self._seats(self.coordinator.scheduler.knobs.concurrency))
 
     def _disconnect(self, slot: int) -> None:
         if serving := self._serving.pop(self._samplers.pop(slot), None):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
+from tests.trimtab.commands import records, settings, trimtab
 from trimtab.config.job import load_job
 from trimtab.config.user_code.errors import RewardError
 from trimtab.data.chat_template import ChatTemplate
@@ -62,7 +63,7 @@ def test_the_record_the_terminal_and_the_metrics_say_what_a_score_left_out(job, 
     step = StepRecord(step=8, time_s=1.0, eval_reward_mean=record["reward_mean"], eval=figures_of(record))
     Terminal().step(step)
     assert capsys.readouterr().err.splitlines()[0] == (
-        "  == step 7: held-out reward 1.000, pass@1 1.000 (15 of 200 prompts: 100 too long, 5 unusable, 80 failed; "
+        "  == step 7: held-out reward 1.000 +/- 0.000, pass@1 1.000 (15 of 200 prompts: 100 too long, 5 unusable, "
         "2 of the 15 scored are in the training data; partial)"
     )
     (metrics := Metrics()).step(step)
@@ -84,3 +85,14 @@ def test_an_environments_rows_are_trained_on_only_if_all_their_columns_are(promp
     held_out = prompts_of(dataset_of(["1="], seed=1))
     assert HeldOut(held_out, 5, dataset_of(["1="], seed=2), whole_rows=True).in_training == set()
     assert HeldOut(held_out, 5, dataset_of(["2=", "1="], seed=1), whole_rows=True).in_training == {0}
+
+
+def test_an_evaluation_that_the_run_waits_for_has_more_seats_than_a_low_concurrency(job, tmp_path):
+    (policy := tmp_path / "one.toml").write_text('[concurrency]\nmode = "pinned"\nvalue = 1\n')
+    keys = settings(cluster__slots=2, start__batch_groups=1, train__steps=2, eval__max_prompts=32)
+    out = tmp_path / "out"
+    command = trimtab("run", job, f"--out={out}", f"--policy={policy}", "--set=eval.path=train.jsonl", *keys)
+    assert command.status == 0, command.stderr
+    steps = records(out / "steps.jsonl")
+    assert max(each["sequences"] / each["steps"] for each in steps[0]["decode"]) > 16
+    assert {step["concurrency"] for step in steps} == {1}
