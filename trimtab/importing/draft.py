@@ -3,10 +3,11 @@
 import math
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Json, TypeAdapter, ValidationError
 
 from trimtab.errors import InputError
 
@@ -60,10 +61,20 @@ class Draft:
         )
 
     def below(self, prefix: str) -> dict[str, Any]:
-        """The settings in a section, by the rest of their names."""
+        """The settings in a section, by the rest of their names. TRL also takes a section as a text of JSON."""
+        if prefix in self._settings:
+            return dict(self.get(Json[dict[str, Any]], prefix))
         found = {name: value for name, value in self._settings.items() if name.startswith(f"{prefix}.")}
         self._used.update(found)
         return {name.removeprefix(f"{prefix}."): value for name, value in found.items()}
+
+    def table(self, prefix: str) -> dict[str, Any] | None:
+        """A section that is passed on whole, with its inner tables."""
+        table: dict[str, Any] = {}
+        for name, value in self.below(prefix).items():
+            *outer, key = name.split(".")
+            reduce(lambda within, each: within.setdefault(each, {}), outer, table)[key] = value
+        return table or None
 
     def put(self, section: str, **values: Any) -> None:
         if given := {key: value for key, value in values.items() if value is not None}:

@@ -95,7 +95,7 @@ def _data(draft: Draft) -> None:
         system_prompt=draft.get(str, "system_prompt"),
         max_prompt_tokens=draft.get(int, "max_prompt_length"),
         shuffle=draft.get(bool, "shuffle_dataset"),
-        chat_template_kwargs=draft.below("chat_template_kwargs") or None,
+        chat_template_kwargs=draft.table("chat_template_kwargs"),
     )
     draft.notes.append("A prompt longer than data.max_prompt_tokens is skipped. `--dry-run` counts them.")
     if not draft.get(int, "max_completion_length"):

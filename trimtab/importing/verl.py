@@ -148,7 +148,7 @@ def _data(draft: Draft, rows: Rows) -> None:
         prompt_column=draft.get(str, "data.prompt_key"),
         max_prompt_tokens=draft.get(int, "data.max_prompt_length", default=512),
         shuffle=draft.get(bool, "data.shuffle"),
-        chat_template_kwargs=draft.below("data.apply_chat_template_kwargs") or None,
+        chat_template_kwargs=draft.table("data.apply_chat_template_kwargs"),
     )
     draft.put(
         "rollout",

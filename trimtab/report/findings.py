@@ -56,6 +56,8 @@ def _outcome(run: Run) -> Iterator[str]:
     span = f"{counted(run.last_step, 'step')} and {duration(run.elapsed_s)}" if run.steps else "no steps"
     collapsed = run.status == "failed" and run.summary and run.summary.collapsed
     ending = "Collapsed after {}." if collapsed else STATUS_SENTENCES.get(run.status, "Ended after {}.")
+    if run.status == "finished" and run.evaluations and not run.steps:
+        ending = "It evaluated the model, and took {}."
     yield ending.format(span + (" (simulated)" if run.simulated else ""))
     if run.summary and run.summary.ended_by:
         yield f"It ended early, as the watchdog found it {shortened(run.summary.ended_by, 40)}."

@@ -205,3 +205,10 @@ def test_nothing_is_overwritten(tmp_path):
     (tmp_path / "job/job.toml").write_text("edited")
     assert "already has job.toml" in Called("import", tmp_path / "given.yaml", "--out", tmp_path / "job").stderr
     assert (tmp_path / "job/job.toml").read_text() == "edited"
+
+
+@pytest.mark.parametrize("saved_as", [dict, json.dumps], ids=["a table", "a text of JSON"])
+def test_a_templates_arguments_keep_their_inner_tables(tmp_path, saved_as):
+    arguments = {"enable_thinking": False, "style": {"effort": "low"}}
+    job, _ = imported(tmp_path, TRL | {"chat_template_kwargs": saved_as(arguments)}, gpus=8)
+    assert job.data.chat_template_kwargs == arguments
