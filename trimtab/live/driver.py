@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import gc
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -226,9 +226,7 @@ class Driver:
         if checked.held_out and attempt.stop_rule.reached and not self._interrupted:
             await self._evaluate_final_model(attempt, checked.held_out)
         self._models.keep_final_if_due()
-        if self._saves_model:
-            self._models.replace_if_ruined(attempt.control.state.signals.health.extremes.lowest)
-            await self._save_last_good_model(0)
+        await self._check_final_score(attempt)
         return True
 
     def _new_attempt(self, checkpoint: Checkpoint | None, start: Progress) -> Attempt:
@@ -263,6 +261,20 @@ class Driver:
         if keeps_none:
             self._checkpoints.remove_all()
 
+    async def _check_final_score(self, attempt: Attempt) -> None:
+        """Training rewards come from older weights, so only the final model's own score shows a collapse in the last
+        steps. After `--false-alarm`, the watchdog has no earlier score to fall from."""
+        state = attempt.control.state
+        health = state.signals.health
+        if not health.held_out.samples or not (ruin := self._models.set_aside_if_ruined(health.extremes.lowest)):
+            return
+        step = attempt.scheduler.version
+        health = replace(health, collapse=ruin.cause, collapse_step=step, healthy_step=ruin.good_step)
+        attempt.control.state = replace(state, signals=replace(state.signals, health=health))
+        if last := self._checkpoints.last_readable([self._checkpoints.path(step)]):
+            self._checkpoints.amend(last.path, last.progress.with_health(health))
+        await self._save_last_good_model(ruin.good_step)
+
     async def _save_both_models(self, collapsed: Attempt) -> None:
         """Save the collapsed weights, and then load the last good ones to save them as the run's model."""
         await collapsed.within_timeout("saving the model", self._models.save_collapsed(collapsed.scheduler.version))
@@ -293,7 +305,7 @@ class Driver:
         beside = f", and {Path(path).name}/ the collapsed ones" if (path := figures["collapsed_model"]) else ""
         return (
             f"training collapsed by step {health.collapse_step}: {health.collapse}. model/ has the last good weights, "
-            f"from step {figures['model_step']}{beside}. --resume goes on from the good ones at a lower learning "
+            f"from step {figures['model_step']}{beside}. --resume goes back to a good state, at a lower learning "
             "rate. If the model is sound, add --false-alarm to go on from where the run stopped"
         )
 

@@ -85,8 +85,7 @@ def _choose(run: Path, asked: str | None, kept: dict[int, Path], say: Callable[[
 def _latest_good(run: Path, kept: dict[int, Path], say: Callable[[str], None]) -> int:
     saved = step_of_model(run / "model")
     store = CheckpointStore(run, 0, print)
-    summary = read_summary(run)
-    if saved is not None and (summary.get("collapsed") or summary.get("collapsed_model")):
+    if saved is not None and read_summary(run).get("collapsed"):
         return saved
     latest = store.peek()
     steps = iter_steps(run / "steps.jsonl", ("step", "collapsed"))

@@ -15,7 +15,7 @@ from trimtab.cluster.worker.messages import Report
 from trimtab.cluster.worker.sampler_role import SamplerRole
 from trimtab.config.job import Job
 from trimtab.errors import RunError
-from trimtab.live.checkpoints.kept_models import KeptModels
+from trimtab.live.checkpoints.kept_models import KeptModels, Ruin
 from trimtab.live.checkpoints.own_files import (
     name_aside,
     new_draft,
@@ -115,30 +115,21 @@ class ModelKeeper:
                 self._say(f"warning: the model of step {step} is only in model/: {error}")
         self._prune()
 
-    def replace_if_ruined(self, lowest_reward: float) -> None:
-        """Training rewards come from older weights, so only the final model's own score shows a ruin in the last steps.
-
-        `model/` then becomes the best kept model. If the start's was better, `final_step` is None until that is saved.
-        """
-        step = self.final_step
-        if step is None or not (ruin := self._kept.ruin(step, lowest_reward)):
-            return
+    def set_aside_if_ruined(self, lowest_reward: float) -> Ruin | None:
+        """If the final model's score shows a ruin, put a good kept model in its place, or else leave none."""
+        if self.final_step is None or not (ruin := self._kept.ruin(self.final_step, lowest_reward)):
+            return None
         model = self._run_folder / "model"
         try:
             self._collapsed = rename_aside(model, "collapsed")
             if (merged := self._run_folder / "merged").exists():
                 rename_aside(merged, "collapsed")
-            if ruin.good_step:
-                self._kept.copy(ruin.good_step, model)
+            if ruin.kept_step:
+                self._kept.copy(ruin.kept_step, model)
         except OSError as error:
-            raise RunError(f"the final model is ruined, and can't be replaced: {error}; use trimtab export") from error
-        self.final_step = ruin.good_step or None
-        merging = "; trimtab export merges them" if ruin.good_step and self._job.model.merge_lora else ""
-        self._say(
-            f"warning: the held-out reward fell from {ruin.good_reward:.3g} at step {ruin.good_step} to "
-            f"{ruin.reward:.3g} at step {step}, whose model is set aside as {self._collapsed.name}/. The usual cause "
-            f"is too high a learning rate. model/ has the weights of step {ruin.good_step}{merging}"
-        )
+            raise RunError(f"{ruin.cause}, and {model} can't be replaced: {error}; use trimtab export") from error
+        self.final_step = ruin.kept_step
+        return ruin
 
     def undo_after(self, step: int) -> None:
         self._kept.undo_after(step)
@@ -146,12 +137,13 @@ class ModelKeeper:
 
     def figures(self) -> dict[str, Any]:
         steps = self._kept.steps()
+        best = self._kept.best(steps)
         model = self._run_folder / "model"
         return {
             "model": str(model) if model.exists() else None,
             "model_step": step_of_model(model),
             "collapsed_model": self._collapsed and str(self._collapsed),
-            "best_step": self._kept.best(steps),
+            "best_step": None if best and self._kept.ruin(best) else best,
             "kept_steps": steps,
         }
 

@@ -26,8 +26,10 @@ class HeldOutScore(NamedTuple):
 
 class Ruin(NamedTuple):
     good_step: int
-    good_reward: float
-    reward: float
+    """The step that scored highest. It is 0 for the start."""
+    kept_step: int | None
+    """A kept model that is as good, if there is one."""
+    cause: str
 
 
 class KeptModels:
@@ -64,18 +66,24 @@ class KeptModels:
         enough = min(top.reward - top.error, max(scores[step].reward for step in steps))
         return max(step for step in steps if scores[step].reward >= enough)
 
-    def ruin(self, step: int, lowest_reward: float) -> Ruin | None:
-        """Whether this step's model is surely nearer to the lowest reward than to the best one, or to the start's."""
+    def ruin(self, step: int, lowest_reward: float = 0.0) -> Ruin | None:
+        """Whether this step's model has surely lost half of the highest score before it.
+
+        Scores count from 0, or from `lowest_reward` if that is less. A run may never have seen its reward's floor.
+        """
         scores = self.scores()
-        good = [each for each in (self.best(self.steps()), 0) if each is not None and each in scores]
-        if step not in scores or not good:
+        earlier = [each for each in scores if each < step]
+        if step not in scores or not earlier:
             return None
-        good_step = max(good, key=scores.__getitem__)
+        good_step = max(earlier, key=scores.__getitem__)
         before, after = scores[good_step], scores[step]
         error = math.hypot(before.error, after.error)
         is_sure = error > 0 and before.reward - after.reward > RUIN_ERRORS * error
-        is_deep = after.reward < (before.reward + lowest_reward) / 2
-        return Ruin(good_step, before.reward, after.reward) if is_sure and is_deep else None
+        if not is_sure or after.reward >= (before.reward + min(lowest_reward, 0.0)) / 2:
+            return None
+        as_good = [each for each in earlier if scores[each].reward >= before.reward - before.error]
+        cause = f"the held-out reward fell from {before.reward:.3g} at step {good_step} to {after.reward:.3g}"
+        return Ruin(good_step, self.best(set(as_good) & set(self.steps())), cause)
 
     def is_due(self, step: int, settings: Train, evaluated: bool) -> bool:
         """`evaluated` says whether this step may have been evaluated, which saves reading the records at the others."""
