@@ -104,3 +104,7 @@ def test_a_ruin_that_only_the_last_score_shows_is_a_collapse(run, tmp_path):
 def test_a_run_that_never_beat_its_start_gives_that_back_and_names_no_best(run):
     command, summary = run([0.9, 0.1, 0.1, 0.1, 0.1])
     assert (command.status, summary["model_step"], summary["best_step"]) == (1, 0, None), command.stderr
+
+
+def test_the_last_good_step_is_the_latest_that_scored_about_as_well_as_any(tmp_path):
+    assert kept_with(tmp_path, [0.2, 0.91, 0.895, 0.08], 0.02).ruin(3).good_step == 2

@@ -26,7 +26,7 @@ class HeldOutScore(NamedTuple):
 
 class Ruin(NamedTuple):
     good_step: int
-    """The step that scored highest. It is 0 for the start."""
+    """The latest step that scored within an error of the highest. It is 0 for the start."""
     kept_step: int | None
     """A kept model that is as good, if there is one."""
     cause: str
@@ -75,15 +75,15 @@ class KeptModels:
         earlier = [each for each in scores if each < step]
         if step not in scores or not earlier:
             return None
-        good_step = max(earlier, key=scores.__getitem__)
-        before, after = scores[good_step], scores[step]
+        top_step = max(earlier, key=scores.__getitem__)
+        before, after = scores[top_step], scores[step]
         error = math.hypot(before.error, after.error)
         is_sure = error > 0 and before.reward - after.reward > RUIN_ERRORS * error
         if not is_sure or after.reward >= (before.reward + min(lowest_reward, 0.0)) / 2:
             return None
         as_good = [each for each in earlier if scores[each].reward >= before.reward - before.error]
-        cause = f"the held-out reward fell from {before.reward:.3g} at step {good_step} to {after.reward:.3g}"
-        return Ruin(good_step, self.best(set(as_good) & set(self.steps())), cause)
+        cause = f"the held-out reward fell from {before.reward:.3g} at step {top_step} to {after.reward:.3g}"
+        return Ruin(max(as_good), self.best(set(as_good) & set(self.steps())), cause)
 
     def is_due(self, step: int, settings: Train, evaluated: bool) -> bool:
         """`evaluated` says whether this step may have been evaluated, which saves reading the records at the others."""
