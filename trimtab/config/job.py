@@ -498,6 +498,11 @@ class Job(Section):
 
 def load_job(path: Path, overrides: Iterable[str] = ()) -> Job:
     """Read a job file, make its paths absolute, and give it the default number of steps if nothing else ends it."""
+    if path.is_dir():
+        inside = path / "job.toml"
+        raise InputError(
+            f"{path} is a folder; " + (f"did you mean {inside}?" if inside.exists() else "give a job file")
+        )
     job = validated(Job, read_settings(path, overrides), str(path))
     if job.eval != Eval() and not job.eval.given:
         raise InputError(f"{path}: [eval] needs a path, or [[eval.sets]]")
