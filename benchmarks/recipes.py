@@ -53,7 +53,8 @@ def against_trl(folder: Path) -> None:
 
     def ours(seed: int) -> list[StepRecord]:
         keys = {"cluster.slots": 1, "start.max_staleness": 0, "train.keep_checkpoints": 0, "train.seed": seed}
-        return run_once(SHORT_ANSWERS, folder / f"ours-{seed}", shared | keys, policy="static").steps
+        as_trl = {"model.dtype": "float32"}  # the job would take bfloat16 on a CPU that has it
+        return run_once(SHORT_ANSWERS, folder / f"ours-{seed}", shared | keys | as_trl, policy="static").steps
 
     def theirs(seed: int) -> list[StepRecord]:
         out = folder / f"trl-{seed}"
