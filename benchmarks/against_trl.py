@@ -111,13 +111,15 @@ def settings(folder: Path, data: Path, names: list[str]) -> None:
 
 
 def throughput(folder: Path, data: Path, trl_setting: str) -> None:
-    """Compare trained tokens a second over five steps."""
+    """Compare trained tokens a second over five steps, in the precision of TRL's setting."""
     contenders = {
         "trl": partial(trl, trl_setting),
         "torch": partial(trimtab, "torch"),
         "vllm": partial(trimtab, "vllm"),
     }
-    results = take_turns(contenders, GSM8K, folder / "throughput", [f"data.path={data.resolve()}"])
+    dtype = "float32" if trl_setting.startswith("float32") else "bfloat16"
+    keys = [f"data.path={data.resolve()}", f"model.dtype={dtype}"]
+    results = take_turns(contenders, GSM8K, folder / "throughput", keys)
     rows = []
     for name, runs in results.items():
         assert not any(step.number("skipped_groups") for run in runs for step in run.steps)
