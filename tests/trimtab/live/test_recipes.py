@@ -128,10 +128,13 @@ def test_an_evaluation_is_of_one_steps_weights_with_pass_at_k_for_each_set(run):
 
 def test_the_best_and_every_third_model_are_kept_and_exported(run, tmp_path):
     folder, first, summary, _ = run
-    best = max(records(folder / "evals.jsonl")[1:], key=lambda each: each["reward_mean"])["step"]
+    scores = {each["step"]: (each["reward_mean"], each["reward_error"]) for each in records(folder / "evals.jsonl")[1:]}
+    best, (highest, error) = summary["best_step"], max(scores.values())
+    assert scores[best][0] >= highest - error
+    assert not error or all(reward < highest - error for step, (reward, _) in scores.items() if step > best)
     assert {3, 6, best} <= set(summary["kept_steps"]) <= {2, 3, 4, 6, 8, first["steps"]}
     exported = trimtab("export", folder, f"--out={tmp_path}/best", "--step=best", "--json").json
-    assert (exported["step"], summary["best_step"]) == (best, best)
+    assert exported["step"] == best
     assert AutoTokenizer.from_pretrained(exported["model"]).encode("1")
     third, last = (weights_in(export(folder, tmp_path / str(step), step, print)["model"]) for step in ("3", None))
     assert torch.equal(last, weights_in(folder / "model"))
