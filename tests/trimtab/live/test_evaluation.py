@@ -64,7 +64,7 @@ def test_the_record_the_terminal_and_the_metrics_say_what_a_score_left_out(job, 
     Terminal().step(step)
     assert capsys.readouterr().err.splitlines()[0] == (
         "  == step 7: held-out reward 1.000 +/- 0.000, pass@1 1.000 (15 of 200 prompts: 100 too long, 5 unusable, "
-        "2 of the 15 scored are in the training data; partial)"
+        "80 failed; 2 of the 15 scored are in the training data; partial)"
     )
     (metrics := Metrics()).step(step)
     (family,) = (each for each in metrics.collect() if each.name == "trimtab_evaluation")
